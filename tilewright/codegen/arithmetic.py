@@ -1,0 +1,152 @@
+"""Scalar operations as LLVM instructions, on scalars or vectors. `ir.scalar` says what they mean."""
+
+import math
+from dataclasses import replace
+
+from tilewright.codegen.text import Function, Value, llvm_type
+from tilewright.ir.types import is_float, itemsize
+
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_INTEGER = ("add", "sub", "mul", "and", "or", "xor")
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
+_WHOLE = ("floor", "ceil", "round")
+
+
+class Arithmetic:
+    def __init__(self, code: Function) -> None:
+        self.code = code
+
+    def widen(self, value: Value, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if value.lanes == lanes:
+            return value
+        wide = replace(value, lanes=lanes)
+        if value.number is not None:
+            return wide.named(f"splat ({value})")
+        first = self.code.pure(f"insertelement {wide.type} poison, {value}, i64 0")
+        return self.shuffle(wide.named(first), [0] * lanes)
+
+    def shuffle(self, value: Value, picks: list[int]) -> Value:
+        """Lanes picked by number. A number past the last lane gives zero."""
+        order = Value.vector(picks, "int32")
+        name = self.code.pure(f"shufflevector {value}, {value.type} zeroinitializer, {order}")
+        return Value(name, value.dtype, len(picks))
+
+    def lane(self, value: Value, lane: int) -> Value:
+        if not value.lanes:
+            return value
+        return Value(self.code.pure(f"extractelement {value}, i64 {lane}"), value.dtype)
+
+    def gather(self, scalars: list[Value], lanes: int) -> Value:
+        wide = Value("zeroinitializer", scalars[0].dtype, lanes)
+        for n, scalar in enumerate(scalars):
+            wide = wide.named(self.code.pure(f"insertelement {wide}, {scalar}, i64 {n}"))
+        return wide
+
+    def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
+        lanes = max(condition.lanes, then.lanes, otherwise.lanes)
+        args = ", ".join(str(self.widen(v, lanes)) for v in (condition, then, otherwise))
+        return Value(self.code.pure(f"select {args}"), then.dtype, lanes)
+
+    def instruction(self, name: str, a: Value, b: Value) -> Value:
+        lanes = max(a.lanes, b.lanes)
+        result = self.code.pure(f"{name} {self.widen(a, lanes)}, {self.widen(b, lanes).name}")
+        return Value(result, "bool" if "cmp " in name else a.dtype, lanes)
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        lanes = max(arg.lanes for arg in args)
+        wide = [self.widen(arg, lanes) for arg in args]
+        result = self.code.call(wide[0].type, f"llvm.{name}.{wide[0].suffix}", *wide)
+        return wide[0].named(result)
+
+    def apply(self, name: str, *args: Value) -> Value:
+        return self._float(name, *args) if is_float(args[0].dtype) else self._integer(name, *args)
+
+    def across_lanes(self, combine: str, value: Value) -> Value:
+        while value.lanes > 1:
+            half = value.lanes // 2
+            halves = (self.shuffle(value, [*range(start, start + half)]) for start in (0, half))
+            value = self.apply(combine, *halves)
+        return self.lane(value, 0)
+
+    def convert(self, instruction: str, value: Value, dtype: str) -> Value:
+        name = self.code.pure(f"{instruction} {value} to {llvm_type(dtype, value.lanes)}")
+        return Value(name, dtype, value.lanes)
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        old, result = value.dtype, replace(value, dtype=dtype)
+        if old == dtype:
+            return value
+        if dtype == "bool":
+            return self.instruction(
+                "fcmp une" if is_float(old) else "icmp ne", value, Value.of(0, old)
+            )
+        if is_float(old) and is_float(dtype):
+            return self.convert("fpext" if dtype == "float64" else "fptrunc", value, dtype)
+        if is_float(dtype):
+            return self.convert(f"{_sign(old)}itofp", value, dtype)
+        if is_float(old):
+            intrinsic = f"llvm.fpto{_sign(dtype)}i.sat.{result.suffix}.{value.suffix}"
+            return result.named(self.code.call(result.type, intrinsic, value))
+        if old == "bool" or itemsize(old) < itemsize(dtype):
+            return self.convert("sext" if _sign(old) == "s" else "zext", value, dtype)
+        return self.convert("trunc", value, dtype) if itemsize(old) > itemsize(dtype) else result
+
+    def _float(self, name: str, *args: Value) -> Value:
+        a, b = args[0], args[-1]
+        if name in _FLOAT:
+            return self.instruction(_FLOAT[name], a, b)
+        if name in ("lt", "le", "eq", "isnan"):
+            return self.instruction("fcmp uno" if name == "isnan" else f"fcmp o{name}", a, b)
+        if name in ("max", "min", "peak"):
+            return self._extreme(name, a, b)
+        if name == "neg":
+            return a.named(self.code.pure(f"fneg {a}"))
+        if name == "erf":  # only float64 comes here, and LLVM has no intrinsic for it
+            scalars = (self.lane(a, lane) for lane in range(a.lanes or 1))
+            results = [x.named(self.code.call(x.type, "erf", x)) for x in scalars]
+            return self.gather(results, a.lanes) if a.lanes else results[0]
+        return self.intrinsic(_INTRINSICS.get(name, name), *args)
+
+    def _extreme(self, name: str, a: Value, b: Value) -> Value:
+        """x86's own instruction passes on a NaN in its second operand alone."""
+        if self.code.module.target.arch == "aarch64":
+            return self.intrinsic("minimum" if name == "min" else "maximum", a, b)
+        if b.number is not None:
+            a, b = b, a
+        picked = self.select(
+            self.instruction("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b
+        )
+        if name == "peak" or (a.number is not None and not math.isnan(a.number)):
+            return picked
+        return self.select(self._float("isnan", a), a, picked)
+
+    def _integer(self, name: str, *args: Value) -> Value:
+        a, b, sign = args[0], args[-1], _sign(args[0].dtype)
+        if name in _INTEGER:
+            return self.instruction(name, a, b)
+        if name in ("lt", "le", "eq"):
+            return self.instruction("icmp eq" if name == "eq" else f"icmp {sign}{name}", a, b)
+        if name in ("max", "min", "peak"):
+            return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
+        zero = Value.of(0, a.dtype)
+        if name == "neg":
+            return self.instruction("sub", zero, a)
+        if name == "abs":
+            return self.select(self._integer("lt", a, zero), self._integer("neg", a), a)
+        if name in _WHOLE:
+            return a
+        # The hardware traps on a division by zero, and on the lowest integer by -1.
+        by_zero = self._integer("eq", b, zero)
+        flips = (
+            self._integer("eq", b, Value.of(-1, a.dtype)) if sign == "s" else Value.of(0, "bool")
+        )
+        divisor = self.select(self._integer("or", by_zero, flips), Value.of(1, a.dtype), b)
+        result = self.instruction(sign + name, a, divisor)
+        if name == "rem":
+            return result
+        return self.select(by_zero, zero, self.select(flips, self._integer("neg", a), result))
+
+
+def _sign(dtype: str) -> str:
+    return "s" if dtype.startswith("int") else "u"

@@ -1,0 +1,83 @@
+"""Index expressions as LLVM integers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.codegen.arithmetic import Arithmetic
+from tilewright.codegen.text import Function, Value
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Checked
+from tilewright.ir.index import Apply, Dim, Index, Product, Symbol
+
+
+class Indices:
+    """Knows the value of each symbol in scope. Those of unrolled loops are `fixed` numbers."""
+
+    def __init__(self, code: Function, checked: Callable[[Checked], Value] | None = None) -> None:
+        self.math = Arithmetic(code)
+        self.values: dict[Symbol, Value] = {}
+        self.fixed: dict[Any, Dim] = {}
+        self._depth: dict[Symbol, int] = {}
+        self._checked = checked
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        self.values[symbol] = value
+        self._depth.setdefault(symbol, len(self._depth))
+
+    def resolve(self, index: Dim) -> Dim:
+        """An index with the counters of unrolled loops filled in."""
+        terms, constant = ix.linear(index)
+        kept: dict[Index, int] = {}
+        compound: list[Dim] = []
+        for atom, k in terms.items():
+            if not isinstance(atom, Symbol):
+                compound.append(ix.substitute(atom, self.fixed) * k)
+            elif atom in self.fixed:
+                constant += k * ix.upper(self.fixed[atom])
+            else:
+                kept[atom] = k
+        simple = ix.from_linear(kept, constant)
+        return ix.total([simple, *compound]) if compound else simple
+
+    def emit(self, index: Dim) -> Value:
+        """Terms are summed from the outermost loop inward, so that partial sums can be hoisted."""
+        terms, constant = ix.linear(index)
+        total = None
+        for atom in sorted(terms, key=self._innermost):
+            term = self._atom(atom)
+            if terms[atom] != 1:
+                term = self.math.instruction("mul nsw", term, Value.of(terms[atom]))
+            total = term if total is None else self.math.instruction("add nsw", total, term)
+        if total is None:
+            return Value.of(constant)
+        return self.math.instruction("add nsw", total, Value.of(constant)) if constant else total
+
+    def _innermost(self, atom: Index) -> int:
+        return max(self._depth.get(leaf, -1) for leaf in atom.leaves)
+
+    def _atom(self, atom: Index) -> Value:
+        if isinstance(atom, Checked):
+            assert self._checked is not None
+            return self._checked(atom)
+        if isinstance(atom, Symbol):
+            return self.values[atom]
+        if isinstance(atom, Product):
+            result, *factors = map(self._atom, atom.factors)
+            for factor in factors:
+                result = self.math.instruction("mul nsw", result, factor)
+            return result
+        assert isinstance(atom, Apply)
+        left, right = self.emit(atom.left), self.emit(atom.right)
+        if atom.op in ("min", "max"):
+            return self.math.apply(atom.op, left, right)
+        if ix.lower(atom.right) < 1:  # a free dimension of 0 must not trap
+            right = self.math.apply("max", right, Value.of(1))
+        if ix.lower(atom.left) >= 0:
+            return self.math.instruction("udiv" if atom.op == "//" else "urem", left, right)
+        # Rounding down: for negative x, x // d is ~(~x // d).
+        sign = self.math.instruction("ashr", left, Value.of(63))
+        size = self.math.instruction("udiv", self.math.instruction("xor", left, sign), right)
+        quotient = self.math.instruction("xor", size, sign)
+        if atom.op == "//":
+            return quotient
+        return self.math.instruction("sub", left, self.math.instruction("mul", quotient, right))

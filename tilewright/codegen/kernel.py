@@ -1,0 +1,137 @@
+"""A lowered kernel as LLVM functions: `status kernel(pool, buffers, dims, scratch)`.
+
+Each loop nest at the top becomes a function over a range of tasks, which the pool shares out.
+Scratch memory is one shared part, followed by one part for each thread.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.codegen.indices import Indices
+from tilewright.codegen.statements import Emitter
+from tilewright.codegen.text import Function, Module, Value
+from tilewright.codegen.vector_math import expand_math
+from tilewright.ir import expr, loops
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer
+from tilewright.ir.index import Symbol
+from tilewright.ir.loops import Alloc, Body, For, Kind, LoopFunc, Scope
+from tilewright.ir.types import itemsize
+
+ALIGNMENT = 64
+_FRAME = "{ptr, ptr, ptr, i32}"  # buffers, dims, scratch, status
+
+
+@dataclass(frozen=True)
+class Scratch:
+    shared: int = 0
+    per_thread: int = 0
+
+    def size(self, threads: int) -> int:
+        return self.shared + self.per_thread * threads
+
+
+def aligned(size: int, unit: int = ALIGNMENT) -> int:
+    return size + -size % unit
+
+
+def emit_kernel(module: Module, func: LoopFunc, name: str, linkage: str = "internal") -> Scratch:
+    offsets: dict[Scope, dict[Buffer, int]] = {Scope.SHARED: {}, Scope.THREAD: {}}
+    sizes = dict.fromkeys(offsets, 0)
+    for s in loops.statements(func.body):
+        if isinstance(s, Alloc) and s.scope in offsets:
+            offsets[s.scope][s.buffer] = sizes[s.scope]
+            sizes[s.scope] += aligned(ix.upper(s.buffer.shape[0]) * itemsize(s.buffer.dtype))
+    scratch = Scratch(*sizes.values())
+
+    code = Function(
+        module, f"{linkage} i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
+    )
+    frame = code.alloca(_FRAME)
+    for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):
+        code.do(f"store {value}, ptr {_field(code, frame, field)}")
+    indices = load_dims(code, func.symbols, "%dims")
+    for number, nest in enumerate(_nests(loops.map_expressions(func.body, expand_math))):
+        task = f"@{name}.{number}"
+        _emit_task(module, func, nest, task, offsets, scratch)
+        if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
+            count = indices.emit(nest.extent)
+            code.do(f"call void @tw_parallel(ptr %pool, ptr {task}, ptr {frame}, {count})")
+        else:
+            code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
+    code.finish(f"ret i32 {code.fresh(f'load i32, ptr {_field(code, frame, 3)}')}")
+    return scratch
+
+
+def load_dims(code: Function, symbols: tuple[Symbol, ...], array: str) -> Indices:
+    indices = Indices(code)
+    for n, symbol in enumerate(symbols):
+        size = code.pure(f"load i64, ptr {code.element(array, 'i64', n)}")
+        indices.bind(symbol, Value(size, "int64"))
+    return indices
+
+
+def _field(code: Function, frame: str, field: int) -> str:
+    return code.pure(f"getelementptr {_FRAME}, ptr {frame}, i32 0, i32 {field}")
+
+
+def _nests(body: Body) -> Iterator[loops.Statement]:
+    for s in body:
+        if isinstance(s, Alloc) and s.scope is Scope.SHARED:
+            yield from _nests(s.body)
+        else:
+            yield s
+
+
+def _emit_task(
+    module: Module,
+    func: LoopFunc,
+    nest: loops.Statement,
+    name: str,
+    offsets: dict[Scope, dict[Buffer, int]],
+    scratch: Scratch,
+) -> None:
+    """Unpacks the frame, and calls the nest with each buffer as an argument that aliases none."""
+    code = Function(module, f"internal void {name}(ptr %frame, i64 %begin, i64 %end, i64 %thread)")
+    buffers, dims, shared = (
+        code.pure(f"load ptr, ptr {_field(code, '%frame', n)}") for n in range(3)
+    )
+    own = code.element(shared, "i8", code.pure(f"mul i64 %thread, {scratch.per_thread}"))
+    pointers = {
+        buffer: code.pure(f"load ptr, ptr {code.element(buffers, 'ptr', n)}")
+        for n, buffer in enumerate(func.params)
+    }
+    pointers |= {b: code.element(shared, "i8", at) for b, at in offsets[Scope.SHARED].items()}
+    pointers |= {
+        b: code.element(own, "i8", scratch.shared + at) for b, at in offsets[Scope.THREAD].items()
+    }
+    used = {load.buffer for load in expr.loads(*loops.expressions((nest,)))}
+    pointers = {buffer: pointer for buffer, pointer in pointers.items() if buffer in used}
+    args = "".join(f", ptr {pointer}" for pointer in pointers.values())
+    failed = code.fresh(f"call i1 {name}.loops(i64 %begin, i64 %end, ptr {dims}{args})")
+    with code.when(failed):
+        code.do(f"store atomic i32 1, ptr {_field(code, '%frame', 3)} monotonic, align 4")
+    code.finish("ret void")
+    _emit_nest(module, func, nest, f"{name}.loops", list(pointers))
+
+
+def _emit_nest(
+    module: Module, func: LoopFunc, nest: loops.Statement, name: str, buffers: list[Buffer]
+) -> None:
+    params = "".join(f", ptr noalias %buffer{n}" for n in range(len(buffers)))
+    code = Function(module, f"internal i1 {name}(i64 %begin, i64 %end, ptr %dims{params}) noinline")
+    emitter = Emitter(code, failed=code.alloca("i1"))
+    code.do(f"store i1 false, ptr {emitter.failed}")
+    for symbol, size in load_dims(code, func.symbols, "%dims").values.items():
+        emitter.indices.bind(symbol, size)
+    written = {s.target.buffer for s in loops.statements((nest,)) if isinstance(s, loops.Store)}
+    emitter.memory.pointers.update((b, f"%buffer{n}") for n, b in enumerate(buffers))
+    emitter.memory.read_only.update(set(buffers) - written)
+    emitter.memory.padded.update(func.padded)
+    if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
+        with code.count("%begin", "%end") as counter:
+            emitter.indices.bind(nest.var, Value(counter, "int64"))
+            emitter.body(nest.body)
+    else:
+        emitter.body((nest,))
+    code.finish(f"ret i1 {code.fresh(f'load i1, ptr {emitter.failed}')}")

@@ -1,0 +1,50 @@
+"""LLVM itself: from the text of a module to an object file or to assembly."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.codegen.text import Module
+from tilewright.target import Target
+
+
+def object_code(module: Module) -> bytes:
+    with _optimized(module) as parsed:
+        return bytes(_machine(module.target).emit_object(parsed))
+
+
+def assembly(module: Module) -> str:
+    with _optimized(module) as parsed:
+        return str(_machine(module.target).emit_assembly(parsed))
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.level, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+@contextlib.contextmanager
+def _optimized(module: Module) -> Iterator[Any]:
+    # The global context would keep every constant for ever.
+    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+        machine = _machine(module.target)
+        parsed.data_layout = str(machine.target_data)
+        parsed.verify()
+        # The schedule has already decided on unrolling and vectors.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with options, llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(parsed, builder)
+            # close() frees nothing in llvmlite 0.50, which leaks 70 KB for each module.
+            llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+            passes.detach()
+        yield parsed

@@ -1,0 +1,194 @@
+"""Loads and stores, in the cheapest form that touches nothing it should not."""
+
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.indices import Indices
+from tilewright.codegen.text import Function, Value, in_memory, scalar_type
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
+from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.types import itemsize
+
+_WIDEST = 16  # lanes
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Which lanes of a vector loop are active. Outside such a loop, `lane` is None."""
+
+    lane: Symbol | None = None
+    width: int = 0
+    count: int = 0  # the lanes from this one on are known to be idle
+    tail: Value | None = None  # idle lanes that are known only at run time; never all of them
+    uniform: Value | None = None  # a condition on all lanes alike
+    varying: Value | None = None  # a condition on each
+    fill: Const | None = None  # what a load must give where a condition fails
+
+    def varies(self, index: Dim) -> bool:
+        return any(map(self._varies, ix.leaves(index)))
+
+    def _varies(self, leaf: Symbol) -> bool:
+        if isinstance(leaf, Checked):
+            return any(map(self._varies, symbols(leaf.value))) or self.varying is not None
+        return leaf is self.lane
+
+
+class Memory:
+    def __init__(self, code: Function, indices: Indices) -> None:
+        self.code, self.indices, self.math = code, indices, indices.math
+        self.pointers: dict[Buffer, str] = {}
+        self.padded: set[Buffer] = set()  # spare lanes may be read and overwritten
+        self.stacked: set[Buffer] = set()  # spare lanes may be read, and written back
+        self.read_only: set[Buffer] = set()
+
+    def restrict(self, lanes: Lanes, condition: Value, fill: Const | None = None) -> Lanes:
+        """The lanes in which a further condition holds."""
+        if condition.lanes:
+            return replace(lanes, varying=self._both(lanes.varying, condition), fill=fill)
+        return replace(lanes, uniform=self._both(lanes.uniform, condition), fill=fill)
+
+    def mask(self, lanes: Lanes) -> Value:
+        """Whether each lane is active."""
+        mask = None
+        if lanes.count < lanes.width:
+            mask = Value.vector([n < lanes.count for n in range(lanes.width)], "bool")
+        for condition in (lanes.tail, lanes.varying, lanes.uniform):
+            mask = mask if condition is None else self._both(mask, condition)
+        return self.math.widen(mask or Value.of(True, "bool"), lanes.width)
+
+    def any(self, mask: Value) -> Value:
+        return self.math.across_lanes("or", mask) if mask.lanes else mask
+
+    def address(self, buffer: Buffer, offset: Dim) -> str:
+        if isinstance(buffer, Table):
+            self.pointers[buffer] = self.code.module.constant(buffer.values.tolist(), buffer.dtype)
+        terms, constant = ix.linear(offset)
+        kind, pointer = scalar_type(in_memory(buffer.dtype)), self.pointers[buffer]
+        if terms:
+            pointer = self.code.element(pointer, kind, self.indices.emit(offset - constant).name)
+        return self.code.element(pointer, kind, constant)
+
+    def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
+        value = self._load(buffer, offset, lanes, in_memory(buffer.dtype))
+        return self.math.cast(value, buffer.dtype)
+
+    def store(self, buffer: Buffer, offset: Dim, value: Value, lanes: Lanes) -> None:
+        """Conditions on all lanes alike are branches by now; only `varying` remains."""
+        value = self.math.cast(value, in_memory(buffer.dtype))
+        if lanes.lane is None or not (lanes.varies(offset) or value.lanes):
+            self._write(value, self.address(buffer, offset))
+            return
+        value, dynamic = self.math.widen(value, lanes.width), lanes.tail or lanes.varying
+        if (start := self._contiguous(offset, lanes)) is None:
+            if dynamic or any(isinstance(leaf, Checked) for leaf in ix.leaves(offset)):
+                self._masked(
+                    "scatter", "void", value, self._addresses(buffer, offset, lanes), lanes
+                )
+                return
+            for n in range(lanes.count):
+                place = self.address(buffer, ix.substitute(offset, {lanes.lane: n}))
+                self._write(self.math.lane(value, n), place)
+            return
+        pointer = self.address(buffer, start)
+        if not lanes.varying and (buffer in self.padded or not (dynamic or _is_partial(lanes))):
+            self._write(value, pointer)
+        elif buffer in self.stacked:
+            old = self._read(buffer, pointer, value)
+            self._write(self.math.select(self.mask(lanes), value, old), pointer)
+        elif not dynamic:
+            self._write(self.math.shuffle(value, [*range(lanes.count)]), pointer)
+        else:  # masked stores are very slow on some CPUs, so take them only when needed
+            whole = self.math.across_lanes("and", self.mask(lanes))
+            with self.code.when(whole.name):
+                self._write(value, pointer)
+            with self.code.when(whole.name, holds=False):
+                self._masked("store", "void", value, ("ptr", pointer), lanes)
+
+    def _load(self, buffer: Buffer, offset: Dim, lanes: Lanes, dtype: str) -> Value:
+        fill = Value.of(lanes.fill.value if lanes.fill is not None else 0, dtype)
+
+        def diverted(offset: Dim, condition: Value | None) -> str:
+            """Where the condition fails, the fill is read instead. That needs no branch."""
+            pointer = self.address(buffer, offset)
+            if condition is None:
+                return pointer
+            spare = self.code.module.constant([fill.number or 0] * _WIDEST, dtype)
+            return self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
+
+        if lanes.lane is None or not lanes.varies(offset):
+            if not lanes.varying:
+                return self._read(buffer, diverted(offset, lanes.uniform), fill)
+            mask = self.mask(lanes)
+            return self.math.select(
+                mask, self._read(buffer, diverted(offset, self.any(mask)), fill), fill
+            )
+        wide = self.math.widen(fill, lanes.width)
+        if (start := self._contiguous(offset, lanes)) is not None:
+            roomy = buffer in self.padded or buffer in self.stacked
+            if lanes.varying or (lanes.tail and not roomy):
+                return self._masked(
+                    "load", wide.type, wide, ("ptr", self.address(buffer, start)), lanes
+                )
+            pointer = diverted(start, lanes.uniform)
+            if roomy or not _is_partial(lanes):
+                return self._read(buffer, pointer, wide)
+            narrow = self._read(buffer, pointer, Value("", dtype, lanes.count))
+            return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
+        if lanes.tail or lanes.varying or any(isinstance(s, Checked) for s in ix.leaves(offset)):
+            return self._masked(
+                "gather", wide.type, wide, self._addresses(buffer, offset, lanes), lanes
+            )
+        places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
+        if block := _aligned_block(buffer, places, lanes.width):
+            whole = self._read(buffer, diverted(block[0], lanes.uniform), wide)
+            return self.math.shuffle(whole, block[1] + [0] * (lanes.width - lanes.count))
+        scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
+        return self.math.gather(scalars, lanes.width)
+
+    def _contiguous(self, offset: Dim, lanes: Lanes) -> Dim | None:
+        """The offset of the first lane, if the others follow it directly."""
+        assert lanes.lane is not None
+        start = offset - lanes.lane
+        return None if lanes.varies(start) else start
+
+    def _both(self, a: Value | None, b: Value) -> Value:
+        return b if a is None else self.math.instruction("and", a, b)
+
+    def _read(self, buffer: Buffer, pointer: str, like: Value) -> Value:
+        emit = self.code.pure if buffer in self.read_only else self.code.fresh
+        return like.named(emit(f"load {like.type}, ptr {pointer}, align {itemsize(like.dtype)}"))
+
+    def _write(self, value: Value, pointer: str) -> None:
+        self.code.do(f"store {value}, ptr {pointer}, align {itemsize(value.dtype)}")
+
+    def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> tuple[str, str]:
+        kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)
+        offsets = self.math.widen(self.indices.emit(offset), lanes.width)
+        return f"<{lanes.width} x ptr>", self.code.pure(
+            f"getelementptr {kind}, ptr {base}, {offsets}"
+        )
+
+    def _masked(
+        self, verb: str, returns: str, value: Value, pointer: tuple[str, str], lanes: Lanes
+    ) -> Value:
+        """`value` is what to store, or what idle lanes load."""
+        name = f"llvm.masked.{verb}.{value.suffix}." + (
+            "p0" if pointer[0] == "ptr" else f"v{lanes.width}p0"
+        )
+        place, mask = " ".join(pointer), self.mask(lanes)
+        args = (value, place, mask) if returns == "void" else (place, mask, value)
+        return value.named(self.code.call(returns, name, *args, pure=False))
+
+
+def _is_partial(lanes: Lanes) -> bool:
+    return lanes.count < lanes.width
+
+
+def _aligned_block(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:
+    """One aligned vector of the buffer that holds all these places, and their lanes in it."""
+    terms, first = ix.linear(places[0])
+    picks = [place - places[0] + first % width for place in places]
+    aligned = buffer.shape[0] % width == 0 and all(k % width == 0 for k in terms.values())
+    if aligned and all(isinstance(pick, int) and 0 <= pick < width for pick in picks):
+        return places[0] - first % width, list(map(ix.upper, picks))
+    return None

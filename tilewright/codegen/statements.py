@@ -1,0 +1,217 @@
+"""Loops and expressions as LLVM instructions. Unrolling and vectorising happen here, not in LLVM."""
+
+from tilewright.codegen.indices import Indices
+from tilewright.codegen.memory import Lanes, Memory
+from tilewright.codegen.text import Function, Value, in_memory, scalar_type
+from tilewright.ir import expr, loops
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Checked, Const, Expr, Load, Op, Table
+from tilewright.ir.loops import Body, Kind, Scope
+from tilewright.ir.types import is_float
+
+_SPARE_LANES = 16  # a stack buffer has room for one more vector
+
+
+class Emitter:
+    """Writes statements into a function. `failed` points to a flag that a failed check sets."""
+
+    def __init__(self, code: Function, failed: str) -> None:
+        self.code, self.failed = code, failed
+        self.indices = Indices(code, self._checked)
+        self.memory, self.math = Memory(code, self.indices), self.indices.math
+        self.lanes = Lanes()
+        self._values: dict[tuple[Expr, Lanes], Value] = {}
+
+    def body(self, body: Body) -> None:
+        for s in body:
+            self._values = {}
+            match s:
+                case loops.Store():
+                    self._store(s)
+                case loops.For(kind=Kind.UNROLLED):
+                    for self.indices.fixed[s.var] in range(
+                        ix.upper(self.indices.resolve(s.extent))
+                    ):
+                        self.body(s.body)
+                    self.indices.fixed.pop(s.var, None)
+                case loops.For(kind=Kind.VECTOR):
+                    self._vector_loop(s)
+                case loops.For():
+                    extent = self.indices.resolve(s.extent)
+                    end = self.indices.emit(extent).name
+                    with self.code.count("0", end, ix.lower(extent) > 0) as counter:
+                        self.indices.bind(s.var, Value(counter, "int64"))
+                        self.body(s.body)
+                case loops.Let(var, index, inner):
+                    self.indices.bind(var, self._index(index))
+                    self.body(inner)
+                case loops.If():
+                    self._branch(s)
+                case loops.While(condition, inner):
+                    with self.code.forever() as done:
+                        stop = self.math.apply("xor", self.value(condition), Value.of(True, "bool"))
+                        self.code.leave(stop.name, f"br label %{done}")
+                        self.body(inner)
+                case loops.Alloc(buffer, scope, inner):
+                    if scope is Scope.REGISTER and buffer not in self.memory.stacked:
+                        size = ix.upper(buffer.shape[0]) + _SPARE_LANES
+                        kind = f"[{size} x {scalar_type(in_memory(buffer.dtype))}]"
+                        self.memory.pointers[buffer] = self.code.alloca(kind)
+                        self.memory.stacked.add(buffer)
+                    self.body(inner)
+                case loops.Prefetch(target):
+                    place = self.memory.address(target.buffer, self._offset(target))
+                    to_level_2 = "i32 0", "i32 2", "i32 1"
+                    self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
+
+    def value(self, e: Expr) -> Value:
+        key = e, self.lanes
+        if key not in self._values:
+            self._values[key] = self._compute(e)
+        return self._values[key]
+
+    def _index(self, index: ix.Dim) -> Value:
+        return self.indices.emit(self.indices.resolve(index))
+
+    def _offset(self, load: Load) -> ix.Dim:
+        return self.indices.resolve(load.indices[0])
+
+    def _vector_loop(self, loop: loops.For) -> None:
+        extent, width = self.indices.resolve(loop.extent), loop.lanes
+        numbers = Value.vector(range(width), "int64")
+        self.indices.bind(loop.var, numbers)
+        if isinstance(extent, int):
+            self.lanes = Lanes(loop.var, width, extent)
+        else:
+            size = self.math.cast(self.indices.emit(extent), "int32")
+            tail = self.math.apply("lt", Value.vector(range(width), "int32"), size)
+            self.lanes = Lanes(loop.var, width, width, tail)
+        if self.lanes.count > 0:
+            self.body(loop.body)
+        self.lanes = Lanes()
+
+    def _branch(self, s: loops.If) -> None:
+        condition, outer = self.value(s.condition), self.lanes
+        for body, holds in ((s.body, True), (s.otherwise, False)):
+            if not body or condition.number == (not holds):
+                continue
+            if condition.number is not None:
+                self.body(body)
+            elif condition.lanes:
+                self.lanes = self.memory.restrict(outer, self._is(condition, holds))
+                self.body(body)
+                self.lanes = outer
+            else:
+                with self.code.when(condition.name, holds):
+                    self.body(body)
+
+    def _is(self, condition: Value, truth: bool) -> Value:
+        return condition if truth else self.math.apply("xor", condition, Value.of(True, "bool"))
+
+    def _store(self, s: loops.Store) -> None:
+        buffer, offset = s.target.buffer, self._offset(s.target)
+        if s.combine is None:
+            value = self.value(s.value)
+        elif self.lanes.lane is not None and not self.lanes.varies(offset):
+            each = self.math.widen(self.value(s.value), self.lanes.width)
+            total = self.math.across_lanes(s.combine, each)
+            value = self.math.apply(s.combine, self.value(s.target), total)
+        elif s.combine == "add" and isinstance(s.value, Op) and s.value.name == "mul":
+            a, b = s.value.args
+            factor = self._literal(a)
+            if factor == 0:
+                return
+            if factor in (1, -1):
+                step = "add" if factor == 1 else "sub"
+                value = self.math.apply(step, self.value(s.target), self.value(b))
+            elif is_float(a.dtype):
+                value = self.math.apply("fma", *map(self.value, (a, b, s.target)))
+            else:
+                value = self.math.apply("add", self.value(s.target), self.value(s.value))
+        else:
+            value = self.math.apply(s.combine, self.value(s.target), self.value(s.value))
+        self.memory.store(buffer, offset, value, self.lanes)
+
+    def _literal(self, e: Expr) -> float | None:
+        """The entry of a table that unrolling has fixed."""
+        if isinstance(e, Load) and isinstance(e.buffer, Table):
+            offset = self._offset(e)
+            return e.buffer.values[offset].item() if isinstance(offset, int) else None
+        return None
+
+    def _compute(self, e: Expr) -> Value:
+        match e:
+            case Load(buffer):
+                if (number := self._literal(e)) is not None:
+                    return Value.of(number, e.dtype)
+                return self.memory.load(buffer, self._offset(e), self.lanes)
+            case Const(number, dtype):
+                return Value.of(number, dtype)
+            case expr.IndexValue(index):
+                return self._index(index)
+            case expr.Guard(index):
+                return self._guard(self.indices.resolve(index))
+            case Op("select", (condition, then, otherwise)):
+                return self._select(self.value(condition), then, otherwise)
+            case Op("cast", (argument,), dtype):
+                return self.math.cast(self.value(argument), dtype)
+            case Op("bitcast", (argument,), dtype):
+                return self.math.convert("bitcast", self.value(argument), dtype)
+        assert isinstance(e, Op)
+        args = [self.value(arg) for arg in e.args]
+        if (e.name, e.dtype) == ("and", "bool"):
+            for known, other in (args, args[::-1]):
+                if known.number is not None:
+                    return other if known.number else known
+        return self.math.apply(e.name, *args)
+
+    def _guard(self, index: ix.Dim) -> Value:
+        if ix.lower(index) >= 0 or ix.upper(index) < 0:
+            return Value.of(ix.lower(index) >= 0, "bool")
+        value = self.indices.emit(index)
+        if value.lanes and max(map(abs, ix.bounds(index))) < 2**31:
+            value = self.math.cast(value, "int32")
+        return self.math.apply("le", Value.of(0, value.dtype), value)
+
+    def _select(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
+        """Both sides are computed, but each reads and checks only where it is taken."""
+        if condition.number is not None:
+            return self.value(then if condition.number else otherwise)
+        outer = self.lanes
+
+        def side(e: Expr, truth: bool, fill: Const | None = None) -> Value:
+            if fill is None and self._is_harmless(e):
+                return self.value(e)
+            self.lanes = self.memory.restrict(outer, self._is(condition, truth), fill)
+            result, self.lanes = self.value(e), outer
+            return result
+
+        if isinstance(otherwise, Const) and _is_padded_load(then, otherwise):
+            return side(then, True, otherwise)
+        return self.math.select(condition, side(then, True), side(otherwise, False))
+
+    def _is_harmless(self, e: Expr) -> bool:
+        """Whether all that an expression reads has been read already, under no further guard."""
+        reads = (n for n in expr.nodes(e) if isinstance(n, Load) or _checks(n))
+        return all((n, self.lanes) in self._values for n in reads)
+
+    def _checked(self, index: Checked) -> Value:
+        value = self.value(index.value)
+        valid = self.math.instruction("icmp ult", value, self._index(index.extent))
+        wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
+        before = Value(self.code.fresh(f"load i1, ptr {self.failed}"), "bool")
+        self.code.do(
+            f"store {self.math.apply('or', before, self.memory.any(wrong))}, ptr {self.failed}"
+        )
+        return self.math.select(valid, value, Value.of(0))
+
+
+def _checks(e: Expr) -> bool:
+    return any(isinstance(leaf, Checked) for leaf in ix.leaves(*expr.indices_of(e)))
+
+
+def _is_padded_load(e: Expr, fill: Const) -> bool:
+    """Whether `e` is a load, perhaps under more selects that fall back on the same constant."""
+    if isinstance(e, Op) and e.name == "select" and isinstance(other := e.args[2], Const):
+        return other.value == fill.value and _is_padded_load(e.args[1], fill)
+    return isinstance(e, Load) and not isinstance(e.buffer, Table)

@@ -1,0 +1,208 @@
+"""LLVM IR as text. No name from a model ever enters it: everything is numbered."""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.ir.types import is_float, itemsize
+from tilewright.target import Target
+
+
+def scalar_type(dtype: str) -> str:
+    named = {"bool": "i1", "float32": "float", "float64": "double"}
+    return named.get(dtype) or f"i{8 * itemsize(dtype)}"
+
+
+def llvm_type(dtype: str, lanes: int = 0) -> str:
+    """A scalar type, or with `lanes` a vector."""
+    return f"<{lanes} x {scalar_type(dtype)}>" if lanes else scalar_type(dtype)
+
+
+def in_memory(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def literal(number: float | int, dtype: str) -> str:
+    if is_float(dtype):
+        exact = float(np.dtype(dtype).type(number))
+        return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
+    if dtype == "bool":
+        return "true" if number else "false"
+    half = 1 << (8 * itemsize(dtype) - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register or a literal. `lanes` is 0 for a scalar, which is the same in every lane."""
+
+    name: str
+    dtype: str
+    lanes: int = 0
+    number: float | None = None  # of a scalar literal
+
+    def named(self, name: str) -> "Value":
+        """Another value of the same type."""
+        return Value(name, self.dtype, self.lanes)
+
+    @staticmethod
+    def of(number: float | int, dtype: str = "int64") -> "Value":
+        return Value(literal(number, dtype), dtype, 0, number)
+
+    @staticmethod
+    def vector(numbers: Sequence[float | int], dtype: str) -> "Value":
+        parts = ", ".join(str(Value.of(n, dtype)) for n in numbers)
+        return Value(f"<{parts}>", dtype, len(numbers))
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the type is spelled in the name of an intrinsic."""
+        element = (
+            f"f{8 * itemsize(self.dtype)}" if is_float(self.dtype) else scalar_type(self.dtype)
+        )
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._parts: dict[str, None] = {}
+        self._constants: dict[str, str] = {}
+
+    def add(self, text: str) -> None:
+        self._parts[text] = None
+
+    def constant(self, numbers: Sequence[float | int], dtype: str) -> str:
+        """A read-only array, as a pointer."""
+        stored = in_memory(dtype)
+        values = ", ".join(str(Value.of(n, stored)) for n in numbers)
+        array = f"[{len(numbers)} x {scalar_type(stored)}] [{values}]"
+        name = self._constants.setdefault(array, f"@constant.{len(self._constants)}")
+        self.add(f"{name} = private unnamed_addr constant {array}, align 64")
+        return name
+
+    def __str__(self) -> str:
+        attributes = f'nounwind "tune-cpu"="{self.target.cpu}" "probe-stack"="inline-asm"'
+        head = [f'target triple = "{self.target.triple}"', f"attributes #0 = {{ {attributes} }}"]
+        return "\n".join([*head, *self._parts, ""])
+
+
+class Function:
+    """One function being written. An instruction without effects is emitted only once."""
+
+    def __init__(self, module: Module, signature: str) -> None:
+        self.module, self._signature = module, signature
+        self._allocas: list[str] = []
+        self._lines: list[str] = []
+        self._known: dict[str, str] = {}
+        self._count = 0
+        self._block = "entry"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def fresh(self, instruction: str) -> str:
+        name = f"%{self._name('v')}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        if instruction not in self._known:
+            self._known[instruction] = self.fresh(instruction)
+        return self._known[instruction]
+
+    def alloca(self, kind: str) -> str:
+        name = f"%{self._name('s')}"
+        self._allocas.append(f"  {name} = alloca {kind}, align 64")
+        return name
+
+    def element(self, base: str, kind: str, index: object) -> str:
+        return base if index == 0 else self.pure(f"getelementptr {kind}, ptr {base}, i64 {index}")
+
+    def call(self, returns: str, name: str, *args: object, pure: bool = True) -> str:
+        """Call an intrinsic or the C library. Each argument is its type, then one word."""
+        types = (
+            arg.type if isinstance(arg, Value) else str(arg).rpartition(" ")[0] for arg in args
+        )
+        self.module.add(f"declare {returns} @{name}({', '.join(types)})")
+        instruction = f"call {returns} @{name}({', '.join(map(str, args))})"
+        if returns == "void":
+            self.do(instruction)
+            return ""
+        return self.pure(instruction) if pure else self.fresh(instruction)
+
+    @contextlib.contextmanager
+    def count(self, begin: str, end: str, enters: bool = False) -> Iterator[str]:
+        """A loop from `begin` up to `end`. `enters` promises that it runs at least once."""
+        body, latch, done, counter = map(self._name, ("loop", "latch", "done", "i"))
+        before = self._block
+        test = "true" if enters else self.pure(f"icmp slt i64 {begin}, {end}")
+        self.do(f"br i1 {test}, label %{body}, label %{done}")
+        with self._scope(body):
+            self.do(f"%{counter} = phi i64 [{begin}, %{before}], [%{counter}.next, %{latch}]")
+            yield f"%{counter}"
+            self._jump(latch)
+            self.do(f"%{counter}.next = add nsw i64 %{counter}, 1")
+            again = self.fresh(f"icmp slt i64 %{counter}.next, {end}")
+            self.do(f"br i1 {again}, label %{body}, label %{done}")
+        self._start(done)
+
+    @contextlib.contextmanager
+    def when(self, condition: str, holds: bool = True) -> Iterator[None]:
+        body, done = self._name("then"), self._name("done")
+        taken, skipped = (body, done) if holds else (done, body)
+        self.do(f"br i1 {condition}, label %{taken}, label %{skipped}")
+        with self._scope(body):
+            yield
+        self._jump(done)
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[str]:
+        """An endless loop. Yields the label that leaves it."""
+        body, done = self._name("loop"), self._name("done")
+        self.do(f"br label %{body}")
+        with self._scope(body):
+            yield done
+            self.do(f"br label %{body}")
+        self._start(done)
+
+    def leave(self, condition: str, terminator: str) -> None:
+        """If the condition holds, end with this branch or return."""
+        out, on = self._name("leave"), self._name("stay")
+        self.do(f"br i1 {condition}, label %{out}, label %{on}")
+        self._lines += [f"{out}:", f"  {terminator}"]
+        self._start(on)
+
+    def finish(self, terminator: str) -> None:
+        lines = [*self._allocas, *self._lines, f"  {terminator}"]
+        self.module.add("\n".join([f"define {self._signature} #0 {{", "entry:", *lines, "}"]))
+
+    def _name(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def _start(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    def _jump(self, label: str) -> None:
+        self.do(f"br label %{label}")
+        self._start(label)
+
+    @contextlib.contextmanager
+    def _scope(self, label: str) -> Iterator[None]:
+        outer = len(self._known)
+        self._start(label)
+        yield
+        while len(self._known) > outer:
+            self._known.popitem()

@@ -1,0 +1,93 @@
+"""float32 exp, log, erf and tanh as polynomials, since LLVM would call libm lane by lane.
+
+Each is within 1e-6 of the true value, relative, and passes NaN on. exp flushes results below
+1.7e-38 to zero, which keeps denormals, and their cost, out of softmax. The coefficients are
+minimax fits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.ir.expr import Expr, Op, Operand, apply, cast, const, rewrite, select
+
+_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    return apply("fma", a, b, c)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result: Expr = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = _fma(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def _bits(x: Expr, dtype: str) -> Expr:
+    return Op("bitcast", (x,), dtype)
+
+
+def _exp(x: Expr) -> Expr:
+    """2^n * e^r. The power is built as 2^(n-1), so it reaches 0 below and stays finite above."""
+    x = _clamp(x, -87.4, 89.0)
+    rounder = 1.5 * 2**23 + 126  # adding it leaves the biased exponent in the low bits
+    shifted = _fma(x, 1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    series = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
+    power = _bits(_bits(shifted, "uint32") * 2**23, "float32")
+    return _polynomial(r, [2 * c for c in series]) * power
+
+
+def _log(x: Expr) -> Expr:
+    """n * ln 2 + 2 atanh((m - 1) / (m + 1)), for x = m * 2^n with m near 1."""
+    tiny = x < 2.0**-126
+    root_half, one = 0x3F3504F3, 0x3F800000
+    moved = _bits(select(tiny, x * 2.0**24, x), "uint32") + (one - root_half)
+    m = _bits(apply("and", moved, 2**23 - 1) + root_half, "float32")
+    n = cast(cast(moved / 2**23, "int32"), "float32") - select(tiny, 127 + 24, 127)
+    s = (m - 1) / (m + 1)
+    series = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+    finite = _fma(n, _LN2_HIGH, _fma(n, _LN2_LOW, series))
+    return select(x > 0, select(x < math.inf, finite, x), select(x >= 0, -math.inf, math.nan))
+
+
+def _odd_sigmoid(x: Expr, reach: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    """A rational function that has passed ±1 by ±reach, and so ends at exactly ±1."""
+    x = _clamp(x, -reach, reach)
+    square = x * x
+    return _clamp(x * _polynomial(square, above) / _polynomial(square, below), -1, 1)
+
+
+def _erf(x: Expr) -> Expr:
+    above = (1.12837887, 0.310452712, 0.0669263936, 0.00839694019, 0.000300228734)
+    below = (1, 0.608456678, 0.162172027, 0.0243826091, 0.00211566772, 1.75661458e-05)
+    return _odd_sigmoid(x, 4.5, above, below)
+
+
+def _tanh(x: Expr) -> Expr:
+    above = (0.999999985, 0.134004668, 0.00351874421, 2.09938384e-05, 1.38976427e-08)
+    below = (1, 0.46733787, 0.0259648944, 0.00033236484, 7.99653135e-07)
+    return _odd_sigmoid(x, 12, above, below)
+
+
+_EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": _exp,
+    "log": _log,
+    "erf": _erf,
+    "tanh": _tanh,
+}
+
+
+def expand_math(root: Expr) -> Expr:
+    def expand(e: Expr) -> Expr:
+        known = isinstance(e, Op) and e.dtype == "float32" and _EXPANSIONS.get(e.name)
+        return known(e.args[0]) if known and isinstance(e, Op) else e
+
+    return rewrite(root, None, expand)

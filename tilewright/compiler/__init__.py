@@ -1,0 +1,1 @@
+"""From an optimised module and the best knobs to a built model."""

@@ -1,0 +1,1 @@
+"""Translations of other frameworks' models onto `ops`."""

@@ -1,0 +1,110 @@
+"""Reads an ONNX file and its external weights, which must lie in the model's own folder."""
+
+import hashlib
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright.errors import TilewrightError
+from tilewright.files import PathLike
+from tilewright.ir.types import DTYPES
+
+
+def dtype_name(code: int) -> str:
+    try:
+        name = onnx.helper.tensor_dtype_to_np_dtype(code).name
+    except KeyError:
+        name = f"type {code}"
+    if name not in DTYPES:
+        shown = "strings" if name == "object" else name
+        raise TilewrightError(f"Tensors of {shown} are not supported. Export the model in float32.")
+    return name
+
+
+class ModelFile:
+    """A parsed model. `path` is None for one that was given in memory."""
+
+    def __init__(self, model: PathLike | onnx.ModelProto) -> None:
+        self.path: Path | None = None
+        self._digest = hashlib.sha256()
+        if isinstance(model, onnx.ModelProto):
+            self.proto = model
+        elif isinstance(model, str | os.PathLike):
+            self.path = Path(model).expanduser().absolute()
+            self.proto = self._parse(self.path)
+        else:
+            raise TilewrightError(f"A model is a path or a ModelProto, not {type(model).__name__}.")
+        if not (self.proto.graph.output and self.proto.opset_import):
+            raise self._not_onnx("it has no graph outputs or no opset")
+
+    @property
+    def digest(self) -> str:
+        """The hash of the file, and of all external weights read so far."""
+        return self._digest.hexdigest()
+
+    def tensor(self, proto: onnx.TensorProto) -> np.ndarray:
+        dtype = dtype_name(proto.data_type)
+        try:
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(proto, dtype)
+            return onnx.numpy_helper.to_array(proto)
+        except ValueError as error:
+            raise TilewrightError(
+                f"The tensor {proto.name!r} is damaged ({error}). Export the model again."
+            ) from error
+
+    def _parse(self, path: Path) -> onnx.ModelProto:
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise TilewrightError(
+                f"Cannot read {path}: {error.strerror}. Check the path of the model."
+            ) from error
+        if data.startswith(b"version https://git-lfs"):
+            raise TilewrightError(f"{path} is a Git LFS pointer. Fetch the model: git lfs pull.")
+        self._digest.update(data)
+        try:
+            return onnx.load_model_from_string(data, format="protobuf")
+        except DecodeError as error:
+            raise self._not_onnx("it does not parse") from error
+
+    def _not_onnx(self, why: str) -> TilewrightError:
+        return TilewrightError(
+            f"{self.path or 'The model'} is truncated or not an ONNX model: {why}. "
+            "Download or export it again."
+        )
+
+    def _external(self, proto: onnx.TensorProto, dtype: str) -> np.ndarray:
+        if self.path is None:
+            raise TilewrightError(
+                f"The weights of {proto.name!r} are in an external file. Pass the model's path."
+            )
+        fields = {entry.key: entry.value for entry in proto.external_data}
+        file = self.path.parent / fields.get("location", "")
+        # Download caches link both the model and its weights into one folder of blobs.
+        folders = self.path.parent.resolve(), self.path.resolve().parent
+        if not any(map(file.resolve().is_relative_to, folders)):
+            raise TilewrightError(
+                f"The weights of {proto.name!r} are at {str(file)!r}, outside the model's folder. "
+                "Save the model with its weights beside it."
+            )
+        count, offset = math.prod(proto.dims), int(fields.get("offset", 0))
+        if not file.is_file():
+            raise TilewrightError(f"The weights file {file} is missing. Copy it beside the model.")
+        if min(count, offset) < 0 or offset + count * np.dtype(dtype).itemsize > _size(file):
+            raise TilewrightError(
+                f"The weights file {file} is too short for {proto.name!r}. Download it again."
+            )
+        array = np.fromfile(file, dtype, count, offset=offset)
+        self._digest.update(array.data)
+        return array.reshape(tuple(proto.dims))
+
+
+def _size(file: Path) -> int:
+    if not os.access(file, os.R_OK):
+        raise TilewrightError(f"Cannot read the weights file {file}. Check its permissions.")
+    return file.stat().st_size

@@ -1,0 +1,75 @@
+"""Reshapes a stage's iteration space without changing what it computes."""
+
+from collections.abc import Iterator, Sequence
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.index import Apply, Axis, Dim
+from tilewright.ir.prim import Stage
+
+
+def _divisions(index: Dim) -> Iterator[Apply]:
+    """The `//` and `%` in an index that involve axes, innermost first."""
+    for atom in ix.linear(index)[0]:
+        for factor in atom.factors if isinstance(atom, ix.Product) else [atom]:
+            if isinstance(factor, Apply):
+                yield from _divisions(factor.left)
+                if factor.op in ("//", "%") and any(isinstance(s, Axis) for s in factor.leaves):
+                    yield factor
+
+
+def divides(load: expr.Load) -> bool:
+    return next(_divisions(load.offset), None) is not None
+
+
+def split_divisions(stage: Stage) -> Stage:
+    """Split axes until no load divides one, as far as extents allow."""
+    while split := _next_split(stage):
+        axis, inner = split
+        outer = Axis(axis.name, axis.extent // inner)
+        stage = stage.reindex({axis: outer * inner + Axis(axis.name, inner)})
+    return stage
+
+
+def _next_split(stage: Stage) -> tuple[Axis, Dim] | None:
+    for division in (d for load in stage.loads for d in _divisions(load.offset)):
+        terms, start = ix.linear(division.left)
+        for axis, k in terms.items():
+            if isinstance(axis, Axis) and k > 0 and division.right % k == 0:
+                inner = division.right // k
+                aligned = start % division.right < k if isinstance(inner, int) else start == 0
+                if aligned and inner not in (1, axis.extent) and axis.extent % inner == 0:
+                    return axis, inner
+    return None
+
+
+def merge(stage: Stage, axes: Sequence[Axis]) -> tuple[Stage, Axis]:
+    """One axis in place of several. Where they are contiguous, offsets stay free of division."""
+    if len(axes) == 1:
+        return stage, axes[0]
+    extents = [axis.extent for axis in axes]
+    merged = Axis(axes[-1].name, ix.product(extents))
+    return stage.reindex(dict(zip(axes, ix.unflatten(merged, extents), strict=True))), merged
+
+
+def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
+    """Whether every access steps over `outer` exactly where `inner` ends."""
+    offsets = [stage.offset]
+    for e in expr.nodes(stage.value):
+        offsets += [e.offset] if isinstance(e, expr.Load) else expr.indices_of(e)
+    for offset in offsets:
+        step = ix.stride(offset, inner)
+        if step is None or ix.stride(offset, outer) != step * inner.extent:
+            return False
+    return True
+
+
+def is_permutation(load: expr.Load, axes: Sequence[Axis]) -> bool:
+    """Whether the points of `axes` read each element of the buffer exactly once."""
+    left = set(axes)
+    reached: Dim = 1
+    while found := next((a for a in left if ix.stride(load.offset, a) == reached), None):
+        left.remove(found)
+        reached = reached * found.extent
+    whole = reached == ix.product(load.buffer.shape)
+    return whole and not left and ix.substitute(load.offset, dict.fromkeys(axes, 0)) == 0

@@ -1,0 +1,117 @@
+"""`BlockBuilder`: the one way bindings are emitted. Each gets its type at once."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright.errors import TilewrightError
+from tilewright.ir.graph import (
+    Binding,
+    Block,
+    Function,
+    GlobalVar,
+    IRModule,
+    Node,
+    Source,
+    Tuple,
+    TupleGetItem,
+    Value,
+    Var,
+    call_tir,
+)
+from tilewright.ir.infer import Definition, infer_type, instantiate, result_type
+from tilewright.ir.prim import PrimFunc
+from tilewright.ir.types import ANY_DEVICE, TupleType, VirtualDevice
+
+
+class BlockBuilder:
+    """Builds an `IRModule`.
+
+    builder = BlockBuilder()
+    with builder.function("main", [x]):
+        builder.output(builder.emit_te(definition, x))
+    module = builder.module()
+    """
+
+    def __init__(self, module: IRModule | None = None) -> None:
+        self._functions = dict(module.functions) if module else {}
+        self._source = module.source if module else None
+        self._scopes: list[list[Binding]] = []
+        self._output: tuple[Value, tuple[str, ...]] | None = None
+        self._nodes: dict[Value, Node] = {}
+        self._next_suffix: dict[str, int] = {}
+        self.origin: tuple[str, ...] = ()  # given to each binding emitted
+
+    @contextlib.contextmanager
+    def function(
+        self, name: str, params: Sequence[Var], device: VirtualDevice = ANY_DEVICE
+    ) -> Iterator[GlobalVar]:
+        """Define a graph function. The block must end by calling `output`."""
+        self._output = None
+        with self._scope() as bindings:
+            yield GlobalVar(name)
+        if self._output is None:
+            raise TilewrightError(f"The function {name!r} has no result. Call output() in it.")
+        result, names = self._output
+        body = Block(tuple(bindings), result)
+        self._functions[name] = Function(tuple(params), body, names, device)
+
+    def output(self, result: Value | Sequence[Value], names: Sequence[str] = ()) -> None:
+        value = self.emit(Tuple(tuple(result))) if isinstance(result, Sequence) else result
+        self._output = value, tuple(names)
+
+    def block(self, build: Callable[[], Value]) -> Block:
+        """What `build` emits and returns, as a branch or a loop body."""
+        with self._scope() as bindings:
+            result = build()
+        return Block(tuple(bindings), result)
+
+    def emit(self, node: Node, name: str = "v") -> Var:
+        return self.bind(Var(name, infer_type(node, self._functions)), node)
+
+    def bind(self, var: Var, node: Node) -> Var:
+        """Emit a node whose type is already known, as a pass does with one that it keeps."""
+        if not self._scopes:
+            raise TilewrightError("Nothing can be emitted outside `with builder.function(...)`.")
+        self._scopes[-1].append(Binding(var, node, self.origin))
+        self._nodes[var] = node
+        return var
+
+    def emit_te(self, define: Definition, *args: Value, **attrs: Any) -> Var:
+        """Emit a `call_tir` of the `PrimFunc` that a tensor expression defines."""
+        name = getattr(define, "__name__", "").strip("_<>") or "kernel"
+        return self.emit_kernel(instantiate(define, args, attrs), args, name)
+
+    def emit_kernel(self, func: PrimFunc, args: Sequence[Value], name: str) -> Var:
+        return self.emit(call_tir(self.add_func(func, name), args, result_type(func.outputs)))
+
+    def fields(self, value: Value) -> list[Value]:
+        """The fields of a tuple, or a tensor alone."""
+        if not isinstance(value.type, TupleType):
+            return [value]
+        if isinstance(node := self.node_of(value), Tuple):
+            return list(node.fields)
+        return [self.emit(TupleGetItem(value, i)) for i in range(len(value.type.fields))]
+
+    def add_func(self, func: PrimFunc | Function, name: str) -> GlobalVar:
+        """Add a function under `name`, or under a numbered variant if that is taken."""
+        unique = name
+        while unique in self._functions:
+            self._next_suffix[name] = self._next_suffix.get(name, 0) + 1
+            unique = f"{name}_{self._next_suffix[name]}"
+        self._functions[unique] = func
+        return GlobalVar(unique)
+
+    def node_of(self, value: Value) -> Node | None:
+        return self._nodes.get(value)
+
+    def module(self, source: Source | None = None) -> IRModule:
+        return IRModule(dict(self._functions), source or self._source)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[list[Binding]]:
+        self._scopes.append([])
+        try:
+            yield self._scopes[-1]
+        finally:
+            self._scopes.pop()

@@ -1,0 +1,278 @@
+"""The NumPy evaluator: what an IR means. It folds constants and judges compiled kernels.
+
+A stage is evaluated over its whole grid at once, with one NumPy dimension for each axis.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.errors import TilewrightError
+from tilewright.ir import expr, graph, loops, scalar
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op, Reduce
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.infer import instantiate
+from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.types import is_float
+
+_LARGEST_GRID = 1 << 24  # points of a reduction that are held in memory at once
+
+
+def evaluate_prim_func(
+    func: PrimFunc,
+    inputs: Sequence[np.ndarray],
+    dims: Mapping[Symbol, int] | None = None,
+    precise: bool = False,
+) -> list[np.ndarray]:
+    """The outputs of a kernel. `precise` computes and returns all floats as float64."""
+    state = _Evaluator(dict(zip(func.inputs, inputs, strict=True)), dict(dims or {}), precise)
+    with np.errstate(all="ignore"):
+        for stage in func.stages:
+            if isinstance(stage, Stage):
+                state.run_stage(stage)
+                continue
+            for buffer in stage.writes:
+                state.allocate(buffer)
+            for point in np.ndindex(*state.extents(stage.axes)):
+                state.values.update(zip(stage.axes, point, strict=True))
+                state.run_body(stage.body)
+    return [state.arrays[buffer] for buffer in func.outputs]
+
+
+class _Evaluator:
+    def __init__(
+        self, arrays: dict[Buffer, np.ndarray], values: dict[Any, Any], precise: bool
+    ) -> None:
+        self.arrays, self.values, self.precise = arrays, values, precise
+        self.grid: tuple[Axis, ...] = ()
+        self.cache: dict[tuple[Expr, int], tuple[np.ndarray, Any]] = {}
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return np.dtype("float64" if self.precise and is_float(name) else name)
+
+    def extents(self, axes: Sequence[Axis]) -> tuple[int, ...]:
+        return ix.concrete([axis.extent for axis in axes], self.values)
+
+    def allocate(self, buffer: Buffer) -> None:
+        shape = ix.concrete(buffer.shape, self.values)
+        self.arrays[buffer] = np.zeros(shape, self.dtype(buffer.dtype))
+
+    def run_stage(self, stage: Stage) -> None:
+        self.allocate(stage.buffer)
+        shape, target = self.extents(stage.axes), self.arrays[stage.buffer]
+        if not target.size:
+            return
+        self.grid = stage.axes + stage.reduce_axes
+        ranges = np.ix_(*map(np.arange, self.extents(self.grid)))
+        self.values.update(zip(self.grid, ranges, strict=True))
+        full = shape + (1,) * len(stage.reduce_axes)
+        stored = self.value(expr.inside(stage.store, stage.buffer.shape), True)
+        value = np.broadcast_to(self.value(stage.value, stored), full)
+        if value.dtype == object:
+            self.arrays[stage.buffer] = target = target.astype(object)
+        if stored.all() and (view := self.view(target, stage.store)) is not None:
+            view[...] = value
+        else:
+            kept = np.broadcast_to(stored, full)
+            where = (np.broadcast_to(self.index(i, True), full)[kept] for i in stage.store)
+            target[tuple(where)] = value[kept]
+        self.grid = ()
+        self.cache.clear()
+
+    def run_body(self, body: loops.Body) -> None:
+        def now(e: Expr) -> np.ndarray:
+            self.cache.clear()
+            return self.value(e, True)
+
+        for s in body:
+            match s:
+                case loops.Store(target, value, combine):
+                    result = now(expr.apply(combine, target, value) if combine else value)
+                    where = tuple(self.index(i, True) for i in target.indices)
+                    self.arrays[target.buffer][where] = result
+                case loops.For(var, extent, inner):
+                    for self.values[var] in range(now(expr.IndexValue(extent))):
+                        self.run_body(inner)
+                case loops.Let(var, index, inner):
+                    self.values[var] = now(expr.IndexValue(index))
+                    self.run_body(inner)
+                case loops.While(condition, inner):
+                    while now(condition):
+                        self.run_body(inner)
+                case loops.If(condition, inner, otherwise):
+                    self.run_body(inner if now(condition) else otherwise)
+                case loops.Alloc(buffer, _, inner):
+                    self.allocate(buffer)
+                    self.run_body(inner)
+
+    def index(self, index: Dim, active: Any) -> Any:
+        for leaf in ix.leaves(index):
+            if isinstance(leaf, Checked):
+                found, extent = self.value(leaf.value, active), self.index(leaf.extent, active)
+                if np.any(((found < 0) | (found >= extent)) & active):
+                    raise TilewrightError(
+                        f"An index is out of range for a dimension of {extent}. "
+                        "Check the indices that the model is given."
+                    )
+                self.values[leaf] = found
+        return ix.evaluate(index, self.values)
+
+    def value(self, e: Expr, active: Any) -> np.ndarray:
+        """`active` marks the points of the grid at which a lazy select takes this value."""
+        key = e, id(active)
+        if key not in self.cache:  # the entry keeps `active` alive, and so its id unique
+            self.cache[key] = np.asarray(self._compute(e, active)), active
+        return self.cache[key][0]
+
+    def _compute(self, e: Expr, active: Any) -> Any:
+        match e:
+            case expr.Const(value, dtype):
+                return np.array(value, self.dtype(dtype))
+            case expr.IndexValue(index):
+                return np.asarray(self.index(index, active), np.int64)
+            case expr.Guard(index):
+                return self.index(index, active) >= 0
+            case Load():
+                return self._load(e, active)
+            case Reduce():
+                return self._reduce(e, active)
+            case Op("select", (condition, then, otherwise)):
+                taken = self.value(condition, active)
+                lazy = any(isinstance(s, Checked) for s in expr.symbols(then, otherwise))
+                masks = (active & taken, active & ~taken) if lazy else (active, active)
+                return np.where(taken, *map(self.value, (then, otherwise), masks))
+            case Op("cast", (argument,), dtype):
+                return scalar.convert(self.value(argument, active), self.dtype(dtype))
+        assert isinstance(e, Op)
+        return scalar.MEANING[e.name](*(self.value(arg, active) for arg in e.args))
+
+    def _load(self, load: Load, active: Any) -> Any:
+        buffer = load.buffer
+        array = buffer.values if isinstance(buffer, expr.Table) else self.arrays[buffer]
+        if array.dtype != object and array.dtype != self.dtype(load.dtype):
+            array = self.arrays[buffer] = array.astype(self.dtype(load.dtype))
+        if (view := self.view(array, load.indices)) is not None:
+            return view
+        where = [self.index(index, active) for index in load.indices]
+        if not array.size:
+            return np.zeros((), array.dtype)
+        # What falls outside is on the side of a select that is not taken.
+        return array[tuple(np.clip(i, 0, n - 1) for i, n in zip(where, array.shape, strict=True))]
+
+    def view(self, array: np.ndarray, indices: Sequence[Dim]) -> np.ndarray | None:
+        """An affine access within bounds, as a view that copies nothing."""
+        if array.dtype == object or not array.size:
+            return None
+        steps = dict.fromkeys(self.grid, 0)
+        starts = []
+        for index, size, step in zip(indices, array.shape, array.strides, strict=True):
+            terms, start = ix.linear(index)
+            if not terms.keys() <= steps.keys():
+                return None
+            reach = [terms.get(a, 0) * (self.values[a].size - 1) for a in self.grid]
+            low, high = (start + sum(pick(r, 0) for r in reach) for pick in (min, max))
+            if low < 0 or high >= size:
+                return None
+            starts.append(slice(start, None))
+            for axis in self.grid:
+                steps[axis] += terms.get(axis, 0) * step
+        shape = [self.values[axis].size if step else 1 for axis, step in steps.items()]
+        return as_strided(array[(*starts, ...)], shape, list(steps.values()))
+
+    def _reduce(self, e: Reduce, active: Any) -> Any:
+        start = self.value(expr.identity(e.combine, e.dtype), True)
+        sizes = [self.values[axis].size for axis in self.grid]
+        kept = len(sizes) - len(e.axes)
+        if 0 in sizes:
+            return start
+        factors = _factors(e.body)
+        if e.combine == "add" and is_float(e.dtype) and len(factors) > 1:
+            return self._contract([self.value(f, active) for f in factors], sizes, kept)
+        combine: Any = scalar.MEANING[e.combine]
+        longest = max(e.axes, key=lambda axis: self.values[axis].size)
+        whole, position, outer = self.values[longest], self.grid.index(longest), self.cache
+        pieces = min(whole.size, 1 + int(np.prod(sizes, dtype=float)) // _LARGEST_GRID)
+        result = start
+        for piece in np.array_split(whole, pieces, axis=position):
+            self.values[longest], self.cache = piece - piece.min(), {}
+            body = self.value(expr.rewrite(e.body, {longest: longest + int(piece.min())}), active)
+            sizes[position] = piece.size
+            body = np.broadcast_to(body, np.broadcast_shapes(body.shape, (*sizes[kept:],)))
+            last = tuple(range(-len(e.axes), 0))
+            result = combine(result, combine.reduce(body, last, start.dtype, keepdims=True))
+        self.values[longest], self.cache = whole, outer
+        return result
+
+    @staticmethod
+    def _contract(factors: list[np.ndarray], sizes: list[int], kept: int) -> Any:
+        """A sum of products, by way of BLAS."""
+        operands: list[Any] = []
+        present: set[int] = set()
+        for factor in factors:
+            labels = [d for d, n in enumerate(factor.shape) if n > 1]
+            operands += [factor.squeeze(), labels]
+            present.update(labels)
+        result = np.einsum(*operands, sorted(d for d in present if d < kept), optimize=True)
+        repeats = [n for d, n in enumerate(sizes) if d >= kept and d not in present]
+        shape = [n if d in present and d < kept else 1 for d, n in enumerate(sizes)]
+        return np.reshape(result * int(np.prod(repeats)) if repeats else result, shape)
+
+
+def _factors(e: Expr) -> list[Expr]:
+    if isinstance(e, Op) and e.name == "mul":
+        return [factor for arg in e.args for factor in _factors(arg)]
+    return [e]
+
+
+def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False) -> Any:
+    """The result of `main`: an array, or a tuple of them."""
+    dims: dict[Symbol, int] = {}
+    for param, array in zip(module.main.params, inputs, strict=True):
+        pairs = zip(graph.tensor_type(param).shape, array.shape, strict=True)
+        dims.update({dim: size for dim, size in pairs if isinstance(dim, Symbol)})
+
+    def run(block: graph.Block, values: dict[graph.Value, Any]) -> Any:
+        def get(value: graph.Value) -> Any:
+            if isinstance(value, graph.Var):
+                return values[value]
+            if value.is_symbolic:
+                return np.reshape(ix.concrete(list(value.data.flat), dims), value.data.shape)
+            return value.data
+
+        for binding in block.bindings:
+            match binding.node:
+                case graph.Tuple(fields):
+                    result: Any = tuple(map(get, fields))
+                case graph.TupleGetItem(value, index):
+                    result = get(value)[index]
+                case graph.If(condition, then, otherwise):
+                    result = run(then if get(condition) else otherwise, values)
+                case graph.While(state, initial, test, body):
+                    values[state] = get(initial)
+                    while run(test, values):
+                        values[state] = run(body, values)
+                    result = values[state]
+                case graph.Call() as node:
+                    result = call(node, [get(arg) for arg in node.args])
+            values[binding.var] = result
+        return get(block.result)
+
+    def call(node: graph.Call, args: list[Any]) -> Any:
+        func = module.kernel(node)
+        if isinstance(node.op, graph.Operator):
+            func = instantiate(node.op.define, node.args, node.attrs)
+        if func is not None:
+            outputs = evaluate_prim_func(func, args, dims, precise)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        if isinstance(node.op, graph.GlobalVar):
+            callee = module.functions[node.op.name]
+            assert isinstance(callee, graph.Function)
+            return run(callee.body, dict(zip(callee.params, args, strict=True)))
+        if node.op is graph.Intrinsic.BIND_DIM:
+            dims[node.attrs["symbol"]] = int(args[0])
+        return args[0]
+
+    return run(module.main.body, dict(zip(module.main.params, inputs, strict=True)))

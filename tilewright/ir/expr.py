@@ -1,0 +1,362 @@
+"""Scalar expressions: what a kernel computes for one element.
+
+Expressions form a DAG whose nodes compare by identity. Fusion bounds their depth, so they may be
+walked by recursion.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import TilewrightError
+from tilewright.ir import index as ix
+from tilewright.ir.index import Axis, Dim, Shape, Symbol
+from tilewright.ir.types import is_float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Buffer:
+    """A row-major array. `constant` marks a parameter whose contents are known at build time."""
+
+    name: str
+    shape: Shape
+    dtype: str = "float32"
+    constant: bool = False
+
+    def __getitem__(self, indices: Dim | Sequence[Dim]) -> Load:
+        where = tuple(indices) if isinstance(indices, Sequence) else (indices,)
+        if len(where) != len(self.shape):
+            raise TilewrightError(
+                f"{self.name} has {len(self.shape)} dimensions but got {len(where)} indices."
+            )
+        return Load(self, where)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+class Table(Buffer):
+    """A literal. Where unrolling fixes the index, factors of 0 and ±1 cost nothing."""
+
+    values: np.ndarray
+
+    def __init__(self, name: str, values: np.ndarray, dtype: str = "float32") -> None:
+        super().__init__(name, values.shape, dtype, constant=True)
+        vars(self)["values"] = values
+
+
+class Expr:
+    dtype: str
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply("le", other, self)
+
+    def __bool__(self) -> bool:
+        raise TilewrightError("A tensor expression has no truth value. Use select(cond, a, b).")
+
+
+Operand: TypeAlias = Expr | float | int
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: float | int
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class IndexValue(Expr):
+    index: Dim
+    dtype: str = "int64"
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Expr):
+    """The condition `index >= 0`. Being affine, it can be settled from the ranges of loops."""
+
+    index: Dim
+    dtype: str = "bool"
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    buffer: Buffer
+    indices: tuple[Dim, ...]
+
+    def __post_init__(self) -> None:
+        vars(self)["dtype"] = self.buffer.dtype
+
+    @property
+    def offset(self) -> Dim:
+        return ix.flatten(self.indices, self.buffer.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """A scalar operation. `select` is lazy: the side not taken reads and checks nothing."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """`body` combined over `axes` by the associative operation `combine`, in any order."""
+
+    combine: str
+    axes: tuple[Axis, ...]
+    body: Expr
+
+    def __post_init__(self) -> None:
+        vars(self)["dtype"] = self.body.dtype
+
+
+class Checked(Symbol):
+    """An index read from data. Outside `range(extent)` the run fails; nothing stray is read."""
+
+    def __init__(self, value: Expr, extent: Dim) -> None:
+        super().__init__("checked", 0, max(ix.upper(extent) - 1, 0))
+        self.value, self.extent = value, extent
+
+
+TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
+# Operations on floats alone, each many times the cost of an addition.
+TRANSCENDENTAL = frozenset({"exp", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"})
+_COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
+
+
+def const(value: float | int, dtype: str) -> Const:
+    with np.errstate(all="ignore"):
+        return Const(np.array(value).astype(dtype).item(), dtype)
+
+
+def _alike(name: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    dtypes = sorted({x.dtype for x in operands if isinstance(x, Expr)}) or ["float32"]
+    if len(dtypes) > 1:
+        raise TilewrightError(f"{name} mixes {' and '.join(dtypes)}. Cast one to the other.")
+    return tuple(x if isinstance(x, Expr) else const(x, dtypes[0]) for x in operands)
+
+
+def apply(name: str, *operands: Operand) -> Expr:
+    """A scalar operation by name; Python numbers take the type of the other operands."""
+    args = _alike(name, operands)
+    if name in TRANSCENDENTAL and not is_float(args[0].dtype):
+        raise TilewrightError(f"{name} needs floats, not {args[0].dtype}. Cast its argument.")
+    if name == "and" and args[0].dtype == "bool":
+        for known, other in (args, args[::-1]):
+            if isinstance(known, Const):
+                return other if known.value else known
+    return Op(name, args, "bool" if name in _COMPARISONS else args[0].dtype)
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    if isinstance(value, IndexValue) and isinstance(value.index, int):
+        return const(value.index, dtype)
+    return value if value.dtype == dtype else Op("cast", (value,), dtype)
+
+
+def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
+    if condition.dtype != "bool":
+        raise TilewrightError(f"A condition must be bool, not {condition.dtype}. Cast it.")
+    a, b = _alike("select", (then, otherwise))
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    return Op("select", (condition, a, b), a.dtype)
+
+
+def guard(*indices: Dim) -> Expr:
+    """The condition that every index is at least zero, less what their ranges settle."""
+    condition: Expr = TRUE
+    for index in indices:
+        if ix.upper(index) < 0:
+            return FALSE
+        if not ix.non_negative(index):
+            condition = apply("and", condition, Guard(index))
+    return condition
+
+
+def inside(indices: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
+    return guard(*(edge for i, n in zip(indices, shape, strict=True) for edge in (i, n - 1 - i)))
+
+
+def identity(combine: str, dtype: str) -> Const:
+    """The value that a reduction starts from."""
+    if combine in ("add", "or", "mul", "and"):
+        return const(int(combine in ("mul", "and")), dtype)
+    if dtype == "bool":
+        return Const(combine == "min", dtype)
+    low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Const(high if combine == "min" else low, dtype)
+
+
+def indices_of(e: Expr) -> tuple[Dim, ...]:
+    if isinstance(e, Load):
+        return e.indices
+    return (e.index,) if isinstance(e, Guard | IndexValue) else ()
+
+
+def children(e: Expr) -> tuple[Expr, ...]:
+    if isinstance(e, Op):
+        return e.args
+    if isinstance(e, Reduce):
+        return (e.body,)
+    return tuple(leaf.value for leaf in ix.leaves(*indices_of(e)) if isinstance(leaf, Checked))
+
+
+def nodes(*roots: Expr) -> list[Expr]:
+    """Every node once, each after its children."""
+    seen: dict[Expr, None] = {}
+
+    def visit(e: Expr) -> None:
+        if e not in seen:
+            for child in children(e):
+                visit(child)
+            seen[e] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [e for e in nodes(*roots) if isinstance(e, Load)]
+
+
+def symbols(*roots: Expr) -> tuple[Symbol, ...]:
+    return ix.leaves(*(index for e in nodes(*roots) for index in indices_of(e)))
+
+
+def cost(e: Expr) -> int:
+    """Roughly the instructions that one evaluation takes, leaving out any reduction."""
+
+    def weight(root: Expr) -> int:
+        return sum(12 if n.name in TRANSCENDENTAL else 1 for n in nodes(root) if isinstance(n, Op))
+
+    return weight(e) - sum(weight(n.body) for n in nodes(e) if isinstance(n, Reduce))
+
+
+def is_movement(e: Expr) -> bool:
+    """Whether `e` only picks an element or a constant by position, as padding and concat do."""
+    if isinstance(e, Op) and e.name == "select":
+        return not loads(e.args[0]) and all(map(is_movement, e.args[1:]))
+    return isinstance(e, Load | Const) and not children(e)
+
+
+def rewrite(
+    root: Expr,
+    values: Mapping[Any, Dim] | None = None,
+    replace: Callable[[Expr], Expr] = lambda e: e,
+) -> Expr:
+    """Substitute `values` for symbols, and pass each rebuilt node through `replace`."""
+    known: dict[Any, Dim] = dict(values or {})
+    done: dict[Expr, Expr] = {}
+
+    def index(i: Dim) -> Dim:
+        for leaf in ix.leaves(i):
+            if isinstance(leaf, Checked) and leaf not in known:
+                known[leaf] = Checked(visit(leaf.value), leaf.extent)
+        return ix.substitute(i, known)
+
+    def rebuild(e: Expr) -> Expr:
+        match e:
+            case Load(buffer, indices):
+                return Load(buffer, tuple(map(index, indices)))
+            case Guard(i):
+                return guard(index(i))
+            case IndexValue(i):
+                return IndexValue(index(i))
+            case Op("select", (condition, then, otherwise)):
+                settled = visit(condition)
+                if isinstance(settled, Const):
+                    return visit(then if settled.value else otherwise)
+                return select(settled, visit(then), visit(otherwise))
+            case Op("and", args):
+                return apply("and", *map(visit, args))
+            case Op(name, args, dtype):
+                return Op(name, tuple(map(visit, args)), dtype)
+            case Reduce(combine, axes, body):
+                kept = tuple(a for a in ix.leaves(*map(index, axes)) if isinstance(a, Axis))
+                return Reduce(combine, kept, visit(body)) if kept else visit(body)
+        return e
+
+    def visit(e: Expr) -> Expr:
+        if e not in done:
+            done[e] = replace(rebuild(e))
+        return done[e]
+
+    return visit(root)
+
+
+def swap(root: Expr, old: Expr, new: Expr) -> Expr:
+    """`root` with one of its operations, reductions or loads replaced."""
+    done = {old: new}
+    for e in nodes(root):
+        if e not in done:
+            below = tuple(done[child] for child in children(e))
+            if below != children(e) and isinstance(e, Op):
+                done[e] = Op(e.name, below, e.dtype)
+            elif below != children(e) and isinstance(e, Reduce):
+                done[e] = Reduce(e.combine, e.axes, below[0])
+            else:
+                done[e] = e
+    return done[root]
+
+
+def rewrite_loads(
+    root: Expr, replace: Callable[[Load], Expr], values: Mapping[Any, Dim] | None = None
+) -> Expr:
+    """Replace loads; those of one element share one replacement."""
+    shared: dict[tuple[Buffer, Shape], Expr] = {}
+
+    def once(e: Expr) -> Expr:
+        if not isinstance(e, Load):
+            return e
+        if (e.buffer, e.indices) not in shared:
+            shared[e.buffer, e.indices] = replace(e)
+        return shared[e.buffer, e.indices]
+
+    return rewrite(root, values, once)

@@ -1,0 +1,53 @@
+"""Folds a call by evaluating its operator's own definition, so folder and kernel agree."""
+
+import math
+
+import numpy as np
+
+from tilewright.ir import index as ix
+from tilewright.ir.evaluator import evaluate_prim_func
+from tilewright.ir.expr import Op, Reduce
+from tilewright.ir.graph import Call, Constant, Node, Operator
+from tilewright.ir.infer import instantiate
+
+# A broadcast of more elements than this is cheaper to compute in a kernel than to store.
+_LARGEST_EXPANSION = 1 << 20
+
+
+def dimension_array(dims: object) -> np.ndarray:
+    """An int64 array, or one of objects if any of its dimensions is symbolic."""
+    array = np.array(dims, dtype=object)
+    return array if any(isinstance(d, ix.Index) for d in array.flat) else array.astype(np.int64)
+
+
+def fold(node: Node) -> list[Constant] | None:
+    """The results of a node, if they can be known at build time."""
+    if not (isinstance(node, Call) and isinstance(node.op, Operator)):
+        return None
+    args = [arg for arg in node.args if isinstance(arg, Constant)]
+    if len(args) < len(node.args):
+        return None
+    func = instantiate(node.op.define, args, node.attrs)
+    if func.symbols:
+        return None
+    size = sum(math.prod(ix.concrete(buffer.shape, {})) for buffer in func.outputs)
+    if size > max(_LARGEST_EXPANSION, 2 * sum(arg.data.size for arg in args)):
+        return None
+    try:
+        results = evaluate_prim_func(func, [arg.data for arg in args])
+    except TypeError:
+        if any(arg.is_symbolic for arg in args):  # such as the square root of a free dimension
+            return None
+        raise
+    unsure = any(isinstance(e, Op | Reduce) and e.dtype != "int64" for e in func.nodes)
+    if unsure and any(arg.is_symbolic for arg in args) and not _settled(node, args):
+        return None
+    return [Constant(dimension_array(r) if r.dtype == object else r) for r in results]
+
+
+def _settled(call: Call, args: list[Constant]) -> bool:
+    """Whether comparing dimensions as written gives the answer for all their sizes."""
+    if not (isinstance(call.op, Operator) and call.op.name == "equal"):
+        return False
+    gaps = np.ravel(args[0].data - args[1].data)
+    return all(gap == 0 or ix.lower(gap) > 0 or ix.upper(gap) < 0 for gap in gaps)

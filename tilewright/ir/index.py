@@ -1,0 +1,390 @@
+"""Integer expressions over ranged symbols: tensor dimensions and loop indices alike.
+
+Every expression is kept in one normal form, a sum of atoms with integer coefficients, and one that
+is constant is a plain `int`. `//` and `%` round down, and vanish wherever the ranges allow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+
+class Index:
+    """An integer expression that is not a constant."""
+
+    low: int
+    high: int
+    leaves: tuple[Symbol, ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return total((self, other))
+
+    def __sub__(self, other: Dim) -> Dim:
+        return total((self, other * -1))
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return total((other, self * -1))
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _multiply(self, other)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)[0]
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(other, self)[0]
+
+    def __mod__(self, other: Dim) -> Dim:
+        return _divide(self, other)[1]
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return _divide(other, self)[1]
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return text(self, {leaf: leaf.name for leaf in self.leaves})
+
+
+Dim: TypeAlias = int | Index
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Symbol(Index):
+    """An integer known only at run time, within `low..high`. Equal to itself alone."""
+
+    def __init__(self, name: str, low: int, high: int) -> None:
+        self.name, self.low, self.high = name, low, high
+        self.leaves = (self,)
+
+
+class Axis(Symbol):
+    """A symbol that runs over `range(extent)`."""
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        super().__init__(name, 0, max(upper(extent) - 1, 0))
+        self.extent = extent
+
+
+@dataclass(frozen=True, repr=False)
+class Apply(Index):
+    op: Literal["//", "%", "min", "max"]
+    left: Dim
+    right: Dim
+
+    def __post_init__(self) -> None:
+        (a, b), (c, d) = bounds(self.left), bounds(self.right)
+        if self.op == "//":
+            corners = [x // max(y, 1) for x in (a, b) for y in (c, d)]
+            low, high = min(corners), max(corners)
+        elif self.op == "%":
+            low, high = 0, d - 1
+        else:
+            pick = min if self.op == "min" else max
+            low, high = pick(a, c), pick(b, d)
+        vars(self).update(low=low, high=high, leaves=leaves(self.left, self.right))
+
+
+@dataclass(frozen=True, repr=False)
+class Product(Index):
+    powers: frozenset[tuple[Index, int]]
+
+    def __post_init__(self) -> None:
+        low = high = 1
+        for factor in self.factors:
+            corners = [x * y for x in (low, high) for y in bounds(factor)]
+            low, high = min(corners), max(corners)
+        vars(self).update(low=low, high=high, leaves=leaves(*self.factors))
+
+    @cached_property
+    def factors(self) -> list[Index]:
+        return sorted(Counter(dict(self.powers)).elements(), key=repr)
+
+
+class Sum(Index):
+    def __init__(self, terms: dict[Index, int], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        self.low = constant + sum(k * (a.low if k > 0 else a.high) for a, k in terms.items())
+        self.high = constant + sum(k * (a.high if k > 0 else a.low) for a, k in terms.items())
+        self.leaves = leaves(*terms)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sum) and linear(self) == linear(other)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.terms.items()), self.constant))
+
+
+def bounds(e: Dim) -> tuple[int, int]:
+    return (e.low, e.high) if isinstance(e, Index) else (e, e)
+
+
+def lower(e: Dim) -> int:
+    return bounds(e)[0]
+
+
+def upper(e: Dim) -> int:
+    return bounds(e)[1]
+
+
+def leaves(*es: Dim) -> tuple[Symbol, ...]:
+    """The symbols in some expressions, in order of first appearance."""
+    return tuple({leaf: None for e in es if isinstance(e, Index) for leaf in e.leaves})
+
+
+def linear(e: Dim) -> tuple[Mapping[Index, int], int]:
+    """The coefficient of each atom, and the constant term."""
+    if isinstance(e, Sum):
+        return e.terms, e.constant
+    return ({e: 1}, 0) if isinstance(e, Index) else ({}, int(e))
+
+
+def from_linear(terms: Mapping[Index, int], constant: int) -> Dim:
+    kept = {atom: k for atom, k in terms.items() if k}
+    if not kept:
+        return constant
+    if not constant and list(kept.values()) == [1]:
+        return next(iter(kept))
+    return Sum(kept, constant)
+
+
+def total(parts: Iterable[Dim]) -> Dim:
+    terms: dict[Index, int] = {}
+    constant = 0
+    for part in parts:
+        more, offset = linear(part)
+        constant += offset
+        for atom, k in more.items():
+            terms[atom] = terms.get(atom, 0) + k
+    return from_linear(terms, constant)
+
+
+def product(parts: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for part in parts:
+        result = result * part
+    return result
+
+
+def ceil_div(a: Dim, b: int) -> Dim:
+    return (a + (b - 1)) // b
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if non_negative(b - a) else b if non_negative(a - b) else Apply("min", a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if non_negative(b - a) else a if non_negative(a - b) else Apply("max", a, b)
+
+
+def non_negative(e: Dim) -> bool:
+    """Whether `e >= 0` can be proved, also where an axis is bounded by a symbolic extent."""
+    if lower(e) >= 0:
+        return True
+    for leaf in leaves(e):
+        if isinstance(leaf, Axis) and isinstance(leaf.extent, Index):
+            slope = stride(e, leaf)
+            if slope is not None and (upper(slope) <= 0 or lower(slope) >= 0):
+                worst = leaf.extent - 1 if upper(slope) <= 0 else 0
+                return non_negative(substitute(e, {leaf: worst}))
+    return False
+
+
+def assume(e: Dim, facts: Iterable[Dim]) -> Dim:
+    """`e` over narrower symbols, given that no fact is negative. Good only for its bounds."""
+    ranges: dict[Symbol, tuple[int, int]] = {}
+    for fact in facts:
+        terms, constant = linear(fact)
+        if len(terms) == 1 and isinstance(symbol := next(iter(terms)), Symbol):
+            (low, high), k = ranges.get(symbol, bounds(symbol)), terms[symbol]
+            edge = constant // abs(k)
+            ranges[symbol] = (max(low, -edge), high) if k > 0 else (low, min(high, edge))
+    return substitute(e, {symbol: Symbol(symbol.name, *r) for symbol, r in ranges.items()})
+
+
+def stride(e: Dim, symbol: Symbol) -> Dim | None:
+    """How far `e` moves for each step of `symbol`; None unless it is linear in the symbol."""
+    parts: list[Dim] = []
+    for atom, k in linear(e)[0].items():
+        if symbol in atom.leaves:
+            rest = _without(atom, symbol)
+            if rest is None or symbol in leaves(rest):
+                return None
+            parts.append(rest * k)
+    return total(parts)
+
+
+def substitute(e: Dim, values: Mapping[Any, Dim]) -> Dim:
+    if not isinstance(e, Index) or not any(leaf in values for leaf in e.leaves):
+        return e
+    match e:
+        case Sum():
+            return total([e.constant, *(substitute(a, values) * k for a, k in e.terms.items())])
+        case Product():
+            return product(substitute(factor, values) for factor in e.factors)
+        case Apply(op, left, right):
+            a, b = substitute(left, values), substitute(right, values)
+            if op in ("min", "max"):
+                return minimum(a, b) if op == "min" else maximum(a, b)
+            return a // b if op == "//" else a % b
+    return values[e]
+
+
+def evaluate(e: Dim, values: Mapping[Any, Any]) -> Any:
+    """The value of `e`, given an integer or an array of them for each symbol."""
+    match e:
+        case Sum():
+            return sum((evaluate(a, values) * k for a, k in e.terms.items()), e.constant)
+        case Product():
+            return math.prod(evaluate(factor, values) for factor in e.factors)
+        case Apply(op, left, right):
+            return _NUMPY[op](evaluate(left, values), evaluate(right, values))
+        case Symbol():
+            return values[e]
+    return e
+
+
+def concrete(shape: Sequence[Dim], values: Mapping[Any, Any]) -> tuple[int, ...]:
+    return tuple(int(evaluate(dim, values)) for dim in shape)
+
+
+def flatten(indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The row-major offset of an element. Undoes `unflatten` exactly."""
+    offset: Dim = 0
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    for atom in list(linear(offset)[0]):
+        for factor in _factors(atom):
+            if isinstance(factor, Apply) and factor.op == "%":
+                expanded = _expand_remainders(offset)
+                return expanded if _divisions(expanded) < _divisions(offset) else offset
+    return offset
+
+
+def unflatten(offset: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    indices: list[Dim] = []
+    for extent in reversed(shape[1:]):
+        offset, index = _divide(offset, extent) if extent != 0 else (0, 0)
+        indices.append(index)
+    if shape:
+        indices.append(0 if shape[0] == 1 else offset)
+    return tuple(reversed(indices))
+
+
+def text(e: Dim, names: Mapping[Any, str]) -> str:
+    """Terms are sorted, so equal expressions print alike."""
+
+    def operand(part: Dim) -> str:
+        bare = not isinstance(part, Index) or isinstance(part, Symbol)
+        return text(part, names) if bare else f"({text(part, names)})"
+
+    match e:
+        case Sum():
+            parts = sorted((-abs(k), text(atom, names), k) for atom, k in e.terms.items())
+            words = [(k, name if abs(k) == 1 else f"{abs(k)}*{name}") for _, name, k in parts]
+            words += [(e.constant, str(abs(e.constant)))] if e.constant else []
+            joined = "".join(f" {'-' if k < 0 else '+'} {word}" for k, word in words)
+            return joined[3:] if words[0][0] > 0 else f"-{joined[3:]}"
+        case Product():
+            return "*".join(sorted(text(factor, names) for factor in e.factors))
+        case Apply("min" | "max" as op, left, right):
+            return f"{op}({text(left, names)}, {text(right, names)})"
+        case Apply(op, left, right):
+            return f"({operand(left)} {op} {operand(right)})"
+        case Symbol():
+            return names[e]
+    return str(e)
+
+
+_NUMPY: dict[str, Any] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def _factors(atom: Index) -> list[Index]:
+    return atom.factors if isinstance(atom, Product) else [atom]
+
+
+def _monomial(factors: Sequence[Index]) -> Dim:
+    if len(factors) < 2:
+        return factors[0] if factors else 1
+    return Product(frozenset(Counter(factors).items()))
+
+
+def _without(atom: Index, divisor: Index) -> Dim | None:
+    """`atom / divisor`, if all the factors of one are among those of the other."""
+    have, want = Counter(_factors(atom)), Counter(_factors(divisor))
+    return _monomial(list((have - want).elements())) if want <= have else None
+
+
+def _multiply(a: Index, b: Dim) -> Dim:
+    terms, constant = linear(a)
+    others, scale = linear(b)
+    scaled = from_linear({atom: k * scale for atom, k in terms.items()}, constant * scale)
+    if not others:
+        return scaled
+    crossed = [
+        _monomial(_factors(x) + _factors(y)) * (j * k)
+        for x, j in terms.items()
+        for y, k in others.items()
+    ]
+    return total([scaled, (b - scale) * constant, *crossed])
+
+
+def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Quotient and remainder by a positive divisor."""
+    if e == divisor:
+        return 1, 0
+    if isinstance(divisor, Index):
+        return _divide_symbolically(e, divisor)
+    terms, constant = linear(e)
+    whole = from_linear({a: k // divisor for a, k in terms.items() if k % divisor == 0}, 0)
+    terms = {atom: k for atom, k in terms.items() if k % divisor}
+    rest = from_linear(terms, constant)
+    quotient = lower(rest) // divisor
+    if quotient == upper(rest) // divisor:
+        return whole + quotient, rest - quotient * divisor
+    # (g*coarse + fine) // (g*n) is coarse // n when 0 <= fine < g.
+    for g in sorted({math.gcd(k, divisor) for k in terms.values()} - {1}, reverse=True):
+        fine = from_linear({atom: k for atom, k in terms.items() if k % g}, constant % g)
+        if lower(fine) >= 0 and upper(fine) < g:
+            coarse, left = _divide((rest - fine) // g, divisor // g)
+            return whole + coarse, left * g + fine
+    if isinstance(rest, Apply) and rest.op == "//":
+        return whole + rest.left // (rest.right * divisor), Apply("%", rest, divisor)
+    return whole + Apply("//", rest, divisor), Apply("%", rest, divisor)
+
+
+def _divide_symbolically(e: Dim, divisor: Index) -> tuple[Dim, Dim]:
+    """Long division by the divisor's term of highest degree."""
+    lead, scale = max(linear(divisor)[0].items(), key=lambda term: len(_factors(term[0])))
+    quotients = [(_without(atom, lead), k) for atom, k in linear(e)[0].items() if k % scale == 0]
+    whole = total(q * (k // scale) for q, k in quotients if q is not None)
+    rest = e - whole * divisor
+    if non_negative(rest) and non_negative(divisor - 1 - rest):
+        return whole, rest
+    return Apply("//", e, divisor), Apply("%", e, divisor)
+
+
+def _expand_remainders(e: Dim) -> Dim:
+    def expand(atom: Index) -> Dim:
+        if isinstance(atom, Apply) and atom.op == "%":
+            return _expand_remainders(atom.left) - atom.left // atom.right * atom.right
+        return atom
+
+    terms, constant = linear(e)
+    return total([constant, *(product(map(expand, _factors(a))) * k for a, k in terms.items())])
+
+
+def _divisions(e: Dim) -> int:
+    return len({f for atom in linear(e)[0] for f in _factors(atom) if isinstance(f, Apply)})

@@ -1,0 +1,121 @@
+"""The type of a graph node. An operator's is read off its own definition."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from tilewright.errors import TilewrightError
+from tilewright.ir import te
+from tilewright.ir.expr import Buffer
+from tilewright.ir.graph import (
+    Call,
+    Function,
+    GlobalVar,
+    If,
+    Intrinsic,
+    Node,
+    Operator,
+    Tuple,
+    TupleGetItem,
+    Value,
+    While,
+    tensor_type,
+)
+from tilewright.ir.prim import PrimFunc
+from tilewright.ir.types import ANY_DEVICE, TensorType, TupleType, Type, VirtualDevice
+
+Functions = Mapping[str, Function | PrimFunc]
+Definition = Callable[..., te.Tensor | Sequence[te.Tensor]]
+
+
+def _trace(
+    define: Definition, args: Sequence[Value], attrs: Mapping[str, Any]
+) -> tuple[list[te.Tensor], list[te.Tensor]]:
+    inputs = [te.placeholder(t.shape, t.dtype) for t in map(tensor_type, args)]
+    result = define(*inputs, **attrs)
+    return inputs, [result] if isinstance(result, te.Tensor) else list(result)
+
+
+def instantiate(define: Definition, args: Sequence[Value], attrs: Mapping[str, Any]) -> PrimFunc:
+    """A definition at the types of these arguments."""
+    return te.prim_func(*_trace(define, args, attrs))
+
+
+def result_type(outputs: Sequence[Buffer], device: VirtualDevice = ANY_DEVICE) -> Type:
+    """One output is a tensor, and several are a tuple."""
+    types = tuple(TensorType(buffer.shape, buffer.dtype, device) for buffer in outputs)
+    return types[0] if len(types) == 1 else TupleType(types)
+
+
+def common_device(args: Sequence[Value]) -> VirtualDevice:
+    return reduce(VirtualDevice.unify, (tensor_type(arg).device for arg in args), ANY_DEVICE)
+
+
+def infer_type(node: Node, functions: Functions) -> Type:
+    match node:
+        case Tuple(fields):
+            return TupleType(tuple(field.type for field in fields))
+        case TupleGetItem(value, index):
+            if not (isinstance(value.type, TupleType) and 0 <= index < len(value.type.fields)):
+                raise TilewrightError(f"{value.type} has no field {index}.")
+            return value.type.fields[index]
+        case If(condition, then, otherwise):
+            _expect(condition.type, TensorType((), "bool"), "The condition of If")
+            _expect(otherwise.result.type, then.result.type, "The second branch of If")
+            return then.result.type
+        case While(state, initial, condition, body):
+            _expect(condition.result.type, TensorType((), "bool"), "The condition of While")
+            _expect(initial.type, state.type, "The first state of While")
+            _expect(body.result.type, state.type, "The next state of While")
+            return state.type
+    return _call_type(node, functions)
+
+
+def _call_type(call: Call, functions: Functions) -> Type:
+    args, attrs = call.args, call.attrs
+    match call.op:
+        case Operator(_, define):
+            return result_type(_trace(define, args, attrs)[1], common_device(args))
+        case GlobalVar(name):
+            function = functions.get(name)
+            if not isinstance(function, Function):
+                raise TilewrightError(f"There is no graph function {name!r}. Define it first.")
+            _expect_arguments(args, [param.type for param in function.params], name)
+            return function.body.result.type
+        case Intrinsic.CALL_TIR:
+            name = attrs["func"].name
+            func = functions.get(name)
+            if not isinstance(func, PrimFunc):
+                raise TilewrightError(f"There is no PrimFunc {name!r}. Add it with add_func.")
+            _expect_arguments(args, [TensorType(b.shape, b.dtype) for b in func.inputs], name)
+            _expect(attrs["out_type"], result_type(func.outputs), f"The result of {name}")
+            return result_type(func.outputs, common_device(args))
+        case Intrinsic.ON_DEVICE:
+            pinned = tensor_type(args[0])
+            return replace(pinned, device=pinned.device.unify(attrs["device"]))
+        case Intrinsic.DEVICE_COPY:
+            return replace(tensor_type(args[0]), device=attrs["device"])
+    _expect(args[0].type, TensorType((), "int64"), "The argument of bind_dim")
+    return args[0].type
+
+
+def same_type(a: Type, b: Type) -> bool:
+    """Equality, leaving devices aside."""
+    if isinstance(a, TensorType) and isinstance(b, TensorType):
+        return (a.shape, a.dtype) == (b.shape, b.dtype)
+    if isinstance(a, TupleType) and isinstance(b, TupleType):
+        return len(a.fields) == len(b.fields) and all(map(same_type, a.fields, b.fields))
+    return False
+
+
+def _expect(found: Type, wanted: Type, what: str) -> None:
+    if not same_type(found, wanted):
+        raise TilewrightError(f"{what} must be {wanted}, but is {found}.")
+
+
+def _expect_arguments(args: Sequence[Value], wanted: Sequence[Type], name: str) -> None:
+    if len(args) != len(wanted):
+        raise TilewrightError(f"{name} takes {len(wanted)} arguments, but got {len(args)}.")
+    for position, (arg, expected) in enumerate(zip(args, wanted, strict=True)):
+        _expect(arg.type, expected, f"Argument {position} of {name}")

@@ -1,0 +1,167 @@
+"""`PrimFunc`: what a kernel computes, as a list of stages, with nothing said about how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tilewright.ir import expr, loops
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Checked, Expr, Load, Reduce
+from tilewright.ir.index import Axis, Dim, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`buffer[store] = value` for every point of `axes`.
+
+    The store is injective and clipped to the buffer. The value holds at most one reduction; what
+    surrounds it is the epilogue.
+    """
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    store: tuple[Dim, ...]
+    value: Expr
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return expr.loads(self.value)
+
+    @cached_property
+    def reduction(self) -> Reduce | None:
+        return next((e for e in expr.nodes(self.value) if isinstance(e, Reduce)), None)
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        return self.reduction.axes if self.reduction is not None else ()
+
+    @property
+    def offset(self) -> Dim:
+        return ix.flatten(self.store, self.buffer.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each dimension is stored by an axis of its own, so that the stage can inline."""
+        return all(
+            i.extent == n if isinstance(i, Axis) else (i, n) == (0, 1)
+            for i, n in zip(self.store, self.buffer.shape, strict=True)
+        )
+
+    def at(self, indices: tuple[Dim, ...]) -> Expr:
+        """The value of one element of a plain stage."""
+        pairs = zip(self.store, indices, strict=True)
+        return expr.rewrite(self.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
+
+    def reindex(self, values: Mapping[Any, Dim]) -> Stage:
+        """The same stage over other axes, in terms of which `values` gives the present ones."""
+        new = ix.leaves(*(ix.substitute(axis, values) for axis in self.axes))
+        axes = tuple(axis for axis in new if isinstance(axis, Axis))
+        store = tuple(ix.substitute(i, values) for i in self.store)
+        return Stage(self.buffer, axes, store, expr.rewrite(self.value, values))
+
+    def map_loads(self, change: Callable[[Load], Expr]) -> Stage:
+        return replace(self, value=expr.rewrite_loads(self.value, change))
+
+    def inline(self, producer: Stage) -> Stage:
+        return self.map_loads(
+            lambda load: producer.at(load.indices) if load.buffer is producer.buffer else load
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """An imperative body, run independently for every point of `axes`. A barrier to fusion."""
+
+    writes: tuple[Buffer, ...]
+    axes: tuple[Axis, ...]
+    body: loops.Body
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        own = {s.buffer for s in loops.statements(self.body) if isinstance(s, loops.Alloc)}
+        own.update(self.writes)
+        return [e for e in expr.loads(*loops.expressions(self.body)) if e.buffer not in own]
+
+    def map_loads(self, change: Callable[[Load], Expr]) -> Opaque:
+        body = loops.map_expressions(self.body, lambda e: expr.rewrite_loads(e, change))
+        return replace(self, body=body)
+
+
+AnyStage: TypeAlias = Stage | Opaque
+
+
+def reads(stage: AnyStage) -> list[Buffer]:
+    buffers = dict.fromkeys(load.buffer for load in stage.loads)
+    return [buffer for buffer in buffers if not isinstance(buffer, expr.Table)]
+
+
+def rebind(stage: AnyStage, buffers: Mapping[Buffer, Buffer]) -> AnyStage:
+    """The same stage, reading and writing other buffers of the same shapes."""
+    moved = stage.map_loads(lambda load: Load(buffers.get(load.buffer, load.buffer), load.indices))
+    if isinstance(moved, Stage):
+        return replace(moved, buffer=buffers.get(moved.buffer, moved.buffer))
+    return replace(moved, writes=tuple(buffers.get(buffer, buffer) for buffer in moved.writes))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PrimFunc:
+    """Stages in the order they may run. A buffer that is no parameter is private to the kernel."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    stages: tuple[AnyStage, ...]
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        roots: list[Expr] = []
+        for stage in self.stages:
+            roots += [stage.value] if isinstance(stage, Stage) else loops.expressions(stage.body)
+        return expr.nodes(*roots)
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The free dimensions, which the kernel takes at run time in this order."""
+        buffers = (*self.inputs, *(buffer for stage in self.stages for buffer in stage.writes))
+        dims = [dim for buffer in buffers for dim in buffer.shape]
+        for e in self.nodes:
+            dims += [a.extent for a in e.axes] if isinstance(e, Reduce) else expr.indices_of(e)
+        bound = {
+            s.var
+            for stage in self.stages
+            if isinstance(stage, Opaque)
+            for s in loops.statements(stage.body)
+            if isinstance(s, loops.For | loops.Let)
+        }
+        free = (s for s in ix.leaves(*dims) if not isinstance(s, Axis | Checked))
+        return tuple(s for s in free if s not in bound)
+
+    @property
+    def checks(self) -> list[Checked]:
+        found = ix.leaves(*(index for e in self.nodes for index in expr.indices_of(e)))
+        return [leaf for leaf in found if isinstance(leaf, Checked)]
+
+    @property
+    def flops(self) -> Dim:
+        """Arithmetic operations in the definition, with a multiply-add as two."""
+        counts: list[Dim] = []
+        for stage in self.stages:
+            each: Dim = 0
+            if isinstance(stage, Stage) and stage.reduction is not None:
+                steps = ix.product(axis.extent for axis in stage.reduce_axes)
+                each = steps * (1 + expr.cost(stage.reduction.body))
+            elif isinstance(stage, Stage) and not expr.is_movement(stage.value):
+                each = expr.cost(stage.value)
+            counts.append(ix.product(axis.extent for axis in stage.axes) * each)
+        return ix.total(counts)
+
+    def __repr__(self) -> str:
+        from tilewright.ir.printer import format_prim_func
+
+        return format_prim_func(self)

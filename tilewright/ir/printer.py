@@ -1,0 +1,220 @@
+"""Every IR as text. With names made positional, the text is the canonical form that is hashed."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tilewright.ir import expr, graph, loops
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Checked, Expr
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.prim import AnyStage, PrimFunc, Stage
+from tilewright.ir.types import ANY_DEVICE, TensorType, Type
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
+_INFIX["and"] = "&"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _indent(lines: Iterator[str] | Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+class Printer(dict[Any, str]):
+    """Maps each thing printed to a distinct name."""
+
+    def __init__(self, canonical: bool = False) -> None:
+        self.canonical = canonical
+        self._taken: Counter[str] = Counter()
+
+    def __missing__(self, thing: Any) -> str:
+        if isinstance(thing, Checked):
+            return f"checked({self.expr(thing.value)}, {self.index(thing.extent)})"
+        stem = "v" if self.canonical else re.sub(r"\W", "_", thing.name, flags=re.ASCII) or "v"
+        self[thing] = f"{stem}.{self._taken[stem]}" if self._taken[stem] else stem
+        self._taken[stem] += 1
+        return self[thing]
+
+    def index(self, *indices: Dim) -> str:
+        return ", ".join(ix.text(index, self) for index in indices)
+
+    def axes(self, axes: Sequence[Axis]) -> str:
+        return ", ".join(f"{self[axis]} < {self.index(axis.extent)}" for axis in axes)
+
+    def buffer(self, b: Buffer) -> str:
+        return f"{self[b]}: {'const ' * b.constant}{b.dtype}[{self.index(*b.shape)}]"
+
+    def symbols(self, symbols: Sequence[Symbol]) -> str:
+        ranges = ", ".join(f"{self[s]} in {s.low}..{s.high}" for s in symbols)
+        return f"[{ranges}]" if ranges else ""
+
+    def expr(self, root: Expr) -> str:
+        """A subexpression that occurs twice is named at its first occurrence, with `:=`."""
+        numbers: dict[Expr, int] = {}
+        distinct: dict[tuple[str, tuple[int, ...]], int] = {}
+        for e in expr.nodes(root):
+            below = expr.children(e) if isinstance(e, expr.Op | expr.Reduce) else ()
+            key = self._template(e), tuple(numbers[child] for child in below)
+            numbers[e] = distinct.setdefault(key, len(distinct))
+        forms = list(distinct)
+        uses = Counter(child for _, below in forms for child in below)
+        named: dict[int, str] = {}
+
+        def show(number: int) -> str:
+            if number in named:
+                return named[number]
+            template, below = forms[number]
+            shown = template.format(*map(show, below))
+            if below and uses[number] > 1:
+                named[number] = f"_{len(named)}"
+                return f"({named[number]} := {shown})"
+            return shown
+
+        return show(numbers[root])
+
+    def _template(self, e: Expr) -> str:
+        match e:
+            case expr.Const(value, dtype):
+                return f"{value:.9g}f" if dtype == "float32" else f"{dtype}({value})"
+            case expr.IndexValue(index):
+                return f"int64({self.index(index)})"
+            case expr.Guard(index):
+                return f"({self.index(index)} >= 0)"
+            case expr.Load(expr.Table() as table, indices) if self.canonical:
+                return f"{table.dtype}{table.values.tolist()}[{self.index(*indices)}]"
+            case expr.Load(buffer, indices):
+                return f"{self[buffer]}[{self.index(*indices)}]"
+            case expr.Reduce(combine, axes):
+                return f"reduce_{combine}({self.axes(axes)}: {{}})"
+        assert isinstance(e, expr.Op)
+        if e.name in _INFIX:
+            return f"({{}} {_INFIX[e.name]} {{}})"
+        name = f"{e.name}_{e.dtype}" if e.name.endswith("cast") else e.name
+        return f"{name}({', '.join('{}' for _ in e.args)})"
+
+    def body(self, body: loops.Body) -> Iterator[str]:
+        for s in body:
+            match s:
+                case loops.Store(target, value, combine):
+                    sign = _INFIX.get(combine or "", combine or "")
+                    yield f"{self.expr(target)} {sign}= {self.expr(value)}"
+                case loops.Prefetch(target):
+                    yield f"prefetch {self.expr(target)}"
+                case loops.Let(var, index, inner):
+                    yield f"{self[var]} = {self.index(index)}"
+                    yield from self.body(inner)
+                case loops.Alloc(buffer, scope, inner):
+                    yield f"{scope.value} {self.buffer(buffer)}"
+                    yield from self.body(inner)
+                case loops.For(var, extent, inner, kind):
+                    yield f"for {self[var]} in {kind.value}({self.index(extent)}):"
+                    yield from _indent(self.body(inner))
+                case loops.While(condition, inner) | loops.If(condition, inner):
+                    yield f"{type(s).__name__.lower()} {self.expr(condition)}:"
+                    yield from _indent(self.body(inner))
+                    if isinstance(s, loops.If) and s.otherwise:
+                        yield from ["else:", *_indent(self.body(s.otherwise))]
+
+    def stage(self, stage: AnyStage) -> Iterator[str]:
+        yield f"for {self.axes(stage.axes) or 'once'}:"
+        if isinstance(stage, Stage):
+            for axis in stage.reduce_axes:  # named now, so that numbering follows declaration
+                self.index(axis)
+            yield f"  {self[stage.buffer]}[{self.index(*stage.store)}] = {self.expr(stage.value)}"
+        else:
+            yield from _indent(self.body(stage.body))
+
+    def prim_func(self, func: PrimFunc, name: str) -> Iterator[str]:
+        symbols = self.symbols(func.symbols)
+        inputs, outputs = (", ".join(map(self.buffer, b)) for b in (func.inputs, func.outputs))
+        yield f"prim {name}{symbols}({inputs}) -> ({outputs}):"
+        for stage in func.stages:
+            yield from (f"  {self.buffer(b)}" for b in stage.writes if b not in func.outputs)
+            yield from _indent(self.stage(stage))
+
+    def type(self, t: Type) -> str:
+        if isinstance(t, TensorType):
+            place = "" if t.device == ANY_DEVICE else f" @ {t.device}"
+            return f"{t.dtype}[{self.index(*t.shape)}]{place}"
+        return f"({', '.join(map(self.type, t.fields))})"
+
+    def value(self, value: graph.Value) -> str:
+        if isinstance(value, graph.Var):
+            return f"%{self[value]}"
+        if value.data.size <= 4 or value.is_symbolic:
+            return f"{self.type(value.type)}{self._attribute(value.data.ravel().tolist())}"
+        contents = _digest(value.data.tobytes()) if self.canonical else "..."
+        return f"{self.type(value.type)}({contents})"
+
+    def _attribute(self, attribute: Any) -> str:
+        if isinstance(attribute, tuple | list):
+            return f"({', '.join(map(self._attribute, attribute))})"
+        if isinstance(attribute, graph.GlobalVar):
+            return f"@{self[attribute]}"
+        return self.index(attribute) if isinstance(attribute, ix.Index) else str(attribute)
+
+    def block(self, block: graph.Block) -> Iterator[str]:
+        for binding in block.bindings:
+            start = f"{self.value(binding.var)}: {self.type(binding.var.type)} ="
+            match binding.node:
+                case graph.Call(op, args, attrs):
+                    shown = sorted(attrs.keys() - {"out_type"})
+                    words = [*map(self.value, args)]
+                    words += [f"{key}={self._attribute(attrs[key])}" for key in shown]
+                    name = f"@{self[op]}" if isinstance(op, graph.GlobalVar) else op.name.lower()
+                    yield f"{start} {name}({', '.join(words)})"
+                case graph.Tuple(fields):
+                    yield f"{start} ({', '.join(map(self.value, fields))})"
+                case graph.TupleGetItem(value, index):
+                    yield f"{start} {self.value(value)}[{index}]"
+                case graph.If(condition, then, otherwise):
+                    yield from [f"{start} if {self.value(condition)}:", *_indent(self.block(then))]
+                    yield from ["else:", *_indent(self.block(otherwise))]
+                case graph.While(state, initial, test, body):
+                    yield f"{start} from {self.value(state)} = {self.value(initial)} while:"
+                    yield from [*_indent(self.block(test)), "do:", *_indent(self.block(body))]
+        yield f"return {self.value(block.result)}"
+
+    def module(self, module: graph.IRModule) -> Iterator[str]:
+        for name, f in module.functions.items():
+            shown = f"@{self[graph.GlobalVar(name)]}"
+            if isinstance(f, PrimFunc):
+                yield from Printer(self.canonical).prim_func(f, shown)
+            else:
+                tensors = [p.type for p in f.params if isinstance(p.type, TensorType)]
+                symbols = self.symbols(ix.leaves(*(dim for t in tensors for dim in t.shape)))
+                params = ", ".join(f"{self.value(p)}: {self.type(p.type)}" for p in f.params)
+                place = "" if f.device == ANY_DEVICE else f" @ {f.device}"
+                yield f"def {shown}{symbols}({params}){place}:"
+                yield from _indent(self.block(f.body))
+            yield ""
+
+
+def format_prim_func(func: PrimFunc, name: str = "kernel") -> str:
+    return "\n".join(Printer().prim_func(func, name))
+
+
+def format_module(module: graph.IRModule) -> str:
+    return "\n".join(Printer().module(module))
+
+
+def format_loops(func: loops.LoopFunc, name: str = "kernel") -> str:
+    printer = Printer()
+    params = ", ".join(map(printer.buffer, func.params))
+    head = f"loops {name}{printer.symbols(func.symbols)}({params}):"
+    return "\n".join([head, *_indent(printer.body(func.body))])
+
+
+def structural_hash(item: PrimFunc | graph.IRModule) -> str:
+    """SHA-256 of the canonical form: no names, but shapes, types and what is constant.
+
+    Stored records are keyed by this, so a change to the canonical text orphans them all.
+    """
+    printer = Printer(canonical=True)
+    lines = printer.prim_func(item, "") if isinstance(item, PrimFunc) else printer.module(item)
+    return _digest("\n".join(lines).encode())

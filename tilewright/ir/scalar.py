@@ -1,0 +1,60 @@
+"""What each scalar operation means, in NumPy. Generated code must agree with this table."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(math.erf, np.ravel(x).tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
+    """Integers round toward zero, and division by zero gives zero."""
+    if a.dtype.kind == "f":
+        return a / b
+    return a // b if object in (a.dtype, b.dtype) else (a - np.fmod(a, b)) // b
+
+
+def convert(x: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """A cast. Floats saturate on their way to integers, and NaN becomes zero."""
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        within = np.where(np.isnan(x), 0, x).astype(dtype)
+        return np.where(x >= high, dtype.type(high), np.where(x <= low, dtype.type(low), within))
+    return x.astype(dtype)
+
+
+MEANING: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "max": np.maximum,
+    "min": np.minimum,
+    # A maximum that may drop a NaN, for where the NaN reaches the result by another way.
+    "peak": np.fmax,
+    "neg": np.negative,
+    "abs": np.abs,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "isnan": np.isnan,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "pow": np.power,
+}

@@ -1,0 +1,76 @@
+"""Recognises what kind of work a stage is from its indices alone, whatever operator made it."""
+
+from dataclasses import dataclass
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Expr, Load, Op
+from tilewright.ir.index import Axis
+from tilewright.ir.prim import Stage
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A reduction in which `right` serves every row and the rest serves every column."""
+
+    right: Expr
+    left: Expr
+    rows: tuple[Axis, ...]
+    column: Axis
+    batch: tuple[Axis, ...]
+
+    @property
+    def has_weights(self) -> bool:
+        return any(map(is_constant, (self.left, self.right)))
+
+
+def is_constant(e: Expr) -> bool:
+    return all(load.buffer.constant for load in expr.loads(e)) and all(
+        isinstance(s, Axis) and isinstance(s.extent, int) for s in expr.symbols(e)
+    )
+
+
+def has_window(e: Expr, reduce_axes: tuple[Axis, ...]) -> bool:
+    """Whether neighbouring outputs read overlapping elements, as in `x[i + k]`."""
+    return any(_slides(index, reduce_axes) for load in expr.loads(e) for index in load.indices)
+
+
+def _slides(index: ix.Dim, reduce_axes: tuple[Axis, ...]) -> bool:
+    terms = ix.linear(index)[0]
+    reach = sum(abs(k) * a.high for a, k in terms.items() if a in reduce_axes)
+    return any(abs(k) <= reach for a, k in terms.items() if a not in reduce_axes)
+
+
+def contraction(stage: Stage) -> Contraction | None:
+    if stage.reduction is None:
+        return None
+    body = stage.reduction.body
+    while isinstance(body, Op) and len(set(body.args)) == 1:
+        body = body.args[0]
+    if not (isinstance(body, Op) and len(body.args) == 2):
+        return None
+    found: list[tuple[tuple[bool, ...], Contraction]] = []
+    for left, right in (body.args, body.args[::-1]):
+        in_left, in_right = expr.symbols(left), expr.symbols(right)
+        if not set(in_left) & set(in_right) & set(stage.reduce_axes):
+            continue
+        columns = [a for a in stage.axes if a in in_right and a not in in_left]
+        rows = tuple(a for a in stage.axes if a not in in_right)
+        if not columns or has_window(right, stage.reduce_axes):
+            continue
+        column = columns[-1]
+        in_place = isinstance(right, Load) and ix.stride(right.offset, column) == 1
+        if rows or in_place or is_constant(right):  # else a copy would cost more than it saves
+            batch = tuple(a for a in stage.axes if a not in rows and a is not column)
+            merit = column.high >= 3, is_constant(right), ix.stride(stage.offset, column) == 1
+            found.append((merit, Contraction(right, left, rows, column, batch)))
+    return max(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def reduces_rows(stage: Stage) -> bool:
+    """Whether a stage reduces along contiguous memory, and reads each element once."""
+    if stage.reduction is None or contraction(stage):
+        return False
+    body, last = stage.reduction.body, stage.reduce_axes[-1]
+    along = any(ix.stride(load.offset, last) == 1 for load in expr.loads(body))
+    return along and not has_window(body, stage.reduce_axes)

@@ -1,0 +1,115 @@
+"""Tensor expressions: the notation in which operators are defined.
+
+k = te.axis(a.shape[1])
+c = te.compute((m, n), lambda i, j: te.reduce("add", [k], a[i, k] * b[k, j]))
+"""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import TilewrightError
+from tilewright.ir import expr, loops
+from tilewright.ir.expr import Buffer, Checked, Expr, Reduce, apply, cast, const, inside, select
+from tilewright.ir.index import Axis, Dim, lower
+from tilewright.ir.prim import AnyStage, Opaque, PrimFunc, Stage, reads, rebind
+
+__all__ = [
+    "Tensor",
+    "apply",
+    "axis",
+    "cast",
+    "checked",
+    "compute",
+    "const",
+    "inside",
+    "placeholder",
+    "prim_func",
+    "reduce",
+    "select",
+]
+
+
+class Tensor(Buffer):
+    """A buffer that remembers the stage that fills it, if any."""
+
+    stage: AnyStage | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def placeholder(shape: Sequence[Dim], dtype: str = "float32", name: str = "x") -> Tensor:
+    return Tensor(name, tuple(shape), dtype)
+
+
+def axis(extent: Dim, name: str = "k") -> Axis:
+    """An axis to reduce over."""
+    return Axis(name, extent)
+
+
+def reduce(combine: str, axes: Sequence[Axis], body: Expr) -> Expr:
+    """Combine `body` over `axes` by add, mul, max, min, and or or."""
+    return expr.rewrite(Reduce(combine, tuple(axes), body), {a: 0 for a in axes if a.extent == 1})
+
+
+def checked(value: Expr, extent: Dim) -> Dim:
+    """An integer from data, as an index into `extent` elements. Out of range, the run fails."""
+    return Checked(cast(value, "int64"), extent)
+
+
+def grid(shape: Sequence[Dim]) -> tuple[tuple[Axis, ...], tuple[Dim, ...]]:
+    """The axes that cover a shape, and the index of each dimension. Extents of 1 need no axis."""
+    indices = tuple(0 if n == 1 else Axis(f"i{d}", n) for d, n in enumerate(shape))
+    return tuple(i for i in indices if isinstance(i, Axis)), indices
+
+
+def compute(shape: Sequence[Dim], element: Callable[..., Expr], name: str = "t") -> Tensor:
+    """The tensor that holds `element(*indices)` at every position."""
+    if any(lower(n) < 0 for n in shape):
+        raise TilewrightError(f"The shape {list(shape)} has a dimension that can be negative.")
+    axes, indices = grid(shape)
+    value = element(*indices)
+    if sum(isinstance(e, Reduce) for e in expr.nodes(value)) > 1:
+        raise TilewrightError("A stage holds one reduction. Give each a compute() of its own.")
+    tensor = Tensor(name, tuple(shape), value.dtype)
+    vars(tensor)["stage"] = Stage(tensor, axes, indices, value)
+    return tensor
+
+
+def opaque(results: Sequence[Tensor], axes: Sequence[Axis], body: loops.Body) -> None:
+    """Define the placeholders `results` by an imperative body, run for every point of `axes`."""
+    stage = Opaque(tuple(results), tuple(axes), body)
+    for tensor in results:
+        vars(tensor)["stage"] = stage
+
+
+def prim_func(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> PrimFunc:
+    """The kernel that computes `outputs` from the placeholders `inputs`."""
+    results: list[Tensor] = []
+    for tensor in outputs:
+        fresh = tensor.stage is not None and tensor not in results
+        results.append(tensor if fresh else _copy(tensor))
+    stages: dict[AnyStage, None] = {}
+
+    def visit(tensor: Buffer) -> None:
+        stage = tensor.stage if isinstance(tensor, Tensor) else None
+        if stage is None and tensor not in inputs:
+            raise TilewrightError(f"{tensor.name} is read but is not an input. Pass it as one.")
+        if stage is not None and stage not in stages:
+            for source in reads(stage):
+                visit(source)
+            stages[stage] = None
+
+    for tensor in results:
+        visit(tensor)
+    tensors = (*inputs, *(tensor for stage in stages for tensor in stage.writes))
+    plain = {t: Buffer(t.name, t.shape, t.dtype, t.constant) for t in tensors}
+    return PrimFunc(
+        tuple(plain[t] for t in inputs),
+        tuple(plain[t] for t in results),
+        tuple(rebind(stage, plain) for stage in stages),
+    )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return compute(tensor.shape, lambda *i: tensor[i], "copy")

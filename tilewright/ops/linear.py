@@ -1,0 +1,113 @@
+"""Matrix products, convolutions and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import index as ix
+from tilewright.ir import te
+from tilewright.ir.expr import Expr, IndexValue, identity
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.te import Tensor
+from tilewright.ops.movement import padded, transposed
+from tilewright.ops.shapes import broadcast_load, broadcast_shapes, operator, require
+
+
+@operator
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's matmul: leading dimensions broadcast, and a vector counts as a row or a column."""
+    fits = a.rank and b.rank and a.shape[-1] == b.shape[max(b.rank - 2, 0)]
+    require(fits, f"The shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied.")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] * (b.rank > 1)
+    k = te.axis(a.shape[-1])
+
+    def element(*i: Dim) -> Expr:
+        split = len(batch) + len(rows)
+        left = broadcast_load(a, (*i[:split], k))
+        return te.reduce("add", [k], left * broadcast_load(b, (*i[: len(batch)], k, *i[split:])))
+
+    return te.compute((*batch, *rows, *columns), element, "matmul")
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides over the spatial dimensions, which follow batch and channel."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    # Further padding, which lets the last window overhang and is never counted.
+    overhang: tuple[Dim, ...]
+
+    def pad(self, x: Tensor, fill: float) -> Tensor:
+        after = [a + o for a, o in zip(self.after, self.overhang, strict=True)]
+        return padded(x, (0, 0, *self.before), (0, 0, *after), fill)
+
+    def positions(self, x: Tensor) -> list[Dim]:
+        """The extents of the result, for a padded input."""
+        each = zip(x.shape[2:], self.size, self.strides, self.dilations, strict=True)
+        extents = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
+        fits = all(ix.lower(n) > 0 for n in extents)
+        require(fits, f"A window of {list(self.size)} does not fit in {list(x.shape[2:])}.")
+        return extents
+
+    def axes(self) -> list[Axis]:
+        return [te.axis(k, "w") for k in self.size]
+
+    def source(self, at: Sequence[Dim], taps: Sequence[Dim]) -> list[Dim]:
+        each = zip(at, taps, self.strides, self.dilations, strict=True)
+        return [i * s + k * d for i, k, s, d in each]
+
+
+@operator
+def conv(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
+    """Computed channels-last; the layout pass carries that order on to all that follows."""
+    filters, depth = weight.shape[:2]
+    fits = x.rank == weight.rank and x.shape[1] == depth * groups and filters % groups == 0
+    require(
+        fits and weight.shape[2:] == window.size,
+        f"Weights of {list(weight.shape)} in {groups} groups do not fit {list(x.shape)}.",
+    )
+    source, taps, c = window.pad(x, 0), window.axes(), te.axis(depth, "c")
+
+    def element(n: Dim, *rest: Dim) -> Expr:
+        *at, f = rest
+        pixel = source[(n, f // (filters // groups) * depth + c, *window.source(at, taps))]
+        return te.reduce("add", [*taps, c], pixel * weight[(f, c, *taps)])
+
+    result = te.compute((x.shape[0], *window.positions(source), filters), element, "conv")
+    return transposed(result, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def _pooled(source: Tensor, window: Window, combine: str, at: Sequence[Dim]) -> Expr:
+    taps = window.axes()
+    return te.reduce(combine, taps, source[(*at[:2], *window.source(at[2:], taps))])
+
+
+@operator
+def max_pool(x: Tensor, *, window: Window) -> Tensor:
+    source = window.pad(x, identity("max", x.dtype).value)
+    shape = (*x.shape[:2], *window.positions(source))
+    return te.compute(shape, lambda *i: _pooled(source, window, "max", i), "max_pool")
+
+
+@operator
+def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:
+    source = window.pad(x, 0)
+
+    def counted(d: int, i: Dim) -> Dim:
+        """How many taps of the window at `i` count, along one dimension."""
+        start, end = window.before[d], window.before[d] + x.shape[2 + d]
+        if count_padding:
+            start, end = 0, end + window.after[d]
+        origin, gap = i * window.strides[d], window.dilations[d]
+        last = ix.minimum(ix.ceil_div(end - origin, gap), window.size[d])
+        return last - ix.maximum(ix.ceil_div(start - origin, gap), 0)
+
+    def element(*at: Dim) -> Expr:
+        count = ix.product(counted(d, i) for d, i in enumerate(at[2:]))
+        return _pooled(source, window, "add", at) / te.cast(IndexValue(count), x.dtype)
+
+    return te.compute((*x.shape[:2], *window.positions(source)), element, "average_pool")

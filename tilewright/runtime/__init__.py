@@ -1,0 +1,1 @@
+"""Opens and runs a built model. Needs only NumPy and llvmlite."""

@@ -1,0 +1,121 @@
+"""A built model, and the `.tw` file that holds it.
+
+The file is a header, a JSON manifest, the object code, and the weights on a page boundary so that
+they can be mapped. The header has a checksum of all the rest.
+"""
+
+import hashlib
+import json
+import mmap
+import struct
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.errors import TilewrightError
+from tilewright.files import PathLike, replacing
+
+FORMAT_VERSION = 1
+_MAGIC = b"TILEWRIGHT\r\n"
+# Magic, version; sizes of manifest, code and weights; checksum.
+_HEADER = struct.Struct("<12sIQQQ32s")
+_PAGE = 1 << 16
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A dimension that is not fixed is given as text."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    signature: str
+    flops: int
+    bytes: int  # read and written by one call, at least
+    tuned: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    arch: str
+    cpu: str
+    features: list[str]
+    threads: int
+    math: str
+    dims: dict[str, list[int]]  # the range of each free dimension, in the order the code takes them
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    arena_bytes: int
+    scratch: list[list[int]]  # for each kernel: shared bytes, and bytes for each thread
+    kernels: list[KernelInfo]
+    calls: list[int]  # the kernel of each call
+    checks: dict[str, str]  # for each call that can fail, by number: the indices that it checks
+
+
+@dataclass(frozen=True)
+class Artifact:
+    manifest: Manifest
+    code: bytes
+    weights: np.ndarray  # bytes, in whole pages of 4 KiB
+
+    def save(self, path: PathLike) -> None:
+        manifest = json.dumps(asdict(self.manifest)).encode()
+        front = manifest + self.code
+        front += bytes(-(_HEADER.size + len(front)) % _PAGE)
+        sizes = len(manifest), len(self.code), self.weights.size
+        with replacing(path) as file:
+            file.write(
+                _HEADER.pack(_MAGIC, FORMAT_VERSION, *sizes, _checksum(sizes, front, self.weights))
+            )
+            file.write(front)
+            file.write(self.weights.data)
+
+
+def is_artifact(path: PathLike) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def read_artifact(path: PathLike) -> Artifact:
+    try:
+        with Path(path).open("rb") as file:
+            header = file.read(_HEADER.size)
+            if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+                raise TilewrightError(f"{path} is not a built model. Make one with `build`.")
+            data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except OSError as error:
+        raise TilewrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    _, version, *sizes, checksum = _HEADER.unpack(header)
+    if version > FORMAT_VERSION:
+        raise TilewrightError(
+            f"{path} has format {version}, and this Tilewright reads up to {FORMAT_VERSION}. "
+            "Upgrade Tilewright, or build the model again."
+        )
+    manifest_size, code_size, weights_size = sizes
+    start = _HEADER.size + manifest_size + code_size
+    start += -start % _PAGE
+    damaged = TilewrightError(f"{path} is damaged or cut short. Copy or build it again.")
+    if version < 1 or start + weights_size != len(data) or weights_size % 4096:
+        raise damaged
+    front, weights = data[_HEADER.size : start], np.frombuffer(data, np.uint8)[start:]
+    if _checksum(tuple(sizes), front, weights) != checksum:
+        raise damaged
+    fields = json.loads(front[:manifest_size])
+    for key, kind in (("inputs", TensorInfo), ("outputs", TensorInfo), ("kernels", KernelInfo)):
+        fields[key] = [kind(**entry) for entry in fields[key]]
+    return Artifact(Manifest(**fields), front[manifest_size : manifest_size + code_size], weights)
+
+
+def _checksum(sizes: tuple[int, ...], front: bytes, weights: np.ndarray) -> bytes:
+    """Weights enter as one sum for each page, which runs at the speed of memory."""
+    sums = weights.view("<u8").reshape(-1, 512).sum(axis=1)
+    return hashlib.sha256(struct.pack("<QQQ", *sizes) + front + sums.tobytes()).digest()

@@ -1,0 +1,104 @@
+"""Knobs: the named choices through which one rule gives a whole space of schedules."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias, TypeVar, cast
+
+from tilewright.errors import TilewrightError
+from tilewright.ir import index as ix
+from tilewright.ir.index import Dim
+from tilewright.ir.types import itemsize
+from tilewright.settings import Settings
+from tilewright.target import Target
+
+Knob: TypeAlias = bool | int | str
+Knobs: TypeAlias = Mapping[str, Knob]
+# Given a knob's name, its options and its default, picks one: a search, a record or the default.
+Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
+K = TypeVar("K", bound=Knob)
+
+_TYPICAL_SIZE = 128
+
+
+def replaying(knobs: Knobs, exact: bool = False) -> Chooser:
+    """Stored knobs. One that is absent or invalid gets its default, or with `exact` is an error."""
+
+    def choose(name: str, options: Sequence[Knob], default: Knob) -> Knob:
+        if name in knobs and knobs[name] in options:
+            return options[options.index(knobs[name])]
+        if exact and name in knobs:
+            raise TilewrightError(f"the knob {name} cannot be {knobs[name]!r}")
+        return default
+
+    return choose
+
+
+DEFAULTS = replaying({})
+
+
+@dataclass(frozen=True)
+class Space:
+    """What a rule is given: the machine, and a way to choose. Options are fixed for each task."""
+
+    settings: Settings
+    chooser: Chooser = DEFAULTS
+    prefix: str = ""
+    chosen: dict[str, Knob] = field(default_factory=dict)
+    options: dict[str, Sequence[Knob]] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Target:
+        return self.settings.target
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads
+
+    def choose(self, name: str, options: Sequence[K], default: K) -> K:
+        if len(options) == 1:
+            return options[0]
+        name = self.prefix + name
+        if name not in self.chosen:
+            self.options[name] = options
+            self.chosen[name] = self.chooser(name, options, default)
+        return cast(K, self.chosen[name])
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self.choose(name, (False, True), default)
+
+    def count(self, name: str, options: Sequence[int], near: float) -> int:
+        """One of some positive numbers; by default the one nearest in ratio to `near`."""
+        nearest = min(options, key=lambda n: abs(math.log(n / max(near, 1e-9))))
+        return self.choose(name, options, nearest)
+
+    def within(self, name: str) -> "Space":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def fixed(self) -> "Space":
+        """A space with no choices, for a stage too slight to spend trials on."""
+        return Space(self.settings)
+
+    def lanes(self, dtype: str, extent: Dim) -> int:
+        """The vector width along an axis. Half width is a choice where it leaves fewer idle."""
+        widest = self.target.vector_bytes // max(itemsize(dtype), 4)
+        size = max(typical(extent), 1)
+        while widest >= 2 * size and widest > 1:
+            widest //= 2
+        if widest < 8 or (size % widest == 0 and widest < 16):
+            return widest
+        return self.choose("lanes", (widest // 2, widest), widest)
+
+
+def typical(extent: Dim) -> int:
+    """The size to plan for. A free dimension is taken to be of middling size."""
+    sizes = {
+        s: min(max(s.low, _TYPICAL_SIZE if s.high > 32 else 1), s.high) for s in ix.leaves(extent)
+    }
+    return int(ix.evaluate(extent, sizes))
+
+
+def ladder(limit: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, ... and last the limit itself."""
+    rungs = {n for power in range(limit.bit_length()) for n in (1 << power, 3 << power)}
+    return sorted({n for n in rungs if n < limit} | {max(limit, 1)})

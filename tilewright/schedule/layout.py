@@ -1,0 +1,74 @@
+"""How the elements of a buffer lie in memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.ir import index as ix
+from tilewright.ir.index import Dim
+
+_LINE = 16  # float32 elements in a cache line
+_CONFLICT = 128  # strides that are multiples of this fall into few sets of the cache
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Levels from outermost to innermost, each a dimension and the block that one step covers.
+
+    `((1, 16), (0, 1), (1, 1))` stores a matrix as panels of 16 columns. `skewed` pads strides so
+    that rows start on cache lines and do not evict one another.
+    """
+
+    levels: tuple[tuple[int, int], ...]
+    skewed: bool = False
+
+    @staticmethod
+    def ordered(dims: Sequence[int]) -> "Layout":
+        return Layout(tuple((d, 1) for d in dims), skewed=True)
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(block > 1 for _, block in self.levels)
+
+    def size(self, shape: Sequence[int]) -> int:
+        return self._strides(shape)[0]
+
+    def offset(self, indices: Sequence[Dim], shape: Sequence[int]) -> Dim:
+        left, parts = list(indices), []
+        for (d, block), stride in zip(self.levels, self._strides(shape)[1:], strict=True):
+            parts.append(left[d] // block * stride)
+            left[d] %= block
+        return ix.total(parts)
+
+    def arrange(self, array: np.ndarray) -> np.ndarray:
+        """A flat copy of an array in this layout, which must not be skewed."""
+        extents = self._extents(array.shape)
+        by_dim = sorted(range(len(extents)), key=lambda level: self.levels[level][0])
+        whole = [
+            math.prod(n for n, (dim, _) in zip(extents, self.levels, strict=True) if dim == d)
+            for d in range(array.ndim)
+        ]
+        if tuple(whole) != array.shape:
+            array = np.pad(array, [(0, w - n) for w, n in zip(whole, array.shape, strict=True)])
+        split = array.reshape([extents[level] for level in by_dim])
+        return split.transpose(np.argsort(by_dim)).ravel()
+
+    def _extents(self, shape: Sequence[int]) -> list[int]:
+        spans, extents = list(shape), []
+        for d, block in self.levels:
+            extents.append(-(-spans[d] // block))
+            spans[d] = block
+        return extents
+
+    def _strides(self, shape: Sequence[int]) -> list[int]:
+        """The size of the whole, then the stride of each level."""
+        strides = [1]
+        for extent in reversed(self._extents(shape)):
+            stride = strides[0] * extent
+            if self.skewed and extent > 1 and stride > 2 * _LINE:
+                stride += -stride % _LINE
+                stride += _LINE * (stride % _CONFLICT == 0)
+            strides.insert(0, stride)
+        return strides

@@ -1,0 +1,57 @@
+"""Picks the rule for a kernel from its structure. Tuning and building both come through here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.structure import contraction, reduces_rows
+from tilewright.schedule.contraction import schedule_contraction
+from tilewright.schedule.draft import Draft
+from tilewright.schedule.knobs import Space
+from tilewright.schedule.plan import Nest, Schedule
+from tilewright.schedule.rows import schedule_rows, serial_nests
+from tilewright.schedule.simple import sharing, spread
+from tilewright.schedule.stencil import schedule_stencil
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Raise `version` whenever the same knobs, or the defaults, come to mean other code."""
+
+    name: str
+    version: int
+    open: Callable[[Draft, Sequence[Stage], Space], Schedule]
+
+    def apply(self, func: PrimFunc, space: Space) -> Schedule:
+        return self.open(Draft(func), [s for s in func.stages if isinstance(s, Stage)], space)
+
+
+def _stage_by_stage(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedule:
+    nests: list[Nest] = []
+    for number, stage in enumerate(draft.func.stages):
+        if isinstance(stage, Stage):
+            own = space.within(f"part{number}")
+            nests += [spread(n, sharing(own, stage)) for n in serial_nests(draft, [stage], own)]
+        else:
+            nests.append(Nest(stage, ()))
+    return draft.finish(*nests)
+
+
+CONTRACTION = Rule("contraction", 1, schedule_contraction)
+STENCIL = Rule("stencil", 1, schedule_stencil)
+ATTENTION = Rule("attention", 1, schedule_rows)
+ROWS = Rule("rows", 1, schedule_rows)
+ELEMENTWISE = Rule("elementwise", 1, schedule_rows)
+STAGES = Rule("stages", 1, _stage_by_stage)
+
+
+def rule_for(func: PrimFunc) -> Rule:
+    stages = [stage for stage in func.stages if isinstance(stage, Stage)]
+    if len(stages) < len(func.stages) or func.outputs != (stages[-1].buffer,):
+        return STAGES
+    *producers, last = stages
+    if any(stage.reduction is not None for stage in producers):
+        return ATTENTION if any(map(contraction, stages)) else ROWS
+    if last.reduction is None:
+        return ELEMENTWISE
+    return CONTRACTION if contraction(last) else ROWS if reduces_rows(last) else STENCIL

@@ -1,0 +1,85 @@
+"""The rule for stencils: reductions that reuse nothing across channels, as depthwise and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import is_constant
+from tilewright.schedule.draft import Draft, define, inlined, still_read, swapped
+from tilewright.schedule.knobs import Space, ladder, typical
+from tilewright.schedule.layout import Layout
+from tilewright.schedule.plan import Loop, Nest, Schedule, computing
+from tilewright.schedule.product import block
+from tilewright.schedule.simple import innermost, map_nest, sharing, spread
+
+_MOST_TAPS_UNROLLED = 16
+
+
+def schedule_stencil(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedule:
+    *producers, stage = stages
+    kind = sharing(space, stage)
+    cheap = all(expr.is_movement(producer.value) for producer in producers)
+    if producers and space.flag("inline", cheap):
+        stage = replace(stage, value=inlined(stage.value, producers))
+    nest = stencil_nest(stage, space, draft)
+    before = [map_nest(s, space.fixed()) for s in still_read(producers, stage)]
+    *rows, _ = [axis for axis in stage.axes if axis is not nest.vector] or [None]
+    if not before:
+        return draft.finish(spread(nest, kind))
+    if not rows:
+        return draft.finish(*(spread(n, kind) for n in (*before, nest)))
+    *images, band = rows
+    size = typical(ix.product(before[-1].stage.writes[0].shape[1:])) * 4
+    wanted = max(size / space.target.l2_bytes * 4, 2 * space.threads)
+    parts = space.count("bands", ladder(typical(band.extent)), wanted)
+    outer = [*(Loop(a, 1, kind) for a in images), Loop(band, block(band.extent, parts, 1), kind)]
+    return draft.finish(nest.inside(*computing(outer, *before)))
+
+
+def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
+    """Vectors along the channels, and a tile of neighbouring pixels that share their loads."""
+    assert stage.reduction is not None
+    vector = innermost(stage)
+    if vector is None:
+        return Nest(stage, tuple(map(Loop, stage.reduce_axes)))
+    lanes = space.lanes(stage.reduction.dtype, vector.extent)
+    stage = _pack_weights(stage, vector, lanes, draft)
+    *rows, pixel = [axis for axis in stage.axes if axis is not vector] or [None]
+
+    width = 1
+    if pixel is not None:
+        extent, most = typical(pixel.extent), space.target.registers // 2
+        widths = range(1, max(min(extent, most), 1) + 1)
+        even = max(widths, key=lambda n: (extent % n == 0 and n >= 4, n == 4, n))
+        width = space.choose("width", widths, even)
+    vectors = space.choose("vectors", (1, 2, 4), 1 if width >= 4 else 4 // width)
+
+    taps, unrolled = [], 1
+    for axis in reversed(stage.reduce_axes):
+        unrolled *= axis.high + 1
+        whole = isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED
+        taps.insert(0, Loop(axis, max(axis.high + 1, 1) if whole else 1))
+    inner = [Loop(vector, lanes * vectors)]
+    if pixel is not None:
+        inner.insert(int(space.flag("channels_outside", False)), Loop(pixel, width))
+    outer = [Loop(axis, partition=axis is rows[-1]) for axis in rows]
+    return Nest(stage, (*outer, *inner, *taps), vector, lanes)
+
+
+def _pack_weights(stage: Stage, vector: ix.Axis, lanes: int, draft: Draft) -> Stage:
+    """Lay each weight out so that the taps of one vector of channels are neighbours."""
+    assert stage.reduction is not None
+    for load in expr.loads(stage.reduction.body):
+        used = expr.symbols(load)
+        others = [a for a in (*stage.axes, *stage.reduce_axes) if a in used and a is not vector]
+        size = math.prod(axis.high + 1 for axis in (*others, vector))
+        exact = size <= ix.upper(ix.product(load.buffer.shape))
+        unguarded = expr.inside(load.indices, load.buffer.shape) is expr.TRUE
+        if is_constant(load) and vector in used and exact and unguarded:
+            copy, last = define("packed", [*others, vector], load), len(others)
+            draft.pack(copy, Layout(((last, lanes), *((d, 1) for d in range(last)), (last, 1))))
+            stage = swapped(stage, load, copy.buffer[copy.axes])
+    return stage

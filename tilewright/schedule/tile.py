@@ -1,0 +1,193 @@
+"""The innermost part of a nest: accumulators, the loops that feed them, and the epilogue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Load, Reduce
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.loops import Alloc, Body, For, If, Kind, Prefetch, Scope, Store
+from tilewright.ir.prim import Stage
+from tilewright.ir.types import is_float
+from tilewright.schedule.plan import Nest
+from tilewright.schedule.region import Range, Ranges
+from tilewright.schedule.storage import Storage, Window
+
+Point = dict[Axis, Dim]
+# Given what to do with the ranges of one step, the reduction loops around it.
+Reducer = Callable[[Callable[[Ranges], Body]], Body]
+
+# An epilogue that costs more would spill the register tile, so it loops over a copy instead.
+_LONG_EPILOGUE = 8
+
+
+@dataclass(frozen=True)
+class Carry:
+    """The partial results of a blocked reduction, and which block is running."""
+
+    partial: Window
+    axes: tuple[Axis, ...]
+    is_first: Expr
+    is_last: Expr
+
+
+class Tile:
+    def __init__(self, nest: Nest, stage: Stage, ranges: Ranges, storage: Storage) -> None:
+        self.nest, self.stage, self.ranges, self.storage = nest, stage, ranges, storage
+        self.axes = sorted(stage.axes, key=lambda axis: axis is nest.vector)
+
+    def mapped(self) -> Body:
+        return self._each(self.axes, self.ranges, lambda at, _: self._store(at, None))
+
+    def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
+        reduction = self.stage.reduction
+        assert reduction is not None
+        start = expr.identity(reduction.combine, reduction.dtype)
+        if reduction.combine == "add" and is_float(start.dtype):
+            start = expr.Const(-0.0, start.dtype)  # unlike +0, adding to it is an exact no-op
+        acc = self._accumulators(reduction)
+        if self.nest.vector in reduction.axes:
+            return self._reduced_across_lanes(reduction, reducer, acc, start)
+
+        def each(make: Callable[[Point, Dim], Body]) -> Body:
+            return self._each(self.axes, self.ranges, make)
+
+        clear = each(lambda _, slot: (Store(acc[slot], start),))
+        feed = reducer(lambda ranges: self._feed(reduction, ranges, acc, self.axes))
+        finish = self._finish(acc)
+        if carry:
+
+            def partial(at: Point) -> Load:
+                return carry.partial[[at[axis] for axis in carry.axes]]
+
+            resume = each(lambda at, slot: (Store(acc[slot], partial(at)),))
+            pause = each(lambda at, slot: (Store(partial(at), acc[slot]),))
+            clear, finish = (
+                (If(carry.is_first, clear, resume),),
+                (If(carry.is_last, finish, pause),),
+            )
+        self.storage.padded.add(acc)
+        return (Alloc(acc, Scope.REGISTER, (*clear, *feed, *finish)),)
+
+    def _accumulators(self, reduction: Reduce, name: str = "acc") -> Buffer:
+        size = ix.product(self._room(self.ranges[axis], axis) for axis in self.axes)
+        return Buffer(name, (size * self._spread(reduction),), reduction.dtype)
+
+    def _spread(self, reduction: Reduce) -> int:
+        """The accumulators of one output: several vectors if the reduction itself is vectorised."""
+        axis = self.nest.vector
+        if axis is None or axis not in reduction.axes:
+            return 1
+        steps = (loop.step for loop in self.nest.loops if loop.axis is axis)
+        return self._room(Range.of(0, min(self.ranges[axis].cap, *steps)), axis)
+
+    def _reduced_across_lanes(
+        self, reduction: Reduce, reducer: Reducer, acc: Buffer, start: Expr
+    ) -> Body:
+        axis, lanes, spread = self.nest.vector, self.nest.lanes, self._spread(reduction)
+        assert axis is not None
+        total = Buffer("total", (1,), acc.dtype)
+
+        def over(size: Dim, make: Callable[[Dim], Store]) -> Body:
+            return self._each([axis], {axis: Range.of(0, size)}, lambda _, slot: (make(slot),))
+
+        def finish(at: Point, slot: Dim) -> Body:
+            own, combine = slot * spread, reduction.combine
+            rest = own + lanes
+            return (
+                *over(
+                    spread - lanes, lambda i: Store(acc[own + i % lanes], acc[rest + i], combine)
+                ),
+                Store(total[0], start),
+                *over(lanes, lambda i: Store(total[0], acc[own + i], combine)),
+                *self._store(at, total[0]),
+            )
+
+        body = (
+            *over(acc.shape[0], lambda slot: Store(acc[slot], start)),
+            *reducer(lambda ranges: self._feed(reduction, ranges, acc, [*self.axes, axis])),
+            *self._each(self.axes, self.ranges, finish),
+        )
+        return (Alloc(acc, Scope.REGISTER, (Alloc(total, Scope.REGISTER, body),)),)
+
+    def _feed(self, reduction: Reduce, ranges: Ranges, acc: Buffer, kept: Sequence[Axis]) -> Body:
+        """One step of the reduction loops. Each point of the axes `kept` has an accumulator."""
+        spread = self._spread(reduction)
+
+        def update(step: Point, _: Dim) -> Body:
+            def one(at: Point, slot: Dim) -> Body:
+                value = self.storage.lower(reduction.body, step | at)
+                return (Store(acc[slot], value, reduction.combine),)
+
+            return self._each(kept, ranges, one, vector_room=spread if spread > 1 else None)
+
+        starts = {axis: r.start for axis, r in ranges.items()}
+        ahead = (
+            Prefetch(self.storage.flat(buffer)[ix.substitute(offset, starts)])
+            for buffer, offset in self.nest.prefetch
+        )
+        return (*ahead, *self._each([a for a in reduction.axes if a not in kept], ranges, update))
+
+    def _finish(self, acc: Buffer) -> Body:
+        assert self.stage.reduction is not None
+        rows = [a for a in self.axes if a is not self.nest.vector and self.ranges[a].cap > 1]
+        if expr.cost(self.stage.value) <= _LONG_EPILOGUE or not rows:
+            return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
+        copy = self._accumulators(self.stage.reduction, "tile")
+        self.storage.padded.add(copy)
+        spill = self._each(self.axes, self.ranges, lambda _, slot: (Store(copy[slot], acc[slot]),))
+        loop = self._each(
+            self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), rolled=rows[0]
+        )
+        return (Alloc(copy, Scope.REGISTER, (*spill, *loop)),)
+
+    def _store(self, at: Point, reduced: Load | None) -> Body:
+        """The epilogue at one point, with `reduced` in the place of the reduction."""
+        stage = self.stage
+        value = self.storage.lower(stage.value, at)
+        if reduced is not None:
+            value = expr.rewrite(value, None, lambda e: reduced if isinstance(e, Reduce) else e)
+        target = self.storage.lower(stage.buffer[stage.store], at)
+        assert isinstance(target, Load)
+        store = (Store(target, value),)
+        within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
+        return store if within is expr.TRUE else (If(within, store),)
+
+    def _room(self, r: Range, axis: Axis) -> int:
+        return r.cap + -r.cap % self.nest.lanes if axis is self.nest.vector else r.cap
+
+    def _each(
+        self,
+        axes: Sequence[Axis],
+        ranges: Ranges,
+        make: Callable[[Point, Dim], Body],
+        rolled: Axis | None = None,
+        vector_room: int | None = None,
+    ) -> Body:
+        """Unrolled and vector loops over `axes`. `make` gets the point, and its row-major slot."""
+        loops: list[tuple[Symbol, Dim, Kind]] = []
+
+        def counter(axis: Axis, extent: Dim, cap: int, kind: Kind) -> Dim:
+            if cap == 1 and extent == 1 and kind is not Kind.VECTOR:
+                return 0
+            loops.append((Symbol(axis.name, 0, max(cap - 1, 0)), extent, kind))
+            return loops[-1][0]
+
+        at: Point = {}
+        slot: Dim = 0
+        lanes = self.nest.lanes
+        for axis in axes:
+            r, room = ranges[axis], self._room(ranges[axis], axis)
+            if axis is self.nest.vector:
+                offset = counter(axis, room // lanes, room // lanes, Kind.UNROLLED) * lanes
+                offset += counter(axis, ix.minimum(lanes, r.size - offset), lanes, Kind.VECTOR)
+                room = vector_room or room
+            else:
+                fixed = isinstance(r.size, int) and axis is not rolled
+                offset = counter(axis, r.size, r.cap, Kind.UNROLLED if fixed else Kind.SERIAL)
+            at[axis], slot = r.start + offset, slot * room + offset
+        body = make(at, slot)
+        for var, extent, kind in reversed(loops):
+            body = (For(var, extent, body, kind, lanes if kind is Kind.VECTOR else 1),)
+        return body

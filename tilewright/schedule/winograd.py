@@ -1,0 +1,157 @@
+"""Winograd's minimal filtering for convolutions of stride 1, with matrices derived here.
+
+F(m, r) gives m outputs of an r-tap filter in m + r - 1 multiplications, by evaluating both
+polynomials at that many points (the last at infinity) and interpolating.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from tilewright.ir import expr, te
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Expr, Load, Table
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction
+from tilewright.schedule.bilinear import (
+    Algorithm,
+    Bilinear,
+    Pass,
+    is_real_product,
+    relative_cost,
+    with_epilogue,
+)
+from tilewright.schedule.draft import define, inlined
+from tilewright.schedule.knobs import typical
+
+# More points than these would break the error budget.
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_TILES = {1: [(2,), (4,), (6,)], 2: [(2, 2), (2, 4), (3, 3), (4, 4), (5, 5), (6, 6)]}
+_FEWEST_CHANNELS = 8
+
+
+def matrices(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(A, G, B) such that the correlation of `d` with `g` is `A @ ((G @ g) * (B @ d))`."""
+    count = outputs + taps - 1
+    points = np.array(_POINTS[: count - 1], float)
+
+    def powers(n: int) -> np.ndarray:
+        return np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]])
+
+    others = [np.delete(points, i) for i in range(count - 1)]
+    basis = [np.append(polynomial.polyfromroots(roots), 0) for roots in others]
+    scale = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+    encode = np.array([*basis, polynomial.polyfromroots(points)])
+    return powers(outputs).T, powers(taps) / np.array([*scale, 1])[:, None], encode
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """A dimension that is read at `position + tap`."""
+
+    position: Axis
+    tap: Axis
+
+
+def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
+    slides = _slides(stage, form)
+    depth = [a for a in stage.reduce_axes if all(a is not slide.tap for slide in slides)]
+    if len(slides) not in _TILES or len(depth) != 1 or not is_real_product(stage, form):
+        return
+    channels, columns = typical(depth[0].extent), typical(form.column.extent)
+    if min(channels, columns) < _FEWEST_CHANNELS:
+        return
+    direct = typical(ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes)))
+    for sizes in _TILES[len(slides)]:
+        spans = [m + slide.tap.high for m, slide in zip(sizes, slides, strict=True)]
+        if max(spans) <= len(_POINTS) + 1:
+            tiles = typical(ix.product(_tile_counts(form, slides, sizes)))
+            additions = 3.0 * sum(spans)
+            cost = relative_cost(direct, tiles, math.prod(spans), channels, columns, additions)
+            if cost < 1.3:
+                rewrite = partial(_rewrite, stage, form, slides, depth[0], sizes)
+                yield Algorithm("winograd" + "x".join(map(str, sizes)), cost, rewrite)
+
+
+def _slides(stage: Stage, form: Contraction) -> list[_Slide]:
+    if not isinstance(form.left, Load):
+        return []
+    found = []
+    for index in form.left.indices:
+        terms = ix.linear(index)[0]
+        positions = [a for a in form.rows if terms.get(a) == 1]
+        taps = [a for a in stage.reduce_axes if terms.get(a) == 1 and isinstance(a.extent, int)]
+        elsewhere = ix.leaves(*(other for other in form.left.indices if other is not index))
+        if len(terms) == 2 and positions and taps and not set(terms) & set(elsewhere):
+            found.append(_Slide(positions[0], taps[0]))
+    return found
+
+
+def _tile_counts(form: Contraction, slides: Sequence[_Slide], sizes: Sequence[int]) -> list[Dim]:
+    size = {slide.position: m for slide, m in zip(slides, sizes, strict=True)}
+    return [ix.ceil_div(axis.extent, size.get(axis, 1)) for axis in form.rows]
+
+
+def _rewrite(
+    stage: Stage,
+    form: Contraction,
+    slides: Sequence[_Slide],
+    depth: Axis,
+    sizes: Sequence[int],
+    producers: Sequence[Stage],
+) -> Bilinear:
+    counts = _tile_counts(form, slides, sizes)
+    tile, column = Axis("tile", ix.product(counts)), form.column
+    corner: dict[Axis, Dim] = dict(zip(form.rows, ix.unflatten(tile, counts), strict=True))
+    for slide, m in zip(slides, sizes, strict=True):
+        corner[slide.position] *= m
+    each = [matrices(m, slide.tap.high + 1) for slide, m in zip(slides, sizes, strict=True)]
+    decoders, filters, encoders = (
+        [Table(n, trio[i]) for trio in each] for i, n in enumerate("AGB")
+    )
+    inputs, points = ([Axis(name, b.shape[0]) for b in encoders] for name in ("input", "point"))
+    outputs = [Axis("output", m) for m in sizes]
+
+    def passes(
+        name: str, value: Expr, tables: list[Table], old: list[Axis], new: list[Axis], channel: Axis
+    ) -> list[Pass]:
+        """Apply one table along each dimension in turn."""
+        steps = []
+        for d, table in enumerate(tables):
+            value = te.reduce("add", [old[d]], table[new[d], old[d]] * value)
+            step = define(name, [tile, *new[: d + 1], *old[d + 1 :], channel], value)
+            steps.append(Pass(step, (*new[:d], *old[d + 1 :])))
+            value = step.buffer[step.axes]
+        return steps
+
+    patch = expr.rewrite(
+        form.left, corner | {s.tap: i for s, i in zip(slides, inputs, strict=True)}
+    )
+    assert isinstance(patch, Load)
+    # The last tiles overhang the image. What they read there reaches no output that is kept.
+    patch_or_zero = expr.select(expr.inside(patch.indices, patch.buffer.shape), patch, 0)
+    encode = passes("encoded", inlined(patch_or_zero, producers), encoders, inputs, points, depth)
+
+    weight = form.right
+    for table, point, slide in zip(filters, points, slides, strict=True):
+        weight = table[point, slide.tap] * weight
+    taps = [slide.tap for slide in slides]
+    weights = define("weights", [*points, depth, column], te.reduce("add", taps, weight))
+
+    encoded = encode[-1].stage
+    term = encoded.buffer[encoded.axes] * weights.buffer[weights.axes]
+    product = define("product", [tile, *points, column], te.reduce("add", [depth], term))
+
+    *decode, last = passes(
+        "decoded", product.buffer[product.axes], decoders, points, outputs, column
+    )
+    for slide, output in zip(slides, outputs, strict=True):
+        corner[slide.position] += output
+    return Bilinear(
+        encode, weights, product, [*decode, with_epilogue(last, stage, corner, producers)]
+    )

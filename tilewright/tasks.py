@@ -1,0 +1,59 @@
+"""The distinct kernels of an optimised model. Each is one task for the tuner."""
+
+from dataclasses import dataclass, field
+
+from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.ir import IRModule, PrimFunc, structural_hash
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Call
+from tilewright.ir.traverse import bindings
+from tilewright.schedule.knobs import typical
+from tilewright.schedule.rules import Rule, rule_for
+
+
+@dataclass(eq=False)
+class Task:
+    name: str
+    key: str  # the structural hash, which records are stored under
+    func: PrimFunc
+    rule: Rule
+    calls: int = 0
+    nodes: list[str] = field(default_factory=list)  # the model's nodes that it computes
+
+    @property
+    def flops(self) -> int:
+        return typical(self.func.flops)
+
+    @property
+    def signature(self) -> str:
+        """The shapes of the largest inputs and of the output."""
+
+        def shown(shape: ix.Shape) -> str:
+            return "x".join(map(str, shape)) or "scalar"
+
+        inputs = sorted(self.func.inputs, key=lambda b: -typical(ix.product(b.shape)))[:2]
+        kept = (shown(b.shape) for b in self.func.inputs if b in inputs)
+        return f"{', '.join(kept)} -> {shown(self.func.outputs[0].shape)}"
+
+
+def extract_tasks(module: IRModule) -> list[Task]:
+    """In the order of their first call."""
+    tasks: dict[str, Task] = {}
+    keys: dict[PrimFunc, str] = {}
+    for binding in bindings(module.main.body):
+        if (func := module.kernel(binding.node)) and isinstance(binding.node, Call):
+            key = keys[func] = keys.get(func) or structural_hash(func)
+            if key not in tasks:
+                tasks[key] = Task(binding.node.attrs["func"].name, key, func, rule_for(func))
+            tasks[key].calls += 1
+            tasks[key].nodes += binding.origin
+    return list(tasks.values())
+
+
+def find_task(tasks: list[Task], name: str) -> Task:
+    named = {task.name: task for task in tasks}
+    if name not in named:
+        raise TilewrightError(
+            f"There is no task {name!r}.{nearest(name, named)} The tasks are: {listed(named)}."
+        )
+    return named[name]

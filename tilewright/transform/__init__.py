@@ -1,0 +1,1 @@
+"""Passes from `IRModule` to `IRModule`, one to a file. `pipeline` lists them in order."""

@@ -1,0 +1,65 @@
+"""Stores each intermediate tensor in the order of the tensor it is computed from.
+
+Convolutions compute channels-last, so that order spreads to everything after them, and the
+transposes between become plain copies, which fusion removes. No operator needs a rule of its own.
+"""
+
+from tilewright.ir import IRModule
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.index import Axis
+from tilewright.ir.prim import AnyStage, Stage
+from tilewright.ir.structure import contraction
+from tilewright.transform.dataflow import Dataflow, regroup
+
+
+def channels_last(module: IRModule) -> IRModule:
+    return regroup(module, _reorder)
+
+
+def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
+    fixed = set(flow.results.values())
+    moved: dict[Buffer, tuple[Buffer, list[int]]] = {}
+
+    def follow(load: Load) -> Load:
+        if load.buffer not in moved:
+            return load
+        buffer, order = moved[load.buffer]
+        return buffer[[load.indices[d] for d in order]]
+
+    groups: list[list[AnyStage]] = []
+    for original in flow.stages:
+        stage = original.map_loads(follow)
+        if isinstance(stage, Stage) and stage.buffer not in fixed and (order := _order(stage)):
+            old = stage.buffer
+            buffer = Buffer(old.name, tuple(old.shape[d] for d in order), old.dtype)
+            moved[old], flow.origins[buffer] = (buffer, order), flow.origins[old]
+            store = tuple(stage.store[d] for d in order)
+            stage = Stage(
+                buffer, tuple(i for i in store if isinstance(i, Axis)), store, stage.value
+            )
+        groups.append([stage])
+    return groups
+
+
+def _order(stage: Stage) -> list[int] | None:
+    """A new order of the stage's dimensions, if its main input lies in another."""
+    if not stage.is_plain or contraction(stage):
+        return None
+    whole = [e for e in stage.loads if set(stage.axes) <= set(ix.leaves(*e.indices))]
+    if not whole:
+        return None
+    main = max(whole, key=lambda e: (not e.buffer.constant, ix.upper(ix.product(e.buffer.shape))))
+
+    def innermost(d: int) -> tuple[int, int]:
+        """The last dimension of the input that an axis moves in, and how fast."""
+        axis = stage.store[d]
+        assert isinstance(axis, Axis)
+        at = max(p for p, index in enumerate(main.indices) if axis in ix.leaves(index))
+        return at, -abs(ix.upper(ix.stride(main.indices[at], axis) or 1))
+
+    varying = [d for d, index in enumerate(stage.store) if isinstance(index, Axis)]
+    ranked = sorted(varying, key=innermost)
+    if ranked == varying:
+        return None
+    return [d for d in range(len(stage.store)) if d not in varying] + ranked

@@ -1,0 +1,132 @@
+"""A run of kernel calls as one list of stages, which is the form that layout and fusion work on."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from tilewright.ir import BlockBuilder, Constant, IRModule, PrimFunc, expr, structural_hash
+from tilewright.ir.expr import Buffer, Expr, Load
+from tilewright.ir.graph import (
+    Binding,
+    Block,
+    GlobalVar,
+    Value,
+    call_tir,
+    tensor_type,
+)
+from tilewright.ir.infer import result_type
+from tilewright.ir.prim import AnyStage, Stage, reads, rebind
+from tilewright.ir.traverse import arguments, graph_functions, map_node, module_uses
+from tilewright.ir.types import TensorType
+
+
+@dataclass
+class Dataflow:
+    stages: list[AnyStage] = field(default_factory=list)
+    sources: dict[Buffer, Value] = field(default_factory=dict)  # what the run reads from outside
+    results: dict[Value, Buffer] = field(default_factory=dict)  # what is needed after it
+    origins: dict[Buffer, tuple[str, ...]] = field(default_factory=dict)
+    titles: dict[Buffer, str] = field(default_factory=dict)  # the reduction that a stage took in
+
+
+Grouping = Callable[[Dataflow], list[list[AnyStage]]]
+
+
+def regroup(module: IRModule, group: Grouping) -> IRModule:
+    """Replace each run of `call_tir`s by one kernel for each group of stages that `group` gives."""
+    builder = BlockBuilder(IRModule({}, module.source))
+    uses = module_uses(module)
+    values: dict[Value, Value] = {}
+    added: dict[object, GlobalVar] = {}
+
+    def current(value: Value) -> Value:
+        return values.get(value, value)
+
+    def emit_kernel(stages: Sequence[AnyStage], outputs: list[Buffer], flow: Dataflow) -> None:
+        written = [buffer for stage in stages for buffer in stage.writes]
+        inputs = {b: None for stage in stages for b in reads(stage) if b not in written}
+        func = PrimFunc(tuple(inputs), tuple(outputs), tuple(stages))
+        key = structural_hash(func), func.symbols
+        if key not in added:
+            added[key] = builder.add_func(func, _title(stages, flow))
+        builder.origin = tuple({o: None for buffer in written for o in flow.origins[buffer]})
+        args = [current(flow.sources[buffer]) for buffer in inputs]
+        result = builder.emit(call_tir(added[key], args, result_type(outputs)))
+        flow.sources.update(zip(outputs, builder.fields(result), strict=True))
+
+    def emit_run(run: list[Binding]) -> None:
+        flow = _flatten(module, run, uses)
+        groups = group(flow)
+        needed = set(flow.results.values())
+        for stages in groups:
+            own = {buffer for stage in stages for buffer in stage.writes}
+            needed.update(b for stage in stages for b in reads(stage) if b not in own)
+        for stages in groups:
+            if outputs := [b for stage in stages for b in stage.writes if b in needed]:
+                emit_kernel(stages, outputs, flow)
+        values.update((var, flow.sources[buffer]) for var, buffer in flow.results.items())
+
+    def is_fusable(binding: Binding) -> bool:
+        """A kernel with several outputs is kept as it was written."""
+        return bool(module.kernel(binding.node)) and isinstance(binding.var.type, TensorType)
+
+    def emit_block(block: Block) -> Value:
+        for is_run, bindings in groupby(block.bindings, is_fusable):
+            if is_run:
+                emit_run(list(bindings))
+                continue
+            for binding in bindings:
+                node = map_node(binding.node, current, nested)
+                builder.origin = binding.origin
+                if func := module.kernel(node):
+                    values[binding.var] = builder.emit_kernel(func, arguments(node), "kernel")
+                else:
+                    builder.bind(binding.var, node)
+        return current(block.result)
+
+    def nested(block: Block) -> Block:
+        return builder.block(lambda: emit_block(block))
+
+    for name, function in graph_functions(module).items():
+        with builder.function(name, function.params, function.device):
+            builder.output(emit_block(function.body), function.output_names)
+    return builder.module()
+
+
+def _title(stages: Sequence[AnyStage], flow: Dataflow) -> str:
+    """A kernel is named after its reductions, or else after its last stage."""
+    heavy = [s.buffer for s in stages if isinstance(s, Stage) and s.reduction is not None]
+    return "_".join(flow.titles.get(b, b.name) for b in heavy[:4] or stages[-1].writes)
+
+
+def _flatten(module: IRModule, run: list[Binding], uses: Counter[Value]) -> Dataflow:
+    flow = Dataflow()
+    buffers: dict[Value, Buffer] = {}
+    scalars: dict[Buffer, Expr] = {}
+
+    def buffer_of(value: Value) -> Buffer:
+        if value not in buffers:
+            kind, constant = tensor_type(value), isinstance(value, Constant)
+            buffer = buffers[value] = Buffer(
+                "w" if constant else "x", kind.shape, kind.dtype, constant
+            )
+            flow.sources[buffer] = value
+            if isinstance(value, Constant) and value.data.size == 1:
+                scalars[buffer] = expr.const(value.data.item(), kind.dtype)
+        return buffers[value]
+
+    def literal(load: Load) -> Expr:
+        return load if expr.children(load) else scalars.get(load.buffer, load)
+
+    for binding in run:
+        func = module.kernel(binding.node)
+        assert func is not None
+        own = {b: Buffer(b.name, b.shape, b.dtype) for stage in func.stages for b in stage.writes}
+        flow.origins.update(dict.fromkeys(own.values(), binding.origin))
+        own.update(zip(func.inputs, map(buffer_of, arguments(binding.node)), strict=True))
+        flow.stages += [rebind(stage, own).map_loads(literal) for stage in func.stages]
+        buffers[binding.var] = own[func.outputs[0]]
+    inside = Counter(value for binding in run for value in arguments(binding.node))
+    flow.results = {b.var: buffers[b.var] for b in run if uses[b.var] > inside[b.var]}
+    return flow

@@ -1,0 +1,197 @@
+"""Fusion, by structure alone. Stages are first inlined into one another, then grouped as kernels.
+
+Both steps go from the last stage to the first, so a stage's consumers have their final form when
+its turn comes.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tilewright.ir import IRModule, axes, expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Checked, Load
+from tilewright.ir.prim import AnyStage, Stage, reads
+from tilewright.ir.structure import contraction, reduces_rows
+from tilewright.transform.dataflow import Dataflow, regroup
+
+# Limits that keep expressions shallow and kernels quick to compile, however long a chain is.
+_MOST_NODES = 96
+_MOST_STAGES = 16
+# An epilogue may not cut a contraction's columns into shorter runs than this.
+_WIDE_ENOUGH = 63
+
+_Users = dict[int, Stage]  # by their position in the run
+
+
+def fuse(module: IRModule) -> IRModule:
+    return regroup(module, lambda flow: _group(flow, _Inliner(flow).run()))
+
+
+class _Inliner:
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.results = set(flow.results.values())
+        self.stages = dict(enumerate(flow.stages))
+        self.writer = {b: n for n, stage in self.stages.items() for b in stage.writes}
+        self.readers: defaultdict[Buffer, set[int]] = defaultdict(set)
+        for n, stage in self.stages.items():
+            for buffer in reads(stage):
+                self.readers[buffer].add(n)
+
+    def run(self) -> list[AnyStage]:
+        # Chains of maps collapse first, so that each is then judged by what it amounts to.
+        for attempt in (self._chain, self._place):
+            for n in sorted(self.stages, reverse=True):
+                stage = self.stages[n]
+                found = {m: self.stages[m] for m in self.readers[stage.writes[0]]}
+                users = {m: user for m, user in found.items() if isinstance(user, Stage)}
+                movable = users == found and stage.writes[0] not in self.results
+                if movable and isinstance(stage, Stage) and stage.is_plain:
+                    self._commit(n, stage, attempt(stage, users))
+        return [
+            axes.split_divisions(s) if isinstance(s, Stage) else s for s in self.stages.values()
+        ]
+
+    def _commit(self, n: int, stage: Stage, fused: _Users | None) -> None:
+        if fused is None or any(len(expr.nodes(s.value)) > _MOST_NODES for s in fused.values()):
+            return
+        del self.stages[n]
+        self.stages.update(fused)
+        for buffer in reads(stage):
+            self.readers[buffer].discard(n)
+            self.readers[buffer].update(fused)
+        origins = self.flow.origins
+        for user in fused.values():
+            origins[user.buffer] = origins[stage.buffer] + origins[user.buffer]
+            if stage.reduction is not None:
+                self.flow.titles[user.buffer] = stage.buffer.name
+
+    def _chain(self, stage: Stage, users: _Users) -> _Users | None:
+        if any(s.reduction is not None for s in (stage, *users.values())):
+            return None
+        alike = all(
+            _size(user) == _size(stage) and not _is_guarded(user) for user in users.values()
+        )
+        return _inlined(stage, users) if alike or _is_free(stage) else None
+
+    def _place(self, stage: Stage, users: _Users) -> _Users | None:
+        if stage.reduction is not None:
+            return _with_epilogue(stage, users)
+        # Arithmetic, and a reshape that merges axes, are free in the reduction before them.
+        awkward = not _is_free(stage) or any(map(axes.divides, stage.loads))
+        return None if awkward and self._follows_a_reduction(stage) else _inlined(stage, users)
+
+    def _follows_a_reduction(self, stage: Stage) -> bool:
+        """Whether a reduction can take the stage as its epilogue."""
+        private = (b for b in reads(stage) if len(self.readers[b]) == 1 and b not in self.results)
+        sources = (self.stages[self.writer[b]] for b in private if b in self.writer)
+        return any(
+            isinstance(s, Stage) and s.reduction is not None and _with_epilogue(s, {0: stage})
+            for s in sources
+        )
+
+
+def _with_epilogue(stage: Stage, users: _Users) -> _Users | None:
+    """A reduction takes over the one map that reads each of its elements once."""
+    if len(users) != 1 or not stage.is_plain:
+        return None
+    ((m, user),) = users.items()
+    if user.reduction is not None or _is_guarded(user):
+        return None
+    user = axes.split_divisions(user)
+    load, *others = _accesses(user, stage.buffer) or [None]
+    if others or load is None or not axes.is_permutation(load, user.axes):
+        return None
+    fused = axes.split_divisions(user.inline(stage))
+    before, after = contraction(axes.split_divisions(stage)), contraction(fused)
+    if before and not (after and after.column.high >= min(before.column.high, _WIDE_ENOUGH)):
+        return None
+    return {m: fused} if _is_affine(fused) or not _is_affine(stage) else None
+
+
+def _inlined(stage: Stage, users: _Users) -> _Users | None:
+    """A map moves into its users if that repeats no real work and keeps reductions affine."""
+    accesses = [(user, load) for user in users.values() for load in _accesses(user, stage.buffer)]
+    if accesses and not _is_free(stage):
+        if len(accesses) > 1 or not _is_read_once(*accesses[0]):
+            return None
+        checks = any(isinstance(s, Checked) for s in expr.symbols(stage.value))
+        if checks and _size(accesses[0][0]) < _size(stage):
+            return None  # an index out of range must fail even if its element is dropped
+    fused = {m: user.inline(stage) for m, user in users.items()}
+    return None if any(_is_affine(users[m]) and not _is_affine(fused[m]) for m in fused) else fused
+
+
+def _is_free(stage: Stage) -> bool:
+    return isinstance(stage.value, Load | expr.Const) and not expr.children(stage.value)
+
+
+def _is_guarded(stage: Stage) -> bool:
+    return any(isinstance(e, expr.Guard) for e in expr.nodes(stage.value))
+
+
+def _size(stage: Stage) -> int:
+    return ix.upper(ix.product(stage.buffer.shape))
+
+
+def _accesses(stage: Stage, buffer: Buffer) -> list[Load]:
+    return list({load.indices: load for load in stage.loads if load.buffer is buffer}.values())
+
+
+def _is_read_once(user: Stage, load: Load) -> bool:
+    """Whether a user reads no element twice, so that inlining repeats nothing."""
+    inside = user.reduction is not None and load in expr.loads(user.reduction.body)
+    grid = user.axes + user.reduce_axes * inside
+    points = ix.upper(ix.product(axis.extent for axis in grid))
+    fits = (_is_guarded(user) and not inside) or points <= ix.upper(ix.product(load.buffer.shape))
+    return (
+        fits and set(grid) <= set(ix.leaves(*load.indices)) and not (inside and contraction(user))
+    )
+
+
+def _is_affine(stage: Stage) -> bool:
+    if stage.reduction is None:
+        return True
+    body = axes.split_divisions(stage).reduction
+    assert body is not None
+    return not any(axes.divides(load) for load in expr.loads(body))
+
+
+@dataclass(eq=False)
+class _Kernel:
+    stages: list[AnyStage] = field(default_factory=list)  # last first
+
+    def accepts(self, stage: Stage, writers: dict[Buffer, AnyStage]) -> bool:
+        """Whether a stage that only this kernel reads is best computed inside it."""
+        members = [s for s in self.stages if isinstance(s, Stage)]
+        if len(members) < len(self.stages) or len(members) >= _MOST_STAGES:
+            return False
+        users = [s for s in members if stage.buffer in reads(s)]
+        if any(s.reduction is not None and not reduces_rows(s) for s in members):
+            products = [c for s in members if (c := contraction(s))]
+            if not products or any(c.has_weights for c in products):
+                # Heavy work of its own: only padding and the like come along.
+                sources = (writers.get(buffer) for buffer in reads(stage))
+                normalises = any(isinstance(s, Stage) and reduces_rows(s) for s in sources)
+                return stage.reduction is None and not normalises
+        if product := contraction(stage):  # the scores of attention
+            first = sum(contraction(s) is not None for s in members) < 2
+            return first and not product.has_weights and any(map(reduces_rows, users))
+        return stage.reduction is None or reduces_rows(stage)
+
+
+def _group(flow: Dataflow, stages: list[AnyStage]) -> list[list[AnyStage]]:
+    writers = {buffer: stage for stage in stages for buffer in stage.writes}
+    results = set(flow.results.values())
+    readers: defaultdict[Buffer, set[_Kernel]] = defaultdict(set)
+    kernels: list[_Kernel] = []
+    for stage in reversed(stages):
+        kernel, *others = {k for b in stage.writes for k in readers[b]} or {None}
+        private = isinstance(stage, Stage) and not others and stage.buffer not in results
+        if not (kernel and private and isinstance(stage, Stage) and kernel.accepts(stage, writers)):
+            kernel = _Kernel()
+            kernels.append(kernel)
+        kernel.stages.append(stage)
+        for buffer in reads(stage):
+            readers[buffer].add(kernel)
+    return [kernel.stages[::-1] for kernel in reversed(kernels)]

@@ -1,0 +1,81 @@
+"""Multiplies once by several weight matrices side by side, as for Q, K and V.
+
+Only products that are next reshaped are merged. Others have an activation to fuse, which is
+worth more.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.ir import BlockBuilder, Constant, IRModule
+from tilewright.ir.graph import Binding, Call, Value, tensor_type
+from tilewright.ir.traverse import arguments, count_uses, rewrite
+from tilewright.ops import elementwise as ew
+from tilewright.ops import linear, movement
+
+
+@dataclass(frozen=True)
+class _Projection:
+    weight: np.ndarray
+    bias: np.ndarray
+    steps: tuple[Binding, ...]  # the matmul, then the addition of its bias if it has one
+
+
+def merge_matmuls(module: IRModule) -> IRModule:
+    family_of = {
+        member.steps[0].var: family
+        for family in _families(module)
+        for member in family
+        if len(family) > 1
+    }
+    slices: dict[Value, Value] = {}
+
+    def merge(builder: BlockBuilder, binding: Binding) -> Value | None:
+        family = family_of.get(binding.var)
+        if family and binding.var is family[0].steps[0].var:
+            builder.origin = tuple(o for p in family for step in p.steps for o in step.origin)
+            weight = Constant(np.concatenate([p.weight for p in family], axis=1))
+            whole = builder.emit(linear.matmul(arguments(binding.node)[0], weight))
+            if any(len(p.steps) > 1 for p in family):
+                bias = Constant(np.concatenate([p.bias for p in family]))
+                whole = builder.emit(ew.add(whole, bias))
+            builder.origin, start, last = (), 0, len(tensor_type(whole).shape) - 1
+            for p in family:
+                part = movement.slice_(whole, axis=last, start=start, size=len(p.bias))
+                slices[p.steps[-1].var] = builder.emit(part)
+                start += len(p.bias)
+        return slices.get(binding.var)
+
+    return rewrite(module, merge)
+
+
+def _families(module: IRModule) -> list[list[_Projection]]:
+    body = module.main.body
+    uses = count_uses(body)
+    only_user = {v: b for b in body.bindings for v in arguments(b.node) if uses[v] == 1}
+
+    def is_reshaped(value: Value) -> bool:
+        user = only_user.get(value)
+        match user and user.node:
+            case Call(ew.multiply, (_, Constant(scale))) if user and scale.size == 1:
+                return is_reshaped(user.var)
+            case Call(movement.reshape):
+                return True
+        return False
+
+    families: defaultdict[Value, list[_Projection]] = defaultdict(list)
+    for binding in body.bindings:
+        match binding.node:
+            case Call(linear.matmul, (x, Constant(weight))) if weight.ndim == 2:
+                found = _Projection(weight, np.zeros_like(weight[0]), (binding,))
+                user = only_user.get(binding.var)
+                match user and user.node:
+                    case Call(ew.add, (_, Constant(bias)) | (Constant(bias), _)) if (
+                        user and bias.shape == found.bias.shape
+                    ):
+                        found = _Projection(weight, bias, (binding, user))
+                if is_reshaped(found.steps[-1].var):
+                    families[x].append(found)
+    return list(families.values())

@@ -1,0 +1,37 @@
+"""The passes, in order, from an imported model to a graph of fused kernels."""
+
+from collections.abc import Callable
+
+from tilewright.ir import IRModule, verify
+from tilewright.transform.channels_last import channels_last
+from tilewright.transform.dead_code import remove_dead_code
+from tilewright.transform.fold_batch_norm import fold_batch_norm
+from tilewright.transform.fold_constants import fold_constants
+from tilewright.transform.fuse import fuse
+from tilewright.transform.inline_functions import inline_functions
+from tilewright.transform.legalize import legalize
+from tilewright.transform.merge_matmuls import merge_matmuls
+from tilewright.transform.repeated_code import remove_repeated_code
+from tilewright.transform.simplify import simplify
+
+PASSES: tuple[Callable[[IRModule], IRModule], ...] = (
+    inline_functions,
+    fold_constants,
+    simplify,
+    remove_repeated_code,
+    remove_dead_code,
+    fold_batch_norm,
+    merge_matmuls,
+    remove_dead_code,
+    legalize,
+    channels_last,
+    fuse,
+    remove_dead_code,
+)
+
+
+def optimize(module: IRModule) -> IRModule:
+    verify(module)
+    for run in PASSES:
+        module = run(module)
+    return module

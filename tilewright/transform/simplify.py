@@ -1,0 +1,82 @@
+"""Local rewrites that remove work or clear the way for fusion. None changes a finite result."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.ir import BlockBuilder, Constant, IRModule
+from tilewright.ir.graph import Binding, Call, Value, tensor_type
+from tilewright.ir.traverse import rewrite
+from tilewright.ops import elementwise as ew
+from tilewright.ops import linear, movement
+
+_NEUTRAL = {ew.add: 0, ew.subtract: 0, ew.multiply: 1, ew.divide: 1, ew.power: 1}
+
+
+def simplify(module: IRModule) -> IRModule:
+    return rewrite(module, _simplify)
+
+
+def _uniform(value: Value) -> float | None:
+    """The number that fills a constant, if one does."""
+    if not isinstance(value, Constant) or value.is_symbolic or not value.data.size:
+        return None
+    first = value.data.flat[0]
+    same = first == value.data.flat[-1] and np.all(value.data == first)
+    return float(first) if same else None
+
+
+def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
+    call = binding.node
+    if not (isinstance(call, Call) and call.args):
+        return None
+    op, x, last = call.op, call.args[0], call.args[-1]
+    unchanged = x.type == binding.var.type
+    before = builder.node_of(x)
+
+    if op in (movement.reshape, movement.expand, ew.cast) and unchanged:
+        return x
+    if op in _NEUTRAL and unchanged and _uniform(last) == _NEUTRAL[op]:
+        return x
+    if (
+        op in (ew.add, ew.multiply)
+        and last.type == binding.var.type
+        and _uniform(x) == _NEUTRAL[op]
+    ):
+        return last
+    if op is ew.power and unchanged and _uniform(last) in (2, 3):
+        square = builder.emit(ew.multiply(x, x))
+        return square if _uniform(last) == 2 else builder.emit(ew.multiply(square, x))
+    if isinstance(before, Call):
+        if op is movement.reshape and before.op is movement.reshape:
+            return builder.emit(replace(call, args=before.args))
+        if op is linear.conv and before.op is movement.pad:
+            return _absorb_padding(builder, call, before)
+        if op in (linear.matmul, ew.add) and before.op is movement.reshape:
+            return _keep_batch_apart(builder, call, before.args[0])
+    return None
+
+
+def _absorb_padding(builder: BlockBuilder, conv: Call, pad: Call) -> Value | None:
+    before, after, window = pad.attrs["before"], pad.attrs["after"], conv.attrs["window"]
+    zeros = pad.attrs["mode"] == "constant" and pad.attrs["fill"] == 0
+    amounts = (*before, *after, *window.before, *window.after)
+    grows = all(isinstance(n, int) and n >= 0 for n in amounts)
+    if not (zeros and grows) or any((*before[:2], *after[:2])):
+        return None
+    wider = replace(
+        window,
+        before=tuple(a + b for a, b in zip(window.before, before[2:], strict=True)),
+        after=tuple(a + b for a, b in zip(window.after, after[2:], strict=True)),
+    )
+    return builder.emit(Call(conv.op, (pad.args[0], conv.args[1]), {**conv.attrs, "window": wider}))
+
+
+def _keep_batch_apart(builder: BlockBuilder, call: Call, rows: Value) -> Value | None:
+    """Apply weights before batch and sequence are flattened, so algorithms can tell them apart."""
+    shape, flat, weight = (tensor_type(value).shape for value in (rows, *call.args))
+    flattened = len(shape) == 3 and len(flat) == 2 and shape[-1] == flat[-1]
+    if not flattened or len(weight) != (2 if call.op is linear.matmul else 1):
+        return None
+    result = builder.emit(replace(call, args=(rows, call.args[1])))
+    return builder.emit(movement.reshape(result, shape=(flat[0], tensor_type(result).shape[-1])))
