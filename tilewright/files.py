@@ -33,3 +33,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def default_database() -> str:
+    return os.environ.get("TILEWRIGHT_DB") or "tilewright.db"

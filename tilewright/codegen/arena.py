@@ -1,4 +1,4 @@
-"""Plans one arena for all intermediate tensors: two share memory only if their lives do not meet."""
+"""Plans one arena for intermediate tensors: two share memory only if their lives do not meet."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping

@@ -1,4 +1,4 @@
-"""Scalar operations as LLVM instructions, on scalars or vectors. `ir.scalar` says what they mean."""
+"""Scalar operations as LLVM instructions, on scalars or vectors. `ir.scalar` defines them."""
 
 import math
 from dataclasses import replace

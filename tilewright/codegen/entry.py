@@ -48,7 +48,10 @@ def emit_entry(
 ) -> None:
     _emit_clock(module)
     _emit_shapes(module, symbols, output_dims)
-    params = (f"ptr %{name}" for name in ["pool", "tensors", "dims", "weights", "arena", "scratch", "clocks"])
+    params = (
+        f"ptr %{name}"
+        for name in ["pool", "tensors", "dims", "weights", "arena", "scratch", "clocks"]
+    )
     # Optimising this gains nothing, and takes time that grows faster than the number of calls.
     code = Function(module, f"i32 @tw_run({', '.join(params)}) noinline optnone")
     indices = load_dims(code, symbols, "%dims")

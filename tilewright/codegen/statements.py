@@ -1,4 +1,4 @@
-"""Loops and expressions as LLVM instructions. Unrolling and vectorising happen here, not in LLVM."""
+"""Loops and expressions as LLVM instructions. We unroll and vectorise, not LLVM."""
 
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.memory import Lanes, Memory
@@ -29,9 +29,8 @@ class Emitter:
                 case loops.Store():
                     self._store(s)
                 case loops.For(kind=Kind.UNROLLED):
-                    for self.indices.fixed[s.var] in range(
-                        ix.upper(self.indices.resolve(s.extent))
-                    ):
+                    for count in range(ix.upper(self.indices.resolve(s.extent))):
+                        self.indices.fixed[s.var] = count
                         self.body(s.body)
                     self.indices.fixed.pop(s.var, None)
                 case loops.For(kind=Kind.VECTOR):

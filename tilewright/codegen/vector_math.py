@@ -59,22 +59,22 @@ def _log(x: Expr) -> Expr:
 
 
 def _odd_sigmoid(x: Expr, reach: float, above: Sequence[float], below: Sequence[float]) -> Expr:
-    """A rational function that has passed ±1 by ±reach, and so ends at exactly ±1."""
+    """A rational function, fitted to overshoot a little at ±reach, and so end at exactly ±1."""
     x = _clamp(x, -reach, reach)
     square = x * x
     return _clamp(x * _polynomial(square, above) / _polynomial(square, below), -1, 1)
 
 
 def _erf(x: Expr) -> Expr:
-    above = (1.12837887, 0.310452712, 0.0669263936, 0.00839694019, 0.000300228734)
-    below = (1, 0.608456678, 0.162172027, 0.0243826091, 0.00211566772, 1.75661458e-05)
-    return _odd_sigmoid(x, 4.5, above, below)
+    above = (1.12837915, 0.187480102, 0.052449586, 0.00366091041, 0.00028638697, 2.12752479e-06)
+    below = (1.0, 0.499482806, 0.112978825, 0.0147604932, 0.00114400787, 3.89593815e-05)
+    return _odd_sigmoid(x, 3.85, above, below)
 
 
 def _tanh(x: Expr) -> Expr:
-    above = (0.999999985, 0.134004668, 0.00351874421, 2.09938384e-05, 1.38976427e-08)
-    below = (1, 0.46733787, 0.0259648944, 0.00033236484, 7.99653135e-07)
-    return _odd_sigmoid(x, 12, above, below)
+    above = (0.99999999, 0.134280224, 0.00355189072, 2.15634289e-05, 1.47575004e-08)
+    below = (1.0, 0.467613469, 0.0260898475, 0.000337877899, 8.33178391e-07)
+    return _odd_sigmoid(x, 8.5, above, below)
 
 
 _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {

@@ -40,17 +40,17 @@ class _Weights:
     def __init__(self) -> None:
         self._offsets: dict[Hashable, int] = {}
         self._makers: list[tuple[int, Callable[[], np.ndarray]]] = []
-        self._size = 0
+        self.size = 0
 
     def place(self, key: Hashable, size: int, make: Callable[[], np.ndarray]) -> Place:
         if key not in self._offsets:
-            self._offsets[key] = self._size
-            self._makers.append((self._size, make))
-            self._size += aligned(size)
+            self._offsets[key] = self.size
+            self._makers.append((self.size, make))
+            self.size += aligned(size)
         return Place("weights", self._offsets[key])
 
     def contents(self) -> np.ndarray:
-        memory = allocate(aligned(self._size, 4096))
+        memory = allocate(aligned(self.size, 4096))
         for offset, make in self._makers:
             data = make().ravel().view(np.uint8)
             memory[offset : offset + data.size] = data
@@ -91,6 +91,7 @@ class Assembly:
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
         self._manifest = Manifest(
+            source=module.source.path if module.source else None,
             arch=settings.target.arch,
             cpu=settings.target.cpu,
             features=list(settings.target.features),
@@ -101,6 +102,7 @@ class Assembly:
             outputs=[
                 _described(n, tensor_type(t)) for n, t in zip(names, run.outputs, strict=True)
             ],
+            weight_bytes=self._weights.size,
             arena_bytes=arena_bytes,
             scratch=[[each.shared, each.per_thread] for each in scratch],
             kernels=list(map(info, kernels)),

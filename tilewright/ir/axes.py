@@ -37,7 +37,7 @@ def _next_split(stage: Stage) -> tuple[Axis, Dim] | None:
         for axis, k in terms.items():
             if isinstance(axis, Axis) and k > 0 and division.right % k == 0:
                 inner = division.right // k
-                aligned = start % division.right < k if isinstance(inner, int) else start == 0
+                aligned = ix.upper(start % division.right) < k
                 if aligned and inner not in (1, axis.extent) and axis.extent % inner == 0:
                     return axis, inner
     return None

@@ -77,8 +77,7 @@ class _Evaluator:
             view[...] = value
         else:
             kept = np.broadcast_to(stored, full)
-            where = (np.broadcast_to(self.index(i, True), full)[kept] for i in stage.store)
-            target[tuple(where)] = value[kept]
+            target.flat[np.broadcast_to(self.index(stage.offset, True), full)[kept]] = value[kept]
         self.grid = ()
         self.cache.clear()
 
@@ -94,7 +93,8 @@ class _Evaluator:
                     where = tuple(self.index(i, True) for i in target.indices)
                     self.arrays[target.buffer][where] = result
                 case loops.For(var, extent, inner):
-                    for self.values[var] in range(now(expr.IndexValue(extent))):
+                    for count in range(now(expr.IndexValue(extent))):
+                        self.values[var] = count
                         self.run_body(inner)
                 case loops.Let(var, index, inner):
                     self.values[var] = now(expr.IndexValue(index))
@@ -167,7 +167,7 @@ class _Evaluator:
         if array.dtype == object or not array.size:
             return None
         steps = dict.fromkeys(self.grid, 0)
-        starts = []
+        starts: list[Any] = []
         for index, size, step in zip(indices, array.shape, array.strides, strict=True):
             terms, start = ix.linear(index)
             if not terms.keys() <= steps.keys():

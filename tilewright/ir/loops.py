@@ -115,7 +115,9 @@ def expressions(body: Body) -> Iterator[Expr]:
                 yield IndexValue(index)
 
 
-def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
+def map_expressions(
+    body: Body, change: Callable[[Expr], Expr], allocated: Callable[[Buffer], Buffer] = lambda b: b
+) -> Body:
     """The same statements over changed expressions. A store's target must remain a load."""
 
     def target(load: Load) -> Load:
@@ -130,10 +132,21 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
             case Prefetch():
                 return Prefetch(target(s.target))
             case If():
-                branches = (map_expressions(branch, change) for branch in (s.body, s.otherwise))
-                return If(change(s.condition), *branches)
+                return If(change(s.condition), block(s.body), block(s.otherwise))
             case While():
-                return While(change(s.condition), map_expressions(s.body, change))
-        return replace(s, body=map_expressions(s.body, change))
+                return While(change(s.condition), block(s.body))
+            case Alloc():
+                return Alloc(allocated(s.buffer), s.scope, block(s.body))
+            case For():
+                return replace(s, extent=index(s.extent), body=block(s.body))
+        return Let(s.var, index(s.value), block(s.body))
 
-    return tuple(map(visit, body))
+    def index(value: Dim) -> Dim:
+        changed = change(IndexValue(value))
+        assert isinstance(changed, IndexValue)
+        return changed.index
+
+    def block(inner: Body) -> Body:
+        return tuple(map(visit, inner))
+
+    return block(body)

@@ -66,12 +66,22 @@ def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     def shifted(i: Sequence[Dim]) -> Expr:
         return x[i] - broadcast_load(peak, i)
 
-    log = _reduced("log", x, axes, "add", lambda i: apply("exp", shifted(i)), _log)
+    # The 1 that the peak adds to the sum is kept apart, or it would swallow what the rest add.
+    def at_peak(i: Sequence[Dim]) -> Expr:
+        return apply("eq", shifted(i), 0)
+
+    ties = _reduced("ties", x, axes, "add", lambda i: te.cast(at_peak(i), x.dtype))
+    rest = _reduced(
+        "rest", x, axes, "add", lambda i: te.select(at_peak(i), 0, apply("exp", shifted(i)))
+    )
+    log = te.compute(peak.shape, lambda *i: _log1p(rest[i] + (ties[i] - 1)), "log")
     return te.compute(x.shape, lambda *i: shifted(i) - broadcast_load(log, i), "log_softmax")
 
 
-def _log(x: Expr) -> Expr:
-    return apply("log", x)
+def _log1p(x: Expr) -> Expr:
+    """The rounding error of 1 + x cancels in the quotient."""
+    rounded = 1 + x
+    return te.select(apply("eq", rounded, 1), x, apply("log", rounded) * x / (rounded - 1))
 
 
 @operator

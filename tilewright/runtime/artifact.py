@@ -43,6 +43,7 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    source: str | None  # the path of the model that it was built from
     arch: str
     cpu: str
     features: list[str]
@@ -51,6 +52,7 @@ class Manifest:
     dims: dict[str, list[int]]  # the range of each free dimension, in the order the code takes them
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+    weight_bytes: int
     arena_bytes: int
     scratch: list[list[int]]  # for each kernel: shared bytes, and bytes for each thread
     kernels: list[KernelInfo]

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
 from tilewright.runtime import feeds as checks
-from tilewright.runtime.artifact import Artifact, TensorInfo, read_artifact
+from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool, allocate
 from tilewright.target import missing_on_host, resolve_threads
 
@@ -134,3 +134,7 @@ def profile(model: Model, inputs: Sequence[Any]) -> np.ndarray:
     clocks = np.zeros((len(model._manifest.calls) + 1, 2), np.int64)
     model._run(inputs, clocks)
     return np.asarray(np.diff(clocks, axis=0) @ [1, 1e-9])
+
+
+def manifest_of(model: Model) -> Manifest:
+    return model._manifest

@@ -40,7 +40,7 @@ class Library:
             self._tracker = builder.link(self._jit, "model")
         except RuntimeError as error:
             raise TilewrightError(
-                f"The compiled code cannot be linked here ({error}). Build it again on this machine."
+                f"The compiled code cannot be linked here ({error}). Build it on this machine."
             ) from error
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}
         self._functions = {n: ctypes.CFUNCTYPE(*exports[n])(a) for n, a in self.addresses.items()}

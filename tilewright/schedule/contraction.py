@@ -13,12 +13,10 @@ from tilewright.ir.structure import Contraction, contraction, has_window
 from tilewright.schedule import strassen, winograd
 from tilewright.schedule.bilinear import schedule_bilinear
 from tilewright.schedule.draft import Draft, still_read
-from tilewright.schedule.knobs import Space, ladder, typical
+from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space, ladder, typical
 from tilewright.schedule.plan import Loop, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile
 from tilewright.schedule.simple import map_nest, sharing, spread
-
-DIRECT = "direct"
 
 
 def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedule:
@@ -32,7 +30,7 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
         }
     cheapest = min(algorithms.values(), key=lambda a: a.cost, default=None)
     default = cheapest.name if cheapest and cheapest.cost < 1 else DIRECT
-    name = space.choose("algorithm", [DIRECT, *algorithms], default)
+    name = space.choose(ALGORITHM, [DIRECT, *algorithms], default)
     if name == DIRECT:
         return _direct(draft, producers, stage, form, space.within(DIRECT))
     return schedule_bilinear(draft, algorithms[name].rewrite(producers), space.within(name))
@@ -41,7 +39,6 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
 def _direct(
     draft: Draft, producers: list[Stage], stage: Stage, form: Contraction, space: Space
 ) -> Schedule:
-    assert stage.reduction is not None
     size = {axis: typical(axis.extent) for axis in (*stage.axes, *stage.reduce_axes)}
     rows, columns = math.prod(size[axis] for axis in form.rows), size[form.column]
     depth = math.prod(size[axis] for axis in stage.reduce_axes)
@@ -52,7 +49,7 @@ def _direct(
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), space)
     tile_rows = typical(form.rows[-1].extent) if form.rows else 1
-    tile = choose_tile(within, stage.reduction.dtype, tile_rows, form.column)
+    tile = choose_tile(within, form.right.dtype, tile_rows, form.column)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
     # panels of weights stream past it.

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
 
-from tilewright.errors import TilewrightError
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim
 from tilewright.ir.types import itemsize
@@ -18,18 +17,15 @@ Knobs: TypeAlias = Mapping[str, Knob]
 Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
 K = TypeVar("K", bound=Knob)
 
+ALGORITHM, DIRECT = "algorithm", "direct"
 _TYPICAL_SIZE = 128
 
 
-def replaying(knobs: Knobs, exact: bool = False) -> Chooser:
-    """Stored knobs. One that is absent or invalid gets its default, or with `exact` is an error."""
+def replaying(knobs: Knobs) -> Chooser:
+    """Stored knobs. One that is absent, or no longer an option, gets its default."""
 
     def choose(name: str, options: Sequence[Knob], default: Knob) -> Knob:
-        if name in knobs and knobs[name] in options:
-            return options[options.index(knobs[name])]
-        if exact and name in knobs:
-            raise TilewrightError(f"the knob {name} cannot be {knobs[name]!r}")
-        return default
+        return options[options.index(knobs[name])] if knobs.get(name) in options else default
 
     return choose
 
@@ -46,6 +42,7 @@ class Space:
     prefix: str = ""
     chosen: dict[str, Knob] = field(default_factory=dict)
     options: dict[str, Sequence[Knob]] = field(default_factory=dict)
+    defaults: dict[str, Knob] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:
@@ -55,12 +52,15 @@ class Space:
     def threads(self) -> int:
         return self.settings.threads
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether what has been chosen computes just as the definition does."""
+        return self.chosen.get(ALGORITHM, DIRECT) == DIRECT
+
     def choose(self, name: str, options: Sequence[K], default: K) -> K:
-        if len(options) == 1:
-            return options[0]
         name = self.prefix + name
         if name not in self.chosen:
-            self.options[name] = options
+            self.options[name], self.defaults[name] = options, default
             self.chosen[name] = self.chooser(name, options, default)
         return cast(K, self.chosen[name])
 
@@ -90,12 +90,13 @@ class Space:
         return self.choose("lanes", (widest // 2, widest), widest)
 
 
+def typical_size(low: int, high: int) -> int:
+    """The size to plan a free dimension for. A narrow range is taken for a batch size."""
+    return min(max(low, _TYPICAL_SIZE if high > 32 else 1), high)
+
+
 def typical(extent: Dim) -> int:
-    """The size to plan for. A free dimension is taken to be of middling size."""
-    sizes = {
-        s: min(max(s.low, _TYPICAL_SIZE if s.high > 32 else 1), s.high) for s in ix.leaves(extent)
-    }
-    return int(ix.evaluate(extent, sizes))
+    return int(ix.evaluate(extent, {s: typical_size(s.low, s.high) for s in ix.leaves(extent)}))
 
 
 def ladder(limit: int) -> list[int]:

@@ -1,6 +1,6 @@
 """Generates a kernel's loops, once, from its definition and its schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 
@@ -47,16 +47,10 @@ def lower(schedule: Schedule) -> LoopFunc:
 
 
 def _opaque(nest: Nest, stage: Opaque, storage: Storage) -> Body:
-    def reallocate(body: Body) -> Iterator[loops.Statement]:
-        for s in body:
-            if isinstance(s, If):
-                s = replace(s, otherwise=tuple(reallocate(s.otherwise)))
-            if isinstance(s, Alloc):
-                s = replace(s, buffer=storage.flat(s.buffer))
-            is_leaf = isinstance(s, loops.Store | loops.Prefetch)
-            yield s if is_leaf else replace(s, body=tuple(reallocate(s.body)))  # type: ignore[call-arg, union-attr]
+    def flatten(e: Expr) -> Expr:
+        return storage.lower(e, {})
 
-    body = tuple(reallocate(loops.map_expressions(stage.body, lambda e: storage.lower(e, {}))))
+    body = loops.map_expressions(stage.body, flatten, storage.flat)
     return _fused([(axis, axis.extent) for axis in stage.axes], body)
 
 

@@ -77,9 +77,11 @@ class Schedule:
         def describe(nest: Nest) -> list[object]:
             stage = list(printer.stage(nest.stage))
             loops = [
-                (printer[lp.axis], min(lp.step, lp.axis.high + 1), lp.kind.value, lp.partition)
-                + tuple(map(describe, lp.producers))
-                for lp in nest.loops
+                [
+                    *(printer[loop.axis], min(loop.step, loop.axis.high + 1)),
+                    *(loop.kind.value, loop.partition, *map(describe, loop.producers)),
+                ]
+                for loop in nest.loops
             ]
             ahead = [printer.index(offset) for _, offset in nest.prefetch]
             return [stage, loops, nest.vector and printer[nest.vector], nest.lanes, ahead]

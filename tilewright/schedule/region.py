@@ -112,8 +112,9 @@ def _atom_span(atom: Index, ranges: Ranges) -> Range | None:
         return ranges[atom]
     if not any(isinstance(leaf, Axis | Checked) for leaf in atom.leaves):
         return Range.of(atom, 1)
-    if isinstance(atom, Apply) and atom.op == "//" and isinstance(atom.right, int):
-        if inner := _span(atom.left, ranges):
-            first, last = inner.start // atom.right, (inner.start + inner.size - 1) // atom.right
-            return Range.of(first, last - first + 1, (inner.cap - 2) // atom.right + 2)
-    return None
+    if not (isinstance(atom, Apply) and atom.op == "//" and isinstance(atom.right, int)):
+        return None
+    if (inner := _span(atom.left, ranges)) is None:
+        return None
+    first, last = inner.start // atom.right, (inner.start + inner.size - 1) // atom.right
+    return Range.of(first, last - first + 1, (inner.cap - 2) // atom.right + 2)

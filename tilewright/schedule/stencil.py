@@ -1,4 +1,4 @@
-"""The rule for stencils: reductions that reuse nothing across channels, as depthwise and pooling."""
+"""The rule for stencils: reductions that keep channels apart, as depthwise and pooling do."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def schedule_stencil(draft: Draft, stages: Sequence[Stage], space: Space) -> Sch
         stage = replace(stage, value=inlined(stage.value, producers))
     nest = stencil_nest(stage, space, draft)
     before = [map_nest(s, space.fixed()) for s in still_read(producers, stage)]
-    *rows, _ = [axis for axis in stage.axes if axis is not nest.vector] or [None]
+    rows = [axis for axis in stage.axes if axis is not nest.vector][:-1]
     if not before:
         return draft.finish(spread(nest, kind))
     if not rows:
@@ -47,7 +47,8 @@ def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
         return Nest(stage, tuple(map(Loop, stage.reduce_axes)))
     lanes = space.lanes(stage.reduction.dtype, vector.extent)
     stage = _pack_weights(stage, vector, lanes, draft)
-    *rows, pixel = [axis for axis in stage.axes if axis is not vector] or [None]
+    rows = [axis for axis in stage.axes if axis is not vector]
+    pixel = rows.pop() if rows else None
 
     width = 1
     if pixel is not None:
@@ -57,7 +58,7 @@ def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
         width = space.choose("width", widths, even)
     vectors = space.choose("vectors", (1, 2, 4), 1 if width >= 4 else 4 // width)
 
-    taps, unrolled = [], 1
+    taps, unrolled = list[Loop](), 1
     for axis in reversed(stage.reduce_axes):
         unrolled *= axis.high + 1
         whole = isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED

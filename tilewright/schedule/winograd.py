@@ -31,7 +31,10 @@ from tilewright.schedule.knobs import typical
 
 # More points than these would break the error budget.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
-_TILES = {1: [(2,), (4,), (6,)], 2: [(2, 2), (2, 4), (3, 3), (4, 4), (5, 5), (6, 6)]}
+_TILES: dict[int, list[tuple[int, ...]]] = {
+    1: [(2,), (4,), (6,)],
+    2: [(2, 2), (2, 4), (3, 3), (4, 4), (5, 5), (6, 6)],
+}
 _FEWEST_CHANNELS = 8
 
 

@@ -99,8 +99,8 @@ def _with_epilogue(stage: Stage, users: _Users) -> _Users | None:
     if user.reduction is not None or _is_guarded(user):
         return None
     user = axes.split_divisions(user)
-    load, *others = _accesses(user, stage.buffer) or [None]
-    if others or load is None or not axes.is_permutation(load, user.axes):
+    accesses = _accesses(user, stage.buffer)
+    if len(accesses) != 1 or not axes.is_permutation(accesses[0], user.axes):
         return None
     fused = axes.split_divisions(user.inline(stage))
     before, after = contraction(axes.split_divisions(stage)), contraction(fused)
@@ -186,9 +186,9 @@ def _group(flow: Dataflow, stages: list[AnyStage]) -> list[list[AnyStage]]:
     readers: defaultdict[Buffer, set[_Kernel]] = defaultdict(set)
     kernels: list[_Kernel] = []
     for stage in reversed(stages):
-        kernel, *others = {k for b in stage.writes for k in readers[b]} or {None}
-        private = isinstance(stage, Stage) and not others and stage.buffer not in results
-        if not (kernel and private and isinstance(stage, Stage) and kernel.accepts(stage, writers)):
+        kernel, *others = {k for b in stage.writes for k in readers[b]} or {_Kernel()}
+        private = kernel.stages and not others and stage.writes[0] not in results
+        if not (private and isinstance(stage, Stage) and kernel.accepts(stage, writers)):
             kernel = _Kernel()
             kernels.append(kernel)
         kernel.stages.append(stage)

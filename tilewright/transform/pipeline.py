@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
 from tilewright.transform.channels_last import channels_last
 from tilewright.transform.dead_code import remove_dead_code
@@ -31,6 +32,8 @@ PASSES: tuple[Callable[[IRModule], IRModule], ...] = (
 
 
 def optimize(module: IRModule) -> IRModule:
+    if not isinstance(module, IRModule):
+        raise TilewrightError(f"{module!r:.60} is not an IRModule. Import it with from_onnx first.")
     verify(module)
     for run in PASSES:
         module = run(module)

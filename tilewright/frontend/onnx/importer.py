@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx
 
 from tilewright.errors import TilewrightError
@@ -14,7 +15,6 @@ from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir.graph import Source, Value
 
-_OLDEST_OPSET = 7
 _STANDARD = ("", "ai.onnx")
 
 TRANSLATIONS: dict[str, Callable[..., Value | list[Value]]] = {
@@ -31,6 +31,7 @@ def from_onnx(
     shapes: inputs.Shapes | None = None,
     dims: inputs.Dims | None = None,
 ) -> IRModule:
+    """Import a model. `shapes` fixes inputs by name; `dims` gives sizes or (low, high) ranges."""
     file, shapes, dims = ModelFile(model), dict(shapes or {}), dict(dims or {})
     graph = file.proto.graph
     _require_supported(graph)
@@ -54,7 +55,9 @@ def from_onnx(
         names = [output.name for output in graph.output]
         builder.origin = ()
         builder.output([_defined(name, values) for name in names], names)
-    return builder.module(Source(str(file.path), file.digest, shapes, dims) if file.path else None)
+    # As plain lists and integers, which is how the database stores them.
+    choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
+    return builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
 
 
 def _translate(
@@ -93,13 +96,7 @@ def _name(node: onnx.NodeProto) -> str:
 
 
 def _opset(model: onnx.ModelProto) -> int:
-    version = max((o.version for o in model.opset_import if o.domain in _STANDARD), default=0)
-    if version < _OLDEST_OPSET:
-        raise TilewrightError(
-            f"The model has opset {version}. Convert it to opset {_OLDEST_OPSET} or later "
-            "with onnx.version_converter."
-        )
-    return int(version)
+    return max((o.version for o in model.opset_import if o.domain in _STANDARD), default=1)
 
 
 def _require_supported(graph: onnx.GraphProto) -> None:

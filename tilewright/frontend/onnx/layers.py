@@ -31,7 +31,11 @@ def Gemm(
     def scaled(x: Value, factor: float) -> Value:
         return x if factor == 1 else emit(ew.multiply(x, like(factor, x)))
 
-    a, b = Transpose(emit, a) if transA else a, Transpose(emit, b) if transB else b
+    def flipped(x: Value) -> Value:
+        order = list(range(rank_of(x)))
+        return Transpose(emit, x, perm=order[:-2] + order[-2:][::-1])
+
+    a, b = flipped(a) if transA else a, flipped(b) if transB else b
     result = scaled(MatMul(emit, a, b), alpha)
     return emit(ew.add(result, scaled(c, beta))) if c and beta else result
 

@@ -162,6 +162,11 @@ def Pad(
     for position, axis in enumerate(range(rank) if axes is None else numbers(axes)):
         d = axis_number(axis, rank)
         before[d], after[d] = amounts[position], amounts[position + len(amounts) // 2]
+    for d, (first, last) in enumerate(zip(before, after, strict=True)):
+        if mode != "constant" and min(first, last) < 0:  # what is cropped is not repeated
+            size = shape_of(x)[d] + min(first, 0) + min(last, 0)
+            x = emit(movement.slice_(x, axis=d, start=-min(first, 0), size=size, step=1))
+            before[d], after[d] = max(first, 0), max(last, 0)
     fill = 0 if value is None else numbers(value)[0]
     return emit(movement.pad(x, before=tuple(before), after=tuple(after), fill=fill, mode=mode))
 

@@ -1,0 +1,64 @@
+"""Runs one scheduled kernel with guard zones round every buffer."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.compiler.single import Loaded, compile_kernel
+from tilewright.tasks import extract_tasks
+from tilewright.transform.pipeline import optimize
+
+ZONE, PATTERN = 256, 0xFF  # as floats, NaN
+_libc = ctypes.CDLL(None)
+
+
+class Guarded:
+    """An array with a pattern on one side, and on the other a page that may not be touched."""
+
+    def __init__(self, array, wall_after):
+        pages = -(-(array.nbytes + ZONE) // mmap.PAGESIZE) + 2
+        whole = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+        self.bytes = whole[mmap.PAGESIZE : -mmap.PAGESIZE]
+        self.bytes[:] = PATTERN
+        self.start = self.bytes.size - array.nbytes if wall_after else 0
+        self.end = self.start + array.nbytes
+        self.array = self.bytes[self.start : self.end].view(array.dtype).reshape(array.shape)
+        self.array[...] = array
+        self.address = self.bytes.ctypes.data + self.start
+        for wall in (whole.ctypes.data, whole.ctypes.data + whole.size - mmap.PAGESIZE):
+            assert _libc.mprotect(ctypes.c_void_p(wall), mmap.PAGESIZE, 0) == 0
+
+    def is_intact(self):
+        return (self.bytes[: self.start] == PATTERN).all() and (
+            self.bytes[self.end :] == PATTERN
+        ).all()
+
+
+def tasks_of(model, **options):
+    return extract_tasks(optimize(tw.from_onnx(model, **options)))
+
+
+def run_guarded(schedule, settings, inputs, like, dims=()):
+    """The outputs, which are shaped `like` these. Each side of the buffers is walled in turn."""
+    compiled = compile_kernel(schedule, settings.target)
+    kernel = Loaded(compiled, settings.threads)
+    args = [
+        inputs[need]
+        if isinstance(need, int)
+        else need.layout.arrange(need.compute([inputs[n] for n in need.sources]))
+        for need in compiled.arguments
+    ]
+    unwritten = [np.full(a.nbytes, PATTERN, np.uint8).view(a.dtype).reshape(a.shape) for a in like]
+    scratch = np.full(compiled.scratch.size(settings.threads), PATTERN, np.uint8)
+    results = []
+    for wall_after in (False, True):
+        *buffers, spare = every = [Guarded(a, wall_after) for a in (*args, *unwritten, scratch)]
+        assert kernel.bind([b.address for b in buffers], dims, spare.address)() == 0
+        assert all(buffer.is_intact() for buffer in every)
+        assert all(b.array.tobytes() == a.tobytes() for a, b in zip(args, buffers, strict=False))
+        results.append([buffer.array.copy() for buffer in buffers[len(args) :]])
+    for first, second in zip(*results, strict=True):
+        np.testing.assert_array_equal(first, second)
+    return results[0]

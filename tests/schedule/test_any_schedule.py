@@ -1,0 +1,195 @@
+"""Any sampled schedule, on awkward sizes, equals the definition and touches nothing else."""
+
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.kernels import run_guarded, tasks_of
+from tests.networks import Net
+from tilewright.schedule.knobs import Space
+from tilewright.settings import Settings
+from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
+
+SEEDS = range(int(os.environ.get("SCHEDULE_SEEDS", "12")))
+
+
+class Case(Net):
+    """A network of random sizes, some of which may be left free."""
+
+    def __init__(self, seed):
+        super().__init__(seed=seed)
+        self.pick, self.dims = random.Random(seed).choice, {}
+        self.is_free = seed % 4 == 3
+
+    def size(self, *options):
+        if not self.is_free:
+            return self.pick(options)
+        self.dims[f"n{len(self.dims)}"] = min(options), max(options) + 3
+        return f"n{len(self.dims) - 1}"
+
+    def activation(self, x):
+        return self.pick([self.Identity, self.Relu, self.gelu, self.Sigmoid])(x)
+
+
+def matmul(net):
+    depth, width = net.pick([1, 3, 17, 64, 530]), net.pick([1, 5, 16, 37, 100])
+    x = net.input(net.size(1, 3), net.size(1, 2, 7, 25, 50), depth)
+    return net.activation(net.linear(x, depth, width))
+
+
+def large_matmul(net):
+    depth, width = net.pick([260, 514, 1030]), net.pick([257, 300, 384])
+    rows = net.size(1, 2), net.size(49, 64, 75)
+    return net.Add(net.linear(net.input(*rows, depth), depth, width), net.input(*rows, width))
+
+
+def batched_matmul(net):
+    batch, rows, depth, width = (
+        net.pick([1, 3]),
+        net.size(1, 9, 40),
+        net.size(1, 7, 33),
+        net.size(2, 19, 48),
+    )
+    if net.pick([False, True]):
+        right = net.Transpose(net.input(batch, width, depth), perm=[0, 2, 1])
+    else:
+        right = net.input(net.pick([1, batch]), depth, width)
+    return net.MatMul(net.input(batch, rows, depth), right)
+
+
+def convolution(net):
+    groups, rank = net.pick([1, 1, 2, 6]), net.pick([1, 2, 2, 2, 3])
+    channels, filters = groups * net.pick([1, 3, 4, 10]), groups * net.pick([1, 2, 4, 21])
+    size, strides, dilations = (
+        [net.pick(each) for _ in range(rank)] for each in ([1, 2, 3], [1, 1, 2], [1, 1, 2])
+    )
+    x = net.input(net.pick([1, 2]), channels, *(net.size(5, 8, 13) for _ in range(rank)))
+    pads = [net.pick([0, 1, 2]) for _ in range(2 * rank)]
+    x = net.conv(x, channels, channels, *[1] * rank) if net.pick([False, True]) else x
+    return net.activation(
+        net.conv(
+            x,
+            channels,
+            filters,
+            *size,
+            group=groups,
+            strides=strides,
+            dilations=dilations,
+            pads=pads,
+        )
+    )
+
+
+def winograd(net):
+    channels, filters, rank = net.pick([33, 64]), net.pick([40, 67]), net.pick([1, 2, 2, 2])
+    x = net.input(net.size(1, 2), *(net.size(13, 17, 24) for _ in range(rank)), channels)
+    x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
+    size, pad = net.pick([3, 3, 5]), net.pick([0, 1, 2])
+    y = net.activation(net.conv(x, channels, filters, *[size] * rank, pads=[pad] * 2 * rank))
+    return (
+        net.Transpose(y, perm=[0, *range(2, rank + 2), 1]) if net.pick([False, True, True]) else y
+    )
+
+
+def stencil(net):
+    channels, size, stride = net.pick([3, 8, 21, 40]), net.pick([2, 3, 5]), net.pick([1, 2])
+    x = net.conv(
+        net.input(net.pick([1, 2]), 2, net.size(7, 12), net.size(6, 15, 19)), 2, channels, 1, 1
+    )
+    window = {
+        "kernel_shape": [size] * 2,
+        "strides": [stride] * 2,
+        "pads": [net.pick([0, 1]) for _ in range(4)],
+    }
+    pools = [
+        net.MaxPool,
+        net.AveragePool,
+        lambda x, **w: net.conv(x, channels, channels, size, size, group=channels, **w),
+    ]
+    y = net.activation(net.pick(pools)(x, **window))
+    return net.GlobalAveragePool(net.conv(y, channels, 11, 1, 1))
+
+
+def rows(net):
+    width = net.pick([3, 9, 33, 130])
+    x = net.input(net.size(1, 3), net.size(1, 5, 70), width)
+    return net.pick(
+        [
+            lambda: net.spelled_layer_norm(x, width),
+            lambda: net.LayerNormalization(net.Add(x, net.weight(width)), net.weight(width)),
+            lambda: net.Softmax(x, axis=net.pick([1, 2])),
+            lambda: net.LogSoftmax(net.Transpose(x, perm=[0, 2, 1])),
+            lambda: net.ReduceMax(x, net.pick([[0], [1, 2], [0, 2], [0, 1, 2]])),
+            lambda: net.Mul(net.CumSum(net.Relu(x), net.pick([1, 2])), x),
+        ]
+    )()
+
+
+def attention(net):
+    heads, depth, batch = net.pick([1, 3]), net.pick([5, 16, 40]), net.size(1, 2)
+    queries, keys = net.size(1, 7, 29), net.size(2, 17, 50)
+    q, k = net.input(batch, queries, heads * depth), net.input(batch, keys, heads * depth)
+    mask = net.input(batch, 1, 1, keys) if net.pick([False, True]) else None
+    return net.attention(
+        q, k, net.Tanh(k), heads, depth, mask, net.pick(["scores", "query", "both"])
+    )
+
+
+def movement(net):
+    width = net.pick([1, 6, 19, 3000])
+    x = net.input(net.size(2, 5), net.size(3, 9), width)
+    moved = net.pick(
+        [
+            lambda: net.Concat(x, net.Exp(x), net.Slice(x, [0], [1], [2]), axis=2),
+            lambda: net.Pad(x, [0, 1, 2, 1, 0, 3], mode=net.pick(["constant", "edge"])),
+            lambda: net.Transpose(x, perm=net.pick([[2, 0, 1], [1, 0, 2], [0, 2, 1]])),
+            lambda: net.Slice(x, [-1], [-9999], [2], [-2]),
+            lambda: net.Gather(x, net.input(11, dtype="int64"), axis=net.pick([0, 2])),
+            lambda: net.Reshape(net.Transpose(x, perm=[1, 0, 2]), [-1]),
+        ]
+    )()
+    return net.Mul(moved, 3.0)
+
+
+FAMILIES = (
+    matmul,
+    large_matmul,
+    batched_matmul,
+    convolution,
+    winograd,
+    stencil,
+    rows,
+    attention,
+    movement,
+)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sampled_schedule_equals_the_definition(family, seed):
+    net, pick = Case(seed), random.Random(seed).choice
+    settings = Settings.of(threads=pick([1, 2, 3]))
+    # The widths and register files of NEON and AVX-512, compiled for the host.
+    if shape := pick([None, None, (16, 32), (64, 32)]):
+        target = replace(settings.target, vector_bytes=shape[0], registers=shape[1])
+        settings = replace(settings, target=target)
+    model = net.model(family(net))
+    for task in tasks_of(model, dims=net.dims):
+        domains = {}
+        for attempt in range(3):
+            space = Space(
+                settings, lambda _, options, default, n=attempt: pick(options) if n else default
+            )
+            schedule = task.rule.apply(task.func, space)
+            for name, options in space.options.items():
+                assert domains.setdefault(name, list(options)) == list(options), "Optuna needs this"
+            sizes = {
+                symbol: pick(range(symbol.low, symbol.high + 1)) for symbol in task.func.symbols
+            }
+            sample = Sample.of(task.func, sizes, seed)
+            found = run_guarded(schedule, settings, sample.inputs, sample.expected, sample.dims)
+            error = np.max(list(map(row_error, found, sample.expected)))
+            assert error <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"

@@ -1,0 +1,1 @@
+"""Measures built models: against other runtimes, and kernel by kernel."""

@@ -1,0 +1,62 @@
+"""This machine's peak arithmetic and memory bandwidth, measured with generated loops."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.codegen import machine
+from tilewright.compiler.single import Compiled, Loaded, kernel_module
+from tilewright.ir.expr import Buffer, Expr
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.loops import Alloc, Body, For, Kind, LoopFunc, Scope, Store
+from tilewright.runtime.native import allocate
+from tilewright.target import host
+
+_CHAINS = 12  # independent sums, enough to hide the latency of an FMA
+
+
+@dataclass(frozen=True)
+class Peaks:
+    flops: float  # each second
+    bytes: float
+
+
+def measure_peaks(threads: int) -> Peaks:
+    width = _CHAINS * host().vector_bytes // 4
+    spins, rows = 1 << 21, 8 * host().l3_bytes // (4 * width * threads)
+    arithmetic = 2 * width * spins * threads / _fastest(threads, spins, streams=False)
+    return Peaks(arithmetic, 4 * width * rows * threads / _fastest(threads, rows, streams=True))
+
+
+def _fastest(threads: int, steps: int, streams: bool) -> float:
+    """The seconds for each thread to do so many steps of multiply-adds, on new data or the same."""
+    lanes = host().vector_bytes // 4
+    width, share = _CHAINS * lanes, steps if streams else 1
+    data, sums = Buffer("data", (threads * share * width,)), Buffer("sums", (threads * width,))
+    acc = Buffer("acc", (width,))
+    task, step = Axis("task", threads), Axis("step", steps)
+    chain, lane = Axis("chain", _CHAINS), Axis("lane", lanes)
+    slot: Dim = chain * lanes + lane
+
+    def each(store: Store) -> For:
+        return For(chain, _CHAINS, (For(lane, lanes, (store,), Kind.VECTOR, lanes),), Kind.UNROLLED)
+
+    operand: Expr = data[(task * steps + step) * width + slot if streams else lane]
+    body: Body = (
+        each(Store(acc[slot], sums[task * width + slot])),
+        For(step, steps, (each(Store(acc[slot], operand * data[lane], "add")),)),
+        each(Store(sums[task * width + slot], acc[slot])),
+    )
+    loop = For(task, threads, (Alloc(acc, Scope.REGISTER, body),), Kind.PARALLEL)
+    module, scratch = kernel_module(LoopFunc((data, sums), (), (loop,)), host())
+    kernel = Loaded(Compiled(machine.object_code(module), [], scratch), threads)
+    arrays = [allocate(4 * threads * n * width).view(np.float32) for n in (share, 1)]
+    arrays[0].fill(1e-3)
+    call = kernel.bind([array.ctypes.data for array in arrays], [], 0)
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)

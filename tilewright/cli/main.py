@@ -1,0 +1,81 @@
+"""The entry points. Here errors become plain words and exit statuses."""
+
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.cli import looking, making, running
+from tilewright.cli.terminal import say, tell
+from tilewright.errors import TilewrightError, TilewrightWarning
+
+FAILED, INTERRUPTED = 1, 130
+
+
+def _app(*commands: Callable[..., None], **settings: Any) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **settings
+    )
+    for command in commands:
+        app.command()(command)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"tilewright {metadata.version('tilewright')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """An auto-tuning kernel compiler. Start with `tune MODEL`, then `build --from-db`."""
+
+
+def main() -> None:
+    commands = making.tune, making.build, running.run, running.bench, looking.tasks, looking.show
+    app = _app(*commands, callback=_root, no_args_is_help=True)
+    app.add_typer(
+        _app(looking.stats, no_args_is_help=True), name="db", help="Look after a database."
+    )
+    _launch(app)
+
+
+def tune_main() -> None:
+    _launch(_app(making.tune))
+
+
+def build_main() -> None:
+    _launch(_app(making.build))
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell("note", record.getMessage())
+
+
+def _launch(app: typer.Typer) -> None:
+    log = logging.getLogger("tilewright")
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.INFO)
+    warnings.simplefilter("always", TilewrightWarning)
+    warnings.showwarning = lambda message, *_, **__: tell("warning", message, "bold yellow")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except (TilewrightError, MemoryError) as error:
+        tell("error", str(error) or "Out of memory. Use smaller shapes.", "bold red")
+        sys.exit(FAILED)
+    except SystemExit as ending:  # Typer has turned the interrupt into its status
+        if ending.code == INTERRUPTED:
+            tell("interrupted", "Everything measured so far is kept.")
+        raise

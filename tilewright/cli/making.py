@@ -1,0 +1,109 @@
+"""The commands that make things: `tune` and `build`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.cli import options as opt
+from tilewright.cli.terminal import say, say_json
+from tilewright.files import default_database
+from tilewright.runtime.model import manifest_of
+from tilewright.units import format_duration, format_size
+
+
+def tune(
+    model: opt.ModelPath,
+    trials: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Candidates to measure. Default: 500.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="20m", help="Search for this long.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Seed the search.")] = None,
+    db: opt.Db = None,
+    shape: opt.Shape = None,
+    dim: opt.Dim = None,
+    threads: opt.Threads = None,
+    target: opt.Target = None,
+    math: opt.MathMode = None,
+    config: opt.Config = None,
+    json: opt.Json = False,
+) -> None:
+    """Search for fast schedules, and keep every trial. Running it again continues the search."""
+    from tilewright.cli.progress import watching
+    from tilewright.tuner.budget import Budget
+    from tilewright.tuner.tuning import run_tuning
+
+    options = opt.gather(
+        config,
+        shape,
+        dim,
+        time,
+        trials=trials,
+        seed=seed,
+        db=db,
+        threads=threads,
+        target=target,
+        math=math,
+    )
+    settings, budget = opt.settings_of(options), Budget.of(options.trials, options.time)
+    module = opt.import_model(model, options)
+    with watching() as watch:
+        result = run_tuning(
+            module, settings, budget, options.db or default_database(), options.seed, watch
+        )
+    if json:
+        return say_json(asdict(result))
+    return say(
+        f"{result.trials} trials ({result.failed} failed) on {result.tasks} tasks "
+        f"in {format_duration(result.seconds)}.\n"
+        f"Default {result.default_ms:.3f} ms, tuned {result.tuned_ms:.3f} ms "
+        f"({result.default_ms / result.tuned_ms:.2f}×) on {settings.threads} thread(s)."
+    )
+
+
+def build(
+    model: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[MODEL]", help="An .onnx file. Default: the database's only model."
+        ),
+    ] = None,
+    from_db: opt.FromDb = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Fail unless every kernel has a record for these threads."),
+    ] = False,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE")] = Path("model.tw"),
+    db: opt.Db = None,
+    shape: opt.Shape = None,
+    dim: opt.Dim = None,
+    threads: opt.Threads = None,
+    target: opt.Target = None,
+    math: opt.MathMode = None,
+    config: opt.Config = None,
+    json: opt.Json = False,
+) -> None:
+    """Compile a model into one .tw file."""
+    from tilewright.compiler.remembered import recall
+
+    options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
+    if database := opt.records(options, from_db):
+        module, options = recall(database, model, options)
+    elif model:
+        module = opt.import_model(model, options)
+    else:
+        raise typer.BadParameter("Name a MODEL, or add --from-db.", param_hint="MODEL")
+    opt.protect(output, module.source.path if module.source else None, database, config)
+    built = opt.build_model(module, options, database, strict)
+    built.save(output)
+
+    manifest, size = manifest_of(built), output.stat().st_size
+    kernels, tuned = len(manifest.kernels), sum(kernel.tuned for kernel in manifest.kernels)
+    if json:
+        counts = {"kernels": kernels, "tuned": tuned, "missing": kernels - tuned, "bytes": size}
+        return say_json({"output": str(output), **counts})
+    return say(
+        f"Wrote {output}: {format_size(size)}, {kernels} kernels ({tuned} tuned), "
+        f"for {manifest.cpu} on {manifest.threads} thread(s)."
+    )

@@ -1,0 +1,66 @@
+"""`build`: the passes, then a schedule for each kernel, then the model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from tilewright.compiler.assemble import Assembly, Scheduled
+from tilewright.compiler.choices import best_knobs
+from tilewright.database.store import Database
+from tilewright.errors import TilewrightError
+from tilewright.files import PathLike
+from tilewright.ir import IRModule
+from tilewright.runtime.model import Model
+from tilewright.schedule.knobs import Knobs, Space, replaying
+from tilewright.schedule.plan import Schedule
+from tilewright.settings import Settings
+from tilewright.tasks import Task, extract_tasks
+from tilewright.transform.pipeline import optimize
+
+_log = logging.getLogger(__name__)
+
+
+def build(
+    module: IRModule,
+    *,
+    db: PathLike | None = None,
+    threads: int | None = None,
+    target: str = "host",
+    math: str = "fast",
+    strict: bool = False,
+) -> Model:
+    """Compile a module from the best records in `db`, or without one from analytic defaults.
+
+    A kernel with no record for this many threads is a warning, or with `strict` an error.
+    """
+    settings = Settings.of(target, threads, math)
+    fused = optimize(module)
+    tasks = extract_tasks(fused)
+    return Model(
+        assemble(fused, tasks, stored_knobs(db, tasks, settings, strict), settings).artifact()
+    )
+
+
+def stored_knobs(
+    db: PathLike | None, tasks: Sequence[Task], settings: Settings, strict: bool = False
+) -> Mapping[Task, Knobs]:
+    if db is not None:
+        with Database(db) as database:
+            return best_knobs(database, tasks, settings, strict)
+    if strict:
+        raise TilewrightError("A strict build needs tuning records. Add --from-db, or pass db=.")
+    _log.info("Using default schedules. For tuned ones, run `tune` and add --from-db.")
+    return {}
+
+
+def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> Schedule:
+    return task.rule.apply(task.func, Space(settings, replaying(knobs)))
+
+
+def assemble(
+    fused: IRModule, tasks: Sequence[Task], knobs: Mapping[Task, Knobs], settings: Settings
+) -> Assembly:
+    kernels = {
+        task: Scheduled(schedule_task(task, knobs.get(task, {}), settings), task in knobs)
+        for task in tasks
+    }
+    return Assembly(fused, kernels, settings)

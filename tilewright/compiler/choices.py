@@ -1,0 +1,61 @@
+"""Finds the knobs to build each task with, and never falls back in silence."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.database.records import Machine, Record, winner
+from tilewright.database.store import Database
+from tilewright.errors import TilewrightError, TilewrightWarning, listed
+from tilewright.schedule.knobs import Knobs
+from tilewright.settings import Settings
+from tilewright.tasks import Task
+
+
+def machine_of(settings: Settings) -> Machine:
+    return Machine(settings.target.cpu, " ".join(settings.target.features), settings.threads)
+
+
+def best_records(
+    database: Database, tasks: Sequence[Task], settings: Settings
+) -> dict[Task, tuple[Record, Machine]]:
+    """Each task's best record, from the nearest number of threads that has one."""
+    own = machine_of(settings)
+    alike = [m for m in database.machines() if replace(m, threads=own.threads) == own]
+    found = {}
+    for machine in sorted(alike, key=lambda m: abs(m.threads - own.threads)):
+        for task in (task for task in tasks if task not in found):
+            if record := winner(
+                database.best(task.key, machine, task.rule.version, settings.strict)
+            ):
+                found[task] = record, machine
+    return found
+
+
+def best_knobs(
+    database: Database, tasks: Sequence[Task], settings: Settings, strict: bool
+) -> dict[Task, Knobs]:
+    found = best_records(database, tasks, settings)
+    if tasks and not found:
+        others = ", ".join(dict.fromkeys(machine.cpu for machine in database.machines()))
+        raise TilewrightError(
+            f"The database {database.name} has no record for this model at these shapes, on "
+            f"{settings.target.cpu} with {settings.math} math (its CPUs: {others or 'none'}). "
+            "Run `tune` with the same options first."
+        )
+    problems = []
+    if missing := [task.name for task in tasks if task not in found]:
+        problems.append(f"There is no record for these kernels: {listed(missing)}.")
+    if counts := {machine.threads for _, machine in found.values()} - {settings.threads}:
+        borrowed = [task.name for task, (_, m) in found.items() if m.threads in counts]
+        problems.append(
+            f"These kernels were tuned for {' or '.join(map(str, sorted(counts)))} thread(s), "
+            f"not {settings.threads}: {listed(borrowed)}."
+        )
+    remedy = f"Run `tune --threads {settings.threads}` to add records."
+    if problems and strict:
+        raise TilewrightError(" ".join([*problems, remedy]))
+    for problem in problems:
+        fallback = "They get their defaults. " * (problem is problems[0] and bool(missing))
+        warnings.warn(f"{problem} {fallback}{remedy}", TilewrightWarning, stacklevel=3)
+    return {task: record.knobs for task, (record, _) in found.items()}

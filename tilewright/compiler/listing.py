@@ -1,0 +1,38 @@
+"""A model as text, at any stage of its compilation."""
+
+from tilewright.codegen import machine
+from tilewright.compiler.building import assemble, schedule_task, stored_knobs
+from tilewright.compiler.single import kernel_module
+from tilewright.errors import TilewrightError
+from tilewright.files import PathLike
+from tilewright.ir import IRModule
+from tilewright.ir.printer import format_loops, format_module, format_prim_func
+from tilewright.schedule.lower import lower
+from tilewright.settings import Settings
+from tilewright.tasks import extract_tasks, find_task
+from tilewright.transform.pipeline import optimize
+
+
+def listing(
+    module: IRModule, stage: str, name: str | None, settings: Settings, db: PathLike | None
+) -> str:
+    """`stage` is graph, fused, loops, llvm or asm. `name` picks one task."""
+    if stage == "graph":
+        if name is not None:
+            raise TilewrightError("The imported graph has no tasks yet. Use --stage fused.")
+        return format_module(module)
+    fused = optimize(module)
+    tasks = extract_tasks(fused)
+    if name is not None:
+        tasks = [find_task(tasks, name)]
+    if stage == "fused":
+        return format_prim_func(tasks[0].func, name) if name else format_module(fused)
+    knobs = stored_knobs(db, tasks, settings)
+    loops = (lower(schedule_task(task, knobs.get(task, {}), settings)) for task in tasks)
+    if stage == "loops":
+        return "\n\n".join(map(format_loops, loops, (task.name for task in tasks)))
+    if name:
+        code = kernel_module(next(loops), settings.target)[0]
+    else:
+        code = assemble(fused, tasks, knobs, settings).code
+    return str(code) if stage == "llvm" else machine.assembly(code)

@@ -1,0 +1,102 @@
+"""Options as a TOML file gives them, validated before any work begins."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, Strict
+
+from tilewright.errors import TilewrightError, nearest
+from tilewright.units import parse_duration
+
+FORMAT_VERSION = 1
+Config = TypeVar("Config", bound=pydantic.BaseModel)
+
+
+def parse_shape(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+(\s*[x×,]\s*\d+)*", text.strip(), re.IGNORECASE):
+        raise TilewrightError(f"{text!r} is not a shape. Write it like 1x3x224x224.")
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def parse_dim(text: str) -> int | list[int]:
+    if not re.fullmatch(r"\d+(\s*:\s*\d+)?", text.strip()):
+        raise TilewrightError(f"{text!r} is not a size. Write it like 128, or 1:512 for a range.")
+    sizes = list(map(int, text.split(":")))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def _from_text(parse: Any) -> BeforeValidator:
+    def validate(value: object) -> object:
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except TilewrightError as error:
+            raise ValueError(str(error).rstrip(".")) from error
+
+    return BeforeValidator(validate)
+
+
+Count = Annotated[PositiveInt, Strict()]
+Size = Annotated[NonNegativeInt, Strict()]
+Duration = Annotated[float, _from_text(parse_duration), pydantic.Field(gt=0)]
+
+
+class Options(pydantic.BaseModel, extra="forbid", frozen=True):
+    """What the commands have in common. None means that it was not said."""
+
+    version: Literal[1] = 1
+    db: str | None = None
+    shapes: dict[str, Annotated[list[Size], _from_text(parse_shape)]] = {}
+    dims: dict[str, Annotated[Size | list[Size], _from_text(parse_dim)]] = {}
+    threads: Count | None = None
+    target: str = "host"
+    math: Literal["fast", "strict"] = "fast"
+    trials: Count | None = None
+    time: Duration | None = None
+    seed: Size | None = None
+
+    def updated(self, other: "Options") -> "Options":
+        """These options, overruled by all that the other says."""
+        said = other.model_dump(exclude_unset=True)
+        merged = {"shapes": self.shapes | other.shapes, "dims": self.dims | other.dims}
+        return Options.model_validate(self.model_dump(exclude_unset=True) | said | merged)
+
+
+def read_options(path: Path) -> Options:
+    options = read_config(path, Options)
+    if options.db is None or "://" in options.db:
+        return options
+    return options.updated(Options(db=str(path.parent / Path(options.db).expanduser())))
+
+
+def read_config(path: Path, schema: type[Config]) -> Config:
+    try:
+        raw = path.expanduser().read_bytes()
+        data = tomllib.loads(
+            raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        )
+    except OSError as error:
+        raise TilewrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise TilewrightError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise TilewrightError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    if isinstance(data.get("version"), int) and data["version"] > FORMAT_VERSION:
+        raise TilewrightError(f"{path} is for a newer Tilewright. Upgrade Tilewright to use it.")
+    try:
+        return schema.model_validate(data)
+    except pydantic.ValidationError as error:
+        problems = dict.fromkeys(_explain(problem, schema) for problem in error.errors())
+        raise TilewrightError("\n  ".join([f"{path} has mistakes:", *problems])) from error
+
+
+def _explain(problem: Any, schema: type[pydantic.BaseModel]) -> str:
+    key = ".".join(map(str, problem["loc"][:2]))
+    if problem["type"] == "extra_forbidden":
+        keys = schema.model_fields
+        return (
+            f"{key}: there is no such key.{nearest(key, keys) or ' Use ' + ', '.join(keys) + '.'}"
+        )
+    return f"{key}: {problem['msg'].removeprefix('Value error, ')}."

@@ -1,0 +1,1 @@
+"""The SQL store of tuning records: tables, queries and migrations."""

@@ -1,0 +1,61 @@
+"""What the database holds, as plain values."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Scores this close are a tie, which goes to the record whose weights are clearly smaller.
+_TIE, _CLEARLY_SMALLER = 1.015, 0.9
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    features: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    path: str
+    digest: str
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial.
+
+    Each candidate is timed in turn with its task's baseline, the default schedule under strict
+    math. `score` is the ratio of the two, which holds however the machine's speed drifts. It is
+    revised when a finalist is timed again, and is None for a failure.
+    """
+
+    task: str
+    rule: str
+    rule_version: int
+    knobs: Mapping[str, Any]
+    fingerprint: str
+    strict: bool
+    weight_bytes: int = 0
+    seconds: float | None = None
+    baseline_seconds: float | None = None
+    score: float | None = None
+    error: float | None = None
+    failure: str | None = None  # "compile", "crash", "timeout" or "wrong"
+    detail: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def winner(records: Sequence[Record]) -> Record | None:
+    """The record to build from."""
+    timed = sorted((r for r in records if r.score is not None), key=lambda r: r.score or 0)
+    if not timed:
+        return None
+    best = timed[0]
+    for record in timed[1:]:
+        tied = (record.score or 0) <= (timed[0].score or 0) * _TIE
+        if tied and record.weight_bytes < best.weight_bytes * _CLEARLY_SMALLER:
+            best = record
+    return best

@@ -1,0 +1,106 @@
+"""The queries. Every write is a transaction of its own, so a killed run loses nothing finished."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from tilewright.database.connection import Connection
+from tilewright.database.records import Machine, ModelEntry, Record
+from tilewright.database.tables import models, targets, tasks, trials
+from tilewright.files import PathLike
+
+_RECORD = [trials.c[field.name] for field in fields(Record)]
+
+
+class Database:
+    def __init__(self, location: PathLike, create: bool = False) -> None:
+        self._connection = Connection(location, create)
+        self.name = self._connection.name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def remember_model(self, model: ModelEntry) -> None:
+        with self._connection.transaction(writes=True) as connection:
+            connection.execute(models.delete().where(models.c.path == model.path))
+            connection.execute(models.insert().values(**asdict(model), tuned_at=datetime.now(UTC)))
+
+    def models(self) -> list[ModelEntry]:
+        query = sa.select(models.c.path, models.c.digest, models.c.options).order_by(models.c.path)
+        return [ModelEntry(*row) for row in self._rows(query)]
+
+    def register(self, machine: Machine, described: Iterable[tuple[str, str, str]]) -> None:
+        """Make known a machine, and tasks by key, name and definition, ahead of their trials."""
+        with self._connection.transaction(writes=True) as connection:
+            if connection.scalar(_target_id(machine)) is None:
+                connection.execute(targets.insert().values(asdict(machine)))
+            for key, name, definition in described:
+                if not connection.scalar(sa.select(tasks.c.key).where(tasks.c.key == key)):
+                    connection.execute(
+                        tasks.insert().values(key=key, name=name, definition=definition)
+                    )
+
+    def add(self, machine: Machine, record: Record) -> None:
+        place = {"target": _target_id(machine).scalar_subquery(), "measured_at": datetime.now(UTC)}
+        with self._connection.transaction(writes=True) as connection:
+            connection.execute(trials.insert().values(asdict(record) | place))
+
+    def revise(self, records: Iterable[Record]) -> None:
+        """Store the new scores of finalists, or why they failed after all."""
+        with self._connection.transaction(writes=True) as connection:
+            for r in records:
+                change = {"score": r.score, "failure": r.failure, "detail": r.detail}
+                connection.execute(trials.update().where(trials.c.id == r.id).values(change))
+
+    def best(
+        self, task: str, machine: Machine, version: int | None, strict: bool, limit: int = 16
+    ) -> list[Record]:
+        """The trials that worked, best first. A version of None admits stale ones too."""
+        query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
+        if version is not None:
+            query = query.where(trials.c.rule_version == version)
+        if strict:
+            query = query.where(trials.c.strict)
+        return [Record(*row) for row in self._rows(query.order_by(trials.c.score).limit(limit))]
+
+    def fingerprints(self, task: str, machine: Machine, version: int) -> set[str]:
+        query = _of(task, machine, trials.c.fingerprint).where(trials.c.rule_version == version)
+        return {row[0] for row in self._rows(query)}
+
+    def machines(self) -> list[Machine]:
+        query = sa.select(targets.c.cpu, targets.c.features, targets.c.threads)
+        return [Machine(*row) for row in self._rows(query.order_by(targets.c.id))]
+
+    def stats(self) -> Mapping[str, Any]:
+        count = sa.func.count()
+        distinct = (sa.func.count(column.distinct()) for column in (trials.c.task, trials.c.target))
+        (totals,) = self._rows(sa.select(count, *distinct))
+        failed = sa.select(trials.c.failure, count).where(trials.c.failure.is_not(None))
+        each = (
+            sa.select(targets.c.cpu, targets.c.threads, count).join(trials).group_by(targets.c.id)
+        )
+        return {
+            **dict(zip(("trials", "tasks", "targets"), totals, strict=True)),
+            "failures": dict(map(tuple, self._rows(failed.group_by(trials.c.failure)))),
+            "by_target": [{"cpu": c, "threads": t, "trials": n} for c, t, n in self._rows(each)],
+            "models": [model.path for model in self.models()],
+        }
+
+    def _rows(self, query: Any) -> list[Any]:
+        with self._connection.transaction() as connection:
+            return list(connection.execute(query))
+
+
+def _target_id(machine: Machine) -> Any:
+    return sa.select(targets.c.id).filter_by(**asdict(machine))
+
+
+def _of(task: str, machine: Machine, *columns: Any) -> Any:
+    on_machine = trials.c.target == _target_id(machine).scalar_subquery()
+    return sa.select(*columns).where(trials.c.task == task, on_machine)

@@ -1,0 +1,45 @@
+"""Times whole models against one another. Machines drift, so contenders take turns."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tilewright.runtime.model import Model, manifest_of
+from tilewright.schedule.knobs import typical_size
+
+_PAUSE = 0.12  # lets the last contender's threads stop spinning
+_TURN = 0.15
+
+
+def sample_inputs(model: Model, seed: int = 0) -> dict[str, np.ndarray]:
+    """Normal floats; masks of ones; other integers 0, which is valid wherever any index is."""
+    random, ranges = np.random.default_rng(seed), manifest_of(model).dims
+    feeds = {}
+    for info in model.inputs:
+        shape = [d if isinstance(d, int) else typical_size(*ranges[d]) for d in info.shape]
+        if info.dtype.startswith("float"):
+            feeds[info.name] = np.asarray(random.standard_normal(shape), info.dtype)
+        else:
+            feeds[info.name] = np.full(shape, "mask" in info.name.lower(), info.dtype)
+    return feeds
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, threads: int = 2
+) -> dict[str, float]:
+    """Each one's median seconds. The first run of every turn only warms the caches."""
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(_PAUSE * (threads > 1))
+            run()
+            turn: list[float] = []
+            while len(turn) < 2 or (sum(turn) < _TURN and len(turn) < 200):
+                start = time.perf_counter()
+                run()
+                turn.append(time.perf_counter() - start)
+            times[name] += turn
+    return {name: statistics.median(samples) for name, samples in times.items()}

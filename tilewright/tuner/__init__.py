@@ -1,0 +1,1 @@
+"""The search for the best knobs: budget, Optuna studies and measuring workers."""

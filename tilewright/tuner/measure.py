@@ -1,0 +1,172 @@
+"""The jobs that workers run: compile a candidate, or check it and time it against the baseline."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cachetools
+import numpy as np
+
+from tilewright.compiler.single import Compiled, Loaded, compile_kernel
+from tilewright.ir import PrimFunc, structural_hash
+from tilewright.runtime.native import allocate
+from tilewright.schedule.knobs import Knobs, Space, replaying
+from tilewright.schedule.rules import rule_for
+from tilewright.schedule.weights import Weight
+from tilewright.settings import Settings
+from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
+from tilewright.tuner.workers import Failure
+
+_SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are repeated to fill it
+_HOPELESS = 1.08  # a candidate this much slower than the best is not timed further
+_cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(1 << 30, lambda v: v.nbytes + 1)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """How to measure one task."""
+
+    key: str
+    func: PrimFunc
+    settings: Settings
+    cold: bool  # whether the model's weights outgrow the cache
+
+
+@dataclass(frozen=True)
+class Timing:
+    score: float
+    baseline_seconds: float
+    error: float
+
+
+def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compiled:
+    schedule = rule_for(func).apply(func, Space(settings, replaying(knobs)))
+    return compile_kernel(schedule, settings.target)
+
+
+def measure(
+    bench: Bench, baseline: Compiled, candidates: Sequence[Compiled], seconds: float, bar: float
+) -> list[Timing | Failure]:
+    """Time candidates for about so many seconds, or less if none comes near the score `bar`."""
+    sample = _cached((bench.key, "sample"), lambda: Sample.of(bench.func))
+    runners = [_Runner(bench, sample, compiled) for compiled in candidates]
+    errors = [runner.error() for runner in runners]
+    right = [r for r, error in zip(runners, errors, strict=True) if error <= ERROR_BUDGET]
+    base = _cached((bench.key, "baseline"), lambda: _Runner(bench, sample, baseline))
+    times = _take_turns([base, *right], seconds, bar) if right else {}
+
+    def result(runner: _Runner, error: float) -> Timing | Failure:
+        if runner not in times:
+            return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
+        return Timing(_ratio(times[runner], times[base]), statistics.median(times[base]), error)
+
+    return list(map(result, runners, errors))
+
+
+def _take_turns(
+    runners: list["_Runner"], seconds: float, bar: float
+) -> dict["_Runner", list[float]]:
+    repeats = 1 + int(_SHORTEST_SAMPLE / min(runner.time(1) for runner in runners))
+    times: dict[_Runner, list[float]] = {runner: [] for runner in runners}
+    (base, *others), end = times.values(), time.perf_counter() + seconds
+    while True:
+        for runner, own in times.items():
+            own.append(runner.time(repeats))
+        if len(base) >= 3 and min(_ratio(own, base) for own in others) > bar * _HOPELESS:
+            return times
+        if len(base) >= 200 or (len(base) >= 4 and time.perf_counter() > end):
+            return times
+
+
+def _ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
+
+
+def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
+    value = _cache.get(key)
+    if value is None:
+        value = make()
+        if value.nbytes < _cache.maxsize:
+            _cache[key] = value
+    return value
+
+
+class _ColdWeights:
+    """Plausible floats, more than the cache holds. Each call reads the least recently used."""
+
+    def __init__(self, cache_bytes: int) -> None:
+        self.memory = allocate(min(max(3 * cache_bytes, 64 << 20), 512 << 20))
+        floats = self.memory.view(np.float32)
+        floats[:] = np.resize(
+            np.random.default_rng(0).normal(0, 0.03, 4099).astype("f"), floats.size
+        )
+        self._next = 0
+
+    def take(self, size: int) -> int:
+        if self._next + size > self.memory.size:
+            self._next = 0
+        start, self._next = self._next, self._next + size + -size % 64
+        return int(self.memory.ctypes.data) + start
+
+
+_cold_weights = functools.cache(_ColdWeights)
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class _Runner:
+    def __init__(self, bench: Bench, sample: Sample, compiled: Compiled) -> None:
+        def argument(need: int | Weight) -> np.ndarray:
+            if isinstance(need, int):
+                return sample.inputs[need]
+            key = bench.key, structural_hash(need.recipe), need.sources
+            values = _cached(key, lambda: need.compute([sample.inputs[n] for n in need.sources]))
+            return need.layout.arrange(values)
+
+        threads, self._sample = bench.settings.threads, sample
+        self._kernel = Loaded(compiled, threads)
+        self._arrays = [_aligned_copy(argument(need)) for need in compiled.arguments]
+        # An element that the kernel fails to write must not pass for right.
+        self._outputs = [allocate(e.nbytes).view(e.dtype).reshape(e.shape) for e in sample.expected]
+        for output in self._outputs:
+            output.reshape(-1).view(np.uint8)[:] = 0xFE
+        self._scratch = allocate(compiled.scratch.size(threads))
+        self._addresses = [int(array.ctypes.data) for array in self._arrays + self._outputs]
+        self.nbytes = sum(a.nbytes for a in (*self._arrays, *self._outputs, self._scratch))
+        self._cold = _cold_weights(bench.settings.target.l3_bytes) if bench.cold else None
+        self._packed = [n for n, need in enumerate(compiled.arguments) if isinstance(need, Weight)]
+
+    def error(self) -> float:
+        status = self._call(self._addresses)()
+        errors = map(row_error, self._outputs, self._sample.expected)
+        return float("inf") if status else max(errors)
+
+    def time(self, repeats: int) -> float:
+        calls = [self._call(self._next_addresses()) for _ in range(repeats)]
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    def _call(self, addresses: Sequence[int]) -> Any:
+        return self._kernel.bind(addresses, self._sample.dims, self._scratch.ctypes.data)
+
+    def _next_addresses(self) -> list[int]:
+        """Timing needs no particular weights, so cold ones can stand in for the real."""
+        addresses = list(self._addresses)
+        for n in self._packed:
+            weight = self._arrays[n]
+            if (
+                self._cold
+                and weight.dtype == np.float32
+                and weight.nbytes <= self._cold.memory.size
+            ):
+                addresses[n] = self._cold.take(weight.nbytes)
+        return addresses

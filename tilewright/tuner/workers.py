@@ -1,0 +1,134 @@
+"""Long-lived worker processes. One that crashes or hangs is replaced, and none outlives us."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+# BLAS threads that spin after the evaluator has run would disturb the timing.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    detail: str
+
+
+class _Worker:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches the tuner alone.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self.connection = Connection(ours.detach())
+
+    def stop(self) -> str:
+        """Returns how the process ended."""
+        self._process.kill()
+        self._process.communicate()
+        self.connection.close()
+        status = self._process.returncode
+        return signal.strsignal(-status) or "" if status < 0 else f"exit status {status}"
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self._workers = [_Worker() for _ in range(count)]
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+    def run(self, job: Callable[[], T], timeout: float) -> T | Failure:
+        """Run one job, always on the same worker, so that what it caches serves the next."""
+        return self.map([job], timeout)[0]
+
+    def map(self, jobs: Sequence[Callable[[], T]], timeout: float) -> list[T | Failure]:
+        """Run picklable jobs side by side, each within `timeout` seconds."""
+        results: dict[int, T | Failure] = {}
+        waiting = list(enumerate(jobs))
+        busy: dict[int, tuple[int, float]] = {}  # by worker: its job's number and deadline
+        while waiting or busy:
+            for n in range(len(self._workers)):
+                if waiting and n not in busy:
+                    number, job = waiting.pop(0)
+                    self._send(n, job)
+                    busy[n] = number, time.monotonic() + timeout
+            patience = min(deadline for _, deadline in busy.values()) - time.monotonic()
+            ready = wait([self._workers[n].connection for n in busy], max(patience, 0))
+            for n, (number, deadline) in list(busy.items()):
+                if self._workers[n].connection in ready:
+                    results[number] = self._receive(n)
+                elif time.monotonic() >= deadline:
+                    self._replace(n)
+                    results[number] = Failure("timeout", f"no result within {timeout:.0f} s")
+                else:
+                    continue
+                del busy[n]
+        return [results[number] for number in range(len(jobs))]
+
+    def _send(self, n: int, job: Callable[[], object]) -> None:
+        try:
+            self._workers[n].connection.send(job)
+        except OSError:  # it died while idle, which is no fault of this job
+            self._replace(n)
+            self._workers[n].connection.send(job)
+
+    def _receive(self, n: int) -> Any:
+        try:
+            return self._workers[n].connection.recv()
+        except (EOFError, OSError):
+            return Failure("crash", self._replace(n))
+
+    def _replace(self, n: int) -> str:
+        ending = self._workers[n].stop()
+        self._workers[n] = _Worker()
+        return ending
+
+
+def _serve(connection: Connection) -> None:
+    def die_with_parent() -> None:
+        # The pipe closes however the parent ends, and this thread runs even if a kernel hangs.
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            job = connection.recv()
+            try:
+                result = job()
+            except Exception as error:
+                result = Failure("error", f"{type(error).__name__}: {error}"[:2000])
+            connection.send(result)
+
+
+if __name__ == "__main__":
+    # Through the module's real name, or the parent could not unpickle a `Failure`.
+    from tilewright.tuner import workers
+
+    workers._serve(Connection(int(sys.argv[1])))
