@@ -12,13 +12,61 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 CACHE = Path(os.environ.get("TILEWRIGHT_CACHE", "~/.cache/tilewright")).expanduser()
+IMAGE, HIDDEN = (1, 3, 224, 224), "last_hidden_state"
+
+
+@dataclass(frozen=True)
+class Published:
+    """A model whose makers publish an ONNX file."""
+
+    repo: str
+
+    def write(self, path: Path) -> None:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(self.repo, "onnx/model.onnx"), path)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A `transformers` model, exported with fixed shapes."""
+
+    load: Callable[[], Any]
+    inputs: dict[str, tuple[int, ...]]
+    output: str
+
+    def module(self) -> Any:
+        """The model as a function of positional inputs with one result."""
+        import torch
+
+        names, output = list(self.inputs), self.output
+
+        class OneOutput(torch.nn.Module):
+            def __init__(self, inner: Any) -> None:
+                super().__init__()
+                self.inner = inner
+
+            def forward(self, *args: Any) -> Any:
+                return getattr(self.inner(**dict(zip(names, args, strict=True))), output)
+
+        return OneOutput(self.load()).eval()
+
+    def write(self, path: Path) -> None:
+        import torch
+
+        examples = tuple(torch.from_numpy(example(*item)) for item in self.inputs.items())
+        names = {"input_names": list(self.inputs), "output_names": [self.output]}
+        torch.onnx.export(self.module(), examples, path, **names, opset_version=18, verbose=False)
 
 
 @dataclass(frozen=True)
 class Benchmark:
     name: str
-    write: Callable[[Path], None]
+    torch: Exported
+    published: Published | None = None  # the ONNX file to use in the place of an export
     dims: dict[str, int] = field(default_factory=dict)
 
     def path(self) -> Path:
@@ -26,58 +74,49 @@ class Benchmark:
         if not folder.exists():
             CACHE.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(dir=CACHE))
-            self.write(draft / "model.onnx")
+            (self.published or self.torch).write(draft / "model.onnx")
             draft.rename(folder)
         return folder / "model.onnx"
 
 
-def _published(repo: str) -> Callable[[Path], None]:
-    def write(path: Path) -> None:
-        from huggingface_hub import hf_hub_download
-
-        shutil.copyfile(hf_hub_download(repo, "onnx/model.onnx"), path)
-
-    return write
-
-
-def _export(module: Any, inputs: dict[str, Any], output: str, path: Path) -> None:
-    import torch
-
-    class OneOutput(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.inner = module
-
-        def forward(self, *args: Any) -> Any:
-            return getattr(self.inner(**dict(zip(inputs, args, strict=True))), output)
-
-    torch.onnx.export(
-        OneOutput().eval(),
-        tuple(inputs.values()),
-        path,
-        input_names=list(inputs),
-        output_names=[output],
-        opset_version=18,
-        verbose=False,
-    )
+def example(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A seeded input: varied token ids, a mask that pads the last eighth, or normal floats."""
+    random = np.random.default_rng(0)
+    if name == "input_ids":
+        return random.integers(1000, 20000, shape)
+    if name == "attention_mask":
+        return np.broadcast_to(np.arange(shape[1]) < shape[1] * 7 / 8, shape).astype(np.int64)
+    if name == "token_type_ids":
+        return np.zeros(shape, np.int64)
+    return random.standard_normal(shape).astype(np.float32)
 
 
-def _image(repo: str, batch: int = 1, output: str = "logits") -> Callable[[Path], None]:
-    def write(path: Path) -> None:
-        import torch
+def _pretrained(kind: str, repo: str, part: str | None = None, **config: Any) -> Callable[[], Any]:
+    def load() -> Any:
         import transformers
 
-        auto = "AutoModelForImageClassification" if output == "logits" else "AutoModel"
-        module = getattr(transformers, auto).from_pretrained(repo)
-        _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, output, path)
+        model = getattr(transformers, kind).from_pretrained(repo, dtype="float32", **config)
+        return getattr(model, part) if part else model
 
-    return write
+    return load
 
 
-def _untrained(family: str, batch: int = 1, **config: Any) -> Callable[[Path], None]:
-    """An image classifier with seeded random weights, for networks with no reachable checkpoint."""
+def _image(repo: str, batch: int = 1) -> Exported:
+    load = _pretrained("AutoModelForImageClassification", repo)
+    return Exported(load, {"pixel_values": (batch, *IMAGE[1:])}, "logits")
 
-    def write(path: Path) -> None:
+
+def _text(repo: str, tokens: int, batch: int = 1, kind: str = "AutoModel") -> Exported:
+    inputs = dict.fromkeys(("input_ids", "attention_mask"), (batch, tokens))
+    if kind == "AutoModelForCausalLM":
+        return Exported(_pretrained(kind, repo, use_cache=False), inputs, "logits")
+    return Exported(_pretrained(kind, repo), inputs, HIDDEN)
+
+
+def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Exported:
+    """An image classifier with seeded random weights. Its speed does not depend on them."""
+
+    def load() -> Any:
         import torch
         import transformers
 
@@ -88,56 +127,90 @@ def _untrained(family: str, batch: int = 1, **config: Any) -> Callable[[Path], N
         for layer in module.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
+                torch.nn.init.uniform_(layer.weight, 0.5, 1)
         with torch.no_grad():
-            module.train()(torch.randn(8, 3, 224, 224))
-        _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, "logits", path)
+            module.train()(torch.randn(8, *shape[1:]))
+        return module
 
-    return write
-
-
-def _text(repo: str, auto: str, tokens: int, output: str, **config: Any) -> Callable[[Path], None]:
-    def write(path: Path) -> None:
-        import torch
-        import transformers
-
-        module = getattr(transformers, auto).from_pretrained(repo, dtype=torch.float32, **config)
-        ids = torch.randint(1000, (1, tokens))
-        _export(module, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, output, path)
-
-    return write
+    return Exported(load, {"pixel_values": shape}, "logits")
 
 
-def _whisper_encoder(path: Path) -> None:
-    import torch
-    import transformers
+_BASIC = {"layer_type": "basic", "depths": [2, 2, 2, 2]}
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_B0 = {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280, "image_size": 224}
 
-    module = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
-    _export(module, {"input_features": torch.randn(1, 80, 3000)}, "last_hidden_state", path)
-
-
-_RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
-_HIDDEN = "last_hidden_state"
-
-MODELS = {
-    model.name: model
-    for model in (
-        Benchmark("resnet18", _untrained("ResNet", **_RESNET18)),
-        Benchmark("resnet50", _image("microsoft/resnet-50")),
-        Benchmark("mobilenetv2", _untrained("MobileNetV2")),
-        Benchmark(
-            "minilm",
-            _published("Xenova/all-MiniLM-L6-v2"),
-            {"batch_size": 1, "sequence_length": 128},
+HEADLINE = (
+    Benchmark("resnet18", _untrained("ResNet", **_BASIC, hidden_sizes=[64, 128, 256, 512])),
+    Benchmark("resnet50", _image("microsoft/resnet-50")),
+    Benchmark("mobilenetv2", _untrained("MobileNetV2")),
+    Benchmark(
+        "minilm",
+        _text(_MINILM, 128),
+        Published("Xenova/all-MiniLM-L6-v2"),
+        {"batch_size": 1, "sequence_length": 128},
+    ),
+    Benchmark("bert", _text("google-bert/bert-base-uncased", 128)),
+    Benchmark("distilgpt2", _text("distilbert/distilgpt2", 64, kind="AutoModelForCausalLM")),
+    Benchmark("vit", _image("google/vit-base-patch16-224")),
+    Benchmark(
+        "whisper-encoder",
+        Exported(
+            _pretrained("WhisperModel", "openai/whisper-tiny", "encoder"),
+            {"input_features": (1, 80, 3000)},
+            HIDDEN,
         ),
-        Benchmark("bert", _text("google-bert/bert-base-uncased", "AutoModel", 128, _HIDDEN)),
-        Benchmark(
-            "distilgpt2",
-            _text("distilbert/distilgpt2", "AutoModelForCausalLM", 64, "logits", use_cache=False),
+    ),
+)
+
+# Other families, odd sizes and batches, to show that nothing is fitted to the list above.
+OTHERS = (
+    Benchmark("convnext", _untrained("ConvNext", layer_scale_init_value=0.5)),
+    Benchmark("efficientnet", _untrained("EfficientNet", **_B0)),
+    Benchmark(
+        "regnet",
+        _untrained("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
+    ),
+    Benchmark(
+        "resnext",
+        _untrained(
+            "RegNet",
+            layer_type="x",
+            depths=[2, 2, 2, 2],
+            hidden_sizes=[128, 256, 256, 512],
+            groups_width=4,
         ),
-        Benchmark("vit", _image("google/vit-base-patch16-224")),
-        Benchmark("whisper-encoder", _whisper_encoder),
-    )
-}
+    ),
+    Benchmark("swin", _untrained("Swin")),
+    Benchmark(
+        "resnet-odd",
+        _untrained(
+            "ResNet", (1, 3, 199, 161), **_BASIC, embedding_size=35, hidden_sizes=[35, 77, 150, 301]
+        ),
+    ),
+    Benchmark("resnet50-batch8", _image("microsoft/resnet-50", batch=8)),
+    Benchmark("minilm-batch8", _text(_MINILM, 45, batch=8)),
+    Benchmark("roberta-short", _text("FacebookAI/roberta-base", 11)),
+    Benchmark("t5-encoder", _text("google-t5/t5-small", 100, kind="T5EncoderModel")),
+    Benchmark(
+        "smollm2", _text("HuggingFaceTB/SmolLM2-135M-Instruct", 32, kind="AutoModelForCausalLM")
+    ),
+    Benchmark(
+        "dinov2",
+        Exported(
+            _pretrained("AutoModel", "facebook/dinov2-small"), {"pixel_values": IMAGE}, HIDDEN
+        ),
+    ),
+    Benchmark(
+        "wav2vec2",
+        Exported(
+            _pretrained("AutoModel", "facebook/wav2vec2-base-960h"),
+            {"input_values": (1, 32000)},
+            HIDDEN,
+        ),
+    ),
+)
+
+MODELS = {model.name: model for model in HEADLINE + OTHERS}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:

@@ -38,7 +38,7 @@ class BlockBuilder:
         self._source = module.source if module else None
         self._scopes: list[list[Binding]] = []
         self._output: tuple[Value, tuple[str, ...]] | None = None
-        self._nodes: dict[Value, Node] = {}
+        self._bound: dict[Value, Binding] = {}
         self._next_suffix: dict[str, int] = {}
         self.origin: tuple[str, ...] = ()  # given to each binding emitted
 
@@ -73,8 +73,8 @@ class BlockBuilder:
         """Emit a node whose type is already known, as a pass does with one that it keeps."""
         if not self._scopes:
             raise TilewrightError("Nothing can be emitted outside `with builder.function(...)`.")
-        self._scopes[-1].append(Binding(var, node, self.origin))
-        self._nodes[var] = node
+        self._bound[var] = Binding(var, node, self.origin)
+        self._scopes[-1].append(self._bound[var])
         return var
 
     def emit_te(self, define: Definition, *args: Value, **attrs: Any) -> Var:
@@ -103,7 +103,10 @@ class BlockBuilder:
         return GlobalVar(unique)
 
     def node_of(self, value: Value) -> Node | None:
-        return self._nodes.get(value)
+        return self._bound[value].node if value in self._bound else None
+
+    def origin_of(self, value: Value) -> tuple[str, ...]:
+        return self._bound[value].origin if value in self._bound else ()
 
     def module(self, source: Source | None = None) -> IRModule:
         return IRModule(dict(self._functions), source or self._source)

@@ -64,6 +64,7 @@ def _absorb_padding(builder: BlockBuilder, conv: Call, pad: Call) -> Value | Non
     grows = all(isinstance(n, int) and n >= 0 for n in amounts)
     if not (zeros and grows) or any((*before[:2], *after[:2])):
         return None
+    builder.origin = builder.origin_of(conv.args[0]) + builder.origin
     wider = replace(
         window,
         before=tuple(a + b for a, b in zip(window.before, before[2:], strict=True)),

@@ -1,0 +1,60 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.networks import Net
+from tilewright.ir import evaluate
+
+SPECIAL = np.array(
+    [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 3.4e38, -3.4e38, 1e-40, 89, -200], "float32"
+)
+
+
+def compiled_and_defined(op, *arrays, **attrs):
+    net = Net()
+    inputs = [net.input(*array.shape, dtype=array.dtype) for array in arrays]
+    module = tw.from_onnx(net.model(getattr(net, op)(*inputs, **attrs)))
+    return tw.build(module)(*arrays)[0], evaluate(module, *arrays, precise=True)[0]
+
+
+@pytest.mark.parametrize(("op", "reach"), [("Exp", 86.9), ("Erf", 6), ("Tanh", 12), ("Log", 3e38)])
+def test_vector_math_is_within_its_stated_error(op, reach):
+    x = np.concatenate(
+        [np.geomspace(1e-30, reach, 50001), np.linspace(0.01, min(reach, 90), 50000)]
+    )
+    x = np.concatenate([x, -x]).astype("float32")
+    np.testing.assert_allclose(*compiled_and_defined(op, x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("op", ["Exp", "Erf", "Tanh", "Log", "Sigmoid", "Relu", "Sqrt"])
+def test_vector_math_is_right_at_the_edges(op):
+    found, exact = compiled_and_defined(op, SPECIAL)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(found, exact.astype("float32"), rtol=1e-6, atol=1.7e-38)
+
+
+@pytest.mark.parametrize("op", ["Erf", "Tanh"])
+def test_saturating_functions_end_at_exactly_one(op):
+    found, _ = compiled_and_defined(op, np.array([-1e9, -20, 20, 1e9], "float32"))
+    assert found.tolist() == [-1, -1, 1, 1]
+
+
+@pytest.mark.parametrize("op", ["Max", "Min"])
+def test_a_nan_on_either_side_survives_max_and_min(op):
+    a, b = np.array(list(itertools.product(SPECIAL, SPECIAL))).T
+    np.testing.assert_array_equal(*compiled_and_defined(op, a, b))
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16"])
+def test_integer_division_never_traps(op, dtype):
+    edges = np.array([0, 1, -1, 7, -7, 2, np.iinfo(dtype).min, np.iinfo(dtype).max]).astype(dtype)
+    a, b = np.array(list(itertools.product(edges, edges))).T
+    np.testing.assert_array_equal(*compiled_and_defined(op, a, b))
+
+
+@pytest.mark.parametrize("to", [2, 3, 6, 7, 9, 13])
+def test_casts_from_floats_saturate(to):
+    np.testing.assert_array_equal(*compiled_and_defined("Cast", SPECIAL, to=to))

@@ -1,0 +1,154 @@
+import gc
+import os
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests import networks
+from tests.networks import assert_close, feeds, onnxruntime_outputs
+from tests.waiting import wait_until
+
+ENCODER = networks.encoder(2, 40)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tw.build(tw.from_onnx(ENCODER), threads=3)
+
+
+@pytest.fixture
+def saved(model):
+    model.save("model.tw")
+    return Path("model.tw")
+
+
+def threads_alive():
+    gc.collect()
+    return set(Path("/proc/self/task").iterdir())
+
+
+@pytest.mark.parametrize("threads", [None, 1, 7])
+def test_a_saved_model_gives_the_same_outputs_on_any_threads(model, saved, threads):
+    loaded, inputs = tw.load(saved, threads=threads), feeds(ENCODER)
+    assert loaded.threads == (threads or 3)
+    np.testing.assert_array_equal(loaded(*inputs.values()), model.run(inputs))
+
+
+def test_loading_needs_no_tool_and_imports_nothing_heavy(saved):
+    code = (
+        "import sys, numpy, tilewright as tw; ids = numpy.ones((2, 40), 'int64');"
+        "tw.load('model.tw')(ids, ids); print(*sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], env={"PATH": ""}, capture_output=True, text=True, check=True
+    )
+    assert not set(done.stdout.split()) & {"onnx", "optuna", "sqlalchemy", "torch", "tilewright.ir"}
+
+
+def test_strided_and_read_only_inputs_just_work(model):
+    inputs = feeds(ENCODER)
+    awkward = {
+        "ids": np.asfortranarray(inputs["ids"]),
+        "mask": np.repeat(inputs["mask"], 2, 1)[:, ::2],
+    }
+    awkward["ids"].flags.writeable = False
+    np.testing.assert_array_equal(model.run(awkward), model.run(inputs))
+
+
+def test_the_caller_owns_the_outputs(model):
+    (first,) = model.run(feeds(ENCODER))
+    kept = first.copy()
+    model.run(feeds(ENCODER, seed=1))
+    np.testing.assert_array_equal(first, kept)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda f: {"idz": f["ids"], "mask": f["mask"]}, "no input 'idz'. Did you mean 'ids'"),
+        (lambda f: {"ids": f["ids"]}, "missing: 'mask'"),
+        (lambda f: f | {"ids": f["ids"][:1]}, r"shape \[2, 40\], but has \[1, 40\]"),
+        (lambda f: f | {"ids": f["ids"].astype("int32")}, r"astype\('int64'\)"),
+        (lambda f: list(f.values()), "dict of arrays"),
+        (
+            lambda f: f | {"ids": f["ids"] + 10**12},
+            "out of range for a dimension of 50, at 'Gather_",
+        ),
+        (lambda f: f | {"ids": np.full((2, 40), 50)}, "out of range"),
+        (lambda f: f | {"ids": np.full((2, 40), -51)}, "out of range"),
+    ],
+)
+def test_a_faulty_feed_is_refused_and_the_model_still_runs(model, change, message):
+    inputs = feeds(ENCODER)
+    with pytest.raises(tw.TilewrightError, match=message):
+        model.run(change(inputs))
+    assert_close(model.run(inputs), onnxruntime_outputs(ENCODER, inputs))
+
+
+def test_free_sizes_must_be_in_range_and_agree():
+    model = tw.build(tw.from_onnx(networks.encoder(1, "n"), dims={"n": (2, 9)}))
+    with pytest.raises(tw.TilewrightError, match="'n' = 10, outside 2:9"):
+        model(*np.ones((2, 1, 10), "int64"))
+    with pytest.raises(tw.TilewrightError, match="'n' = 4, where another has 3"):
+        model(np.ones((1, 3), "int64"), np.ones((1, 4), "int64"))
+
+
+def test_any_damage_to_the_file_is_found(saved):
+    data, random = saved.read_bytes(), np.random.default_rng(0)
+    places = [*range(80), *random.integers(len(data), size=120)]
+    flipped = (data[:n] + bytes([data[n] ^ 0x10]) + data[n + 1 :] for n in places)
+    for damaged in (*flipped, b"", data[:50], data[:-1], data + b"\0"):
+        saved.write_bytes(damaged)
+        with pytest.raises(tw.TilewrightError, match="damaged|not a built model|Upgrade"):
+            tw.load(saved)
+
+
+def test_a_file_of_a_newer_format_says_so(saved):
+    data = saved.read_bytes()
+    saved.write_bytes(data[:12] + struct.pack("<I", 99) + data[16:])
+    with pytest.raises(tw.TilewrightError, match="format 99.*Upgrade"):
+        tw.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_draft(model, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    Path("model.tw").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(tw.TilewrightError, match="No space left"):
+        model.save("model.tw")
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("model.tw", "old")]
+
+
+def test_runs_from_many_threads_do_not_disturb_one_another(model):
+    inputs = [feeds(ENCODER, seed) for seed in range(6)]
+    expected = list(map(model.run, inputs))
+    with ThreadPoolExecutor(6) as pool:
+        np.testing.assert_array_equal(list(pool.map(model.run, inputs * 40)), expected * 40)
+
+
+def test_a_forked_child_can_run_the_model(model):
+    inputs = feeds(ENCODER)
+    expected = model.run(inputs)
+    if (child := os.fork()) == 0:
+        os._exit(int(not np.array_equal(model.run(inputs), expected)))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_idle_threads_sleep_and_closing_ends_them(saved):
+    before = threads_alive()
+    with tw.load(saved) as model:
+        model.run(feeds(ENCODER))
+        workers = threads_alive() - before
+        assert len(workers) == 2
+        wait_until(
+            lambda: all((w / "stat").read_text().rpartition(") ")[2][0] == "S" for w in workers)
+        )
+    wait_until(lambda: not workers & threads_alive())

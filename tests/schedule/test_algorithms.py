@@ -1,0 +1,95 @@
+"""The error budget: 1e-4 of the largest magnitude in the same row or pixel, on heavy tails."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels import run_guarded, tasks_of
+from tests.networks import Net, feeds
+from tilewright.ir.evaluator import evaluate_prim_func
+from tilewright.schedule.knobs import Space, replaying
+from tilewright.schedule.winograd import matrices
+from tilewright.settings import Settings
+
+FAST, STRICT = Settings.of(threads=2), Settings.of(threads=2, math="strict")
+
+
+def convolution(size, batch=1, side=30, channels=128):
+    net = Net()
+    x = net.Transpose(net.input(batch, side, side, channels), perm=[0, 3, 1, 2])
+    y = net.Conv(x, net.weight(channels, channels, size, size), pads=[size // 2] * 4)
+    return net.model(net.Transpose(y, perm=[0, 2, 3, 1]))
+
+
+def product(*rows):
+    net = Net()
+    return net.model(net.MatMul(net.input(*rows, 768), net.weight(768, 769)))
+
+
+def algorithms(task, settings=FAST):
+    space = Space(settings)
+    task.rule.apply(task.func, space)
+    return space.options["algorithm"]
+
+
+def run(task, algorithm, inputs, like):
+    schedule = task.rule.apply(task.func, Space(FAST, replaying({"algorithm": algorithm})))
+    return run_guarded(schedule, FAST, inputs, [like.astype("float32")])[0]
+
+
+@pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (3, 3), (4, 3), (5, 3), (6, 3), (4, 5)])
+def test_derived_matrices_give_the_correlation(outputs, taps):
+    random = np.random.default_rng(0)
+    data, weights = random.normal(size=outputs + taps - 1), random.normal(size=taps)
+    a, g, b = matrices(outputs, taps)
+    np.testing.assert_allclose(
+        a @ ((g @ weights) * (b @ data)), np.correlate(data, weights), atol=1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "among"),
+    [
+        (convolution(3), "winograd6x6"),
+        (convolution(5), "winograd4x4"),
+        (product(1, 197), "strassen"),
+    ],
+    ids=["3x3", "5x5", "matmul"],
+)
+def test_every_algorithm_keeps_the_error_budget(model, among):
+    (task,), random = tasks_of(model), np.random.default_rng(0)
+    inputs = [random.standard_t(3, buffer.shape).astype("float32") for buffer in task.func.inputs]
+    (exact,) = evaluate_prim_func(task.func, inputs, precise=True)
+    assert among in algorithms(task)
+    for name in algorithms(task):
+        error = abs(run(task, name, inputs, exact) - exact).max(axis=-1) / abs(exact).max(axis=-1)
+        assert error.max() <= 1e-4, name
+
+
+@pytest.mark.parametrize(
+    "model", [convolution(3, batch=3, side=9), product(3, 33)], ids=["conv", "matmul"]
+)
+def test_no_algorithm_mixes_batch_items(model):
+    (task,) = tasks_of(model)
+    inputs = [np.ones(buffer.shape, "float32") for buffer in task.func.inputs]
+    inputs[0][1] = np.nan
+    assert len(algorithms(task)) > 1
+    for name in algorithms(task):
+        found = run(task, name, inputs, np.empty(task.func.outputs[0].shape))
+        assert np.isnan(found[1]).all() and np.isfinite(found[::2]).all(), name
+
+
+def test_the_rows_of_a_plain_matrix_may_be_batch_items_and_are_never_paired():
+    assert algorithms(*tasks_of(product(128))) == ["direct"]
+
+
+@pytest.mark.parametrize("model", [convolution(3), product(1, 128)], ids=["conv", "matmul"])
+def test_strict_math_keeps_a_nan_to_the_outputs_that_read_it(model):
+    assert algorithms(*tasks_of(model), STRICT) == ["direct"]
+    module, inputs = tw.from_onnx(model), feeds(model)
+    inputs["x"][0, 9, 9] = np.nan
+    found, expected = (
+        tw.build(module, math="strict").run(inputs),
+        tw.ir.evaluate(module, inputs["x"]),
+    )
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))

@@ -1,0 +1,131 @@
+import os
+import random
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests import networks
+from tests.kernels import tasks_of
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.ir import evaluate, verify
+from tilewright.transform.pipeline import PASSES
+
+
+def rules(model):
+    return [task.rule.name for task in tasks_of(model)]
+
+
+@pytest.mark.parametrize(
+    "model", [networks.cnn(size=12), networks.encoder(2, scale="both")], ids=["cnn", "encoder"]
+)
+def test_every_pass_keeps_the_meaning_and_a_valid_module(model):
+    inputs, module = feeds(model), tw.from_onnx(model)
+    expected = onnxruntime_outputs(model, inputs)
+    for run in PASSES:
+        module = run(module)
+        verify(module)
+        assert_close(evaluate(module, *inputs.values()), expected)
+
+
+@pytest.mark.parametrize("scale", ["scores", "query", "both"])
+def test_attention_is_one_kernel_after_one_product_however_it_is_spelled(scale):
+    found = rules(networks.encoder(batch=2, scale=scale))
+    assert sorted(found) == ["attention", *["contraction"] * 4, "rows", "rows"]
+
+
+def test_no_kernel_of_a_convolutional_block_only_moves_or_adds():
+    net = Net()
+    x = net.conv(net.input(1, 3, 16, 16), 3, 8, 3, 3, pads=[1] * 4)
+    x = net.Relu(net.BatchNormalization(x, *(abs(net.weight(8)) for _ in range(4))))
+    x = net.Relu(net.Add(net.conv(net.Pad(x, [0, 0, 1, 1] * 2), 8, 8, 3, 3), x))
+    first, second = tasks_of(net.model(x))
+    assert first.func.outputs[0].shape == (1, 16, 16, 8), "channels come last"
+    assert [buffer.shape for buffer in first.func.inputs if buffer.constant] == [
+        (8, 3, 3, 3),
+        (8, 1, 1),
+    ]
+    assert first.nodes == ["Conv_0", "BatchNormalization_1", "Relu_2"]
+    assert second.nodes == ["Pad_3", "Conv_4", "Add_5", "Relu_6"]
+
+
+def test_rms_norm_and_spelled_softmax_are_one_kernel_each():
+    net = Net()
+    x = net.input(5, 40)
+    normal = net.Div(x, net.Sqrt(net.Add(net.ReduceMean(net.Mul(x, x), [-1]), 1e-6)))
+    assert rules(net.model(net.Mul(normal, net.weight(40)))) == ["rows"]
+    powers = net.Exp(net.Sub(x, net.ReduceMax(x, [-1])))
+    assert rules(net.model(net.Div(powers, net.ReduceSum(powers, [-1])))) == ["rows"]
+
+
+def test_equal_layers_are_one_task_weighted_by_its_calls():
+    net = Net()
+    x = net.input(4, 16)
+    for _ in range(3):
+        x = net.Relu(net.linear(x, 16, 16))
+    (task,) = tasks_of(net.model(x))
+    assert (task.calls, len(task.nodes)) == (3, 9)
+
+
+def random_graph(seed):
+    """Operators that fusion and layout must see through, wired at random."""
+    net, rng = Net(seed=seed), random.Random(seed)
+    shape = [
+        rng.choice([1, 2, 3, 4, 6]),
+        rng.choice([2, 4, 9]),
+        rng.choice([1, 4, 6]),
+        rng.choice([3, 8, 12]),
+    ]
+    values = [(net.input(*shape), np.empty(shape))]
+    for _ in range(rng.randint(3, 12)):
+        x, a = rng.choice(values[-3:])
+        axis, order = rng.randrange(4), rng.sample(range(4), 4)
+        twin = rng.choice([name for name, b in values if b.shape == a.shape])
+        n, c, h, w = a.shape
+        match rng.randrange(13):
+            case 0:
+                made = net.Transpose(x, perm=order), a.transpose(order)
+            case 1:
+                made = (
+                    net.Reshape(x, [a.shape[d] for d in order]),
+                    a.reshape([a.shape[d] for d in order]),
+                )
+            case 2:
+                made = net.Reshape(x, [1, n * c, h, w]), a.reshape(1, n * c, h, w)
+            case 3:
+                made = net.Concat(x, twin, axis=axis), np.concatenate([a, a], axis)
+            case 4:
+                made = (
+                    net.Slice(x, [0], [99], [axis], [2]),
+                    a[(slice(None),) * axis + (slice(0, 99, 2),)],
+                )
+            case 5:
+                made = rng.choice([net.Add, net.Mul, net.Max])(x, twin), a
+            case 6:
+                made = net.Sub(x, rng.choice([net.ReduceMean, net.ReduceMax])(x, [axis])), a
+            case 7:
+                made = net.Softmax(x, axis=axis), a
+            case 8:
+                made = net.linear(x, w, 8), np.empty((n, c, h, 8))
+            case 9:
+                made = net.conv(x, c, 6, 3, 3, pads=[1] * 4), np.empty((n, 6, h, w))
+            case 10:
+                made = net.MaxPool(x, kernel_shape=[2, 2], pads=[1, 1, 0, 0]), a
+            case 11:
+                made = (
+                    net.MatMul(net.Tanh(x), net.Transpose(twin, perm=[0, 1, 3, 2])),
+                    np.empty((n, c, h, h)),
+                )
+            case _:
+                made = net.Mul(net.Tanh(x), net.weight(c, 1, 1)), a
+        values.append(made)
+    return net.model(*dict.fromkeys([values[-1][0], rng.choice(values[1:])[0]]))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "60"))))
+def test_a_random_graph_agrees_with_onnxruntime(seed):
+    model = random_graph(seed)
+    inputs = feeds(model)
+    assert_close(
+        tw.build(tw.from_onnx(model), threads=2).run(inputs), onnxruntime_outputs(model, inputs)
+    )

@@ -1,0 +1,189 @@
+import ctypes
+import os
+import sqlite3
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests import networks
+from tests.kernels import tasks_of
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.codegen import machine
+from tilewright.codegen.text import Function, Module
+from tilewright.runtime.model import manifest_of
+from tilewright.settings import Settings
+from tilewright.target import host
+from tilewright.tuner import trials
+from tilewright.tuner.budget import Budget, promise
+from tilewright.tuner.measure import compile_candidate
+from tilewright.tuner.sample import row_error
+from tilewright.tuner.search import Search
+from tilewright.tuner.workers import Failure, Workers
+
+
+def rows(query):
+    with sqlite3.connect("tilewright.db") as connection:
+        return connection.execute(query).fetchall()
+
+
+def tuned_kernels(model):
+    return [kernel.tuned for kernel in manifest_of(model).kernels]
+
+
+def one_product():
+    net = Net()
+    return net.model(net.linear(net.input(40, 64), 64, 96))
+
+
+def test_tuning_again_continues_and_the_build_is_right():
+    model = networks.encoder()
+    module = tw.from_onnx(model)
+    first, second = (tw.tune(module, trials=n, threads=2, seed=1) for n in (12, 9))
+    assert (first.tasks, first.trials, first.failed, second.trials, second.failed) == (
+        7,
+        12,
+        0,
+        9,
+        0,
+    )
+    assert rows("SELECT count(*), count(DISTINCT task || fingerprint) FROM trials") == [(21, 21)]
+    built = tw.build(module, db="tilewright.db", threads=2, strict=True)
+    assert all(tuned_kernels(built))
+    assert_close(built.run(feeds(model)), onnxruntime_outputs(model, feeds(model)))
+
+
+def test_a_build_says_what_it_has_no_record_for():
+    module = tw.from_onnx(networks.mlp())
+    tw.tune(module, trials=1, threads=1)
+    build = partial(tw.build, db="tilewright.db", threads=1)
+    with pytest.warns(
+        tw.TilewrightWarning, match="no record for these kernels: 'matmul_1', 'peak_scale'"
+    ):
+        assert tuned_kernels(build(module)) == [True, False, False]
+    with pytest.raises(tw.TilewrightError, match="no record for these kernels"):
+        build(module, strict=True)
+    with pytest.raises(tw.TilewrightError, match="no record for this model"):
+        build(tw.from_onnx(networks.mlp(rows=21)))
+
+    tw.tune(module, trials=2, threads=1)
+    with pytest.warns(tw.TilewrightWarning, match=r"tuned for 1 thread\(s\), not 2"):
+        assert all(tuned_kernels(build(module, threads=2)))
+    with pytest.raises(tw.TilewrightError, match=r"tuned for 1 thread"):
+        build(module, threads=2, strict=True)
+    with warnings.catch_warnings(action="error"):
+        build(module)
+
+
+def test_a_stale_record_is_not_built_from_but_seeds_the_search():
+    module = tw.from_onnx(one_product())
+    tw.tune(module, trials=1, threads=1)
+    rows("""UPDATE trials SET rule_version = 0, knobs = '{"direct.unroll": 16, "gone": 1}'""")
+    with pytest.raises(tw.TilewrightError, match="no record"):
+        tw.build(module, db="tilewright.db", threads=1)
+    tw.tune(module, trials=2, threads=1)
+    assert rows(
+        """SELECT knobs ->> '$."direct.unroll"' FROM trials WHERE rule_version ORDER BY measured_at"""
+    ) == [(4,), (16,)]
+
+
+def test_a_small_space_is_searched_to_its_end_and_no_further():
+    net = Net()
+    result = tw.tune(tw.from_onnx(net.model(net.Relu(net.input(256)))), trials=500, threads=1)
+    assert 1 < result.trials < 10
+
+
+def faulty_object(instruction):
+    module = Module(host())
+    code = Function(module, "i32 @kernel(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch)")
+    if instruction == "spin":
+        with code.forever():
+            pass
+    elif instruction:
+        code.do(instruction)
+    code.finish("ret i32 0")
+    return machine.object_code(module)
+
+
+FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 8: ""}
+
+
+def sabotaged_compile(func, settings, knobs):
+    """Runs in a worker. For some knobs it gives code that crashes, hangs or writes nothing."""
+    compiled, unroll = compile_candidate(func, settings, knobs), knobs.get("direct.unroll")
+    if unroll == 16:
+        os.abort()
+    return replace(compiled, code=faulty_object(FAULTS[unroll])) if unroll in FAULTS else compiled
+
+
+def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
+    def with_faults_first(task, settings, seed, records, seen, hints):
+        return Search(task, settings, seed, hints=[{"direct.unroll": n} for n in (1, 2, 8, 16)])
+
+    monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
+    monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
+    monkeypatch.setattr("tilewright.tuner.tuning.Search", with_faults_first)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    model = one_product()
+    result = tw.tune(tw.from_onnx(model), trials=5, threads=2)
+    assert (result.trials, result.failed) == (5, 4)
+    failures = rows(
+        "SELECT failure, detail, score FROM trials WHERE failure NOT NULL ORDER BY measured_at"
+    )
+    assert [(reason, score) for reason, _, score in failures] == [
+        (r, None) for r in ("crash", "timeout", "wrong", "compile")
+    ]
+    assert failures[0][1] == "Segmentation fault"
+    built = tw.build(tw.from_onnx(model), db="tilewright.db", threads=2)
+    assert_close(built.run(feeds(model)), onnxruntime_outputs(model, feeds(model)))
+
+
+def test_a_worker_that_fails_is_replaced_and_the_others_go_on():
+    with Workers(2) as workers:
+        jobs = [partial(ctypes.string_at, 0), partial(int, "x"), partial(pow, 2, 5), os.getpid]
+        crash, error, power, pid = workers.map(jobs, timeout=120)
+        assert (crash, error.reason, power) == (Failure("crash", "Segmentation fault"), "error", 32)
+    assert not Path(f"/proc/{pid}").exists()
+
+
+def test_the_search_starts_from_the_default_never_repeats_and_descends():
+    (task,) = tasks_of(one_product())
+    search = Search(task, Settings.of(threads=1), seed=0)
+    asked, scores = [], []
+    for _ in range(60):
+        asked.append(candidate := search.ask())
+        knobs = candidate.knobs
+        scores.append(1 + abs(np.log2(knobs["direct.unroll"] / 16)) + knobs["direct.row_parts"])
+        search.tell(candidate, scores[-1])
+    assert asked[0].fingerprint == search.default.fingerprint
+    assert len({candidate.fingerprint for candidate in asked}) == 60
+    assert scores[0] > min(scores) == 2
+
+
+def test_trials_go_where_they_should_save_most():
+    usual = promise(1.0, trials=10, since_progress=3, trial_cost=0.1)
+    assert (
+        promise(2.0, 10, 3, 0.1)
+        > usual
+        > max(promise(1, 20, 3, 0.1), promise(1, 10, 9, 0.1), promise(1, 10, 3, 1))
+    )
+
+
+def test_a_budget_is_trials_or_time_or_the_first_of_both():
+    limits = [(b.trials, b.seconds) for b in map(Budget.of, (None, None, 7), (None, "1h30m", 2.5))]
+    assert limits == [(500, np.inf), (np.inf, 5400), (7, 2.5)]
+    for bad in [(0, None), (2.5, None), (None, "soon"), (None, -1)]:
+        with pytest.raises(tw.TilewrightError):
+            Budget.of(*bad)
+
+
+def test_a_result_is_judged_row_by_row():
+    expected = np.array([[1000, 1], [1, 1], [1, 1], [np.nan, np.inf]], "float32")
+    assert row_error(expected, expected) == 0
+    assert row_error(expected + np.float32([[0], [0.25], [0], [0]]), expected) == 0.25
+    assert row_error(np.nan_to_num(expected), expected) == np.inf
+    assert row_error(expected * np.float32([[np.nan], [1], [1], [1]]), expected) == np.inf
