@@ -106,11 +106,13 @@ def _image(repo: str, batch: int = 1) -> Exported:
     return Exported(load, {"pixel_values": (batch, *IMAGE[1:])}, "logits")
 
 
-def _text(repo: str, tokens: int, batch: int = 1, kind: str = "AutoModel") -> Exported:
+def _text(
+    repo: str, tokens: int, batch: int = 1, kind: str = "AutoModel", **config: Any
+) -> Exported:
     inputs = dict.fromkeys(("input_ids", "attention_mask"), (batch, tokens))
     if kind == "AutoModelForCausalLM":
         return Exported(_pretrained(kind, repo, use_cache=False), inputs, "logits")
-    return Exported(_pretrained(kind, repo), inputs, HIDDEN)
+    return Exported(_pretrained(kind, repo, **config), inputs, HIDDEN)
 
 
 def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Exported:
@@ -123,6 +125,8 @@ def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Ex
         torch.manual_seed(0)
         settings = getattr(transformers, f"{family}Config")(num_labels=1000, **config)
         module = getattr(transformers, f"{family}ForImageClassification")(settings)
+        if family == "EfficientNet":  # its own pool is 1280 wide, which OpenVINO refuses
+            module.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
         # Without real batch statistics the activations die, and a comparison proves nothing.
         for layer in module.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
@@ -137,7 +141,7 @@ def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Ex
 
 _BASIC = {"layer_type": "basic", "depths": [2, 2, 2, 2]}
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-_B0 = {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280, "image_size": 224}
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 
 HEADLINE = (
     Benchmark("resnet18", _untrained("ResNet", **_BASIC, hidden_sizes=[64, 128, 256, 512])),
@@ -180,7 +184,7 @@ OTHERS = (
             groups_width=4,
         ),
     ),
-    Benchmark("swin", _untrained("Swin")),
+    Benchmark("swin", _untrained("Swin", attn_implementation="eager")),
     Benchmark(
         "resnet-odd",
         _untrained(
@@ -190,7 +194,10 @@ OTHERS = (
     Benchmark("resnet50-batch8", _image("microsoft/resnet-50", batch=8)),
     Benchmark("minilm-batch8", _text(_MINILM, 45, batch=8)),
     Benchmark("roberta-short", _text("FacebookAI/roberta-base", 11)),
-    Benchmark("t5-encoder", _text("google-t5/t5-small", 100, kind="T5EncoderModel")),
+    Benchmark(
+        "t5-encoder",
+        _text("google-t5/t5-small", 100, kind="T5EncoderModel", attn_implementation="eager"),
+    ),
     Benchmark(
         "smollm2", _text("HuggingFaceTB/SmolLM2-135M-Instruct", 32, kind="AutoModelForCausalLM")
     ),

@@ -6,7 +6,11 @@ import tilewright as tw
 from tilewright.cli.options import gather
 from tilewright.config import read_options
 
-TEXT = 'db = "données/a b.db"\ntime = "1h30m"\ndims = { a = 4, b = "1:9", c = [2, 3] }\nshapes.x = "1x3"\n'
+TEXT = """db = "données/a b.db"
+time = "1h30m"
+dims = { a = 4, b = "1:9", c = [2, 3] }
+shapes.x = "1x3"
+"""
 
 
 def written(text, encoding="utf-8"):

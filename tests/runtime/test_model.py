@@ -105,14 +105,14 @@ def test_any_damage_to_the_file_is_found(saved):
     flipped = (data[:n] + bytes([data[n] ^ 0x10]) + data[n + 1 :] for n in places)
     for damaged in (*flipped, b"", data[:50], data[:-1], data + b"\0"):
         saved.write_bytes(damaged)
-        with pytest.raises(tw.TilewrightError, match="damaged|not a built model|Upgrade"):
+        with pytest.raises(tw.TilewrightError, match=r"damaged|not a built model|Upgrade"):
             tw.load(saved)
 
 
 def test_a_file_of_a_newer_format_says_so(saved):
     data = saved.read_bytes()
     saved.write_bytes(data[:12] + struct.pack("<I", 99) + data[16:])
-    with pytest.raises(tw.TilewrightError, match="format 99.*Upgrade"):
+    with pytest.raises(tw.TilewrightError, match=r"format 99.*Upgrade"):
         tw.load(saved)
 
 

@@ -8,16 +8,18 @@ from tests.kernels import run_guarded, tasks_of
 from tests.networks import Net, feeds
 from tilewright.ir.evaluator import evaluate_prim_func
 from tilewright.schedule.knobs import Space, replaying
-from tilewright.schedule.winograd import matrices
+from tilewright.schedule.winograd import strided_matrices
 from tilewright.settings import Settings
 
 FAST, STRICT = Settings.of(threads=2), Settings.of(threads=2, math="strict")
 
 
-def convolution(size, batch=1, side=30, channels=128):
+def convolution(size, batch=1, side=30, channels=128, stride=1):
     net = Net()
     x = net.Transpose(net.input(batch, side, side, channels), perm=[0, 3, 1, 2])
-    y = net.Conv(x, net.weight(channels, channels, size, size), pads=[size // 2] * 4)
+    y = net.Conv(
+        x, net.weight(channels, channels, size, size), pads=[size // 2] * 4, strides=[stride] * 2
+    )
     return net.model(net.Transpose(y, perm=[0, 2, 3, 1]))
 
 
@@ -37,14 +39,14 @@ def run(task, algorithm, inputs, like):
     return run_guarded(schedule, FAST, inputs, [like.astype("float32")])[0]
 
 
+@pytest.mark.parametrize("stride", [1, 2, 4])
 @pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (3, 3), (4, 3), (5, 3), (6, 3), (4, 5)])
-def test_derived_matrices_give_the_correlation(outputs, taps):
+def test_derived_matrices_give_the_correlation(outputs, taps, stride):
     random = np.random.default_rng(0)
-    data, weights = random.normal(size=outputs + taps - 1), random.normal(size=taps)
-    a, g, b = matrices(outputs, taps)
-    np.testing.assert_allclose(
-        a @ ((g @ weights) * (b @ data)), np.correlate(data, weights), atol=1e-12
-    )
+    data, weights = random.normal(size=(outputs - 1) * stride + taps), random.normal(size=taps)
+    a, g, b = strided_matrices(outputs, taps, stride)
+    expected = np.correlate(data, weights)[::stride]
+    np.testing.assert_allclose(a @ ((g @ weights) * (b @ data)), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +54,10 @@ def test_derived_matrices_give_the_correlation(outputs, taps):
     [
         (convolution(3), "winograd6x6"),
         (convolution(5), "winograd4x4"),
+        (convolution(3, side=60, stride=2), "winograd6x6"),
         (product(1, 197), "strassen"),
     ],
-    ids=["3x3", "5x5", "matmul"],
+    ids=["3x3", "5x5", "strided", "matmul"],
 )
 def test_every_algorithm_keeps_the_error_budget(model, among):
     (task,), random = tasks_of(model), np.random.default_rng(0)

@@ -43,7 +43,14 @@ def matmul(net):
 def large_matmul(net):
     depth, width = net.pick([260, 514, 1030]), net.pick([257, 300, 384])
     rows = net.size(1, 2), net.size(49, 64, 75)
-    return net.Add(net.linear(net.input(*rows, depth), depth, width), net.input(*rows, width))
+    x = net.input(*rows, depth)
+    if net.pick([False, True]):  # a shuffle that the product cannot take into its indexing
+        pairs = net.Reshape(
+            net.Concat(net.Slice(x, [1], [depth], [2]), net.Slice(x, [0], [1], [2]), axis=2),
+            [0, 0, 2, -1],
+        )
+        x = net.Reshape(net.Transpose(pairs, perm=[0, 1, 3, 2]), [0, 0, -1])
+    return net.activation(net.Add(net.linear(x, depth, width), net.input(*rows, width)))
 
 
 def batched_matmul(net):
@@ -85,10 +92,11 @@ def convolution(net):
 
 def winograd(net):
     channels, filters, rank = net.pick([33, 64]), net.pick([40, 67]), net.pick([1, 2, 2, 2])
-    x = net.input(net.size(1, 2), *(net.size(13, 17, 24) for _ in range(rank)), channels)
+    x = net.input(net.size(1, 2), *(net.size(13, 24, 31) for _ in range(rank)), channels)
     x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
     size, pad = net.pick([3, 3, 5]), net.pick([0, 1, 2])
-    y = net.activation(net.conv(x, channels, filters, *[size] * rank, pads=[pad] * 2 * rank))
+    window = {"pads": [pad] * 2 * rank, "strides": [net.pick([1, 1, 2])] * rank}
+    y = net.activation(net.conv(x, channels, filters, *[size] * rank, **window))
     return (
         net.Transpose(y, perm=[0, *range(2, rank + 2), 1]) if net.pick([False, True, True]) else y
     )

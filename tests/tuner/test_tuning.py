@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import sqlite3
 import warnings
@@ -86,9 +87,8 @@ def test_a_stale_record_is_not_built_from_but_seeds_the_search():
     with pytest.raises(tw.TilewrightError, match="no record"):
         tw.build(module, db="tilewright.db", threads=1)
     tw.tune(module, trials=2, threads=1)
-    assert rows(
-        """SELECT knobs ->> '$."direct.unroll"' FROM trials WHERE rule_version ORDER BY measured_at"""
-    ) == [(4,), (16,)]
+    tried = rows("SELECT knobs FROM trials WHERE rule_version > 0 ORDER BY measured_at")
+    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [4, 16]
 
 
 def test_a_small_space_is_searched_to_its_end_and_no_further():

@@ -9,8 +9,6 @@ from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
 
-_WIDEST = 16  # lanes
-
 
 @dataclass(frozen=True)
 class Lanes:
@@ -57,7 +55,12 @@ class Memory:
         return self.math.widen(mask or Value.of(True, "bool"), lanes.width)
 
     def any(self, mask: Value) -> Value:
-        return self.math.across_lanes("or", mask) if mask.lanes else mask
+        return self._fold("or", mask) if mask.lanes else mask
+
+    def _fold(self, combine: str, mask: Value) -> Value:
+        return Value(
+            self.code.call("i1", f"llvm.vector.reduce.{combine}.{mask.suffix}", mask), "bool"
+        )
 
     def address(self, buffer: Buffer, offset: Dim) -> str:
         if isinstance(buffer, Table):
@@ -98,7 +101,7 @@ class Memory:
         elif not dynamic:
             self._write(self.math.shuffle(value, [*range(lanes.count)]), pointer)
         else:  # masked stores are very slow on some CPUs, so take them only when needed
-            whole = self.math.across_lanes("and", self.mask(lanes))
+            whole = self._fold("and", self.mask(lanes))
             with self.code.when(whole.name):
                 self._write(value, pointer)
             with self.code.when(whole.name, holds=False):
@@ -112,7 +115,7 @@ class Memory:
             pointer = self.address(buffer, offset)
             if condition is None:
                 return pointer
-            spare = self.code.module.constant([fill.number or 0] * _WIDEST, dtype)
+            spare = self.code.module.constant([fill.number or 0] * (lanes.width or 1), dtype)
             return self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
 
         if lanes.lane is None or not lanes.varies(offset):

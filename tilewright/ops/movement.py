@@ -118,6 +118,20 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @operator
+def resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tensor:
+    """Along one axis, each element is a weighted sum of the few that its row of `indices` names."""
+
+    def element(*i: Dim) -> Expr:
+        def tap(n: int) -> Expr:
+            source = te.checked(indices[i[axis], n], x.shape[axis])
+            return weights[i[axis], n] * x[replaced(i, axis, source)]
+
+        return sum(map(tap, range(1, ix.upper(indices.shape[1]))), tap(0))
+
+    return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "resample")
+
+
+@operator
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     d = axis_number(axis, x.rank)
     return te.compute(

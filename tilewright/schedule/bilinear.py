@@ -6,21 +6,21 @@ its own matrix of weights (encoded at build time), and decode the products into 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Op
+from tilewright.ir.expr import Buffer, Load, Op
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
-from tilewright.schedule.draft import Draft, inlined
+from tilewright.schedule.draft import Draft, inlined, still_read
 from tilewright.schedule.knobs import Space, ladder, typical
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
-from tilewright.schedule.product import Product, block, choose_tile
-from tilewright.schedule.simple import spread
+from tilewright.schedule.product import Product, block, choose_tile, streamed
+from tilewright.schedule.simple import map_nest, spread
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def relative_cost(
     return (multiplying + coding) / direct
 
 
-def schedule_bilinear(draft: Draft, algorithm: Bilinear, space: Space) -> Schedule:
+def schedule_bilinear(
+    draft: Draft, producers: Sequence[Stage], algorithm: Bilinear, space: Space
+) -> Schedule:
     product = algorithm.product
     tile_axis, *points, column = product.axes
     (depth_axis,) = product.reduce_axes
@@ -95,7 +97,8 @@ def schedule_bilinear(draft: Draft, algorithm: Bilinear, space: Space) -> Schedu
     # reads all the weights, so large weights call for few bands.
     heavy = count * depth * columns > 4 * room
     band = 64 if heavy else max(room / (count * max(depth, columns)), 24)
-    row_parts = space.count("row_parts", ladder(max(tiles // 4, 1)), tiles / band)
+    wanted = max(tiles / band, space.threads if tiles >= 24 * space.threads else 1)
+    row_parts = space.count("row_parts", ladder(max(tiles // 4, 1)), wanted)
     rows = block(tile_axis.extent, row_parts, tile.rows)
     uneven = space.threads > 1 and row_parts < 4 * space.threads and row_parts % space.threads > 0
     wanted = max(min(rows, tiles) * count * columns / room, 4 * space.threads * uneven)
@@ -110,25 +113,44 @@ def schedule_bilinear(draft: Draft, algorithm: Bilinear, space: Space) -> Schedu
     draft.prepared.append(algorithm.weights)
     form = Contraction(right, left, (tile_axis,), column, tuple(points))
     multiply, _ = Product(product, form, tile, {tile_axis: rows, column: width}).nest(space, draft)
+    if space.flag("warm", tiles * count * columns > 4 * room):
+        multiply = replace(multiply, warm=_to_warm(product, algorithm.decode[-1].stage))
     by_point = Layout.ordered([*range(1, len(points) + 1), 0, len(points) + 1])
     draft.layouts |= {encoded.buffer: by_point, product.buffer: by_point}
 
     encode = _coder(algorithm.encode, space.within("encode"))
     decode = _coder(algorithm.decode, space.within("decode"))
-    bands = Loop(decode.stage.axes[0], rows, Kind.PARALLEL)
+    passes = (step.stage for step in (*algorithm.encode, *algorithm.decode))
+    first = [map_nest(stage, space.fixed()) for stage in still_read(producers, *passes)]
+    outer = [Loop(decode.stage.axes[0], rows, Kind.PARALLEL)]
     if space.flag("encode_first", uneven):
-        blocks = Loop(decode.stage.axes[-1], width, Kind.PARALLEL, (multiply,))
-        return draft.finish(spread(encode, Kind.PARALLEL), decode.inside(bands, blocks))
-    blocks = Loop(decode.stage.axes[-1], width, producers=(multiply,))
-    return draft.finish(decode.inside(*computing([bands], encode), blocks))
+        first.append(encode)
+        outer.append(Loop(decode.stage.axes[-1], width, Kind.PARALLEL, (multiply,)))
+    else:
+        outer = [
+            *computing(outer, encode),
+            Loop(decode.stage.axes[-1], width, producers=(multiply,)),
+        ]
+    return draft.finish(*(spread(nest, Kind.PARALLEL) for nest in first), decode.inside(*outer))
+
+
+def _to_warm(product: Stage, last: Stage) -> tuple[Load, ...]:
+    """The product of each point fetches ahead for one of the tile's outputs."""
+    points, outputs = product.axes[1:-1], last.axes[1:-1]
+    shape = [axis.extent for axis in outputs]
+    number = ix.flatten(points, [axis.extent for axis in points]) % ix.product(shape)
+    at = dict(zip(outputs, ix.unflatten(number, shape), strict=True))
+    return tuple(e.buffer[[ix.substitute(i, at) for i in e.indices]] for e in streamed(last))
 
 
 def _coder(passes: Sequence[Pass], space: Space) -> Nest:
     """All the passes over one tile and a few channels, before the next channels."""
     last = passes[-1].stage
     lanes = space.lanes(last.buffer.dtype, last.axes[-1].extent)
-    vectors = space.choose("vectors", (1, 2), 1)
-    group = space.choose("group", (2, 8, 32), 8)
+    vectors = space.choose(
+        "vectors", (1, 2, 4), 4 if expr.cost(last.value) > 12 else 1 + (len(passes) == 1)
+    )
+    group = space.choose("group", (8, 32), 8)
 
     def nest(step: Pass) -> Nest:
         tile, *_, channel = step.stage.axes

@@ -15,8 +15,9 @@ from tilewright.schedule.bilinear import schedule_bilinear
 from tilewright.schedule.draft import Draft, still_read
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space, ladder, typical
 from tilewright.schedule.plan import Loop, Schedule, computing
-from tilewright.schedule.product import Product, block, choose_tile
+from tilewright.schedule.product import Product, block, choose_tile, streamed
 from tilewright.schedule.simple import map_nest, sharing, spread
+from tilewright.schedule.stencil import schedule_stencil
 
 
 def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedule:
@@ -32,8 +33,21 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
     default = cheapest.name if cheapest and cheapest.cost < 1 else DIRECT
     name = space.choose(ALGORITHM, [DIRECT, *algorithms], default)
     if name == DIRECT:
+        if merged := _across_groups(stage, form, space):
+            return schedule_stencil(draft, [*producers, merged], space.within("groups"))
         return _direct(draft, producers, stage, form, space.within(DIRECT))
-    return schedule_bilinear(draft, algorithms[name].rewrite(producers), space.within(name))
+    return schedule_bilinear(
+        draft, producers, algorithms[name].rewrite(producers), space.within(name)
+    )
+
+
+def _across_groups(stage: Stage, form: Contraction, space: Space) -> Stage | None:
+    """Groups too narrow to fill a vector share one, and each lane picks its own group's input."""
+    narrow = 2 * typical(form.column.extent) <= space.target.vector_bytes // 4
+    group = next((a for a in form.batch if ix.stride(stage.offset, a) == form.column.extent), None)
+    if narrow and group and form.has_weights and space.flag("across_groups", True):
+        return axes.merge(stage, [group, form.column])[0]
+    return None
 
 
 def _direct(
@@ -53,7 +67,7 @@ def _direct(
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
     # panels of weights stream past it.
-    streams = depth * columns > room // 2 or rows <= longest <= 8
+    streams = depth * columns > (room if rows >= 512 else room // 2) or rows <= longest <= 8
     panels_outside = space.flag("panels_outside", streams)
     blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
     depth_parts = 1
@@ -78,6 +92,8 @@ def _direct(
     blocks[form.column] = block(form.column.extent, column_parts, tile.columns)
 
     nest, copies = Product(stage, form, tile, blocks).nest(space, draft, producers, panels_outside)
+    if space.flag("warm", rows * columns > room and depth >= 64):
+        nest = replace(nest, warm=tuple(streamed(stage)))
     assert isinstance(nest.stage, Stage)
     order = [*form.batch, *form.rows, form.column]
     if row_parts > 1 and column_parts > 1 and space.flag("columns_first", False):

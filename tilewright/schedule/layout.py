@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim
 
-_LINE = 16  # float32 elements in a cache line
+LINE = 16  # float32 elements in a cache line
 _CONFLICT = 128  # strides that are multiples of this fall into few sets of the cache
 
 
@@ -67,8 +67,8 @@ class Layout:
         strides = [1]
         for extent in reversed(self._extents(shape)):
             stride = strides[0] * extent
-            if self.skewed and extent > 1 and stride > 2 * _LINE:
-                stride += -stride % _LINE
-                stride += _LINE * (stride % _CONFLICT == 0)
+            if self.skewed and extent > 1 and stride > 2 * LINE:
+                stride += -stride % LINE
+                stride += LINE * (stride % _CONFLICT == 0)
             strides.insert(0, stride)
         return strides

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tilewright.ir.expr import Buffer
+from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import AnyStage, PrimFunc, Stage
@@ -44,6 +44,8 @@ class Nest:
     lanes: int = 1
     # Offsets, in terms of the axes, to fetch in each step of the innermost reduction loop.
     prefetch: tuple[tuple[Buffer, Dim], ...] = ()
+    # Accesses to fetch for a whole register tile, before its reduction begins.
+    warm: tuple[Load, ...] = ()
 
     def inside(self, *outer: Loop) -> Nest:
         return replace(self, loops=(*outer, *self.loops))
@@ -84,6 +86,7 @@ class Schedule:
                 for loop in nest.loops
             ]
             ahead = [printer.index(offset) for _, offset in nest.prefetch]
+            ahead += map(printer.expr, nest.warm)
             return [stage, loops, nest.vector and printer[nest.vector], nest.lanes, ahead]
 
         parts = [*map(describe, self.nests), *self.layouts.values()]

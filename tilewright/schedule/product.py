@@ -16,10 +16,9 @@ from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.draft import Draft, define, inlined, swapped
 from tilewright.schedule.knobs import Space, typical
-from tilewright.schedule.layout import Layout
+from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest
 
-_LINE = 16  # float32 elements in a cache line
 _FMA_LATENCY = 4
 
 
@@ -34,13 +33,13 @@ class RegisterTile:
         return self.vectors * self.lanes
 
     def cycles(self, rows: int, columns: int) -> float:
-        """For one step of the reduction, on a core with two FMA and two load ports."""
+        """For one step of the reduction, with two FMA and two load ports, and panels in L2."""
 
         def pieces(extent: int, step: int) -> list[tuple[int, int]]:
             return [(extent // step, step), (int(extent % step > 0), extent % step)]
 
         return sum(
-            down * across * (max(r * v / 2, (r + v) / 2, _FMA_LATENCY) + (r + v) / 16)
+            down * across * (max(r * v / 2, (r + v) / 2, 1.4 * v, _FMA_LATENCY) + (r + 2 * v) / 24)
             for down, r in pieces(rows, self.rows)
             for across, v in pieces(-(-columns // self.lanes), self.vectors)
         )
@@ -65,6 +64,14 @@ def choose_tile(space: Space, dtype: str, rows: int, column: Axis) -> RegisterTi
     names = {f"{tile.rows}x{tile.vectors}": tile for tile in good}
     chosen = names[space.choose("tile", list(names), next(iter(names)))]
     return RegisterTile(chosen.rows, chosen.vectors, lanes)
+
+
+def streamed(stage: Stage) -> list[Load]:
+    """What the end of a stage touches once for each element: its output, and any residual."""
+    inner = expr.loads(stage.reduction) if stage.reduction is not None else []
+    outer = (e for e in stage.loads if e not in inner and not expr.children(e))
+    whole = (e for e in outer if set(stage.axes) <= set(expr.symbols(e)))
+    return [stage.buffer[stage.store], *whole]
 
 
 def block(extent: Dim, parts: int, unit: int) -> int:
@@ -101,7 +108,7 @@ class Product:
             layout = self._panels(len(batch), len(steps), copy.buffer.constant)
             copies = draft.pack(copy, layout)
             stage = swapped(stage, form.right, copy.buffer[copy.axes])
-            if not copies and panels_outside and space.flag("prefetch", True):
+            if not copies and panels_outside and space.flag("prefetch", bool(form.rows)):
                 unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
                 offsets = self._next_panel(copy, layout, steps, unrolled)
                 prefetch = [(copy.buffer, offset) for offset in offsets]
@@ -171,4 +178,4 @@ class Product:
         progress = ix.flatten([within(a) for a in steps], [span(a) for a in steps]) * width
         slowdown = 1 << (visits.bit_length() - 1)  # a power of two, so dividing is a shift
         first = start + panel + visit * -(-used // visits) + progress // slowdown
-        return [first + line for line in range(0, max(unrolled * width // slowdown, 1), _LINE)]
+        return [first + line for line in range(0, max(unrolled * width // slowdown, 1), LINE)]

@@ -6,11 +6,13 @@ reads. So the scores of attention exist only for a few rows at a time.
 
 from collections.abc import Sequence
 
+from tilewright.ir import expr
 from tilewright.ir import index as ix
+from tilewright.ir.expr import Expr, Load, Op
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import contraction, reduces_rows
-from tilewright.schedule.draft import Draft, still_read
+from tilewright.schedule.draft import Draft, inlined, still_read, swapped
 from tilewright.schedule.knobs import Space, ladder, typical
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile
@@ -45,7 +47,7 @@ def schedule_rows(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedu
     *batch, row = shared
     has_tiles = any(contraction(stage) for stage in stages)
     rows = (
-        space.choose("rows", (6, 12, 24, 48), 12)
+        space.choose("rows", (6, 12, 24, 48), 24)
         if has_tiles
         else space.choose("rows", (1, 2, 4, 8), 4)
     )
@@ -64,12 +66,13 @@ def serial_nests(draft: Draft, stages: Sequence[Stage], space: Space) -> list[Ne
     nests: list[Nest] = []
     for number, stage in enumerate(stages):
         own = space.within(f"stage{number}")
+        earlier = [s for s in stages[:number] if s.buffer not in draft.func.outputs]
+        stage = _scaled_afterwards(stage, earlier)
         if stage.reduction is None:
-            nests.append(map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 2)))
+            nests.append(map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
         elif form := contraction(stage):
             rows = min(typical(form.rows[-1].extent), 12) if form.rows else 1
             tile = choose_tile(own, stage.reduction.dtype, rows, form.column)
-            earlier = [s for s in stages[:number] if s.buffer not in draft.func.outputs]
             nest, copies = Product(stage, form, tile, {}).nest(own, draft, earlier)
             nests += [*(map_nest(copy, own.fixed()) for copy in copies), nest]
         elif reduces_rows(stage):
@@ -80,6 +83,24 @@ def serial_nests(draft: Draft, stages: Sequence[Stage], space: Space) -> list[Ne
     results = [stage for stage in made if stage.buffer in draft.func.outputs] or made[-1:]
     kept = [*results, *still_read(made, *results)]
     return [nest for nest in nests if nest.stage in kept]
+
+
+def _scaled_afterwards(stage: Stage, producers: Sequence[Stage]) -> Stage:
+    """Scale a product's few results instead of its many terms, which saves softmax a pass."""
+    form, total = contraction(stage), stage.reduction
+    if form is None or total is None or total.combine != "add" or not _is_product(total.body):
+        return stage
+    source = [s for s in producers if isinstance(form.left, Load) and s.buffer is form.left.buffer]
+    left = inlined(form.left, source)
+    if isinstance(left, Op) and _is_product(left):
+        term, factor = left.args
+        if isinstance(term, Load) and not set(expr.symbols(factor)) & set(total.axes):
+            return swapped(stage, total, expr.swap(total, form.left, term) * factor)
+    return stage
+
+
+def _is_product(e: Expr) -> bool:
+    return isinstance(e, Op) and e.name == "mul"
 
 
 def _followed_axes(root: Nest, producers: Sequence[Nest]) -> list[set[Axis]]:

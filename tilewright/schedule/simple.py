@@ -42,6 +42,10 @@ def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
     vector = innermost(stage)
     lanes = space.lanes(stage.buffer.dtype, vector.extent) if vector else 1
     order = sorted(stage.axes, key=lambda axis: axis is vector)
+    # A transpose stays on the few lines that one vector reads until it has used them up.
+    strided = [e for e in stage.loads if vector and ix.stride(e.offset, vector) not in (0, 1, None)]
+    along = [a for a in order if any(ix.stride(e.offset, a) == 1 for e in strided)]
+    order.sort(key=lambda axis: axis in along)
     cut = [axis for axis in order if is_guarded(stage, axis)][-2:]
     loops = (Loop(a, lanes * unroll if a is vector else 1, partition=a in cut) for a in order)
     return Nest(stage, tuple(loops), vector, lanes)

@@ -10,6 +10,7 @@ from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Prefetch, Scope, Store
 from tilewright.ir.prim import Stage
 from tilewright.ir.types import is_float
+from tilewright.schedule.layout import LINE
 from tilewright.schedule.plan import Nest
 from tilewright.schedule.region import Range, Ranges
 from tilewright.schedule.storage import Storage, Window
@@ -38,7 +39,8 @@ class Tile:
         self.axes = sorted(stage.axes, key=lambda axis: axis is nest.vector)
 
     def mapped(self) -> Body:
-        return self._each(self.axes, self.ranges, lambda at, _: self._store(at, None))
+        wide = expr.cost(self.stage.value) > _LONG_EPILOGUE
+        return self._each(self.axes, self.ranges, lambda at, _: self._store(at, None), wide=wide)
 
     def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
         reduction = self.stage.reduction
@@ -68,7 +70,7 @@ class Tile:
                 (If(carry.is_last, finish, pause),),
             )
         self.storage.padded.add(acc)
-        return (Alloc(acc, Scope.REGISTER, (*clear, *feed, *finish)),)
+        return (Alloc(acc, Scope.REGISTER, (*self._warm(), *clear, *feed, *finish)),)
 
     def _accumulators(self, reduction: Reduce, name: str = "acc") -> Buffer:
         size = ix.product(self._room(self.ranges[axis], axis) for axis in self.axes)
@@ -129,16 +131,29 @@ class Tile:
         )
         return (*ahead, *self._each([a for a in reduction.axes if a not in kept], ranges, update))
 
+    def _warm(self) -> Body:
+        """Start fetching the lines that this tile's results will meet, while it computes them."""
+        vector = self.nest.vector
+        if vector is None or not self.nest.warm:
+            return ()
+        columns = self.ranges[vector]
+
+        def row(at: Point, _: Dim) -> Body:
+            points = (at | {vector: columns.start + n} for n in range(0, columns.cap, LINE))
+            targets = (self.storage.lower(load, p) for p in points for load in self.nest.warm)
+            return tuple(Prefetch(target) for target in targets if isinstance(target, Load))
+
+        return self._each(self.axes[:-1], self.ranges, row)
+
     def _finish(self, acc: Buffer) -> Body:
         assert self.stage.reduction is not None
-        rows = [a for a in self.axes if a is not self.nest.vector and self.ranges[a].cap > 1]
-        if expr.cost(self.stage.value) <= _LONG_EPILOGUE or not rows:
+        if expr.cost(self.stage.value) <= _LONG_EPILOGUE:
             return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
         copy = self._accumulators(self.stage.reduction, "tile")
         self.storage.padded.add(copy)
         spill = self._each(self.axes, self.ranges, lambda _, slot: (Store(copy[slot], acc[slot]),))
         loop = self._each(
-            self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), rolled=rows[0]
+            self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), wide=True
         )
         return (Alloc(copy, Scope.REGISTER, (*spill, *loop)),)
 
@@ -162,10 +177,14 @@ class Tile:
         axes: Sequence[Axis],
         ranges: Ranges,
         make: Callable[[Point, Dim], Body],
-        rolled: Axis | None = None,
+        wide: bool = False,
         vector_room: int | None = None,
     ) -> Body:
-        """Unrolled and vector loops over `axes`. `make` gets the point, and its row-major slot."""
+        """Unrolled and vector loops over `axes`. `make` gets the point, and its row-major slot.
+
+        `wide` suits long expressions: rows are not unrolled, and the vectors of a row are taken as
+        one, so that their instructions interleave and hide each other's latency.
+        """
         loops: list[tuple[Symbol, Dim, Kind]] = []
 
         def counter(axis: Axis, extent: Dim, cap: int, kind: Kind) -> Dim:
@@ -180,11 +199,13 @@ class Tile:
         for axis in axes:
             r, room = ranges[axis], self._room(ranges[axis], axis)
             if axis is self.nest.vector:
+                if wide and room:
+                    lanes *= max(n for n in (1, 2, 3, 4) if room // lanes % n == 0)
                 offset = counter(axis, room // lanes, room // lanes, Kind.UNROLLED) * lanes
                 offset += counter(axis, ix.minimum(lanes, r.size - offset), lanes, Kind.VECTOR)
                 room = vector_room or room
             else:
-                fixed = isinstance(r.size, int) and axis is not rolled
+                fixed = isinstance(r.size, int) and not wide
                 offset = counter(axis, r.size, r.cap, Kind.UNROLLED if fixed else Kind.SERIAL)
             at[axis], slot = r.start + offset, slot * room + offset
         body = make(at, slot)

@@ -1,7 +1,8 @@
-"""Winograd's minimal filtering for convolutions of stride 1, with matrices derived here.
+"""Winograd's minimal filtering for convolutions, with matrices derived here.
 
 F(m, r) gives m outputs of an r-tap filter in m + r - 1 multiplications, by evaluating both
-polynomials at that many points (the last at infinity) and interpolating.
+polynomials at that many points (the last at infinity) and interpolating. With a stride, the
+taps fall into that many interleaved filters of stride 1, each with points of its own.
 """
 
 import math
@@ -53,12 +54,32 @@ def matrices(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return powers(outputs).T, powers(taps) / np.array([*scale, 1])[:, None], encode
 
 
+def strided_matrices(outputs: int, taps: int, stride: int) -> list[np.ndarray]:
+    """As `matrices`, for every `stride`-th output of the correlation."""
+    a, g, b = [], [], []
+    pick_taps, pick_inputs = np.eye(taps), np.eye((outputs - 1) * stride + taps)
+    for phase in range(min(stride, taps)):
+        own = pick_taps[phase::stride]
+        plain = np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
+        decode, weigh, encode = matrices(outputs, len(own)) if len(own) > 1 else plain
+        a.append(decode)
+        g.append(weigh @ own)
+        b.append(encode @ pick_inputs[phase::stride][: len(encode)])
+    return [np.hstack(a), np.vstack(g), np.vstack(b)]
+
+
 @dataclass(frozen=True)
 class _Slide:
-    """A dimension that is read at `position + tap`."""
+    """A dimension that is read at `stride * position + tap`."""
 
     position: Axis
     tap: Axis
+    stride: int
+
+    def points(self, outputs: int) -> list[int]:
+        """For each phase."""
+        taps = range(self.tap.high + 1)
+        return [outputs + len(taps[p :: self.stride]) - 1 for p in taps[: self.stride]]
 
 
 def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
@@ -71,12 +92,12 @@ def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
         return
     direct = typical(ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes)))
     for sizes in _TILES[len(slides)]:
-        spans = [m + slide.tap.high for m, slide in zip(sizes, slides, strict=True)]
-        if max(spans) <= len(_POINTS) + 1:
+        points = [slide.points(m) for m, slide in zip(sizes, slides, strict=True)]
+        if max(map(max, points)) <= len(_POINTS) + 1:
             tiles = typical(ix.product(_tile_counts(form, slides, sizes)))
-            additions = 3.0 * sum(spans)
-            cost = relative_cost(direct, tiles, math.prod(spans), channels, columns, additions)
-            if cost < 1.3:
+            count, additions = math.prod(map(sum, points)), 2.5 * sum(map(max, points))
+            cost = relative_cost(direct, tiles, count, channels, columns, additions)
+            if cost < 1.2:
                 rewrite = partial(_rewrite, stage, form, slides, depth[0], sizes)
                 yield Algorithm("winograd" + "x".join(map(str, sizes)), cost, rewrite)
 
@@ -87,11 +108,11 @@ def _slides(stage: Stage, form: Contraction) -> list[_Slide]:
     found = []
     for index in form.left.indices:
         terms = ix.linear(index)[0]
-        positions = [a for a in form.rows if terms.get(a) == 1]
+        positions = [a for a in form.rows if terms.get(a, 0) > 0]
         taps = [a for a in stage.reduce_axes if terms.get(a) == 1 and isinstance(a.extent, int)]
         elsewhere = ix.leaves(*(other for other in form.left.indices if other is not index))
         if len(terms) == 2 and positions and taps and not set(terms) & set(elsewhere):
-            found.append(_Slide(positions[0], taps[0]))
+            found.append(_Slide(positions[0], taps[0], terms[positions[0]]))
     return found
 
 
@@ -113,11 +134,13 @@ def _rewrite(
     corner: dict[Axis, Dim] = dict(zip(form.rows, ix.unflatten(tile, counts), strict=True))
     for slide, m in zip(slides, sizes, strict=True):
         corner[slide.position] *= m
-    each = [matrices(m, slide.tap.high + 1) for slide, m in zip(slides, sizes, strict=True)]
+    each = [
+        strided_matrices(m, s.tap.high + 1, s.stride) for s, m in zip(slides, sizes, strict=True)
+    ]
     decoders, filters, encoders = (
         [Table(n, trio[i]) for trio in each] for i, n in enumerate("AGB")
     )
-    inputs, points = ([Axis(name, b.shape[0]) for b in encoders] for name in ("input", "point"))
+    points, inputs = ([Axis("point", b.shape[d]) for b in encoders] for d in (0, 1))
     outputs = [Axis("output", m) for m in sizes]
 
     def passes(

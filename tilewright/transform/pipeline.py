@@ -12,6 +12,7 @@ from tilewright.transform.fuse import fuse
 from tilewright.transform.inline_functions import inline_functions
 from tilewright.transform.legalize import legalize
 from tilewright.transform.merge_matmuls import merge_matmuls
+from tilewright.transform.reciprocals import use_reciprocals
 from tilewright.transform.repeated_code import remove_repeated_code
 from tilewright.transform.simplify import simplify
 
@@ -22,6 +23,7 @@ PASSES: tuple[Callable[[IRModule], IRModule], ...] = (
     remove_repeated_code,
     remove_dead_code,
     fold_batch_norm,
+    use_reciprocals,
     merge_matmuls,
     remove_dead_code,
     legalize,

@@ -9,7 +9,7 @@ import onnx
 
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
-from tilewright.frontend.onnx import arithmetic, inputs, layers, tensors
+from tilewright.frontend.onnx import arithmetic, inputs, layers, resize, tensors
 from tilewright.frontend.onnx.emitter import Emitter
 from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import BlockBuilder, Constant, IRModule
@@ -19,7 +19,7 @@ _STANDARD = ("", "ai.onnx")
 
 TRANSLATIONS: dict[str, Callable[..., Value | list[Value]]] = {
     name: translate
-    for family in (arithmetic, layers, tensors)
+    for family in (arithmetic, layers, resize, tensors)
     for name, translate in vars(family).items()
     if onnx.defs.has(name)
 }

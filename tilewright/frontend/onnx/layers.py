@@ -1,6 +1,7 @@
 """ONNX operators that are layers of a network. Each signature mirrors the operator's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.frontend.onnx.emitter import Emitter, like, numbers, rank_of, shape_of
@@ -92,13 +93,24 @@ def Conv(
     return emit(ew.add(result, _per_channel(emit, b, x))) if b else result
 
 
+def _pool_window(x: Value, **attrs: Any) -> linear.Window:
+    """A window that overhangs even at its first position is cut to what it can reach."""
+    window = _window(x, **attrs)
+    size, overhang = list(window.size), list(window.overhang)
+    for d, n in enumerate(shape_of(x)[2:]):
+        padded = window.before[d] + n + window.after[d]
+        if isinstance(padded, int) and window.dilations[d] == 1 and size[d] == padded + overhang[d]:
+            size[d], overhang[d] = padded, 0
+    return replace(window, size=tuple(size), overhang=tuple(overhang))
+
+
 def MaxPool(emit: Emitter, x: Value, *, storage_order: int = 0, **window: Any) -> Value:
-    return emit(linear.max_pool(x, window=_window(x, **window)))
+    return emit(linear.max_pool(x, window=_pool_window(x, **window)))
 
 
 def AveragePool(emit: Emitter, x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
     counted = bool(count_include_pad)
-    return emit(linear.average_pool(x, window=_window(x, **window), count_padding=counted))
+    return emit(linear.average_pool(x, window=_pool_window(x, **window), count_padding=counted))
 
 
 def GlobalAveragePool(emit: Emitter, x: Value) -> Value:
