@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.networks import Net
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.ir import evaluate
 
 SPECIAL = np.array(
@@ -58,3 +58,12 @@ def test_integer_division_never_traps(op, dtype):
 @pytest.mark.parametrize("to", [2, 3, 6, 7, 9, 13])
 def test_casts_from_floats_saturate(to):
     np.testing.assert_array_equal(*compiled_and_defined("Cast", SPECIAL, to=to))
+
+
+def test_one_active_lane_of_a_select_compiles():
+    net = Net()
+    x = net.Slice(net.input(6, 9, 1, 8), [0], [8], [3], [2])
+    model = net.model(net.MatMul(net.Tanh(x), net.Transpose(x, perm=[0, 1, 3, 2])))
+    assert_close(
+        tw.build(tw.from_onnx(model)).run(feeds(model)), onnxruntime_outputs(model, feeds(model))
+    )

@@ -23,7 +23,7 @@ def test_the_hot_loop_holds_full_width_accumulators_without_spills(target):
     text = listing(module, "asm", "matmul", Settings.of(target, 1), None)
     loops = (m[2] for m in re.finditer(r"(?s)(\.LBB\w+):((?:(?!\.LBB\w+:).)*?)\1\n", text))
     hot = max(loops, key=lambda body: len(re.findall(FMA[target], body)))
-    assert len(re.findall(FMA[target], hot)) >= 32
+    assert len(re.findall(FMA[target], hot)) >= 64
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q", hot)
 
 

@@ -88,7 +88,7 @@ def test_a_stale_record_is_not_built_from_but_seeds_the_search():
         tw.build(module, db="tilewright.db", threads=1)
     tw.tune(module, trials=2, threads=1)
     tried = rows("SELECT knobs FROM trials WHERE rule_version > 0 ORDER BY measured_at")
-    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [4, 16]
+    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [8, 16]
 
 
 def test_a_small_space_is_searched_to_its_end_and_no_further():
@@ -109,7 +109,7 @@ def faulty_object(instruction):
     return machine.object_code(module)
 
 
-FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 8: ""}
+FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 4: ""}
 
 
 def sabotaged_compile(func, settings, knobs):
@@ -122,7 +122,7 @@ def sabotaged_compile(func, settings, knobs):
 
 def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     def with_faults_first(task, settings, seed, records, seen, hints):
-        return Search(task, settings, seed, hints=[{"direct.unroll": n} for n in (1, 2, 8, 16)])
+        return Search(task, settings, seed, hints=[{"direct.unroll": n} for n in (1, 2, 4, 16)])
 
     monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
     monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)

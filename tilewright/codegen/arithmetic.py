@@ -8,7 +8,7 @@ from tilewright.ir.types import is_float, itemsize
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _INTEGER = ("add", "sub", "mul", "and", "or", "xor")
-_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven", "decay": "exp"}
 _WHOLE = ("floor", "ceil", "round")
 
 

@@ -22,9 +22,16 @@ def assembly(module: Module) -> str:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # In LLVM 22 this pass aborts the process on a shuffle of a select with a scalar condition.
+    llvm.set_option("tilewright", "--disable-vector-combine")
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    _start_llvm()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.level, opt=3, reloc="pic", codemodel="small"
     )

@@ -12,6 +12,8 @@ from tilewright.ir.expr import Expr, Op, Operand, apply, cast, const, rewrite, s
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_VANISHES = -87.4
+_EXP_SERIES = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
@@ -34,15 +36,25 @@ def _bits(x: Expr, dtype: str) -> Expr:
 
 
 def _exp(x: Expr) -> Expr:
-    """2^n * e^r. The power is built as 2^(n-1), so it reaches 0 below and stays finite above."""
-    x = _clamp(x, -87.4, 89.0)
+    """2^n * e^r, for x = n ln 2 + r."""
+    x = _clamp(x, _EXP_VANISHES, 89.0)
+    n, half_power = _nearest_power(x)
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    return _polynomial(r, [2 * c for c in _EXP_SERIES]) * half_power
+
+
+def _decay(x: Expr) -> Expr:
+    """As `_exp`, less the care that only large results and tiny ones need."""
+    x = apply("max", x, _EXP_VANISHES)
+    n, half_power = _nearest_power(x)
+    return _polynomial(_fma(n, -math.log(2), x), [2 * c for c in _EXP_SERIES]) * half_power
+
+
+def _nearest_power(x: Expr) -> tuple[Expr, Expr]:
+    """n nearest to x / ln 2, and 2^(n-1), which is 0 at the lowest x and finite at the highest."""
     rounder = 1.5 * 2**23 + 126  # adding it leaves the biased exponent in the low bits
     shifted = _fma(x, 1 / math.log(2), rounder)
-    n = shifted - rounder
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    series = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
-    power = _bits(_bits(shifted, "uint32") * 2**23, "float32")
-    return _polynomial(r, [2 * c for c in series]) * power
+    return shifted - rounder, _bits(_bits(shifted, "uint32") * 2**23, "float32")
 
 
 def _log(x: Expr) -> Expr:
@@ -79,6 +91,7 @@ def _tanh(x: Expr) -> Expr:
 
 _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
+    "decay": _decay,
     "log": _log,
     "erf": _erf,
     "tanh": _tanh,

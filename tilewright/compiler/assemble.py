@@ -16,12 +16,14 @@ from tilewright.compiler.program import Program, Step, Tensor, linearize
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix
+from tilewright.ir.expr import Load, children
 from tilewright.ir.graph import tensor_type
+from tilewright.ir.loops import LoopFunc
 from tilewright.ir.types import itemsize
 from tilewright.runtime.artifact import Artifact, KernelInfo, Manifest, TensorInfo
 from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import typical
-from tilewright.schedule.lower import lower
+from tilewright.schedule.lower import lower, parameters
 from tilewright.schedule.plan import Schedule
 from tilewright.schedule.weights import Weight, arguments
 from tilewright.settings import Settings
@@ -85,8 +87,7 @@ class Assembly:
         emit_entry(self.code, symbols, list(map(call, run.steps)), copies, output_dims)
 
         def info(task: Task) -> KernelInfo:
-            params = lowered[numbers[task]].params
-            size = sum(typical(b.shape[0]) * itemsize(b.dtype) for b in params)
+            size = _traffic(task, kernels[task].schedule, lowered[numbers[task]])
             return KernelInfo(task.name, task.signature, task.flops, size, kernels[task].tuned)
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
@@ -145,6 +146,14 @@ class Assembly:
 
 def _packed(weight: Weight, constants: list[np.ndarray]) -> np.ndarray:
     return weight.layout.arrange(weight.compute(constants))
+
+
+def _traffic(task: Task, schedule: Schedule, loops: LoopFunc) -> int:
+    """The bytes of a kernel's arguments. Of a table, a gather reads no more than it writes."""
+    tables = {e.buffer for e in task.func.nodes if isinstance(e, Load) and children(e)}
+    sizes = [typical(flat.shape[0]) * itemsize(flat.dtype) for flat in loops.params]
+    pairs = zip(parameters(schedule), sizes, strict=True)
+    return sum(min(size, sizes[-1]) if buffer in tables else size for buffer, size in pairs)
 
 
 def _symbols(run: Program) -> tuple[Symbol, ...]:

@@ -165,7 +165,7 @@ class Checked(Symbol):
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
 # Operations on floats alone, each many times the cost of an addition.
-TRANSCENDENTAL = frozenset({"exp", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"})
+TRANSCENDENTAL = frozenset({"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"})
 _COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
 
 

@@ -51,6 +51,8 @@ MEANING: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    # exp of an argument that is never positive, where only the absolute error counts.
+    "decay": np.exp,
     "log": np.log,
     "erf": _erf,
     "tanh": np.tanh,

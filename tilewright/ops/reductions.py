@@ -54,7 +54,7 @@ def mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 @operator
 def softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     peak = _reduced("peak", x, axes, "peak", x.__getitem__)
-    powers = te.compute(x.shape, lambda *i: apply("exp", x[i] - broadcast_load(peak, i)), "exp")
+    powers = te.compute(x.shape, lambda *i: apply("decay", x[i] - broadcast_load(peak, i)), "exp")
     scale = _reduced("scale", x, axes, "add", powers.__getitem__, lambda total: 1 / total)
     return te.compute(x.shape, lambda *i: powers[i] * broadcast_load(scale, i), "softmax")
 

@@ -16,6 +16,7 @@ from tilewright.schedule.draft import Draft, still_read
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space, ladder, typical
 from tilewright.schedule.plan import Loop, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile, streamed
+from tilewright.schedule.region import repetition
 from tilewright.schedule.simple import map_nest, sharing, spread
 from tilewright.schedule.stencil import schedule_stencil
 
@@ -99,8 +100,9 @@ def _direct(
     if row_parts > 1 and column_parts > 1 and space.flag("columns_first", False):
         order = [*form.batch, form.column, *form.rows]
     outer = [Loop(axis, blocks[axis], kind) for axis in order]
-    before = [map_nest(s, space.fixed()) for s in still_read(producers + copies, nest.stage)]
-    if before and space.flag("copy_per_block", column_parts == 1 and not copies):
+    feeding = still_read(producers + copies, nest.stage)
+    before = [map_nest(producer, space.fixed()) for producer in feeding]
+    if before and space.flag("copy_per_block", repetition(nest.stage, outer, feeding) <= 2):
         return draft.finish(nest.inside(*computing(outer, *before)))
     shared = (spread(n, kind if n.loops else Kind.SERIAL) for n in before)
     return draft.finish(*shared, nest.inside(*outer))

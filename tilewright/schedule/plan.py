@@ -44,7 +44,7 @@ class Nest:
     lanes: int = 1
     # Offsets, in terms of the axes, to fetch in each step of the innermost reduction loop.
     prefetch: tuple[tuple[Buffer, Dim], ...] = ()
-    # Accesses to fetch for a whole register tile, before its reduction begins.
+    # Accesses to fetch for a whole register tile, before it begins.
     warm: tuple[Load, ...] = ()
 
     def inside(self, *outer: Loop) -> Nest:

@@ -130,7 +130,9 @@ class Product:
 
     def _reduction_loops(self, space: Space) -> list[Loop]:
         """Unrolled from the inside. Short axes are unrolled whole, so that the next can be too."""
-        budget = space.choose("unroll", (1, 2, 4, 8, 16), 4)
+        # Unrolling across a window keeps shared inputs in registers, which the tile needs.
+        short = self.stage.reduce_axes[-1].high < 15
+        budget = space.choose("unroll", (1, 2, 4, 8, 16), 4 if short else 8)
         loops: list[Loop] = []
         for axis in reversed(self.stage.reduce_axes):
             step = 1 if loops else budget

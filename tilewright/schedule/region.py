@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked
 from tilewright.ir.index import Apply, Axis, Dim, Index
 from tilewright.ir.prim import Stage
+from tilewright.schedule.plan import Loop
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,19 @@ def regions(consumer: Stage, ranges: Ranges, producers: Sequence[Stage]) -> dict
         )
         readers.append((stage, ranges_for(stage, found[stage.buffer])))
     return found
+
+
+def repetition(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]) -> float:
+    """How many times over the producers would run, if they were computed inside these loops."""
+    ranges, blocks = whole_ranges(consumer), 1
+    for loop in outer:
+        count = -(-ranges[loop.axis].cap // loop.step)
+        ranges[loop.axis] = ranges[loop.axis].piece(Axis("block", count), loop.step)
+        blocks *= count
+    each = sum(
+        math.prod(r.cap for r in region) for region in regions(consumer, ranges, producers).values()
+    )
+    return blocks * each / max(sum(ix.upper(ix.product(s.buffer.shape)) for s in producers), 1)
 
 
 def _reach(index: Dim, ranges: Ranges, extent: Dim) -> Range:

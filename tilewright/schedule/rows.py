@@ -17,7 +17,14 @@ from tilewright.schedule.knobs import Space, ladder, typical
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile
 from tilewright.schedule.region import Range, regions, whole_ranges
-from tilewright.schedule.simple import map_nest, merge_contiguous, row_nest, sharing, spread
+from tilewright.schedule.simple import (
+    map_nest,
+    merge_contiguous,
+    pack_nest,
+    row_nest,
+    sharing,
+    spread,
+)
 from tilewright.schedule.stencil import stencil_nest
 
 
@@ -47,7 +54,7 @@ def schedule_rows(draft: Draft, stages: Sequence[Stage], space: Space) -> Schedu
     *batch, row = shared
     has_tiles = any(contraction(stage) for stage in stages)
     rows = (
-        space.choose("rows", (6, 12, 24, 48), 24)
+        space.choose("rows", (6, 12, 24, 48), 12)
         if has_tiles
         else space.choose("rows", (1, 2, 4, 8), 4)
     )
@@ -74,7 +81,7 @@ def serial_nests(draft: Draft, stages: Sequence[Stage], space: Space) -> list[Ne
             rows = min(typical(form.rows[-1].extent), 12) if form.rows else 1
             tile = choose_tile(own, stage.reduction.dtype, rows, form.column)
             nest, copies = Product(stage, form, tile, {}).nest(own, draft, earlier)
-            nests += [*(map_nest(copy, own.fixed()) for copy in copies), nest]
+            nests += [*(pack_nest(copy, own.fixed()) for copy in copies), nest]
         elif reduces_rows(stage):
             nests.append(row_nest(stage, own.fixed(), space.choose("accumulators", (2, 4, 8), 4)))
         else:

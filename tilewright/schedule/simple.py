@@ -15,6 +15,7 @@ from tilewright.schedule.plan import Loop, Nest
 # Less work than this, in operations on elements, is done sooner than another thread can join in.
 _WORTH_SHARING = 16384
 _TASK_ELEMENTS = 2048
+_ROWS_AHEAD = 16
 
 
 def innermost(stage: Stage, among: Sequence[Axis] | None = None) -> Axis | None:
@@ -49,6 +50,25 @@ def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
     cut = [axis for axis in order if is_guarded(stage, axis)][-2:]
     loops = (Loop(a, lanes * unroll if a is vector else 1, partition=a in cut) for a in order)
     return Nest(stage, tuple(loops), vector, lanes)
+
+
+def pack_nest(copy: Stage, space: Space) -> Nest:
+    """A copy out of rows that lie too far apart for the hardware to fetch them ahead."""
+    nest = map_nest(copy, space)
+    if len(nest.loops) < 2:
+        return nest
+    row, along = (loop.axis for loop in nest.loops[-2:])
+    # In a transpose the rows are the lanes, so the steps along them take turns to fetch.
+    turn = along % nest.lanes if row is nest.vector else 0
+    ahead = {row: row + _ROWS_AHEAD + turn, along: along - turn}
+    far = (
+        e
+        for e in copy.loads
+        if typical(ix.stride(e.offset, row) or 0) >= 256 and not expr.children(e)
+    )
+    return replace(
+        nest, warm=tuple(e.buffer[[ix.substitute(i, ahead) for i in e.indices]] for e in far)
+    )
 
 
 def row_nest(stage: Stage, space: Space, accumulators: int = 4) -> Nest:

@@ -13,6 +13,7 @@ from tilewright.schedule.knobs import Space, ladder, typical
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import block
+from tilewright.schedule.region import repetition
 from tilewright.schedule.simple import innermost, map_nest, sharing, spread
 
 _MOST_TAPS_UNROLLED = 16
@@ -36,6 +37,8 @@ def schedule_stencil(draft: Draft, stages: Sequence[Stage], space: Space) -> Sch
     wanted = max(size / space.target.l2_bytes * 4, 2 * space.threads)
     parts = space.count("bands", ladder(typical(band.extent)), wanted)
     outer = [*(Loop(a, 1, kind) for a in images), Loop(band, block(band.extent, parts, 1), kind)]
+    if repetition(stage, outer, still_read(producers, stage)) > 3:
+        return draft.finish(*(spread(n, kind) for n in (*before, nest)))
     return draft.finish(nest.inside(*computing(outer, *before)))
 
 
@@ -55,7 +58,9 @@ def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
         extent, most = typical(pixel.extent), space.target.registers // 2
         widths = range(1, max(min(extent, most), 1) + 1)
         even = max(widths, key=lambda n: (extent % n == 0 and n >= 4, n == 4, n))
-        width = space.choose("width", widths, even)
+        # With a stride, neighbours share few loads, and whole cache lines matter more.
+        steps = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
+        width = space.choose("width", widths, even if max(steps, default=1) == 1 else 1)
     vectors = space.choose("vectors", (1, 2, 4), 1 if width >= 4 else 4 // width)
 
     taps, unrolled = list[Loop](), 1

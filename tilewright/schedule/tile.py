@@ -40,7 +40,8 @@ class Tile:
 
     def mapped(self) -> Body:
         wide = expr.cost(self.stage.value) > _LONG_EPILOGUE
-        return self._each(self.axes, self.ranges, lambda at, _: self._store(at, None), wide=wide)
+        stores = self._each(self.axes, self.ranges, lambda at, _: self._store(at, None), wide=wide)
+        return (*self._warm(), *stores)
 
     def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
         reduction = self.stage.reduction
@@ -132,7 +133,7 @@ class Tile:
         return (*ahead, *self._each([a for a in reduction.axes if a not in kept], ranges, update))
 
     def _warm(self) -> Body:
-        """Start fetching the lines that this tile's results will meet, while it computes them."""
+        """Start fetching lines that will be needed once this tile is computed."""
         vector = self.nest.vector
         if vector is None or not self.nest.warm:
             return ()

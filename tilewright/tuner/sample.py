@@ -27,10 +27,11 @@ class Sample:
         dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
         random = np.random.default_rng(seed)
         inputs = [_values(buffer, func, dims, random) for buffer in func.inputs]
-        expected = evaluate_prim_func(func, inputs, dims, precise=True)
-        with np.errstate(over="ignore"):
-            rounded = [e.astype(b.dtype) for e, b in zip(expected, func.outputs, strict=True)]
-        return Sample([dims[symbol] for symbol in func.symbols], inputs, rounded)
+        expected = _exact(func, inputs, dims)
+        if not _is_telling(func, inputs, dims, expected):
+            inputs = [abs(x) + 0.5 if x.dtype.kind == "f" else x for x in inputs]
+            expected = _exact(func, inputs, dims)
+        return Sample([dims[symbol] for symbol in func.symbols], inputs, expected)
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +58,25 @@ def row_error(found: np.ndarray, expected: np.ndarray) -> float:
             np.abs(found - expected).reshape(-1, width).max(axis=1) / np.maximum(scale, floor)
         )
     return float(worst) if np.isfinite(worst) else math.inf
+
+
+def _exact(
+    func: PrimFunc, inputs: list[np.ndarray], dims: dict[ix.Symbol, int]
+) -> list[np.ndarray]:
+    results = evaluate_prim_func(func, inputs, dims, precise=True)
+    with np.errstate(over="ignore"):
+        return [r.astype(b.dtype) for r, b in zip(results, func.outputs, strict=True)]
+
+
+def _is_telling(
+    func: PrimFunc, inputs: list[np.ndarray], dims: dict[ix.Symbol, int], expected: list[np.ndarray]
+) -> bool:
+    """Signed data says little of a kernel that takes its root, or divides by a sum that cancels."""
+    delicate = ("div", "sqrt", "log", "pow")
+    if not any(isinstance(e, expr.Op) and e.name in delicate for e in func.nodes):
+        return True
+    errors = map(row_error, evaluate_prim_func(func, inputs, dims), expected)
+    return all(np.isfinite(e).all() for e in expected) and max(errors) < ERROR_BUDGET / 10
 
 
 @functools.cache

@@ -20,6 +20,7 @@ _FAILED = 1e3  # a score, because TPE learns nothing from a trial that is marked
 _TPE_TURN, _TPE_FROM = 4, 12
 _CONTENDER = 1.06  # an algorithm this close to the best is explored too
 _PROGRESS = 0.99
+_MOST_TRIALS = 96
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,20 @@ class Search:
         assert candidate.trial is not None
         value = self._scores[candidate.fingerprint] = score or _FAILED
         self._study.tell(candidate.trial, value)
+        self._forget()
         best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
         self.since_progress = 0 if value < best * _PROGRESS else self.since_progress + 1
         algorithm = candidate.knobs.get(ALGORITHM)
         if value < self._leaders.get(algorithm, (_FAILED,))[0]:
             self._leaders[algorithm] = value, candidate
+
+    def _forget(self) -> None:
+        """Keep the study small, or its memory and TPE's time would grow with every trial."""
+        trials = self._study.get_trials(deepcopy=False)
+        if len(trials) > _MOST_TRIALS and all(trial.state.is_finished() for trial in trials):
+            self._study = optuna.create_study(sampler=self._study.sampler)
+            self._study.add_trials(sorted(trials, key=lambda t: t.value or 0)[: _MOST_TRIALS // 2])
+            self._tried.clear()
 
     def _apply(self, chooser: Chooser) -> Candidate:
         space = Space(self.settings, chooser)

@@ -110,7 +110,7 @@ def _source(mode: str, n: int, size: int, scale: float) -> np.ndarray:
 
 def _kernel(mode: str, distance: np.ndarray, a: float) -> np.ndarray:
     if mode == "linear":
-        return np.maximum(1 - distance, 0)
+        return np.where(distance < 1, 1 - distance, 0)
     near, far = (
         np.polyval([a + 2, -a - 3, 0, 1], distance),
         a * np.polyval([1, -5, 8, -4], distance),
