@@ -59,7 +59,7 @@ def test_only_working_records_of_this_rule_version_and_math_are_best():
 
 
 def test_a_tie_goes_to_the_smaller_weights():
-    big, small, slow = (record(s, weight_bytes=n) for s, n in [(1, 400), (1.01, 100), (1.1, 10)])
+    big, small, slow = (record(s, weight_bytes=n) for s, n in [(1, 400), (1.005, 100), (1.1, 10)])
     assert winner([slow, big, small]) is small
     assert winner([slow, big]) is big
 

@@ -16,10 +16,11 @@ from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.codegen import machine
 from tilewright.codegen.text import Function, Module
+from tilewright.database.records import Record, winner
 from tilewright.runtime.model import manifest_of
 from tilewright.settings import Settings
 from tilewright.target import host
-from tilewright.tuner import trials
+from tilewright.tuner import finals, trials
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.measure import compile_candidate
 from tilewright.tuner.sample import row_error
@@ -162,6 +163,21 @@ def test_the_search_starts_from_the_default_never_repeats_and_descends():
     assert asked[0].fingerprint == search.default.fingerprint
     assert len({candidate.fingerprint for candidate in asked}) == 60
     assert scores[0] > min(scores) == 2
+
+
+def test_the_model_itself_overrules_a_lucky_time(monkeypatch):
+    module = tw.from_onnx(one_product())
+    (task,) = tasks_of(one_product())
+    default, lucky, steady, slow = (
+        Record(task.key, "contraction", 1, {}, name, True, score=score)
+        for name, score in [("default", 1), ("lucky", 0.8), ("steady", 0.82), ("slow", 0.9)]
+    )
+    entrants = finals.finalists([lucky, steady, slow, default], default)
+    assert entrants == [default, lucky, steady]
+    monkeypatch.setattr(finals, "_take_turns", lambda _: [np.full((5, 1), t) for t in (10, 12, 9)])
+    revised = finals.hold_finals({task: entrants}, lambda _: tw.build(module))
+    assert winner([*revised, slow]).fingerprint == "steady"
+    assert [r.score for r in revised] == pytest.approx([0.8 * 10 / 9, 0.8 * 12 / 9, 0.8])
 
 
 def test_trials_go_where_they_should_save_most():

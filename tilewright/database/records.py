@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Scores this close are a tie, which goes to the record whose weights are clearly smaller.
-_TIE, _CLEARLY_SMALLER = 1.015, 0.9
+_TIE, _CLEARLY_SMALLER = 1.01, 0.9
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Record:
 
     Each candidate is timed in turn with its task's baseline, the default schedule under strict
     math. `score` is the ratio of the two, which holds however the machine's speed drifts. It is
-    revised when a finalist is timed again, and is None for a failure.
+    revised for finalists, which are timed again in the model, and is None for a failure.
     """
 
     task: str

@@ -51,12 +51,10 @@ class Database:
         with self._connection.transaction(writes=True) as connection:
             connection.execute(trials.insert().values(asdict(record) | place))
 
-    def revise(self, records: Iterable[Record]) -> None:
-        """Store the new scores of finalists, or why they failed after all."""
+    def rescore(self, records: Iterable[Record]) -> None:
         with self._connection.transaction(writes=True) as connection:
             for r in records:
-                change = {"score": r.score, "failure": r.failure, "detail": r.detail}
-                connection.execute(trials.update().where(trials.c.id == r.id).values(change))
+                connection.execute(trials.update().where(trials.c.id == r.id).values(score=r.score))
 
     def best(
         self, task: str, machine: Machine, version: int | None, strict: bool, limit: int = 16
@@ -68,6 +66,12 @@ class Database:
         if strict:
             query = query.where(trials.c.strict)
         return [Record(*row) for row in self._rows(query.order_by(trials.c.score).limit(limit))]
+
+    def find(self, task: str, machine: Machine, version: int, fingerprint: str) -> Record | None:
+        """The trial of one schedule, if it worked."""
+        query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
+        rows = self._rows(query.filter_by(rule_version=version, fingerprint=fingerprint).limit(1))
+        return Record(*rows[0]) if rows else None
 
     def fingerprints(self, task: str, machine: Machine, version: int) -> set[str]:
         query = _of(task, machine, trials.c.fingerprint).where(trials.c.rule_version == version)

@@ -21,6 +21,7 @@ from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
 from tilewright.tuner.workers import Failure
 
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are repeated to fill it
+_SECONDS = 0.04  # of timing for each candidate
 _HOPELESS = 1.08  # a candidate this much slower than the best is not timed further
 _cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(1 << 30, lambda v: v.nbytes + 1)
 
@@ -47,42 +48,22 @@ def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compi
     return compile_kernel(schedule, settings.target)
 
 
-def measure(
-    bench: Bench, baseline: Compiled, candidates: Sequence[Compiled], seconds: float, bar: float
-) -> list[Timing | Failure]:
-    """Time candidates for about so many seconds, or less if none comes near the score `bar`."""
+def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) -> Timing | Failure:
+    """Check a candidate, then time it in turn with the baseline. `best` is the score to beat."""
     sample = _cached((bench.key, "sample"), lambda: Sample.of(bench.func))
-    runners = [_Runner(bench, sample, compiled) for compiled in candidates]
-    errors = [runner.error() for runner in runners]
-    right = [r for r, error in zip(runners, errors, strict=True) if error <= ERROR_BUDGET]
+    runner = _Runner(bench, sample, candidate)
+    if (error := runner.error()) > ERROR_BUDGET:
+        return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
     base = _cached((bench.key, "baseline"), lambda: _Runner(bench, sample, baseline))
-    times = _take_turns([base, *right], seconds, bar) if right else {}
-
-    def result(runner: _Runner, error: float) -> Timing | Failure:
-        if runner not in times:
-            return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
-        return Timing(_ratio(times[runner], times[base]), statistics.median(times[base]), error)
-
-    return list(map(result, runners, errors))
-
-
-def _take_turns(
-    runners: list["_Runner"], seconds: float, bar: float
-) -> dict["_Runner", list[float]]:
-    repeats = 1 + int(_SHORTEST_SAMPLE / min(runner.time(1) for runner in runners))
-    times: dict[_Runner, list[float]] = {runner: [] for runner in runners}
-    (base, *others), end = times.values(), time.perf_counter() + seconds
+    repeats = 1 + int(_SHORTEST_SAMPLE / base.time(1))
+    pairs: list[tuple[float, float]] = []
+    end = time.perf_counter() + _SECONDS
     while True:
-        for runner, own in times.items():
-            own.append(runner.time(repeats))
-        if len(base) >= 3 and min(_ratio(own, base) for own in others) > bar * _HOPELESS:
-            return times
-        if len(base) >= 200 or (len(base) >= 4 and time.perf_counter() > end):
-            return times
-
-
-def _ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
-    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
+        pairs.append((runner.time(repeats), base.time(repeats)))
+        score = statistics.median(ours / theirs for ours, theirs in pairs)
+        hopeless = len(pairs) >= 3 and score > best * _HOPELESS
+        if hopeless or len(pairs) >= 50 or (len(pairs) >= 4 and time.perf_counter() > end):
+            return Timing(score, statistics.median(theirs for _, theirs in pairs), error)
 
 
 def _cached(key: Hashable, make: Callable[[], Any]) -> Any:

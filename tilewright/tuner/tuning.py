@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,7 @@ import optuna
 
 from tilewright.compiler.building import assemble
 from tilewright.compiler.choices import best_records, machine_of
-from tilewright.database.records import ModelEntry
+from tilewright.database.records import ModelEntry, Record
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike, default_database
@@ -19,13 +19,14 @@ from tilewright.ir import IRModule
 from tilewright.ir.printer import format_prim_func
 from tilewright.ir.types import TensorType
 from tilewright.runtime.model import Model
-from tilewright.schedule.knobs import typical
+from tilewright.schedule.knobs import Knobs, typical
 from tilewright.settings import Settings
 from tilewright.target import missing_on_host, usable_cores
 from tilewright.tasks import Task, extract_tasks
 from tilewright.timing import race, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
+from tilewright.tuner.finals import finalists, hold_finals
 from tilewright.tuner.measure import Bench
 from tilewright.tuner.search import Candidate, Search
 from tilewright.tuner.trials import Contest, Trials
@@ -91,6 +92,10 @@ def run_tuning(
         )
     fused = optimize(module)
     tasks, failed = extract_tasks(fused), 0
+
+    def build(knobs: Mapping[Task, Knobs]) -> Model:
+        return Model(assemble(fused, tasks, knobs, settings).artifact())
+
     with Database(db, create=True) as database:
         _register(database, module, tasks, settings)
         with Workers(min(usable_cores(), _MOST_WORKERS)) as workers, _quiet_optuna():
@@ -109,12 +114,12 @@ def run_tuning(
                         break
             if not budget.is_spent:
                 _log.info("Stopped after %d trials: no untried schedule is left.", budget.used)
-            for contest in (contest for contest in contests if contest.measured):
-                watch(Progress("timing the finalists again", budget, failed, contests))
-                trials.confirm(contest)
+        watch(Progress("timing the finalists in the model", budget, failed, contests))
+        entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
+        database.rescore(hold_finals(entrants, build))
         watch(Progress("timing the whole model", budget, failed, contests))
         knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
-    models = [Model(assemble(fused, tasks, k, settings).artifact()) for k in ({}, knobs)]
+    models = build({}), build(knobs)
     feeds = sample_inputs(models[0])
     contenders = {
         name: partial(m.run, feeds) for name, m in zip(("default", "tuned"), models, strict=True)
@@ -158,6 +163,12 @@ def _contests(
         return Contest(search, Bench(task.key, task.func, settings, cold), records)
 
     return list(map(contest, tasks))
+
+
+def _finalists(contest: Contest, database: Database, settings: Settings) -> list[Record]:
+    task, fingerprint = contest.search.task, contest.search.default.fingerprint
+    default = database.find(task.key, machine_of(settings), task.rule.version, fingerprint)
+    return finalists(contest.records, default)
 
 
 def _next_batch(

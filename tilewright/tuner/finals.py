@@ -1,0 +1,68 @@
+"""Settles each task's winner inside the whole model.
+
+The least of many noisy times is a lucky one, and a kernel alone meets other caches than it does
+between its neighbours. So a few builds, each with another finalist of every task, take turns.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.database.records import Record, winner
+from tilewright.runtime.model import Model, manifest_of, profile
+from tilewright.schedule.knobs import Knobs
+from tilewright.tasks import Task
+from tilewright.timing import sample_inputs
+
+_FINALISTS, _MARGIN = 4, 1.05
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
+_QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
+
+
+def finalists(records: Sequence[Record], default: Record | None) -> list[Record]:
+    """From a task's best records, best first. The default always has a place."""
+    close = [r for r in records if (r.score or 0) <= (records[0].score or 0) * _MARGIN]
+    entrants = {r.id: r for r in (default, winner(records), *close) if r is not None}
+    return list(entrants.values())[:_FINALISTS]
+
+
+def hold_finals(
+    entrants: Mapping[Task, Sequence[Record]], build: Callable[[Mapping[Task, Knobs]], Model]
+) -> list[Record]:
+    """The finalists of each task, with scores in the proportion of their times in the model."""
+    count = max(map(len, entrants.values()), default=0)
+    if count < 2:
+        return []
+    teams = [
+        {task: each[n % len(each)] for task, each in entrants.items() if each} for n in range(count)
+    ]
+    models = [build({task: record.knobs for task, record in team.items()}) for team in teams]
+    times: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+    for team, model, rounds in zip(teams, models, _take_turns(models), strict=True):
+        manifest = manifest_of(model)
+        names = np.array([manifest.kernels[number].name for number in manifest.calls])
+        for task, record in team.items():
+            times[record.id].append(rounds[:, names == task.name].sum(axis=1) + 1e-9)
+
+    revised = []
+    for each in (each for each in entrants.values() if len(each) > 1):
+        own = [np.mean(times[record.id], axis=0) for record in each]
+        ratios = [float(np.median(seconds / own[0])) for seconds in own]
+        # The winner takes the best score, which keeps it ahead of those that were not timed again.
+        scale = min(record.score or 0 for record in each) / min(ratios)
+        revised += [replace(r, score=scale * ratio) for r, ratio in zip(each, ratios, strict=True)]
+    return revised
+
+
+def _take_turns(models: Sequence[Model]) -> list[np.ndarray]:
+    """For each model, the seconds of each call in each round."""
+    inputs = list(sample_inputs(models[0]).values())
+    quick = min(profile(model, inputs).sum() for model in models) < _QUICK
+    rounds: list[list[np.ndarray]] = []
+    end = time.monotonic() + _SECONDS
+    while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
+        rounds.append([[profile(model, inputs) for _ in range(1 + quick)][-1] for model in models])
+    return list(np.transpose(rounds, (1, 0, 2)))
