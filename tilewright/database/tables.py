@@ -56,3 +56,18 @@ trials = sa.Table(
     sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
     sa.Index("best_trials", "task", "target", "score"),
 )
+
+# How each model of a nightly run came out.
+nights = sa.Table(
+    "nights",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("target", sa.Integer, sa.ForeignKey("targets.id"), nullable=False),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("ms", sa.Double),
+    sa.Column("previous_ms", sa.Double),
+    sa.Column("details", sa.JSON, nullable=False),
+    sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
+)

@@ -49,3 +49,15 @@ def upgrade() -> None:
         sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
         sa.Index("best_trials", "task", "target", "score"),
     )
+    op.create_table(
+        "nights",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("path", sa.Text, nullable=False),
+        sa.Column("target", sa.Integer, sa.ForeignKey("targets.id"), nullable=False),
+        sa.Column("status", sa.Text, nullable=False),
+        sa.Column("ms", sa.Double),
+        sa.Column("previous_ms", sa.Double),
+        sa.Column("details", sa.JSON, nullable=False),
+        sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
+    )
