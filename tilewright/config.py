@@ -56,6 +56,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     trials: Count | None = None
     time: Duration | None = None
     seed: Size | None = None
+    scheduler: str | None = None
 
     def updated(self, other: "Options") -> "Options":
         """These options, overruled by all that the other says."""

@@ -1,16 +1,19 @@
 """The queries. Every write is a transaction of its own, so a killed run loses nothing finished."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from tilewright.database.connection import Connection
 from tilewright.database.records import Machine, ModelEntry, Record
 from tilewright.database.tables import models, targets, tasks, trials
 from tilewright.files import PathLike
+
+T = TypeVar("T")
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
 
@@ -33,12 +36,12 @@ class Database:
 
     def models(self) -> list[ModelEntry]:
         query = sa.select(models.c.path, models.c.digest, models.c.options).order_by(models.c.path)
-        return [ModelEntry(*row) for row in self._rows(query)]
+        return [ModelEntry(*row) for row in self.rows(query)]
 
     def register(self, machine: Machine, described: Iterable[tuple[str, str, str]]) -> None:
         """Make known a machine, and tasks by key, name and definition, ahead of their trials."""
         with self._connection.transaction(writes=True) as connection:
-            if connection.scalar(_target_id(machine)) is None:
+            if connection.scalar(target_id(machine)) is None:
                 connection.execute(targets.insert().values(asdict(machine)))
             for key, name, definition in described:
                 if not connection.scalar(sa.select(tasks.c.key).where(tasks.c.key == key)):
@@ -47,7 +50,7 @@ class Database:
                     )
 
     def add(self, machine: Machine, record: Record) -> None:
-        place = {"target": _target_id(machine).scalar_subquery(), "measured_at": datetime.now(UTC)}
+        place = {"target": target_id(machine).scalar_subquery(), "measured_at": datetime.now(UTC)}
         with self._connection.transaction(writes=True) as connection:
             connection.execute(trials.insert().values(asdict(record) | place))
 
@@ -65,46 +68,60 @@ class Database:
             query = query.where(trials.c.rule_version == version)
         if strict:
             query = query.where(trials.c.strict)
-        return [Record(*row) for row in self._rows(query.order_by(trials.c.score).limit(limit))]
+        return [Record(*row) for row in self.rows(query.order_by(trials.c.score).limit(limit))]
 
     def find(self, task: str, machine: Machine, version: int, fingerprint: str) -> Record | None:
         """The trial of one schedule, if it worked."""
         query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
-        rows = self._rows(query.filter_by(rule_version=version, fingerprint=fingerprint).limit(1))
+        rows = self.rows(query.filter_by(rule_version=version, fingerprint=fingerprint).limit(1))
         return Record(*rows[0]) if rows else None
 
     def fingerprints(self, task: str, machine: Machine, version: int) -> set[str]:
         query = _of(task, machine, trials.c.fingerprint).where(trials.c.rule_version == version)
-        return {row[0] for row in self._rows(query)}
+        return {row[0] for row in self.rows(query)}
 
     def machines(self) -> list[Machine]:
         query = sa.select(targets.c.cpu, targets.c.features, targets.c.threads)
-        return [Machine(*row) for row in self._rows(query.order_by(targets.c.id))]
+        return [Machine(*row) for row in self.rows(query.order_by(targets.c.id))]
 
     def stats(self) -> Mapping[str, Any]:
         count = sa.func.count()
         distinct = (sa.func.count(column.distinct()) for column in (trials.c.task, trials.c.target))
-        (totals,) = self._rows(sa.select(count, *distinct))
+        (totals,) = self.rows(sa.select(count, *distinct))
         failed = sa.select(trials.c.failure, count).where(trials.c.failure.is_not(None))
         each = (
             sa.select(targets.c.cpu, targets.c.threads, count).join(trials).group_by(targets.c.id)
         )
         return {
             **dict(zip(("trials", "tasks", "targets"), totals, strict=True)),
-            "failures": dict(map(tuple, self._rows(failed.group_by(trials.c.failure)))),
-            "by_target": [{"cpu": c, "threads": t, "trials": n} for c, t, n in self._rows(each)],
+            "failures": dict(map(tuple, self.rows(failed.group_by(trials.c.failure)))),
+            "by_target": [{"cpu": c, "threads": t, "trials": n} for c, t, n in self.rows(each)],
             "models": [model.path for model in self.models()],
         }
 
-    def _rows(self, query: Any) -> list[Any]:
-        with self._connection.transaction() as connection:
-            return list(connection.execute(query))
+    def rows(self, query: sa.Executable) -> list[Any]:
+        return self.transact(lambda connection: list(connection.execute(query)))
+
+    def transact(self, work: Callable[[sa.Connection], T], writes: bool = False) -> T:
+        """Do `work` in one transaction. Writers take turns.
+
+        After a lost connection it is done again, though it may have been committed. So it must be
+        harmless to repeat: `insert_new` rows under ids that were chosen beforehand.
+        """
+        with self._connection.transaction(writes) as connection:
+            return work(connection)
 
 
-def _target_id(machine: Machine) -> Any:
+def insert_new(connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
+    """Insert a row, unless the table has one with the same key."""
+    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
+    connection.execute(insert(table).values(row).on_conflict_do_nothing())
+
+
+def target_id(machine: Machine) -> Any:
     return sa.select(targets.c.id).filter_by(**asdict(machine))
 
 
 def _of(task: str, machine: Machine, *columns: Any) -> Any:
-    on_machine = trials.c.target == _target_id(machine).scalar_subquery()
+    on_machine = trials.c.target == target_id(machine).scalar_subquery()
     return sa.select(*columns).where(trials.c.task == task, on_machine)

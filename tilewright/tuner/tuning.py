@@ -71,10 +71,11 @@ def tune(
     target: str = "host",
     math: str = "fast",
     seed: int | None = None,
+    scheduler: str | None = None,
 ) -> TuneResult:
     """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m"."""
-    settings = Settings.of(target, threads, math)
-    return run_tuning(module, settings, Budget.of(trials, time), db or default_database(), seed)
+    settings, budget = Settings.of(target, threads, math), Budget.of(trials, time)
+    return run_tuning(module, settings, budget, db or default_database(), seed, scheduler=scheduler)
 
 
 def run_tuning(
@@ -84,6 +85,7 @@ def run_tuning(
     db: PathLike,
     seed: int | None = None,
     watch: Callable[[Progress], None] = lambda progress: None,
+    scheduler: str | None = None,
 ) -> TuneResult:
     if missing := missing_on_host(settings.target.arch, settings.target.features):
         raise TilewrightError(
