@@ -20,11 +20,14 @@ from tilewright.database.records import Record, winner
 from tilewright.runtime.model import manifest_of
 from tilewright.settings import Settings
 from tilewright.target import host
+from tilewright.tasks import extract_tasks
+from tilewright.transform.pipeline import optimize
 from tilewright.tuner import finals, trials
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.measure import compile_candidate
 from tilewright.tuner.sample import row_error
 from tilewright.tuner.search import Search
+from tilewright.tuner.tuning import run_search
 from tilewright.tuner.workers import Failure, Workers
 
 
@@ -96,6 +99,19 @@ def test_a_small_space_is_searched_to_its_end_and_no_further():
     net = Net()
     result = tw.tune(tw.from_onnx(net.model(net.Relu(net.input(256)))), trials=500, threads=1)
     assert 1 < result.trials < 10
+
+
+def test_a_task_that_has_converged_stays_so_in_the_next_run():
+    module, settings = optimize(tw.from_onnx(one_product())), Settings.of(threads=1)
+
+    def search(budget):
+        return run_search(module, extract_tasks(module), settings, budget, "tilewright.db")
+
+    search(Budget.of(5, None))
+    rows("UPDATE trials SET score = CASE rowid WHEN 2 THEN 0.5 WHEN 4 THEN 0.498 ELSE 1 END")
+    idle = search(Budget(5, np.inf, patience=3))
+    assert (idle.budget.used, idle.contests[0].search.since_progress) == (0, 3)
+    assert search(Budget(1, np.inf, patience=4)).budget.used == 1
 
 
 def faulty_object(instruction):

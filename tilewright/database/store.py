@@ -80,6 +80,17 @@ class Database:
         query = _of(task, machine, trials.c.fingerprint).where(trials.c.rule_version == version)
         return {row[0] for row in self.rows(query)}
 
+    def trials_since(
+        self, score: float, task: str, machine: Machine, version: int, strict: bool
+    ) -> int:
+        """How many trials, up to a thousand, came after the first that reached a score."""
+        times = _of(task, machine, trials.c.measured_at).where(trials.c.rule_version == version)
+        times = times.where(trials.c.strict) if strict else times
+        reached = times.where(trials.c.score <= score).subquery()
+        first = sa.select(sa.func.min(reached.c.measured_at)).scalar_subquery()
+        later = times.where(trials.c.measured_at > first).limit(1000).subquery()
+        return int(self.rows(sa.select(sa.func.count()).select_from(later))[0][0])
+
     def machines(self) -> list[Machine]:
         query = sa.select(targets.c.cpu, targets.c.features, targets.c.threads)
         return [Machine(*row) for row in self.rows(query.order_by(targets.c.id))]

@@ -15,6 +15,7 @@ DEFAULT_TRIALS = 500
 class Budget:
     trials: float
     seconds: float
+    patience: float = math.inf  # a task has converged after so many trials without progress
     used: int = 0
     start: float = field(default_factory=time.monotonic)
 

@@ -19,7 +19,7 @@ from tilewright.tasks import Task
 _FAILED = 1e3  # a score, because TPE learns nothing from a trial that is marked as failed
 _TPE_TURN, _TPE_FROM = 4, 12
 _CONTENDER = 1.06  # an algorithm this close to the best is explored too
-_PROGRESS = 0.99
+PROGRESS = 0.99  # of the best score; a smaller gain may be noise
 _MOST_TRIALS = 96
 
 
@@ -87,7 +87,7 @@ class Search:
         self._study.tell(candidate.trial, value)
         self._forget()
         best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
-        self.since_progress = 0 if value < best * _PROGRESS else self.since_progress + 1
+        self.since_progress = 0 if value < best * PROGRESS else self.since_progress + 1
         algorithm = candidate.knobs.get(ALGORITHM)
         if value < self._leaders.get(algorithm, (_FAILED,))[0]:
             self._leaders[algorithm] = value, candidate

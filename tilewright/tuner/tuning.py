@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import optuna
@@ -28,7 +28,7 @@ from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.finals import finalists, hold_finals
 from tilewright.tuner.measure import Bench
-from tilewright.tuner.search import Candidate, Search
+from tilewright.tuner.search import PROGRESS, Candidate, Search
 from tilewright.tuner.trials import Contest, Trials
 from tilewright.tuner.workers import Workers
 
@@ -87,19 +87,44 @@ def run_tuning(
     watch: Callable[[Progress], None] = lambda progress: None,
     scheduler: str | None = None,
 ) -> TuneResult:
+    fused = optimize(module)
+    tasks = extract_tasks(fused)
+    searched = run_search(fused, tasks, settings, budget, db, seed, watch, scheduler)
+    watch(replace(searched, phase="timing the whole model"))
+    with Database(db) as database:
+        knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
+    models = [Model(assemble(fused, tasks, each, settings).artifact()) for each in ({}, knobs)]
+    feeds = sample_inputs(models[0])
+    contenders = {
+        name: partial(m.run, feeds) for name, m in zip(("default", "tuned"), models, strict=True)
+    }
+    default, tuned = (1e3 * seconds for seconds in race(contenders, 5, settings.threads).values())
+    return TuneResult(len(tasks), budget.used, searched.failed, budget.elapsed, default, tuned)
+
+
+def run_search(
+    fused: IRModule,
+    tasks: Sequence[Task],
+    settings: Settings,
+    budget: Budget,
+    db: PathLike,
+    seed: int | None = None,
+    watch: Callable[[Progress], None] = lambda progress: None,
+    scheduler: str | None = None,
+) -> Progress:
+    """Spend the budget on an optimised module's tasks, then settle their winners."""
     if missing := missing_on_host(settings.target.arch, settings.target.features):
         raise TilewrightError(
             f"Tuning runs code for {settings.target.cpu}, and this CPU lacks {', '.join(missing)}. "
             "Tune on a machine of that kind."
         )
-    fused = optimize(module)
-    tasks, failed = extract_tasks(fused), 0
+    failed = 0
 
     def build(knobs: Mapping[Task, Knobs]) -> Model:
         return Model(assemble(fused, tasks, knobs, settings).artifact())
 
     with Database(db, create=True) as database:
-        _register(database, module, tasks, settings)
+        _register(database, fused, tasks, settings)
         with Workers(min(usable_cores(), _MOST_WORKERS)) as workers, _quiet_optuna():
             contests = _contests(
                 database, tasks, settings, secrets.randbits(32) if seed is None else seed
@@ -115,19 +140,12 @@ def run_tuning(
                     if budget.is_spent:
                         break
             if not budget.is_spent:
-                _log.info("Stopped after %d trials: no untried schedule is left.", budget.used)
-        watch(Progress("timing the finalists in the model", budget, failed, contests))
-        entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
-        database.rescore(hold_finals(entrants, build))
-        watch(Progress("timing the whole model", budget, failed, contests))
-        knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
-    models = build({}), build(knobs)
-    feeds = sample_inputs(models[0])
-    contenders = {
-        name: partial(m.run, feeds) for name, m in zip(("default", "tuned"), models, strict=True)
-    }
-    default, tuned = (1e3 * seconds for seconds in race(contenders, 5, settings.threads).values())
-    return TuneResult(len(tasks), budget.used, failed, budget.elapsed, default, tuned)
+                _log.info("Stopped after %d trials: nothing is left to try.", budget.used)
+        watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
+        if budget.used:
+            entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
+            database.rescore(hold_finals(entrants, build))
+    return progress
 
 
 def _register(
@@ -162,6 +180,11 @@ def _contests(
         hints = database.best(task.key, machine, None, settings.strict, limit=2)
         hints += borrowed.get(task, ())[:1]
         search = Search(task, settings, seed, records, seen, [hint.knobs for hint in hints])
+        if records:
+            level = (records[0].score or 0) / PROGRESS
+            search.since_progress = database.trials_since(
+                level, task.key, machine, task.rule.version, settings.strict
+            )
         return Contest(search, Bench(task.key, task.func, settings, cold), records)
 
     return list(map(contest, tasks))
@@ -181,7 +204,7 @@ def _next_batch(
         contest = max((c for c in contests if c.is_open), key=lambda c: c.priority, default=None)
         if contest is None:
             break
-        if candidate := contest.search.ask():
+        if contest.search.since_progress < budget.patience and (candidate := contest.search.ask()):
             batch.append((contest, candidate))
         else:
             contest.is_open = False
