@@ -6,7 +6,7 @@ import pytest
 
 from tests import networks
 from tilewright.config import read_options
-from tilewright.frontend.onnx.importer import TRANSLATIONS
+from tilewright.frontend.onnx.operators import TRANSLATIONS
 
 DOCS = Path(__file__).parents[1] / "docs"
 

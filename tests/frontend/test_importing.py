@@ -41,8 +41,8 @@ def test_a_missing_file_is_named():
 
 def test_all_unsupported_operators_are_named_at_once():
     net = Net()
-    model = net.model(net.Det(net.Mystery(net.Det(net.input(3, 3)), domain="acme")))
-    with pytest.raises(tw.TilewrightError, match=r"(?s)Det \(2×.*acme\.Mystery \(1×"):
+    model = net.model(net.Optional(net.Mystery(net.Optional(net.input(3, 3)), domain="acme")))
+    with pytest.raises(tw.TilewrightError, match=r"(?s)Optional \(2×.*acme\.Mystery \(1×"):
         tw.from_onnx(model)
 
 

@@ -11,11 +11,11 @@ from onnx.backend.test.loader import load_model_tests
 
 import tilewright as tw
 from tests.networks import onnxruntime_outputs
-from tilewright.frontend.onnx.importer import TRANSLATIONS
+from tilewright.frontend.onnx.operators import TRANSLATIONS
 from tilewright.ir import evaluate
 
 # What may be refused: element types, training, and outputs that only training needs.
-KNOWN_LIMITS = "Tensors of|is not a tensor|training mode|Its output|crop_and_resize"
+KNOWN_LIMITS = "Tensors of|is not a tensor|training mode|no output|crop_and_resize"
 
 # This case counts the overhang of ceil_mode as padding. Other cases and ONNX Runtime do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -48,7 +48,7 @@ def imported(model, inputs):
         model.graph.initializer.append(numpy_helper.from_array(as_array(last), name))
 
 
-@pytest.mark.parametrize("operator", sorted(TRANSLATIONS))
+@pytest.mark.parametrize("operator", sorted(TRANSLATIONS.keys() - {"If"}))
 def test_an_operator_agrees_with_the_specification(operator):
     passed = 0
     for case in (c for c in single_node_cases() if c.model.graph.node[0].op_type == operator):

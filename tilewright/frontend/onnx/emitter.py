@@ -1,6 +1,7 @@
 """What the translation of one ONNX node works with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,22 @@ def like(known: Value | float, other: Value) -> Value:
     return Constant(np.array(known, tensor_type(other).dtype))
 
 
+@dataclass(frozen=True)
 class Emitter:
     """Emits calls, folding constants at once, since later nodes take their shapes from them."""
 
-    def __init__(self, builder: BlockBuilder, opset: int) -> None:
-        self.builder, self.opset = builder, opset
-        self.outputs = 1  # how many the present node has
+    builder: BlockBuilder
+    opset: int
+    outputs: int  # how many the node has
+    # subgraph(graph, args=()) imports a graph here, where it sees the values that the node sees.
+    subgraph: Callable[..., list[Value]]
 
     def __call__(self, call: Call) -> Value:
-        folded = fold(call)
-        return folded[0] if folded else self.builder.emit(call)
+        (result,) = self.several(call)
+        return result
+
+    def several(self, call: Call) -> list[Value]:
+        return [*(fold(call) or self.builder.fields(self.builder.emit(call)))]
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         return self(movement.reshape(x, shape=tuple(shape)))

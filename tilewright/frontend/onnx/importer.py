@@ -1,7 +1,9 @@
-"""Walks an ONNX graph, and hands each node to the function that bears its operator's name."""
+"""Walks an ONNX graph. A node goes to its translation, or else its function's body is walked."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,20 +11,15 @@ import onnx
 
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
-from tilewright.frontend.onnx import arithmetic, inputs, layers, resize, tensors
+from tilewright.frontend.onnx import inputs
 from tilewright.frontend.onnx.emitter import Emitter
+from tilewright.frontend.onnx.functions import Opsets, full_name, opsets_of, standard_body
+from tilewright.frontend.onnx.operators import TRANSLATIONS, node_name, survey
 from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir.graph import Source, Value
 
-_STANDARD = ("", "ai.onnx")
-
-TRANSLATIONS: dict[str, Callable[..., Value | list[Value]]] = {
-    name: translate
-    for family in (arithmetic, layers, resize, tensors)
-    for name, translate in vars(family).items()
-    if onnx.defs.has(name)
-}
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 def from_onnx(
@@ -33,82 +30,132 @@ def from_onnx(
 ) -> IRModule:
     """Import a model. `shapes` fixes inputs by name; `dims` gives sizes or (low, high) ranges."""
     file, shapes, dims = ModelFile(model), dict(shapes or {}), dict(dims or {})
-    graph = file.proto.graph
-    _require_supported(graph)
+    graph, opsets = file.proto.graph, opsets_of(file.proto.opset_import)
+    title = file.path.name if file.path else "The model"
+    with _blaming(title):
+        survey(graph.node, opsets, file)
     params = inputs.parameters(graph, shapes, dims)
-    values: dict[str, Value] = {param.name: param for param in params}
-    values.update((tensor.name, Constant(file.tensor(tensor))) for tensor in graph.initializer)
-    used = {name for node in graph.node for name in node.input} | {o.name for o in graph.output}
-
     builder = BlockBuilder()
-    emit = Emitter(builder, _opset(file.proto))
-    with builder.function("main", params):
-        for node in graph.node:
-            builder.origin = (_name(node),)
-            try:
-                results = _translate(node, emit, values, file)
-                for name in used.intersection(node.output[len(results) :]) - {""}:
-                    raise TilewrightError(f"Its output {name!r} is not supported. Leave it out.")
-            except TilewrightError as error:
-                raise TilewrightError(f"Node {_name(node)!r} ({node.op_type}): {error}") from error
-            values.update(zip(node.output, results, strict=False))
-        names = [output.name for output in graph.output]
+    with builder.function("main", params), _blaming(title):
+        results = _Scope(builder, file, opsets, ChainMap(), {}).graph(graph, params)
         builder.origin = ()
-        builder.output([_defined(name, values) for name in names], names)
+        builder.output(results, [output.name for output in graph.output])
     # As plain lists and integers, which is how the database stores them.
     choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
     return builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
 
 
-def _translate(
-    node: onnx.NodeProto, emit: Emitter, values: dict[str, Value], file: ModelFile
-) -> list[Value]:
-    args = [_defined(name, values) if name else None for name in node.input]
-    emit.outputs = len(node.output)
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
     try:
-        attrs = {attribute.name: _attribute(attribute, file) for attribute in node.attribute}
-        result = TRANSLATIONS[node.op_type](emit, *args, **attrs)
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        yield
+    except TilewrightError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+    except _MALFORMED as error:
         raise TilewrightError(
-            f"Its inputs or attributes are malformed or not supported ({error}). "
+            f"{place}: Its inputs or attributes are malformed or not supported ({error}). "
             "Check the model with onnx.checker."
         ) from error
-    return result if isinstance(result, list) else [result]
 
 
-def _attribute(attribute: onnx.AttributeProto, file: ModelFile) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return file.tensor(value)
-    return value.decode() if isinstance(value, bytes) else value
+@dataclass(frozen=True)
+class _Scope:
+    """The names that a graph or a function's body can see."""
 
+    builder: BlockBuilder
+    file: ModelFile
+    opsets: Opsets
+    values: ChainMap[str, Value | None]  # None is an optional argument that was left out
+    attributes: Mapping[str, onnx.AttributeProto]  # of the call that this is the body of
+    is_standard: bool = False  # the nodes are ONNX's own, so their names mean nothing to a user
 
-def _defined(name: str, values: dict[str, Value]) -> Value:
-    if name not in values:
-        raise TilewrightError(
-            f"The value {name!r} is used before anything defines it. Export the model again."
-        )
-    return values[name]
+    def graph(self, graph: onnx.GraphProto, args: Sequence[Value] = ()) -> list[Value]:
+        weights = {tensor.name: Constant(self.file.tensor(tensor)) for tensor in graph.initializer}
+        names = [value.name for value in graph.input]
+        if len(args) != len(names):
+            names = [name for name in names if name not in weights]
+        if len(args) != len(names):
+            raise TilewrightError(
+                f"The graph {graph.name!r} takes {len(names)} inputs, but gets {len(args)}. "
+                "Export the model again."
+            )
+        own: dict[str, Value | None] = {**weights, **dict(zip(names, args, strict=True))}
+        inner = replace(self, values=self.values.new_child(own))
+        return inner._walk(graph.node, [output.name for output in graph.output])
 
+    def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        origin = self.builder.origin
+        for node in nodes:
+            self.builder.origin = origin if self.is_standard else (node_name(node),)
+            with _blaming(f"Node {node_name(node)!r} ({node.op_type})"):
+                results = self._node(self._resolved(node))
+                if extra := [name for name in node.output[len(results) :] if name]:
+                    raise TilewrightError(f"It has no output {extra[0]!r}. Leave that out.")
+            self.values.update(zip(node.output, results, strict=False))
+        self.builder.origin = origin
+        return [self._value(name) for name in outputs]
 
-def _name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), node.op_type))
+    def _node(self, node: onnx.NodeProto) -> list[Value]:
+        args = [self._value(name) if name else None for name in node.input]
+        while args and args[-1] is None:
+            args.pop()
+        if (function := self.file.function(node)) is not None:
+            return self._call(function, node, args, self.is_standard)
+        if translate := TRANSLATIONS.get(full_name(node)):
+            emit = Emitter(self.builder, self.opsets.get("", 1), len(node.output), self.graph)
+            result = translate(emit, *args, **{a.name: self._attribute(a) for a in node.attribute})
+            return result if isinstance(result, list) else [result]
+        function = standard_body(node, self.opsets, args)
+        survey(function.node, self.opsets | opsets_of(function.opset_import), self.file)
+        return self._call(function, node, args, is_standard=True)
 
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        args: Sequence[Value | None],
+        is_standard: bool,
+    ) -> list[Value]:
+        given = [*args, *[None] * (len(function.input) - len(args))]
+        values = ChainMap(dict(zip(function.input, given, strict=True)))
+        attributes = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
+        opsets = self.opsets | opsets_of(function.opset_import)
+        body = _Scope(self.builder, self.file, opsets, values, attributes, is_standard)
+        # A body need not define the optional outputs that this call leaves out.
+        wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
+        results = iter(body._walk(function.node, wanted))
+        unused = Constant(np.zeros(0, np.float32))
+        return [next(results) if name else unused for name in node.output[: len(function.output)]]
 
-def _opset(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in _STANDARD), default=1)
+    def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """A node of a function's body, with what the call gave and without what it left out."""
+        absent = [name for name in node.input if self.values.get(name, name) is None]
+        if not (absent or any(attribute.ref_attr_name for attribute in node.attribute)):
+            return node
+        copy = onnx.NodeProto()
+        copy.CopyFrom(node)
+        copy.input[:] = ["" if name in absent else name for name in node.input]
+        del copy.attribute[:]
+        for attribute in node.attribute:
+            reference = attribute.ref_attr_name
+            if (given := self.attributes.get(reference) if reference else attribute) is not None:
+                copy.attribute.append(given)
+                copy.attribute[-1].name = attribute.name
+        return copy
 
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.file.tensor(value)
+        if attribute.type == onnx.AttributeProto.STRINGS:
+            return [each.decode() for each in value]
+        return value.decode() if isinstance(value, bytes) else value
 
-def _require_supported(graph: onnx.GraphProto) -> None:
-    unknown: defaultdict[str, list[str]] = defaultdict(list)
-    for node in graph.node:
-        if node.domain not in _STANDARD:
-            unknown[f"{node.domain}.{node.op_type}"].append(_name(node))
-        elif node.op_type not in TRANSLATIONS:
-            unknown[node.op_type].append(_name(node))
-    if unknown:
-        lines = (f"  {op} ({len(at)}×, first at {at[0]!r})" for op, at in sorted(unknown.items()))
-        raise TilewrightError(
-            "\n".join(["The model has operators that are not supported:", *lines])
-            + "\nExport it without them. docs/operators.md lists those that are supported."
-        )
+    def _value(self, name: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            raise TilewrightError(
+                f"The value {name!r} is used before anything defines it, so it is missing or "
+                "the graph has a cycle. Export the model again."
+            )
+        return value

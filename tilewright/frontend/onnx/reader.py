@@ -25,6 +25,10 @@ def dtype_name(code: int) -> str:
     return name
 
 
+def dtype_code(name: str) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name))
+
+
 class ModelFile:
     """A parsed model. `path` is None for one that was given in memory."""
 
@@ -40,6 +44,11 @@ class ModelFile:
             raise TilewrightError(f"A model is a path or a ModelProto, not {type(model).__name__}.")
         if not (self.proto.graph.output and self.proto.opset_import):
             raise self._not_onnx("it has no graph outputs or no opset")
+        self._functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
+
+    def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        """The model's own function that a node calls, if it calls one."""
+        return self._functions.get((node.domain, node.op_type, node.overload))
 
     @property
     def digest(self) -> str:

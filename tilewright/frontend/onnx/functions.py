@@ -1,0 +1,66 @@
+"""Finds the body of a node that is a call: a model's own function, or one that ONNX defines."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+from onnx import helper
+
+from tilewright.frontend.onnx.reader import dtype_code
+from tilewright.ir.graph import Value, tensor_type
+
+Opsets = dict[str, int]  # by domain; the standard one is ""
+
+
+def domain_of(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> Opsets:
+    return {domain_of(each): each.version for each in imports}
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    return f"{domain_of(node)}.{node.op_type}".removeprefix(".")
+
+
+def schema_of(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(node.op_type, opsets.get(domain_of(node), 1), domain_of(node))
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def body_versions(schema: onnx.defs.OpSchema | None) -> list[int]:
+    """The opsets in whose terms ONNX spells an operator out."""
+    return list(schema.all_function_opset_versions) if schema else []  # type: ignore[attr-defined]
+
+
+def standard_body(
+    node: onnx.NodeProto, opsets: Opsets, args: Sequence[Value | None]
+) -> onnx.FunctionProto:
+    """The body may depend on the node's attributes, and on the types of its arguments."""
+    schema = schema_of(node, opsets)
+    assert schema is not None
+    versions = body_versions(schema)
+    version = max((v for v in versions if v <= opsets.get("", 1)), default=min(versions))
+    if version in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+        types = [_type_proto(arg).SerializeToString() for arg in args]
+        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), types
+        )
+    else:
+        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    if not text:
+        raise ValueError("ONNX defines no body for them")
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    body.attribute_proto.extend(default for default in defaults if default.type)
+    return body
+
+
+def _type_proto(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    kind = tensor_type(value)
+    shape = [n if isinstance(n, int) else repr(n) for n in kind.shape]
+    return helper.make_tensor_type_proto(dtype_code(kind.dtype), shape)

@@ -1,0 +1,82 @@
+"""Which operators can be imported, and the survey that refuses a model before any work is done."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+import onnx
+
+from tilewright.errors import TilewrightError
+from tilewright.frontend.onnx import arithmetic, control, layers, resize, tensors
+from tilewright.frontend.onnx.functions import (
+    Opsets,
+    body_versions,
+    full_name,
+    opsets_of,
+    schema_of,
+)
+from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.ir.graph import Value
+
+Translation = Callable[..., Value | list[Value]]
+
+MOST_NODES = 1_000_000  # with every call of a function counted in full
+DEEPEST_NESTING = 32  # of subgraphs and calls
+NEWEST_OPSET = 29
+
+
+def _translations(*families: ModuleType) -> dict[str, Translation]:
+    """A translation is a function that bears its operator's name."""
+    return {
+        name: translate
+        for family in families
+        for name, translate in inspect.getmembers(family, inspect.isfunction)
+        if name[0].isupper()
+    }
+
+
+TRANSLATIONS = _translations(arithmetic, layers, resize, tensors, control)
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+def survey(nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile) -> None:
+    """Name every operator that is not supported, and refuse what is too large or too deep."""
+    unknown: defaultdict[str, list[str]] = defaultdict(list)
+    sizes: dict[int, int] = {}  # of each function, so that each is walked once
+
+    def size(nodes: Iterable[onnx.NodeProto], opsets: Opsets, depth: int) -> int:
+        if opsets.get("", 1) > NEWEST_OPSET:
+            raise TilewrightError(
+                f"Opset {opsets['']} is not supported. Export it with {NEWEST_OPSET} or lower."
+            )
+        count = 0
+        for node in nodes:
+            if depth > DEEPEST_NESTING:
+                raise TilewrightError(
+                    f"Subgraphs and calls nest more than {DEEPEST_NESTING} deep at "
+                    f"{node_name(node)!r}, or a function calls itself. Export a flatter model."
+                )
+            count += 1 + sum(size(a.g.node, opsets, depth + 1) for a in node.attribute if a.g.node)
+            if (function := file.function(node)) is not None:
+                if id(function) not in sizes:
+                    inner = opsets | opsets_of(function.opset_import)
+                    sizes[id(function)] = size(function.node, inner, depth + 1)
+                count += sizes[id(function)]
+            elif not (full_name(node) in TRANSLATIONS or body_versions(schema_of(node, opsets))):
+                unknown[full_name(node)].append(node_name(node))
+        return count
+
+    if (count := size(nodes, opsets, 0)) > MOST_NODES:
+        raise TilewrightError(
+            f"It has {count:,} nodes, and the limit is {MOST_NODES:,}. Export it in parts."
+        )
+    if unknown:
+        lines = (f"  {op} ({len(at)}×, first at {at[0]!r})" for op, at in sorted(unknown.items()))
+        raise TilewrightError(
+            "\n".join(["It has operators that are not supported:", *lines])
+            + "\nExport it without them. docs/operators.md lists those that are supported."
+        )
