@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tilewright.runtime.model import Model, manifest_of
-from tilewright.schedule.knobs import typical_size
+from tilewright.runtime.model import Model, manifest_of, shapes_at
 
 _PAUSE = 0.12  # lets the last contender's threads stop spinning
 _TURN = 0.15
 
 
-def sample_inputs(model: Model, seed: int = 0) -> dict[str, np.ndarray]:
-    """Normal floats; masks of ones; other integers 0, which is valid wherever any index is."""
-    random, ranges = np.random.default_rng(seed), manifest_of(model).dims
+def sample_inputs(model: Model, seed: int = 0, point: int = 0) -> dict[str, np.ndarray]:
+    """Normal floats; masks of ones; other integers 0, which is valid wherever any index is.
+
+    `point` picks one of the manifest's samples of the free dimensions.
+    """
+    random, sizes = np.random.default_rng(seed), manifest_of(model).samples[point]
     feeds = {}
-    for info in model.inputs:
-        shape = [d if isinstance(d, int) else typical_size(*ranges[d]) for d in info.shape]
+    for info, shape in zip(model.inputs, shapes_at(model, sizes), strict=False):
         if info.dtype.startswith("float"):
             feeds[info.name] = np.asarray(random.standard_normal(shape), info.dtype)
         else:

@@ -20,7 +20,7 @@ from tilewright.ir import (
     te,
     verify,
 )
-from tilewright.ir.graph import Binding, Block, Call, Function, If, While, bind_dim
+from tilewright.ir.graph import Binding, Block, Call, Function, If, Tuple, While, bind_dim
 from tilewright.ir.traverse import placed
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
@@ -77,24 +77,56 @@ def test_graph_functions_can_be_called_more_than_once():
     np.testing.assert_array_equal(tw.build(builder.module())(X)[0], X**4)
 
 
-def test_control_flow_evaluates_and_prints_but_is_not_built():
-    def number(value):
-        return Constant(np.array(value, "float32"))
+def number(value):
+    return Constant(np.array(value, "float32"))
 
+
+def both_ways(module, *inputs):
+    """What the evaluator makes of a module, once a build has been seen to agree."""
+    verify(module)
+    expected = evaluate(module, *inputs)
+    found = tw.build(module)(*inputs)
+    np.testing.assert_equal(found, list(expected) if isinstance(expected, tuple) else [expected])
+    return expected
+
+
+def tripling(builder, x, limit):
+    """Triples x while it is below the limit. Gives the result, and each value on the way."""
+    state = Var("state", x.type)
+
+    def turn():
+        following = builder.emit(ew.multiply(state, number(3)))
+        return builder.emit(Tuple((following, builder.emit(Tuple((state,))))))
+
+    test = builder.block(lambda: builder.emit(ew.less(state, limit)))
+    loop = While(state, x, test, builder.block(turn), Symbol("trips", 0, 5))
+    last, stacks = builder.fields(builder.emit(loop))
+    return [last, *builder.fields(stacks)]
+
+
+def test_a_loop_runs_inside_a_branch():
     def body(builder, x):
-        state = Var("state", x.type)
-        test = builder.block(lambda: builder.emit(ew.less(state, number(100))))
-        step = builder.block(lambda: builder.emit(ew.multiply(state, number(3))))
-        grown = builder.block(lambda: builder.emit(While(state, x, test, step)))
+        grown = builder.block(lambda: tripling(builder, x, number(100))[0])
         positive = builder.emit(ew.less(number(0), x))
         return builder.emit(If(positive, grown, builder.block(lambda: x)))
 
     module = module_of(body, TensorType(()))
-    verify(module)
-    assert [evaluate(module, np.float32(n)) for n in (2, -1)] == [162, -1]
+    assert [both_ways(module, np.array(n, "float32")) for n in (2, -1)] == [162, -1]
     assert "while:" in repr(module)
-    with pytest.raises(tw.TilewrightError, match="Control flow"):
-        tw.build(module)
+
+
+def test_a_loop_stacks_its_rows_and_sees_outer_values():
+    def body(builder, x):
+        return tripling(builder, x, builder.emit(ew.add(number(98), abs_of(builder, x))))
+
+    def abs_of(builder, x):
+        return builder.emit_te(lambda t: te.compute((), lambda: abs(t[()])), x)
+
+    module = module_of(body, TensorType(()))
+    assert both_ways(module, np.array(2, "float32"))[1].tolist() == [2, 6, 18, 54]
+    assert both_ways(module, np.array(np.inf, "float32"))[1].shape == (0,)
+    with pytest.raises(tw.TilewrightError, match="more than 5 times"):
+        tw.build(module)(np.array(1e-3, "float32"))
 
 
 def test_a_size_can_come_from_data():
@@ -105,8 +137,10 @@ def test_a_size_can_come_from_data():
         return builder.emit(movement.slice_(x, axis=0, start=0, size=size))
 
     module = module_of(body, TensorType((2, 3)), TensorType((), "int64"))
-    verify(module)
-    np.testing.assert_array_equal(evaluate(module, X, np.int64(1)), X[:1])
+    for count in range(3):
+        np.testing.assert_array_equal(both_ways(module, X, np.array(count)), X[:count])
+    with pytest.raises(tw.TilewrightError, match="'size' is outside 0:2"):
+        tw.build(module)(X, np.array(3))
 
 
 def test_devices_follow_pins_and_copies():

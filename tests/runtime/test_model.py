@@ -142,12 +142,13 @@ def test_a_forked_child_can_run_the_model(model):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_idle_threads_sleep_and_closing_ends_them(saved):
+def test_models_share_threads_that_sleep_when_idle_and_end_on_closing(saved):
     before = threads_alive()
-    with tw.load(saved) as model:
+    with tw.load(saved, threads=5) as model, tw.load(saved, threads=5) as other:
         model.run(feeds(ENCODER))
+        other.run(feeds(ENCODER))
         workers = threads_alive() - before
-        assert len(workers) == 2
+        assert len(workers) == 4
         wait_until(
             lambda: all((w / "stat").read_text().rpartition(") ")[2][0] == "S" for w in workers)
         )

@@ -1,96 +1,170 @@
 """The model's entry point, which makes all its kernel calls in one native call.
 
-    status tw_run(pool, tensors, dims, weights, arena, scratch, clocks)
+    status tw_infer(pool, slots, tensors, dims, weights, clocks)
 
-`tensors` points to the inputs and then the outputs. The status is 0, or one more than the number
-of the call that failed. Unless `clocks` is null, it gets a timespec before and after every call.
+`slots` is the context: the arena, scratch memory, then tensors of other sizes. `tensors` has a
+slot for each input and then each output. `dims` has the free dimensions, and room for the sizes
+that the run finds. The status is 0, or one more than the position of an error's message. Unless
+`clocks` is null, its first word is spare and each later one gains the nanoseconds of one call.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
 
-from tilewright.codegen.kernel import load_dims
-from tilewright.codegen.text import Function, Module
+from tilewright.codegen.indices import Indices
+from tilewright.codegen.instructions import (
+    Bind,
+    Copy,
+    Instruction,
+    Jump,
+    Label,
+    Launch,
+    Place,
+    Require,
+    Tensor,
+)
+from tilewright.codegen.kernel import Scratch, load_dims
+from tilewright.codegen.text import Function, Module, Value
+from tilewright.ir import index as ix
+from tilewright.ir.graph import tensor_type
 from tilewright.ir.index import Dim, Symbol
 
-
-@dataclass(frozen=True)
-class Place:
-    """A position among the caller's tensors, or an offset in bytes into a region."""
-
-    region: Literal["tensors", "weights", "arena"]
-    at: int
+ROOM = "{ptr, i64}"
+_ARENA, _SCRATCH, FIRST_FREE_SLOT = range(3)
+NO_MEMORY = "There is not enough memory to run the model. Use smaller inputs."
 
 
-@dataclass(frozen=True)
-class KernelCall:
-    kernel: str
-    buffers: Sequence[Place]
-    symbols: Sequence[Symbol]
+class Entry:
+    def __init__(
+        self, module: Module, symbols: Sequence[Symbol], place: Callable[[Tensor], Place]
+    ) -> None:
+        names = ["pool", "slots", "tensors", "dims", "weights", "clocks"]
+        params = ", ".join(f"ptr %{name}" for name in names)
+        # Optimising this gains nothing, and takes time that grows faster than the number of calls.
+        self._code = Function(module, f"i32 @tw_infer({params}) noinline optnone")
+        self._positions = {symbol: n for n, symbol in enumerate(symbols)}
+        self._place = place
+        self._labels: dict[Label, str] = {}
+        self._statuses: dict[str, int] = {}
+        self._launches = 0
 
+    def emit(
+        self, instructions: Sequence[Instruction], arena_bytes: int, scratch: Scratch
+    ) -> list[str]:
+        """Writes the function, and returns the messages of its errors."""
+        code = self._code
+        launches = [each for each in instructions if isinstance(each, Launch)]
+        most = max((len(c.inputs) + len(c.outputs) for c in launches), default=0)
+        self._buffers = code.alloca(f"[{most} x ptr]")
+        self._own_dims = code.alloca(f"[{len(self._positions)} x i64]")
+        each = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {scratch.per_thread}")
+        scratch_bytes = Value(code.fresh(f"add i64 {each}, {scratch.shared}"), "int64")
+        self._reserve(Place("slots", _ARENA), Value.of(arena_bytes))
+        self._reserve(Place("slots", _SCRATCH), scratch_bytes)
+        self._arena, self._scratch = (self._pointer(Place("slots", n)) for n in (_ARENA, _SCRATCH))
+        _emit_clock(code.module)
+        code.do("call void @tw_clock(ptr %clocks, i64 0)")
+        for instruction in instructions:
+            self._instruction(instruction)
+        code.finish("ret i32 0")
+        return list(self._statuses)
 
-@dataclass(frozen=True)
-class Copy:
-    """An output that repeats an input, a constant or another output."""
+    def _instruction(self, instruction: Instruction) -> None:
+        code = self._code
+        match instruction:
+            case Launch():
+                self._launch(instruction)
+            case Copy(source, target, at):
+                size, kept = tensor_type(source).nbytes, self._size(at)
+                self._reserve(self._place(target), self._size(at + size), kept.name)
+                end = code.element(self._pointer(target), "i8", kept.name)
+                args = f"ptr {end}", f"ptr {self._pointer(source)}", self._size(size), "i1 false"
+                code.call("void", "llvm.memcpy.p0.p0.i64", *args)
+            case Bind(symbol, value, error):
+                if isinstance(value, Dim):
+                    found = self._size(value).name
+                else:
+                    found = code.fresh(f"load i64, ptr {self._pointer(value)}")
+                if error:
+                    above = code.fresh(f"sub i64 {found}, {symbol.low}")
+                    self._fail_if(f"icmp ugt i64 {above}, {symbol.high - symbol.low}", error)
+                code.do(f"store i64 {found}, ptr {self._dim(symbol)}")
+            case Require(non_negative, error):
+                self._fail_if(f"icmp slt {self._size(non_negative)}, 0", error)
+            case Label():
+                code.label(self._label(instruction))
+            case Jump(to, unless):
+                flag = code.fresh(f"load i8, ptr {self._pointer(unless)}") if unless else 0
+                code.leave(code.fresh(f"icmp eq i8 {flag}, 0"), f"br label %{self._label(to)}")
 
-    source: Place
-    target: Place
-    size: Dim
-
-
-def emit_entry(
-    module: Module,
-    symbols: tuple[Symbol, ...],
-    calls: Sequence[KernelCall],
-    copies: Sequence[Copy],
-    output_dims: Sequence[Dim],
-) -> None:
-    _emit_clock(module)
-    _emit_shapes(module, symbols, output_dims)
-    params = (
-        f"ptr %{name}"
-        for name in ["pool", "tensors", "dims", "weights", "arena", "scratch", "clocks"]
-    )
-    # Optimising this gains nothing, and takes time that grows faster than the number of calls.
-    code = Function(module, f"i32 @tw_run({', '.join(params)}) noinline optnone")
-    indices = load_dims(code, symbols, "%dims")
-    buffers = code.alloca(f"[{max((len(c.buffers) for c in calls), default=0)} x ptr]")
-    dims = code.alloca(f"[{len(symbols)} x i64]")
-
-    def pointer(place: Place) -> str:
-        if place.region == "tensors":
-            return code.fresh(f"load ptr, ptr {code.element('%tensors', 'ptr', place.at)}")
-        return code.fresh(f"getelementptr i8, ptr %{place.region}, i64 {place.at}")
-
-    code.do("call void @tw_clock(ptr %clocks, i64 0)")
-    for number, call in enumerate(calls, 1):
-        for n, place in enumerate(call.buffers):
-            code.do(f"store ptr {pointer(place)}, ptr {code.element(buffers, 'ptr', n)}")
+    def _launch(self, call: Launch) -> None:
+        code = self._code
+        for tensor in call.outputs:
+            self._reserve(self._place(tensor), self._size(tensor_type(tensor).nbytes))
+        for n, pointer in enumerate(map(self._pointer, (*call.inputs, *call.outputs))):
+            at = code.fresh(f"getelementptr ptr, ptr {self._buffers}, i64 {n}")
+            code.do(f"store ptr {pointer}, ptr {at}")
         for n, symbol in enumerate(call.symbols):
-            code.do(f"store {indices.emit(symbol)}, ptr {code.element(dims, 'i64', n)}")
-        args = f"ptr %pool, ptr {buffers}, ptr {dims}, ptr %scratch"
-        status = code.fresh(f"call i32 @{call.kernel}({args})")
-        code.leave(code.fresh(f"icmp ne i32 {status}, 0"), f"ret i32 {number}")
-        code.do(f"call void @tw_clock(ptr %clocks, i64 {number})")
-    for copy in copies:
-        ends = (f"ptr {pointer(place)}" for place in (copy.target, copy.source))
-        code.call("void", "llvm.memcpy.p0.p0.i64", *ends, indices.emit(copy.size), "i1 false")
-    code.finish("ret i32 0")
+            at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
+            code.do(f"store {self._size(symbol)}, ptr {at}")
+        args = f"ptr %pool, ptr {self._buffers}, ptr {self._own_dims}, ptr {self._scratch}"
+        status = code.fresh(f"call i32 @kernel{call.kernel}({args})")
+        if call.error:
+            self._fail_if(f"icmp ne i32 {status}, 0", call.error)
+        self._launches += 1
+        code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
+
+    def _label(self, label: Label) -> str:
+        return self._labels.setdefault(label, f"label{len(self._labels)}")
+
+    def _fail_if(self, test: str, error: str) -> None:
+        status = self._statuses.setdefault(error, len(self._statuses) + 1)
+        self._code.leave(self._code.fresh(test), f"ret i32 {status}")
+
+    def _dim(self, symbol: Symbol) -> str:
+        return self._code.element("%dims", "i64", self._positions[symbol])
+
+    def _size(self, size: Dim) -> Value:
+        indices = Indices(self._code)
+        for symbol in ix.leaves(size):
+            now = self._code.fresh(f"load i64, ptr {self._dim(symbol)}")
+            indices.bind(symbol, Value(now, "int64"))
+        return indices.emit(size)
+
+    def _slot(self, place: Place) -> str:
+        return self._code.fresh(f"getelementptr {ROOM}, ptr %{place.region}, i64 {place.at}")
+
+    def _pointer(self, tensor: Tensor | Place) -> str:
+        place = tensor if isinstance(tensor, Place) else self._place(tensor)
+        if place.region in ("tensors", "slots"):
+            return self._code.fresh(f"load ptr, ptr {self._slot(place)}")
+        base = self._arena if place.region == "arena" else "%weights"
+        return self._code.fresh(f"getelementptr i8, ptr {base}, i64 {place.at}")
+
+    def _reserve(self, place: Place, size: Value, kept: str = "0") -> None:
+        if grow := {"slots": "tw_reserve", "tensors": "tw_supply"}.get(place.region):
+            done = self._code.fresh(f"call i1 @{grow}(ptr {self._slot(place)}, {size}, i64 {kept})")
+            self._fail_if(f"xor i1 {done}, true", NO_MEMORY)
 
 
 def _emit_clock(module: Module) -> None:
     code = Function(module, "internal void @tw_clock(ptr %clocks, i64 %number) noinline")
+    time = code.alloca("[2 x i64]")
     with code.when(code.pure("icmp ne ptr %clocks, null")):
-        place = code.element("%clocks", "{i64, i64}", "%number")
-        code.call("i32", "clock_gettime", "i32 0", f"ptr {place}", pure=False)
+        code.call("i32", "clock_gettime", "i32 0", f"ptr {time}", pure=False)
+        own = code.element("%clocks", "i64", "%number")
+        places = time, code.element(time, "i64", 1), "%clocks", own
+        seconds, rest, before, total = (code.fresh(f"load i64, ptr {at}") for at in places)
+        now = code.pure(f"add i64 {code.pure(f'mul i64 {seconds}, 1000000000')}, {rest}")
+        passed = code.pure(f"sub i64 {now}, {before}")
+        code.do(f"store i64 {code.pure(f'add i64 {total}, {passed}')}, ptr {own}")
+        code.do(f"store i64 {now}, ptr %clocks")
     code.finish("ret void")
 
 
-def _emit_shapes(module: Module, symbols: tuple[Symbol, ...], output_dims: Sequence[Dim]) -> None:
-    """`tw_shapes(dims, sizes)` writes the dimensions of all outputs, one after another."""
+def emit_shapes(module: Module, symbols: Sequence[Symbol], dims: Sequence[Dim]) -> None:
+    """`tw_shapes(dims, sizes)` writes the dimensions of all inputs and outputs, one by one."""
     code = Function(module, "void @tw_shapes(ptr %dims, ptr %sizes)")
-    indices = load_dims(code, symbols, "%dims")
-    for n, dim in enumerate(output_dims):
+    indices = load_dims(code, tuple(symbols), "%dims")
+    for n, dim in enumerate(dims):
         code.do(f"store {indices.emit(dim)}, ptr {code.element('%sizes', 'i64', n)}")
     code.finish("ret void")

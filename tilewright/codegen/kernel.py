@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.statements import Emitter
+from tilewright.codegen.support import run_in_parallel
 from tilewright.codegen.text import Function, Module, Value
 from tilewright.codegen.vector_math import expand_math
 from tilewright.ir import expr, loops
@@ -55,8 +56,7 @@ def emit_kernel(module: Module, func: LoopFunc, name: str, linkage: str = "inter
         task = f"@{name}.{number}"
         _emit_task(module, func, nest, task, offsets, scratch)
         if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
-            count = indices.emit(nest.extent)
-            code.do(f"call void @tw_parallel(ptr %pool, ptr {task}, ptr {frame}, {count})")
+            run_in_parallel(code, task, frame, indices.emit(nest.extent))
         else:
             code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
     code.finish(f"ret i32 {code.fresh(f'load i32, ptr {_field(code, frame, 3)}')}")

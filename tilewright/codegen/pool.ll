@@ -4,11 +4,13 @@
 ; range from the front and then the others' from the back, a fraction at a time. The job is over
 ; when its tasks are, not when every thread has reported, so a thread that has lost its core holds
 ; up nothing it has not begun. Idle threads spin briefly, yielding, and then sleep.
+;
+; Stored builds share pools with later ones, so the places of `threads` and `tw_parallel` are fixed.
 
 ; A slot has cache lines to itself: range (next | end << 32), pthread, pool, thread number.
 %Slot = type { i64, i64, ptr, i64, [12 x i64] }
 %Pool = type {
-  i64, ptr, ptr, i64, [12 x i64],  ; 0 threads, 1 function, 2 frame, 3 stopping
+  i64, ptr, ptr, i64, [12 x ptr],  ; 0 threads, 1 function, 2 frame, 3 stopping, 4 tw_parallel
   i64, i64, [14 x i64],            ; 5 epoch, 6 sleepers
   i64, [15 x i64],                 ; 8 tasks not yet finished
   [8 x i64], [8 x i64],            ; 10 mutex, 11 condition
@@ -40,6 +42,8 @@ entry:
   br i1 %none, label %out, label %init
 init:
   call ptr @memset(ptr %pool, i32 0, i64 %size)
+  %parallel = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  store ptr @tw_parallel, ptr %parallel
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 10
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 11
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
@@ -94,7 +98,7 @@ done:
 }
 
 ; Runs function(frame, begin, end, thread) over the tasks 0..count, and returns when all are done.
-define void @tw_parallel(ptr %pool, ptr %function, ptr %frame, i64 %count) noinline #0 {
+define internal void @tw_parallel(ptr %pool, ptr %function, ptr %frame, i64 %count) noinline #0 {
 entry:
   %threads = load i64, ptr %pool
   %alone = icmp eq i64 %threads, 1

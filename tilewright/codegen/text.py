@@ -183,6 +183,11 @@ class Function:
         self._lines += [f"{out}:", f"  {terminator}"]
         self._start(on)
 
+    def label(self, name: str) -> None:
+        """A place that may be jumped to from anywhere."""
+        self._jump(name)
+        self._known.clear()
+
     def finish(self, terminator: str) -> None:
         lines = [*self._allocas, *self._lines, f"  {terminator}"]
         self.module.add("\n".join([f"define {self._signature} #0 {{", "entry:", *lines, "}"]))

@@ -1,18 +1,19 @@
 """Puts a model together from its scheduled kernels: code, packed weights and the arena's plan."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from functools import partial
 
 import numpy as np
 
 from tilewright.codegen import machine
-from tilewright.codegen.arena import Life, plan_arena
-from tilewright.codegen.entry import Copy, KernelCall, Place, emit_entry
-from tilewright.codegen.kernel import aligned, emit_kernel
-from tilewright.codegen.pool import emit_pool
+from tilewright.codegen.arena import Life, plan_arena, plan_slots, spans
+from tilewright.codegen.entry import FIRST_FREE_SLOT, Entry, emit_shapes
+from tilewright.codegen.instructions import Bind, Launch, Place, Tensor
+from tilewright.codegen.kernel import Scratch, aligned, emit_kernel
+from tilewright.codegen.support import emit_pool, emit_slots
 from tilewright.codegen.text import Module
-from tilewright.compiler.program import Program, Step, Tensor, linearize
+from tilewright.compiler.program import Program
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix
@@ -22,7 +23,7 @@ from tilewright.ir.loops import LoopFunc
 from tilewright.ir.types import itemsize
 from tilewright.runtime.artifact import Artifact, KernelInfo, Manifest, TensorInfo
 from tilewright.runtime.native import allocate
-from tilewright.schedule.knobs import typical
+from tilewright.schedule.knobs import sample_points, typical
 from tilewright.schedule.lower import lower, parameters
 from tilewright.schedule.plan import Schedule
 from tilewright.schedule.weights import Weight, arguments
@@ -65,32 +66,26 @@ class Assembly:
     ) -> None:
         self.code = Module(settings.target)
         self._weights = _Weights()
-        run = linearize(module, list(kernels))
-        numbers = {task: n for n, task in enumerate(kernels)}
-        needs = {task: arguments(kernel.schedule) for task, kernel in kernels.items()}
+        self._needs = {task: arguments(kernel.schedule) for task, kernel in kernels.items()}
+        run = Program(module, list(kernels), self._arguments)
         lowered = [lower(kernel.schedule) for kernel in kernels.values()]
-        scratch = [emit_kernel(self.code, func, f"kernel{n}") for n, func in enumerate(lowered)]
-        arena_bytes = self._place_tensors(run)
-
-        def call(step: Step) -> KernelCall:
-            places = [self._argument(step, need) for need in needs[step.task]]
-            places += map(self._place, step.outputs)
-            return KernelCall(f"kernel{numbers[step.task]}", places, step.func.symbols)
-
-        copies = []
-        for n, tensor in enumerate(run.outputs, len(run.inputs)):
-            if (source := self._place(tensor)) != Place("tensors", n):
-                copies.append(Copy(source, Place("tensors", n), tensor_type(tensor).nbytes))
-        symbols = _symbols(run)
-        output_dims = [dim for tensor in run.outputs for dim in tensor_type(tensor).shape]
+        each = [emit_kernel(self.code, func, f"kernel{n}") for n, func in enumerate(lowered)]
+        scratch = Scratch(*map(max, zip((0, 0), *map(astuple, each), strict=True)))
+        arena_bytes, slots = self._place_tensors(run)
+        free, found = _symbols(run)
+        ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
         emit_pool(self.code)
-        emit_entry(self.code, symbols, list(map(call, run.steps)), copies, output_dims)
+        emit_slots(self.code)
+        emit_shapes(self.code, free + found, [dim for kind in ends for dim in kind.shape])
+        entry = Entry(self.code, free + found, self._place)
+        errors = entry.emit(run.instructions, arena_bytes, scratch)
 
-        def info(task: Task) -> KernelInfo:
-            size = _traffic(task, kernels[task].schedule, lowered[numbers[task]])
+        def info(task: Task, loops: LoopFunc) -> KernelInfo:
+            size = _traffic(task, kernels[task].schedule, loops)
             return KernelInfo(task.name, task.signature, task.flops, size, kernels[task].tuned)
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
+        outputs = ends[len(run.inputs) :]
         self._manifest = Manifest(
             source=module.source.path if module.source else None,
             arch=settings.target.arch,
@@ -98,50 +93,50 @@ class Assembly:
             features=list(settings.target.features),
             threads=settings.threads,
             math=settings.math,
-            dims={symbol.name: [symbol.low, symbol.high] for symbol in symbols},
+            dims={symbol.name: [symbol.low, symbol.high] for symbol in free},
+            samples=[{s.name: n for s, n in point.items()} for point in sample_points(free)],
+            found=[symbol.low for symbol in found],
             inputs=[_described(var.name, tensor_type(var)) for var in run.inputs],
-            outputs=[
-                _described(n, tensor_type(t)) for n, t in zip(names, run.outputs, strict=True)
-            ],
+            outputs=[_described(*pair) for pair in zip(names, outputs, strict=True)],
+            unforeseen=[n for n, t in enumerate(outputs) if set(ix.leaves(*t.shape)) - set(free)],
             weight_bytes=self._weights.size,
             arena_bytes=arena_bytes,
-            scratch=[[each.shared, each.per_thread] for each in scratch],
-            kernels=list(map(info, kernels)),
-            calls=[numbers[step.task] for step in run.steps],
-            checks={str(n): _checks(s) for n, s in enumerate(run.steps) if s.func.checks},
+            slots=slots,
+            kernels=list(map(info, kernels, lowered)),
+            calls=[each.kernel for each in run.instructions if isinstance(each, Launch)],
+            errors=errors,
         )
 
     def artifact(self) -> Artifact:
         return Artifact(self._manifest, machine.object_code(self.code), self._weights.contents())
 
-    def _place_tensors(self, run: Program) -> int:
-        """Kernels write the model's outputs in place. The rest goes to the arena."""
-        self._places: dict[Tensor, Place] = {}
-        for n, tensor in enumerate([*run.inputs, *run.outputs]):
-            if not isinstance(tensor, Constant):
-                self._places.setdefault(tensor, Place("tensors", n))
-        last = {tensor: n for n, step in enumerate(run.steps) for tensor in step.inputs}
-        lives = {
-            tensor: Life(ix.upper(tensor_type(tensor).nbytes), n, last.get(tensor, n))
-            for n, step in enumerate(run.steps)
-            for tensor in step.outputs
-            if tensor not in self._places
-        }
-        offsets, size = plan_arena(lives)
-        self._places.update((tensor, Place("arena", at)) for tensor, at in offsets.items())
-        return size
+    def _place_tensors(self, run: Program) -> tuple[int, int]:
+        """Kernels write the model's outputs in place. Returns the arena's size, and the slots."""
+        ends = enumerate([*run.inputs, *run.outputs])
+        self._places: dict[Tensor, Place] = {tensor: Place("tensors", n) for n, tensor in ends}
+        fixed: dict[Tensor, Life] = {}
+        varying: dict[Tensor, Life] = {}
+        for tensor, span in spans(run.instructions).items():
+            if tensor not in self._places and not isinstance(tensor, Constant):
+                size = tensor_type(tensor).nbytes
+                (fixed if isinstance(size, int) else varying)[tensor] = Life(typical(size), *span)
+        (offsets, arena_bytes), (numbers, count) = plan_arena(fixed), plan_slots(varying)
+        self._places |= {tensor: Place("arena", at) for tensor, at in offsets.items()}
+        self._places |= {t: Place("slots", FIRST_FREE_SLOT + n) for t, n in numbers.items()}
+        return arena_bytes, FIRST_FREE_SLOT + count
 
     def _place(self, tensor: Tensor) -> Place:
         if isinstance(tensor, Constant):
             return self._weights.place(tensor, tensor.data.nbytes, lambda: tensor.data)
         return self._places[tensor]
 
-    def _argument(self, step: Step, need: int | Weight) -> Place:
-        if isinstance(need, int):
-            return self._place(step.inputs[need])
-        sources = [c for n in need.sources if isinstance(c := step.inputs[n], Constant)]
-        make = partial(_packed, need, [constant.data for constant in sources])
-        return self._weights.place((need, *sources), need.nbytes, make)
+    def _arguments(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor | Place]:
+        def packed(need: Weight) -> Place:
+            sources = [c for n in need.sources if isinstance(c := inputs[n], Constant)]
+            make = partial(_packed, need, [constant.data for constant in sources])
+            return self._weights.place((need, *sources), need.nbytes, make)
+
+        return [inputs[n] if isinstance(n, int) else packed(n) for n in self._needs[task]]
 
 
 def _packed(weight: Weight, constants: list[np.ndarray]) -> np.ndarray:
@@ -156,24 +151,21 @@ def _traffic(task: Task, schedule: Schedule, loops: LoopFunc) -> int:
     return sum(min(size, sizes[-1]) if buffer in tables else size for buffer, size in pairs)
 
 
-def _symbols(run: Program) -> tuple[Symbol, ...]:
+def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:
+    """The sizes that are read off the inputs, and those that a run finds."""
     dims = [dim for var in run.inputs for dim in tensor_type(var).shape]
-    symbols = tuple({dim: None for dim in dims if isinstance(dim, Symbol)})
-    needed = ix.leaves(*(symbol for step in run.steps for symbol in step.func.symbols))
-    unreadable = [d for d in (*dims, *needed) if not isinstance(d, int) and d not in symbols]
-    if unreadable or len({symbol.name for symbol in symbols}) < len(symbols):
+    free = {dim: None for dim in dims if isinstance(dim, Symbol)}
+    found = {s.symbol: None for s in run.instructions if isinstance(s, Bind)}
+    taken = (symbol for s in run.instructions if isinstance(s, Launch) for symbol in s.symbols)
+    unreadable = [s for s in ix.leaves(*dims) if s not in free]
+    unreadable += [s for s in ix.leaves(*taken) if s not in free and s not in found]
+    if unreadable or len({symbol.name for symbol in free}) < len(free):
         raise TilewrightError(
-            f"The free dimensions {unreadable or list(symbols)} cannot be read off the inputs. "
+            f"The free dimensions {unreadable or list(free)} cannot be read off the inputs. "
             "Give each a name of its own, and let it be a whole dimension of some input."
         )
-    return symbols
+    return list(free), [symbol for symbol in found if symbol not in free]
 
 
 def _described(name: str, kind: TensorType) -> TensorInfo:
     return TensorInfo(name, kind.dtype, [d if isinstance(d, int) else repr(d) for d in kind.shape])
-
-
-def _checks(step: Step) -> str:
-    extents = " or ".join(dict.fromkeys(str(check.extent) for check in step.func.checks))
-    nodes = [name for name in step.origin if "gather" in name.lower()] or step.origin[:1]
-    return f"for a dimension of {extents}, at {' or '.join(map(repr, nodes or [step.task.name]))}"

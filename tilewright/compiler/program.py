@@ -1,66 +1,162 @@
-"""An optimised graph as a plain sequence of kernel calls over tensors."""
+"""An optimised graph as a flat list of instructions over tensors."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from tilewright.codegen.instructions import (
+    Bind,
+    Copy,
+    Instruction,
+    Jump,
+    Label,
+    Launch,
+    Place,
+    Require,
+    Tensor,
+)
 from tilewright.errors import TilewrightError
-from tilewright.ir import IRModule, PrimFunc, TensorType, Var, structural_hash
-from tilewright.ir.graph import Call, Intrinsic, Tuple, TupleGetItem, Value
+from tilewright.ir import IRModule, PrimFunc, Symbol, Var, structural_hash
+from tilewright.ir import index as ix
+from tilewright.ir.graph import (
+    Binding,
+    Block,
+    Call,
+    If,
+    Intrinsic,
+    Tuple,
+    TupleGetItem,
+    Value,
+    While,
+    tensor_type,
+)
 from tilewright.ir.traverse import placed
+from tilewright.ir.types import TupleType, Type
 from tilewright.tasks import Task
 
-Tensor: TypeAlias = Value  # one that is no tuple, and no other's alias
+# Given a task and the tensors of one call, what its scheduled kernel takes.
+Arguments = Callable[[Task, Sequence[Tensor]], Sequence[Tensor | Place]]
 
 
-@dataclass(frozen=True)
-class Step:
-    task: Task
-    func: PrimFunc  # the task's, but over this call's own free dimensions
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    origin: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Program:
-    inputs: tuple[Var, ...]
-    steps: list[Step]
-    outputs: list[Tensor]
-
-
-def linearize(module: IRModule, tasks: list[Task]) -> Program:
-    by_key = {task.key: task for task in tasks}
-    task_of = {task.func: task for task in tasks}
-    aliases: dict[Value, Any] = {}  # a tensor, or a list for a tuple
-
-    def tensors(value: Any) -> list[Tensor]:
-        return [t for part in value for t in tensors(part)] if isinstance(value, list) else [value]
-
-    def meant(value: Value) -> Any:
-        return aliases.get(value, value)
-
-    steps = []
-    for binding, device in placed(module.main):
-        var, node = binding.var, binding.node
-        if device.kind not in (None, "cpu"):
-            raise TilewrightError(f"A value is placed on {device}, but only CPUs can be built for.")
-        match node:
-            case Call(Intrinsic.CALL_TIR, args) if func := module.kernel(node):
-                if len(func.outputs) > 1:
-                    aliases[var] = [Var(b.name, TensorType(b.shape, b.dtype)) for b in func.outputs]
-                if func not in task_of:
-                    task_of[func] = by_key[structural_hash(func)]
-                inputs = list(map(meant, args))
-                steps.append(Step(task_of[func], func, inputs, tensors(meant(var)), binding.origin))
-            case Call(Intrinsic.ON_DEVICE | Intrinsic.DEVICE_COPY, (value,)):
-                aliases[var] = meant(value)
-            case Tuple(fields):
-                aliases[var] = list(map(meant, fields))
-            case TupleGetItem(value, index):
-                aliases[var] = meant(value)[index]
-            case _:
+    def __init__(self, module: IRModule, tasks: Sequence[Task], arguments: Arguments) -> None:
+        self._module, self._tasks, self._arguments = module, tasks, arguments
+        self._by_key = {task.key: n for n, task in enumerate(tasks)}
+        self._by_func = {task.func: n for n, task in enumerate(tasks)}
+        self._aliases: dict[Value, Any] = {}  # a tensor, or a list for a tuple
+        for _, device in placed(module.main):
+            if device.kind not in (None, "cpu"):
                 raise TilewrightError(
-                    "Control flow and sizes that depend on data can be evaluated, but not built. "
-                    "Build each branch or loop body as a model of its own."
+                    f"A value is placed on {device}, but only CPUs can be built for."
                 )
-    return Program(module.main.params, steps, tensors(meant(module.main.body.result)))
+        self.instructions: list[Instruction] = []
+        self.inputs = module.main.params
+        self.outputs: list[Tensor] = []  # each its own, even where the graph's repeat
+        written: set[Tensor] = set(self.inputs)
+        for tensor in _tensors(self._block(module.main.body)):
+            shared = tensor in written or not isinstance(tensor, Var)
+            self.outputs.append(self._copied(tensor) if shared else tensor)
+            written.add(tensor)
+
+    def _meant(self, value: Value) -> Any:
+        return self._aliases.get(value, value)
+
+    def _block(self, block: Block) -> Any:
+        for binding in block.bindings:
+            self._aliases[binding.var] = self._binding(binding)
+        return self._meant(block.result)
+
+    def _binding(self, binding: Binding) -> Any:
+        match node := binding.node:
+            case Call(Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
+                return self._launch(func, list(map(self._meant, args)), binding)
+            case Call(Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
+                outside = f"The size {symbol.name!r} is outside {symbol.low}:{symbol.high}"
+                error = _failure(node.attrs.get("problem") or outside, binding.origin)
+                self.instructions.append(Bind(symbol, self._meant(value), error))
+                return self._meant(value)
+            case Call(Intrinsic.ON_DEVICE | Intrinsic.DEVICE_COPY, (value,)):
+                return self._meant(value)
+            case Tuple(fields):
+                return list(map(self._meant, fields))
+            case TupleGetItem(value, index):
+                return self._meant(value)[index]
+            case If():
+                return self._branch(node, binding.var.type)
+        assert isinstance(node, While)
+        return self._loop(node, binding)
+
+    def _launch(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
+        if func not in self._by_func:
+            self._by_func[func] = self._by_key[structural_hash(func)]
+        number, result, error = self._by_func[func], _fresh(binding.var.type), None
+        task, outputs = self._tasks[number], _tensors(result)
+        if extents := dict.fromkeys(check.extent for check in func.checks):
+            origin = binding.origin or (task.name,)
+            nodes = [name for name in origin if "gather" in name.lower()] or origin[:1]
+            error = (
+                f"An index is out of range for a dimension of {' or '.join(map(str, extents))}, "
+                f"at {' or '.join(map(repr, nodes))}. "
+                "Check the indices, such as token ids, among the inputs."
+            )
+            # A kernel reads element 0 in the place of a bad index, and an empty tensor has none.
+            wanted = ix.minimum(tensor_type(outputs[0]).nbytes, 1)
+            self.instructions += [Require(n - wanted, error) for n in extents if ix.lower(n) < 1]
+        args = self._arguments(task, inputs)
+        self.instructions.append(Launch(number, args, outputs, func.symbols, error))
+        return result
+
+    def _copied(self, tensor: Tensor) -> Tensor:
+        copy = Var("copy", tensor.type)
+        self.instructions.append(Copy(tensor, copy))
+        return copy
+
+    def _assign(self, targets: Any, sources: Any) -> None:
+        """All at once: a source may be one of the targets."""
+        old, new = _tensors(targets), _tensors(sources)
+        pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not b]
+        safe = [self._copied(source) if source in old else source for _, source in pairs]
+        self.instructions += map(Copy, safe, (target for target, _ in pairs))
+
+    def _branch(self, node: If, kind: Type) -> Any:
+        result, otherwise, end = _fresh(kind), Label(), Label()
+        self.instructions.append(Jump(otherwise, unless=self._meant(node.condition)))
+        self._assign(result, self._block(node.then))
+        self.instructions += Jump(end), otherwise
+        self._assign(result, self._block(node.otherwise))
+        self.instructions.append(end)
+        return result
+
+    def _loop(self, node: While, binding: Binding) -> Any:
+        state, stacks = result = _fresh(binding.var.type)
+        self._aliases[node.state] = state
+        top, end = Label(), Label()
+        count, *filled = counters = [Symbol("count", 0, 1 << 62) for _ in range(1 + len(stacks))]
+        self._assign(state, self._meant(node.initial))
+        self.instructions += [*(Bind(counter, 0) for counter in counters), top]
+        test = self._block(node.condition)
+        self.instructions.append(Jump(end, unless=test))
+        following, rows = self._block(node.body)
+        for row, stack, at in zip(rows, stacks, filled, strict=True):
+            self.instructions += Copy(row, stack, at), Bind(at, at + tensor_type(row).nbytes)
+        self._assign(state, following)
+        self.instructions += Bind(count, count + 1), Jump(top), end
+        if stacks and isinstance(node.trips, Symbol):
+            too_long = _failure(f"A loop ran more than {node.trips.high} times", binding.origin)
+            self.instructions.append(Bind(node.trips, count, too_long))
+        uneven = _failure("What a loop gives on each turn must keep one shape", binding.origin)
+        for stack, at in zip(stacks, filled, strict=True):
+            gap = at - tensor_type(stack).nbytes
+            self.instructions += Require(gap, uneven), Require(-gap, uneven)
+        return result
+
+
+def _fresh(kind: Type) -> Any:
+    return list(map(_fresh, kind.fields)) if isinstance(kind, TupleType) else Var("tensor", kind)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [t for part in value for t in _tensors(part)] if isinstance(value, list) else [value]
+
+
+def _failure(problem: str, origin: Sequence[str]) -> str:
+    return f"{problem}{f', at {origin[0]!r}' if origin else ''}. Check the values of the inputs."

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.codegen import machine
 from tilewright.codegen.kernel import Scratch, emit_kernel
-from tilewright.codegen.pool import declare_pool, emit_pool
+from tilewright.codegen.support import emit_pool
 from tilewright.codegen.text import Module
 from tilewright.ir.loops import LoopFunc
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
@@ -31,7 +31,6 @@ class Compiled:
 
 def kernel_module(func: LoopFunc, target: Target) -> tuple[Module, Scratch]:
     module = Module(target)
-    declare_pool(module)
     return module, emit_kernel(module, func, "kernel", linkage="")
 
 
@@ -56,8 +55,7 @@ class Loaded:
     """A compiled kernel, linked to this process's thread pool."""
 
     def __init__(self, compiled: Compiled, threads: int) -> None:
-        imports = {"tw_parallel": _pool_library().addresses["tw_parallel"]}
-        self._library = Library(compiled.code, {"kernel": (INT32, *[POINTER] * 4)}, imports)
+        self._library = Library(compiled.code, {"kernel": (INT32, *[POINTER] * 4)})
         self._pool = _pool(threads)
 
     def bind(self, buffers: Sequence[int], dims: Sequence[int], scratch: int) -> Any:

@@ -250,15 +250,28 @@ def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False)
                     result = get(value)[index]
                 case graph.If(condition, then, otherwise):
                     result = run(then if get(condition) else otherwise, values)
-                case graph.While(state, initial, test, body):
+                case graph.While(state, initial) as node:
                     values[state] = get(initial)
-                    while run(test, values):
-                        values[state] = run(body, values)
-                    result = values[state]
+                    result = repeat(node, values)
                 case graph.Call() as node:
                     result = call(node, [get(arg) for arg in node.args])
             values[binding.var] = result
         return get(block.result)
+
+    def repeat(loop: graph.While, values: dict[graph.Value, Any]) -> Any:
+        turns = []
+        while run(loop.condition, values):
+            values[loop.state], rows = run(loop.body, values)
+            turns.append(rows)
+        if isinstance(loop.trips, Symbol):
+            dims[loop.trips] = len(turns)
+        if turns:
+            return values[loop.state], tuple(map(np.stack, zip(*turns, strict=True)))
+        given: Any = loop.body.result.type
+        unseen = {s: s.low for row in given.fields[1].fields for s in ix.leaves(*row.shape)}
+        dims.update(unseen | dims)
+        shapes = ((ix.concrete(row.shape, dims), row.dtype) for row in given.fields[1].fields)
+        return values[loop.state], tuple(np.zeros((0, *shape), dtype) for shape, dtype in shapes)
 
     def call(node: graph.Call, args: list[Any]) -> Any:
         func = module.kernel(node)
@@ -272,7 +285,10 @@ def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False)
             assert isinstance(callee, graph.Function)
             return run(callee.body, dict(zip(callee.params, args, strict=True)))
         if node.op is graph.Intrinsic.BIND_DIM:
-            dims[node.attrs["symbol"]] = int(args[0])
+            symbol, size = node.attrs["symbol"], int(args[0])
+            if not symbol.low <= size <= symbol.high:
+                raise TilewrightError(node.attrs["problem"] or f"{symbol.name!r} cannot be {size}.")
+            dims[symbol] = size
         return args[0]
 
     return run(module.main.body, dict(zip(module.main.params, inputs, strict=True)))

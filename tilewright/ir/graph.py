@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import te
-from tilewright.ir.index import Symbol
+from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.types import ANY_DEVICE, TensorType, Type, VirtualDevice
 
@@ -94,12 +94,17 @@ class If:
 
 @dataclass(frozen=True, eq=False)
 class While:
-    """`state` starts as `initial`, and while `condition` gives true, `body` gives the next."""
+    """`state` starts as `initial`. While `condition` gives true, `body` gives (next state, rows).
+
+    The result is (last state, stacks): each of the tuple of rows, stacked over all the turns.
+    `trips` is their number: a size that is certain, or a symbol, which the loop binds.
+    """
 
     state: Var
     initial: Value
     condition: Block
     body: Block
+    trips: Dim = 0
 
 
 Node: TypeAlias = Call | Tuple | TupleGetItem | If | While
@@ -179,9 +184,12 @@ def device_copy(value: Value, device: VirtualDevice) -> Call:
     return Call(Intrinsic.DEVICE_COPY, (value,), {"device": device})
 
 
-def bind_dim(symbol: Symbol, scalar: Value) -> Call:
-    """Give a dimension the value of an integer that is known only at run time."""
-    return Call(Intrinsic.BIND_DIM, (scalar,), {"symbol": symbol})
+def bind_dim(symbol: Symbol, scalar: Value, problem: str = "") -> Call:
+    """Give a dimension the value of an integer that is known only at run time.
+
+    Outside the symbol's range the run fails, and `problem` says what that means.
+    """
+    return Call(Intrinsic.BIND_DIM, (scalar,), {"symbol": symbol, "problem": problem})
 
 
 def tensor_type(value: Value) -> TensorType:

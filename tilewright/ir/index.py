@@ -62,10 +62,13 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 class Symbol(Index):
-    """An integer known only at run time, within `low..high`. Equal to itself alone."""
+    """An integer known only at run time, within `low..high`. Equal to itself alone.
 
-    def __init__(self, name: str, low: int, high: int) -> None:
-        self.name, self.low, self.high = name, low, high
+    `likely` has the sizes that matter for speed, the chief one first.
+    """
+
+    def __init__(self, name: str, low: int, high: int, likely: Sequence[int] = ()) -> None:
+        self.name, self.low, self.high, self.likely = name, low, high, tuple(likely)
         self.leaves = (self,)
 
 

@@ -64,11 +64,16 @@ def infer_type(node: Node, functions: Functions) -> Type:
             _expect(condition.type, TensorType((), "bool"), "The condition of If")
             _expect(otherwise.result.type, then.result.type, "The second branch of If")
             return then.result.type
-        case While(state, initial, condition, body):
+        case While(state, initial, condition, body, trips):
             _expect(condition.result.type, TensorType((), "bool"), "The condition of While")
             _expect(initial.type, state.type, "The first state of While")
-            _expect(body.result.type, state.type, "The next state of While")
-            return state.type
+            match body.result.type:
+                case TupleType((following, TupleType(rows))):
+                    _expect(following, state.type, "The next state of While")
+                    each = (row for row in rows if isinstance(row, TensorType))
+                    stacks = tuple(replace(row, shape=(trips, *row.shape)) for row in each)
+                    return TupleType((state.type, TupleType(stacks)))
+            raise TilewrightError("The body of While must give (next state, tuple of rows).")
     return _call_type(node, functions)
 
 

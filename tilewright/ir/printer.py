@@ -50,7 +50,10 @@ class Printer(dict[Any, str]):
         return f"{self[b]}: {'const ' * b.constant}{b.dtype}[{self.index(*b.shape)}]"
 
     def symbols(self, symbols: Sequence[Symbol]) -> str:
-        ranges = ", ".join(f"{self[s]} in {s.low}..{s.high}" for s in symbols)
+        ranges = ", ".join(
+            f"{self[s]} in {s.low}..{s.high}{f' at {list(s.likely)}' * bool(s.likely)}"
+            for s in symbols
+        )
         return f"[{ranges}]" if ranges else ""
 
     def expr(self, root: Expr) -> str:

@@ -46,7 +46,8 @@ def map_node(node: Node, value: Callable[[Value], Value], block: Callable[[Block
         case If():
             return If(value(node.condition), block(node.then), block(node.otherwise))
         case While():
-            return While(node.state, value(node.initial), block(node.condition), block(node.body))
+            initial, condition = value(node.initial), block(node.condition)
+            return While(node.state, initial, condition, block(node.body), node.trips)
 
 
 def bindings(block: Block) -> Iterator[Binding]:

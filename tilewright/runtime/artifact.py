@@ -50,14 +50,17 @@ class Manifest:
     threads: int
     math: str
     dims: dict[str, list[int]]  # the range of each free dimension, in the order the code takes them
+    samples: list[dict[str, int]]  # the sizes to time it at, the most typical first
+    found: list[int]  # the first value of each size that a run finds; these follow `dims`
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+    unforeseen: list[int]  # the outputs whose shapes depend on data
     weight_bytes: int
     arena_bytes: int
-    scratch: list[list[int]]  # for each kernel: shared bytes, and bytes for each thread
+    slots: int  # in a context
     kernels: list[KernelInfo]
     calls: list[int]  # the kernel of each call
-    checks: dict[str, str]  # for each call that can fail, by number: the indices that it checks
+    errors: list[str]  # what each status from 1 on means
 
 
 @dataclass(frozen=True)

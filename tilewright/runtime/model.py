@@ -1,37 +1,18 @@
 """`Model`: a built model that can be run and saved."""
 
-import ctypes
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, listed
 from tilewright.files import PathLike
-from tilewright.runtime import feeds as checks
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
-from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool, allocate
+from tilewright.runtime.context import EXPORTS, Context
+from tilewright.runtime.feeds import by_position
+from tilewright.runtime.native import Library
 from tilewright.target import missing_on_host, resolve_threads
-
-_EXPORTS = {
-    **POOL_FUNCTIONS,
-    "tw_run": (INT32, *[POINTER] * 7),
-    "tw_shapes": (None, POINTER, POINTER),
-}
-
-
-class _Context:
-    """All that one run changes. Runs that overlap each have their own."""
-
-    def __init__(self, artifact: Artifact, library: Library, threads: int) -> None:
-        manifest = artifact.manifest
-        self.pool = Pool(library, threads)
-        scratch = max((shared + own * threads for shared, own in manifest.scratch), default=0)
-        self.memory = allocate(manifest.arena_bytes + scratch)
-        arena = self.memory.ctypes.data
-        self.regions = artifact.weights.ctypes.data, arena, arena + manifest.arena_bytes
 
 
 class Model:
@@ -40,7 +21,8 @@ class Model:
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact, self._manifest = artifact, artifact.manifest
         self._threads = resolve_threads(self._manifest.threads if threads is None else threads)
-        self._idle: list[_Context] = []
+        self._idle: list[Context] = []
+        self._names = [info.name for info in self._manifest.inputs]
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -57,7 +39,7 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
         """The outputs, in the graph's order, for inputs given by name."""
-        return self._run(checks.by_position(self._manifest, feeds))
+        return self._run(by_position(self._names, feeds))
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         return self._run(inputs)
@@ -83,43 +65,24 @@ class Model:
                 f"The model was built for {manifest.cpu} ({manifest.arch}), and this CPU lacks "
                 f"{', '.join(missing)}. Build it with --target host."
             )
-        return Library(self._artifact.code, _EXPORTS)
+        return Library(self._artifact.code, EXPORTS)
 
-    def _run(self, values: Sequence[Any], clocks: np.ndarray | None = None) -> list[np.ndarray]:
-        inputs, sizes = checks.check(self._manifest, values)
-        dims = (ctypes.c_int64 * len(sizes))(*sizes)
-        outputs = self._new_outputs(dims)
-        addresses = [array.ctypes.data for array in inputs + outputs]
-        tensors = (POINTER * len(addresses))(*addresses)
-        context = self._take_context()
-        try:
-            stamps = None if clocks is None else clocks.ctypes.data
-            status = self._library["tw_run"](
-                context.pool.address, tensors, dims, *context.regions, stamps
+    def _run(self, values: Sequence[Any], clocks: int | None = None) -> list[np.ndarray]:
+        if len(values) != len(self._names):
+            raise TilewrightError(
+                f"The model got {len(values)} inputs. It takes, in order: {listed(self._names)}."
             )
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            return context.run(values, clocks)
         finally:
             self._idle.append(context)
-        if status:
-            raise TilewrightError(
-                f"An index is out of range {self._manifest.checks[str(status - 1)]}. "
-                "Check the indices, such as token ids, among the inputs."
-            )
-        return outputs
 
-    def _new_outputs(self, dims: ctypes.Array[ctypes.c_int64]) -> list[np.ndarray]:
-        infos = self._manifest.outputs
-        sizes = (ctypes.c_int64 * sum(len(info.shape) for info in infos))()
-        self._library["tw_shapes"](dims, sizes)
-        each = iter(sizes)
-        return [np.empty([next(each) for _ in info.shape], info.dtype) for info in infos]
-
-    def _take_context(self) -> _Context:
-        try:
-            while (context := self._idle.pop()).pool.process != os.getpid():
-                pass
-        except IndexError:
-            return _Context(self._artifact, self._library, self._threads)
-        return context
+    def _new_context(self) -> Context:
+        return Context(self._artifact, self._library, self._threads)
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:
@@ -131,10 +94,19 @@ def load(path: PathLike, *, threads: int | None = None) -> Model:
 
 def profile(model: Model, inputs: Sequence[Any]) -> np.ndarray:
     """The seconds that each kernel call takes within one run."""
-    clocks = np.zeros((len(model._manifest.calls) + 1, 2), np.int64)
-    model._run(inputs, clocks)
-    return np.asarray(np.diff(clocks, axis=0) @ [1, 1e-9])
+    clocks = np.zeros(len(model._manifest.calls) + 1, np.int64)
+    model._run(inputs, clocks.ctypes.data)
+    return clocks[1:] * 1e-9
+
+
+def shapes_at(model: Model, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+    """Of the inputs and then the outputs, for these sizes of the free dimensions."""
+    return model._new_context().shapes_at([sizes[name] for name in model._manifest.dims])
 
 
 def manifest_of(model: Model) -> Manifest:
     return model._manifest
+
+
+def artifact_of(model: Model) -> Artifact:
+    return model._artifact

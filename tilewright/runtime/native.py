@@ -19,21 +19,18 @@ Signatures = Mapping[str, tuple[Any, ...]]  # for each function: its result, the
 POOL_FUNCTIONS: Signatures = {
     "tw_pool_create": (POINTER, INT64),
     "tw_pool_destroy": (None, POINTER),
-    "tw_parallel": (None, POINTER, POINTER, POINTER, INT64),
 }
 
 
 class Library:
     """Linked in memory, with no linker or compiler. Calls release the GIL."""
 
-    def __init__(self, code: bytes, exports: Signatures, imports: Mapping[str, int] = {}) -> None:
+    def __init__(self, code: bytes, exports: Signatures) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
         # A JIT of its own, because a shared one keeps some memory of every library.
         self._jit = llvm.create_lljit_compiler()
         try:
@@ -42,8 +39,7 @@ class Library:
             raise TilewrightError(
                 f"The compiled code cannot be linked here ({error}). Build it on this machine."
             ) from error
-        self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}
-        self._functions = {n: ctypes.CFUNCTYPE(*exports[n])(a) for n, a in self.addresses.items()}
+        self._functions = {n: ctypes.CFUNCTYPE(*exports[n])(self._tracker[n]) for n in exports}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         return self._functions[name]
@@ -53,11 +49,10 @@ class Pool:
     """Native threads. They do not survive a fork, so a child neither uses nor joins them."""
 
     def __init__(self, library: Library, threads: int) -> None:
-        self.process = os.getpid()
         self.address: int = library["tw_pool_create"](threads)
         if not self.address:
             raise MemoryError
-        finalizer = weakref.finalize(self, _destroy, library, self.address, self.process)
+        finalizer = weakref.finalize(self, _destroy, library, self.address, os.getpid())
         finalizer.atexit = False  # a daemon thread may still be running the model then
 
 

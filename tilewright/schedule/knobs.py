@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
 
 from tilewright.ir import index as ix
-from tilewright.ir.index import Dim
+from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
 from tilewright.settings import Settings
 from tilewright.target import Target
@@ -18,7 +18,7 @@ Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
 K = TypeVar("K", bound=Knob)
 
 ALGORITHM, DIRECT = "algorithm", "direct"
-_TYPICAL_SIZE = 128
+_LENGTHS = (128, 1, 13, 512)
 
 
 def replaying(knobs: Knobs) -> Chooser:
@@ -90,13 +90,26 @@ class Space:
         return self.choose("lanes", (widest // 2, widest), widest)
 
 
-def typical_size(low: int, high: int) -> int:
-    """The size to plan a free dimension for. A narrow range is taken for a batch size."""
-    return min(max(low, _TYPICAL_SIZE if high > 32 else 1), high)
+def likely_sizes(symbol: Symbol) -> Sequence[int]:
+    """The sizes to plan and time a free dimension for. A narrow range is taken for a batch size."""
+    if symbol.likely:
+        return symbol.likely
+    wanted = _LENGTHS if symbol.high > 32 else (1, symbol.high)
+    return list({min(max(symbol.low, size), symbol.high): None for size in wanted})
+
+
+def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
+    """All symbols at their chief sizes, and then each in turn at its others."""
+    chief = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
+    return [chief, *(chief | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
+
+
+def sampled(extent: Dim) -> list[int]:
+    return [int(ix.evaluate(extent, point)) for point in sample_points(ix.leaves(extent))]
 
 
 def typical(extent: Dim) -> int:
-    return int(ix.evaluate(extent, {s: typical_size(s.low, s.high) for s in ix.leaves(extent)}))
+    return int(ix.evaluate(extent, {s: likely_sizes(s)[0] for s in ix.leaves(extent)}))
 
 
 def ladder(limit: int) -> list[int]:

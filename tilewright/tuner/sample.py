@@ -51,7 +51,7 @@ def row_error(found: np.ndarray, expected: np.ndarray) -> float:
             return math.inf
         found, expected = np.where(finite, found, 0), np.where(finite, expected, 0)
     width = next((n for n in reversed(found.shape) if n > 1), 1)
-    scale = np.abs(expected).reshape(-1, width).max(axis=1)
+    scale = np.abs(expected).reshape(-1, width).max(axis=1).astype(np.float64)
     floor = max(np.median(scale[scale > 0]) if scale.any() else 0, np.finfo(found.dtype).tiny)
     with np.errstate(all="ignore"):
         worst = np.max(

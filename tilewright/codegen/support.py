@@ -1,0 +1,30 @@
+"""The support code that is written in LLVM's own language: the thread pool and the slots."""
+
+from importlib import resources
+
+from tilewright.codegen.text import Function, Module, Value
+
+_PAUSE = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ("llvm.aarch64.isb", "i32 15")}
+_PARALLEL_AT = 4  # the word of a pool that points to its `tw_parallel`
+
+
+def _source(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+def emit_pool(module: Module) -> None:
+    module.add(_source("pool.ll"))
+    code = Function(module, "internal void @tw_pause()")
+    code.call("void", *_PAUSE[module.target.arch])
+    code.finish("ret void")
+
+
+def emit_slots(module: Module) -> None:
+    private_anonymous_unreserved = 0x1042 if "darwin" in module.target.triple else 0x4022
+    module.add(_source("slots.ll").replace("MAP_FLAGS", str(private_anonymous_unreserved)))
+
+
+def run_in_parallel(code: Function, task: str, frame: str, count: Value) -> None:
+    """Through the pool's own code, so that one pool can serve every model in a process."""
+    function = code.pure(f"load ptr, ptr {code.element('%pool', 'ptr', _PARALLEL_AT)}")
+    code.do(f"call void {function}(ptr %pool, ptr {task}, ptr {frame}, {count})")
