@@ -113,7 +113,7 @@ def test_another_file_is_refused_untouched(prepare, message):
 def test_only_tuning_creates_a_database():
     with pytest.raises(tw.TilewrightError, match=r"no database at a\.db"):
         Database("a.db")
-    with pytest.raises(tw.TilewrightError, match="Check its path"):
+    with pytest.raises(tw.TilewrightError, match="Check the path"):
         Database("no/such/folder/a.db", create=True)
     assert not list(Path().iterdir())
 

@@ -1,62 +1,104 @@
-"""Opens a database, makes sure that it is ours, and brings its schema up to date."""
+"""Opens a database, makes sure that it is ours, brings it up to date, and outlasts outages."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Self, TypeVar
 
 import sqlalchemy as sa
+import tenacity
 
-from tilewright.database.tables import REVISION, VERSION_TABLE
+from tilewright.database import engines
+from tilewright.database.tables import REVISION, VERSION_TABLE, metadata
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
 
-_PATIENCE = 30  # seconds to wait for another writer
+T = TypeVar("T")
+
+PATIENCE = 120.0  # seconds to go on trying a database that is unavailable
+_log = logging.getLogger(__name__)
+
+
+class Unavailable(TilewrightError):
+    """The database cannot be used now, and may be later."""
 
 
 class Connection:
-    def __init__(self, location: PathLike, create: bool) -> None:
-        text = os.fspath(location)
-        try:
-            path = str(Path(text).expanduser())
-            url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=path)
-            self._sqlite = url.get_backend_name() == "sqlite"
-            options: dict[str, Any] = {"timeout": _PATIENCE, "isolation_level": None}
-            self._engine = sa.create_engine(url, connect_args=options if self._sqlite else {})
-        except (sa.exc.ArgumentError, ImportError, ValueError) as error:
-            raise TilewrightError(
-                f"The database URL cannot be used ({type(error).__name__}). Check its form, "
-                "dialect://user:password@host/name, and that its driver is installed."
-            ) from error
-        self.name = str(url.database) if self._sqlite else url.set(query={}).render_as_string()
-        if self._sqlite and not create and not Path(self.name).exists():
+    def __init__(self, location: PathLike, create: bool = False) -> None:
+        self._engine, self.name = engines.open_engine(location)
+        self.file = engines.file_of(self._engine)
+        if self.file and not create and not self.file.exists():
             raise TilewrightError(
                 f"There is no database at {self.name}. Run `tune` first, or name one with --db."
             )
         try:
-            self._prepare(create)
+            self._prepare(create)  # not retried: a wrong address or password should fail at once
         except BaseException:
             self.close()
             raise
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def close(self) -> None:
         self._engine.dispose()
 
+    def transact(self, work: Callable[[sa.Connection], T], writes: bool = False) -> T:
+        """Do `work` in one transaction. Writers take turns.
+
+        After a lost connection it is done again, though it may have been committed. So it must be
+        harmless to repeat: `insert_new` rows under ids that were chosen beforehand.
+        """
+
+        def note(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 2:  # the first failure may be only a stale connection
+                _log.info("Waiting up to %.0f s for the database %s.", PATIENCE, self.name)
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            wait=tenacity.wait_exponential(0.05, max=5),
+            stop=tenacity.stop_after_delay(PATIENCE),
+            before_sleep=note,
+            reraise=True,
+        )
+        def attempt() -> T:
+            with self.transaction(writes) as connection:
+                return work(connection)
+
+        return attempt()
+
     @contextlib.contextmanager
     def transaction(self, writes: bool = False) -> Iterator[sa.Connection]:
+        """A single attempt."""
+        with self._explaining("write" if writes else "read"), self._engine.begin() as connection:
+            engines.begin(connection, writes)
+            yield connection
+
+    def compact(self) -> None:
+        """Give back the space of deleted rows. A server sees to that itself."""
+        if self.file:
+            with self._explaining("compact"), self._engine.connect() as connection:
+                connection.exec_driver_sql("VACUUM")
+
+    @contextlib.contextmanager
+    def _explaining(self, verb: str) -> Iterator[None]:
         try:
-            with self._engine.begin() as connection:
-                if self._sqlite:
-                    # A writer that began as a reader would fail at once instead of waiting.
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                yield connection
+            yield
         except sa.exc.DBAPIError as error:
-            if "not a database" in str(error.orig):
+            cause = str(error.orig).partition("\n")[0].rstrip(".")
+            if self.file and "not a database" in cause:
                 raise self._foreign() from error
-            raise TilewrightError(
-                f"Cannot {'write' if writes else 'read'} the database {self.name}: {error.orig}. "
-                "Check its path, permissions and free space, or name another with --db."
+            remedy = (
+                "Check the path, that the file and its folder are writable, and the free space"
+                if self.file
+                else "Check the URL, the user's rights, and that the server is up and has room"
+            )
+            raise (Unavailable if engines.may_pass(error) else TilewrightError)(
+                f"Cannot {verb} the database {self.name}: {cause}. {remedy}."
             ) from error
 
     def _prepare(self, create: bool) -> None:
@@ -73,9 +115,10 @@ class Connection:
                 command.upgrade(settings, "head")
 
     def _is_current(self, connection: sa.Connection, create: bool) -> bool:
-        names = sa.inspect(connection).get_table_names()
+        names = set(sa.inspect(connection).get_table_names())
         if VERSION_TABLE not in names:
-            if not create or (names and self._sqlite):
+            # A server's database may be shared with other applications. A file may not.
+            if not create or (names if self.file else names & metadata.tables.keys()):
                 raise self._foreign()
             return False
         revision = connection.scalar(sa.select(sa.table(VERSION_TABLE, sa.column("version_num"))))

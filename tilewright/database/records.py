@@ -1,6 +1,7 @@
 """What the database holds, as plain values."""
 
 import uuid
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,10 @@ class Machine:
     cpu: str
     features: str
     threads: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.cpu}-{self.threads}-{zlib.crc32(self.features.encode()):08x}"
 
 
 @dataclass(frozen=True)
@@ -43,19 +48,21 @@ class Record:
     baseline_seconds: float | None = None
     score: float | None = None
     error: float | None = None
-    failure: str | None = None  # "compile", "crash", "timeout" or "wrong"
+    failure: str | None = None  # "compile", "crash", "timeout", "wrong" or "error"
     detail: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
+def ties(records: Sequence[Record]) -> list[Record]:
+    """The best record, then all that are too close to it to tell apart."""
+    timed = sorted((r for r in records if r.score is not None), key=lambda r: r.score or 0)
+    return [r for r in timed if (r.score or 0) <= (timed[0].score or 0) * _TIE]
+
+
 def winner(records: Sequence[Record]) -> Record | None:
     """The record to build from."""
-    timed = sorted((r for r in records if r.score is not None), key=lambda r: r.score or 0)
-    if not timed:
-        return None
-    best = timed[0]
-    for record in timed[1:]:
-        tied = (record.score or 0) <= (timed[0].score or 0) * _TIE
-        if tied and record.weight_bytes < best.weight_bytes * _CLEARLY_SMALLER:
+    best = None
+    for record in ties(records):
+        if best is None or record.weight_bytes < best.weight_bytes * _CLEARLY_SMALLER:
             best = record
     return best

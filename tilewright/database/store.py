@@ -1,38 +1,29 @@
 """The queries. Every write is a transaction of its own, so a killed run loses nothing finished."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tilewright.database.connection import Connection
-from tilewright.database.records import Machine, ModelEntry, Record
-from tilewright.database.tables import models, targets, tasks, trials
-from tilewright.files import PathLike
-
-T = TypeVar("T")
+from tilewright.database.records import Machine, ModelEntry, Record, winner
+from tilewright.database.tables import REVISED_AT, models, targets, tasks, trials
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
+_RANK = trials.c.score, trials.c.id  # equal scores are ranked alike in every copy
 
 
-class Database:
-    def __init__(self, location: PathLike, create: bool = False) -> None:
-        self._connection = Connection(location, create)
-        self.name = self._connection.name
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._connection.close()
-
+class Database(Connection):
     def remember_model(self, model: ModelEntry) -> None:
-        with self._connection.transaction(writes=True) as connection:
+        def work(connection: sa.Connection) -> None:
+            # Whatever the clock said when it was last tuned, this is the later time.
             connection.execute(models.delete().where(models.c.path == model.path))
-            connection.execute(models.insert().values(**asdict(model), tuned_at=datetime.now(UTC)))
+            insert_new(connection, models, asdict(model) | {"tuned_at": datetime.now(UTC)})
+
+        self.transact(work, writes=True)
 
     def models(self) -> list[ModelEntry]:
         query = sa.select(models.c.path, models.c.digest, models.c.options).order_by(models.c.path)
@@ -40,24 +31,32 @@ class Database:
 
     def register(self, machine: Machine, described: Iterable[tuple[str, str, str]]) -> None:
         """Make known a machine, and tasks by key, name and definition, ahead of their trials."""
-        with self._connection.transaction(writes=True) as connection:
-            if connection.scalar(target_id(machine)) is None:
-                connection.execute(targets.insert().values(asdict(machine)))
-            for key, name, definition in described:
-                if not connection.scalar(sa.select(tasks.c.key).where(tasks.c.key == key)):
-                    connection.execute(
-                        tasks.insert().values(key=key, name=name, definition=definition)
-                    )
+        rows = [dict(zip(("key", "name", "definition"), task, strict=True)) for task in described]
+
+        def work(connection: sa.Connection) -> None:
+            insert_new(connection, targets, asdict(machine) | {"id": machine.id})
+            insert_new(connection, tasks, *rows)
+
+        self.transact(work, writes=True)
 
     def add(self, machine: Machine, record: Record) -> None:
-        place = {"target": target_id(machine).scalar_subquery(), "measured_at": datetime.now(UTC)}
-        with self._connection.transaction(writes=True) as connection:
-            connection.execute(trials.insert().values(asdict(record) | place))
+        self.transact(lambda connection: insert_trial(connection, machine, record), writes=True)
 
-    def rescore(self, records: Iterable[Record]) -> None:
-        with self._connection.transaction(writes=True) as connection:
+    def rescore(self, machine: Machine, records: Sequence[Record]) -> None:
+        """A new score holds for every trial of its schedule: two tuners may have tried the same."""
+
+        def work(connection: sa.Connection) -> None:
+            revise = trials.update().where(trials.c.score.is_not(None)).filter_by(target=machine.id)
+            revise = revise.values(scored_at=datetime.now(UTC))
             for r in records:
-                connection.execute(trials.update().where(trials.c.id == r.id).values(score=r.score))
+                same = {
+                    "task": r.task,
+                    "rule_version": r.rule_version,
+                    "fingerprint": r.fingerprint,
+                }
+                connection.execute(revise.filter_by(**same).values(score=r.score))
+
+        self.transact(work, writes=True)
 
     def best(
         self, task: str, machine: Machine, version: int | None, strict: bool, limit: int = 16
@@ -68,13 +67,13 @@ class Database:
             query = query.where(trials.c.rule_version == version)
         if strict:
             query = query.where(trials.c.strict)
-        return [Record(*row) for row in self.rows(query.order_by(trials.c.score).limit(limit))]
+        return [Record(*row) for row in self.rows(query.order_by(*_RANK).limit(limit))]
 
     def find(self, task: str, machine: Machine, version: int, fingerprint: str) -> Record | None:
         """The trial of one schedule, if it worked."""
-        query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
-        rows = self.rows(query.filter_by(rule_version=version, fingerprint=fingerprint).limit(1))
-        return Record(*rows[0]) if rows else None
+        query = _of(task, machine, *_RECORD)
+        rows = self.rows(query.filter_by(rule_version=version, fingerprint=fingerprint))
+        return winner([Record(*row) for row in rows])
 
     def fingerprints(self, task: str, machine: Machine, version: int) -> set[str]:
         query = _of(task, machine, trials.c.fingerprint).where(trials.c.rule_version == version)
@@ -93,7 +92,7 @@ class Database:
 
     def machines(self) -> list[Machine]:
         query = sa.select(targets.c.cpu, targets.c.features, targets.c.threads)
-        return [Machine(*row) for row in self.rows(query.order_by(targets.c.id))]
+        return [Machine(*row) for row in self.rows(query.order_by(targets.c.threads, targets.c.id))]
 
     def stats(self) -> Mapping[str, Any]:
         count = sa.func.count()
@@ -113,26 +112,29 @@ class Database:
     def rows(self, query: sa.Executable) -> list[Any]:
         return self.transact(lambda connection: list(connection.execute(query)))
 
-    def transact(self, work: Callable[[sa.Connection], T], writes: bool = False) -> T:
-        """Do `work` in one transaction. Writers take turns.
 
-        After a lost connection it is done again, though it may have been committed. So it must be
-        harmless to repeat: `insert_new` rows under ids that were chosen beforehand.
-        """
-        with self._connection.transaction(writes) as connection:
-            return work(connection)
+def insert_new(connection: sa.Connection, table: sa.Table, *rows: Mapping[str, Any]) -> int:
+    """Insert the rows that are new, or later than the table's copy. Returns how many were."""
+    if not rows:
+        return 0
+    insert = (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
+    if stamp := REVISED_AT.get(table):
+        values = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
+        insert = insert.on_conflict_do_update(
+            index_elements=list(table.primary_key),
+            set_=values,
+            where=values[stamp] > table.c[stamp],
+        )
+    else:
+        insert = insert.on_conflict_do_nothing()
+    return connection.execute(insert.execution_options(preserve_rowcount=True), rows).rowcount
 
 
-def insert_new(connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
-    """Insert a row, unless the table has one with the same key."""
-    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-    connection.execute(insert(table).values(row).on_conflict_do_nothing())
-
-
-def target_id(machine: Machine) -> Any:
-    return sa.select(targets.c.id).filter_by(**asdict(machine))
+def insert_trial(connection: sa.Connection, machine: Machine, record: Record) -> None:
+    now = datetime.now(UTC)
+    place = {"target": machine.id, "measured_at": now, "scored_at": now}
+    insert_new(connection, trials, asdict(record) | place)
 
 
 def _of(task: str, machine: Machine, *columns: Any) -> Any:
-    on_machine = trials.c.target == target_id(machine).scalar_subquery()
-    return sa.select(*columns).where(trials.c.task == task, on_machine)
+    return sa.select(*columns).where(trials.c.task == task, trials.c.target == machine.id)

@@ -144,7 +144,7 @@ def run_search(
         watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
         if budget.used:
             entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
-            database.rescore(hold_finals(entrants, build))
+            database.rescore(machine_of(settings), hold_finals(entrants, build))
     return progress
 
 
