@@ -1,4 +1,4 @@
-"""The commands that only look: `tasks`, `show` and `db stats`."""
+"""The commands that only look: `tasks` and `show`."""
 
 import enum
 from typing import Annotated
@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from tilewright.cli import options as opt
-from tilewright.cli.terminal import plain, say, say_json, say_table
-from tilewright.files import default_database
+from tilewright.cli.terminal import plain, say_json, say_table
 
 _NODES_SHOWN = 2
 
@@ -73,20 +72,3 @@ def show(
     if json:
         return say_json({"stage": stage.value, "text": text})
     return print(plain(text).plain, flush=True)  # too long for Rich to lay out quickly
-
-
-def stats(db: opt.Db = None, config: opt.Config = None, json: opt.Json = False) -> None:
-    """Count what a database holds."""
-    from tilewright.database.store import Database
-
-    with Database(opt.gather(config, db=db).db or default_database()) as database:
-        found = database.stats()
-    if json:
-        return say_json(found)
-    lines = ["{trials} trials of {tasks} tasks on {targets} target(s)".format(**found)]
-    lines += [
-        "  {cpu}, {threads} thread(s): {trials} trials".format(**t) for t in found["by_target"]
-    ]
-    lines += [f"  failed ({reason}): {count}" for reason, count in found["failures"].items()]
-    lines += [f"  model: {path}" for path in found["models"]]
-    return say("\n".join(lines))

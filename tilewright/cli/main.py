@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.cli import looking, making, running
+from tilewright.cli import keeping, looking, making, running
 from tilewright.cli.terminal import say, tell
 from tilewright.errors import TilewrightError, TilewrightWarning
 
@@ -22,7 +22,7 @@ def _app(*commands: Callable[..., None], **settings: Any) -> typer.Typer:
         add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **settings
     )
     for command in commands:
-        app.command()(command)
+        app.command(command.__name__.rstrip("_"))(command)
     return app
 
 
@@ -43,9 +43,8 @@ def _root(
 def main() -> None:
     commands = making.tune, making.build, running.run, running.bench, looking.tasks, looking.show
     app = _app(*commands, callback=_root, no_args_is_help=True)
-    app.add_typer(
-        _app(looking.stats, no_args_is_help=True), name="db", help="Look after a database."
-    )
+    chores = keeping.stats, keeping.export, keeping.import_, keeping.merge, keeping.prune
+    app.add_typer(_app(*chores, no_args_is_help=True), name="db", help="Look after a database.")
     _launch(app)
 
 

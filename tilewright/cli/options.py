@@ -114,4 +114,4 @@ def protect(output: Path, *inputs: Path | str | None) -> None:
     """Refuse to write over a file that the command reads."""
     for path in filter(None, inputs):
         if output.exists() and Path(path).exists() and output.samefile(path):
-            raise TilewrightError(f"{output} is also an input. Name another output with -o.")
+            raise TilewrightError(f"{output} is also an input. Name another output.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilewright.database.records import Machine, Record, winner
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
-from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.knobs import Knobs, Space, replaying
 from tilewright.settings import Settings
 from tilewright.tasks import Task
 
@@ -25,11 +25,28 @@ def best_records(
     found = {}
     for machine in sorted(alike, key=lambda m: abs(m.threads - own.threads)):
         for task in (task for task in tasks if task not in found):
-            if record := winner(
-                database.best(task.key, machine, task.rule.version, settings.strict)
-            ):
+            records = database.best(task.key, machine, task.rule.version, settings.strict)
+            if record := _sound_winner(task, records, replace(settings, threads=machine.threads)):
                 found[task] = record, machine
     return found
+
+
+def _sound_winner(task: Task, records: list[Record], settings: Settings) -> Record | None:
+    """A record may have come from outside, and only its rule knows what the knobs may be."""
+    while record := winner(records):
+        space = Space(settings, replaying(record.knobs))
+        task.rule.apply(task.func, space)
+        refused = [f"{k}={v}" for k, v in record.knobs.items() if space.chosen.get(k) != v]
+        if not refused:
+            break
+        warnings.warn(
+            f"The record {record.id} of {task.name!r} is passed over: this kernel offers no "
+            f"{listed(refused)}. Delete it from the database or export that it came from.",
+            TilewrightWarning,
+            stacklevel=2,
+        )
+        records = [other for other in records if other is not record]
+    return record
 
 
 def best_knobs(

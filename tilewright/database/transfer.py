@@ -1,0 +1,45 @@
+"""Rows on their way between databases. Absorbing them again, or in another order, is harmless."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+
+from tilewright.database import tables
+from tilewright.database.store import Database, insert_new
+
+Row: TypeAlias = tuple[sa.Table, dict[str, Any]]
+
+# A table comes after those it refers to. New trials follow the older ones of their task.
+_ORDER = {
+    tables.targets: ("id",),
+    tables.tasks: ("key",),
+    tables.models: ("path",),
+    tables.trials: ("task", "target", "rule_version", "measured_at", "id"),
+    tables.nights: ("measured_at", "id"),
+}
+_PAGE = 2000
+
+
+def contents(database: Database) -> Iterator[Row]:
+    """Every row as of one moment, in an order that depends on nothing but the rows."""
+    with database.transaction() as connection:
+        for table, order in _ORDER.items():
+            query = table.select().order_by(*order).execution_options(yield_per=_PAGE)
+            with connection.execute(query) as rows:
+                yield from ((table, dict(row)) for row in rows.mappings())
+
+
+def absorb(database: Database, source: Callable[[], Iterable[Row]]) -> dict[str, int]:
+    """Take in all of some rows, or none. Counts those of each table that were new or revised."""
+
+    def work(connection: sa.Connection) -> dict[str, int]:
+        changed = {table.name: 0 for table in _ORDER}
+        for table, rows in itertools.groupby(source(), key=lambda row: row[0]):
+            values = (row for _, row in rows)
+            while page := list(itertools.islice(values, _PAGE)):
+                changed[table.name] += insert_new(connection, table, *page)
+        return changed
+
+    return database.transact(work, writes=True)
