@@ -149,12 +149,12 @@ def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     result = tw.tune(tw.from_onnx(model), trials=5, threads=2)
     assert (result.trials, result.failed) == (5, 4)
     failures = rows(
-        "SELECT failure, detail, score FROM trials WHERE failure NOT NULL ORDER BY measured_at"
+        """SELECT json_extract(knobs, '$."direct.unroll"'), failure, score, detail
+        FROM trials WHERE failure NOT NULL ORDER BY 1"""
     )
-    assert [(reason, score) for reason, _, score in failures] == [
-        (r, None) for r in ("crash", "timeout", "wrong", "compile")
-    ]
-    assert failures[0][1] == "Segmentation fault"
+    reasons = {1: "crash", 2: "timeout", 4: "wrong", 16: "compile"}
+    assert [row[:3] for row in failures] == [(*each, None) for each in reasons.items()]
+    assert failures[0][3] == "Segmentation fault"
     built = tw.build(tw.from_onnx(model), db="tilewright.db", threads=2)
     assert_close(built.run(feeds(model)), onnxruntime_outputs(model, feeds(model)))
 

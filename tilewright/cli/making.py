@@ -20,6 +20,9 @@ def tune(
     ] = None,
     time: Annotated[str | None, typer.Option(metavar="20m", help="Search for this long.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Seed the search.")] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Measure on a Dask scheduler's workers.")
+    ] = None,
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
@@ -41,6 +44,7 @@ def tune(
         time,
         trials=trials,
         seed=seed,
+        scheduler=scheduler,
         db=db,
         threads=threads,
         target=target,
@@ -49,9 +53,8 @@ def tune(
     settings, budget = opt.settings_of(options), Budget.of(options.trials, options.time)
     module = opt.import_model(model, options)
     with watching() as watch:
-        result = run_tuning(
-            module, settings, budget, options.db or default_database(), options.seed, watch
-        )
+        db = options.db or default_database()
+        result = run_tuning(module, settings, budget, db, options.seed, watch, options.scheduler)
     if json:
         return say_json(asdict(result))
     return say(

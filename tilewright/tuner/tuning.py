@@ -6,14 +6,15 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import optuna
 
 from tilewright.compiler.building import assemble
 from tilewright.compiler.choices import best_records, machine_of
+from tilewright.database.outbox import Outbox
 from tilewright.database.records import ModelEntry, Record
 from tilewright.database.store import Database
-from tilewright.errors import TilewrightError
 from tilewright.files import PathLike, default_database
 from tilewright.ir import IRModule
 from tilewright.ir.printer import format_prim_func
@@ -21,18 +22,18 @@ from tilewright.ir.types import TensorType
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs, typical
 from tilewright.settings import Settings
-from tilewright.target import missing_on_host, usable_cores
 from tilewright.tasks import Task, extract_tasks
 from tilewright.timing import race, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.finals import finalists, hold_finals
+from tilewright.tuner.fleet import Fleet, open_fleet
 from tilewright.tuner.measure import Bench
-from tilewright.tuner.search import PROGRESS, Candidate, Search
+from tilewright.tuner.search import PROGRESS, Search
 from tilewright.tuner.trials import Contest, Trials
-from tilewright.tuner.workers import Workers
 
-_MOST_WORKERS = 8
+Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
+
 _log = logging.getLogger(__name__)
 
 
@@ -89,16 +90,12 @@ def run_tuning(
 ) -> TuneResult:
     fused = optimize(module)
     tasks = extract_tasks(fused)
-    searched = run_search(fused, tasks, settings, budget, db, seed, watch, scheduler)
-    watch(replace(searched, phase="timing the whole model"))
-    with Database(db) as database:
-        knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
-    models = [Model(assemble(fused, tasks, each, settings).artifact()) for each in ({}, knobs)]
-    feeds = sample_inputs(models[0])
-    contenders = {
-        name: partial(m.run, feeds) for name, m in zip(("default", "tuned"), models, strict=True)
-    }
-    default, tuned = (1e3 * seconds for seconds in race(contenders, 5, settings.threads).values())
+    with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
+        searched = _search(fused, tasks, fleet, budget, database, seed, watch)
+        watch(replace(searched, phase="timing the whole model"))
+        best = best_records(database, tasks, fleet.settings)
+        knobs = {task: record.knobs for task, (record, _) in best.items()}
+        default, tuned = fleet.call(partial(_time_model, _builder(fused, tasks, fleet), knobs))
     return TuneResult(len(tasks), budget.used, searched.failed, budget.elapsed, default, tuned)
 
 
@@ -113,46 +110,59 @@ def run_search(
     scheduler: str | None = None,
 ) -> Progress:
     """Spend the budget on an optimised module's tasks, then settle their winners."""
-    if missing := missing_on_host(settings.target.arch, settings.target.features):
-        raise TilewrightError(
-            f"Tuning runs code for {settings.target.cpu}, and this CPU lacks {', '.join(missing)}. "
-            "Tune on a machine of that kind."
-        )
-    failed = 0
+    with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
+        return _search(fused, tasks, fleet, budget, database, seed, watch)
 
-    def build(knobs: Mapping[Task, Knobs]) -> Model:
-        return Model(assemble(fused, tasks, knobs, settings).artifact())
 
-    with Database(db, create=True) as database:
-        _register(database, fused, tasks, settings)
-        with Workers(min(usable_cores(), _MOST_WORKERS)) as workers, _quiet_optuna():
-            contests = _contests(
-                database, tasks, settings, secrets.randbits(32) if seed is None else seed
-            )
-            trials = Trials(workers, database, machine_of(settings))
-            while not budget.is_spent and (
-                batch := _next_batch(contests, budget, 3 * len(workers))
-            ):
-                for record in trials.run(batch):
-                    budget.used += 1
-                    failed += record.failure is not None
-                    watch(Progress("searching", budget, failed, contests))
-                    if budget.is_spent:
-                        break
-            if not budget.is_spent:
-                _log.info("Stopped after %d trials: nothing is left to try.", budget.used)
-        watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
-        if budget.used:
-            entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
-            database.rescore(machine_of(settings), hold_finals(entrants, build))
+def _search(
+    fused: IRModule,
+    tasks: Sequence[Task],
+    fleet: Fleet,
+    budget: Budget,
+    database: Database,
+    seed: int | None,
+    watch: Callable[[Progress], None],
+) -> Progress:
+    settings, machine, failed = fleet.settings, machine_of(fleet.settings), 0
+    described = [(task.key, task.name, format_prim_func(task.func, task.name)) for task in tasks]
+    with Outbox(database, machine, described) as outbox, _quiet_optuna():
+        _remember_model(database, fused, settings)
+        seed = secrets.randbits(32) if seed is None else seed
+        contests = _contests(database, tasks, settings, seed)
+        for record in Trials(fleet, contests, budget).run():
+            outbox.add(record)
+            failed += record.failure is not None
+            watch(Progress("searching", budget, failed, contests))
+        if not budget.is_spent:
+            _log.info("Stopped after %d trials: nothing is left to try.", budget.used)
+    watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
+    if budget.used:
+        entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
+        finals = partial(hold_finals, entrants, _builder(fused, tasks, fleet))
+        database.rescore(machine, fleet.call(finals))
     return progress
 
 
-def _register(
-    database: Database, module: IRModule, tasks: Sequence[Task], settings: Settings
-) -> None:
-    described = ((task.key, task.name, format_prim_func(task.func, task.name)) for task in tasks)
-    database.register(machine_of(settings), described)
+def _builder(fused: IRModule, tasks: Sequence[Task], fleet: Fleet) -> Build:
+    """One that can be sent to a worker, since this machine may be unable to run the model."""
+    return partial(_build, fused, tasks, fleet.settings)
+
+
+def _build(
+    fused: IRModule, tasks: Sequence[Task], settings: Settings, knobs: Mapping[Task, Knobs]
+) -> Model:
+    return Model(assemble(fused, tasks, knobs, settings).artifact())
+
+
+def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
+    """Milliseconds with the default schedules, and with these."""
+    models = {"default": build({}), "tuned": build(knobs)}
+    feeds = sample_inputs(models["default"])
+    contenders = {name: partial(model.run, feeds) for name, model in models.items()}
+    return [1e3 * seconds for seconds in race(contenders, 5, models["tuned"].threads).values()]
+
+
+def _remember_model(database: Database, module: IRModule, settings: Settings) -> None:
     if source := module.source:
         options = {
             "shapes": source.shapes,
@@ -185,30 +195,22 @@ def _contests(
             search.since_progress = database.trials_since(
                 level, task.key, machine, task.rule.version, settings.strict
             )
-        return Contest(search, Bench(task.key, task.func, settings, cold), records)
+        # A cluster's workers cache under this key, and serve other tuners too.
+        bench = Bench(f"{task.key} {settings} {cold}", task.func, settings, cold)
+        return Contest(search, bench, records)
 
     return list(map(contest, tasks))
 
 
 def _finalists(contest: Contest, database: Database, settings: Settings) -> list[Record]:
-    task, fingerprint = contest.search.task, contest.search.default.fingerprint
-    default = database.find(task.key, machine_of(settings), task.rule.version, fingerprint)
-    return finalists(contest.records, default)
-
-
-def _next_batch(
-    contests: Sequence[Contest], budget: Budget, size: int
-) -> list[tuple[Contest, Candidate]]:
-    batch: list[tuple[Contest, Candidate]] = []
-    while len(batch) < min(size, budget.trials - budget.used):
-        contest = max((c for c in contests if c.is_open), key=lambda c: c.priority, default=None)
-        if contest is None:
-            break
-        if contest.search.since_progress < budget.patience and (candidate := contest.search.ask()):
-            batch.append((contest, candidate))
-        else:
-            contest.is_open = False
-    return batch
+    """From the database, which other tuners may have added to. Each schedule enters once."""
+    task, default = contest.search.task, contest.search.default
+    where = task.key, machine_of(settings), task.rule.version
+    own = database.find(*where, default.fingerprint)
+    distinct: dict[str, Record] = {}
+    for record in database.best(*where, settings.strict):
+        distinct.setdefault(record.fingerprint, record)
+    return finalists(list(distinct.values()), distinct.get(default.fingerprint, own))
 
 
 @contextlib.contextmanager

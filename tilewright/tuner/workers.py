@@ -60,15 +60,17 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers:
-            worker.stop()
+        self.close()
 
-    def run(self, job: Callable[[], T], timeout: float) -> T | Failure:
-        """Run one job, always on the same worker, so that what it caches serves the next."""
-        return self.map([job], timeout)[0]
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().stop()
 
     def map(self, jobs: Sequence[Callable[[], T]], timeout: float) -> list[T | Failure]:
-        """Run picklable jobs side by side, each within `timeout` seconds."""
+        """Run picklable jobs side by side, each within `timeout` seconds.
+
+        A single job always goes to the same worker, so that what it caches serves the next.
+        """
         results: dict[int, T | Failure] = {}
         waiting = list(enumerate(jobs))
         busy: dict[int, tuple[int, float]] = {}  # by worker: its job's number and deadline

@@ -1,0 +1,84 @@
+"""Stores trials without ever waiting for the database.
+
+While it is unavailable they are committed to a spare SQLite file, which is merged in when it is
+back. If the run ends first, the file stays for `db merge`.
+"""
+
+import logging
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from tilewright.database.connection import Unavailable
+from tilewright.database.records import Machine, Record
+from tilewright.database.store import Database, insert_new, insert_trial
+from tilewright.database.transfer import absorb, contents
+from tilewright.errors import TilewrightWarning
+
+PAUSE = 20.0  # seconds between attempts, each of which may have to time out
+_log = logging.getLogger(__name__)
+
+
+class Outbox:
+    def __init__(
+        self, database: Database, machine: Machine, tasks: Sequence[tuple[str, str, str]]
+    ) -> None:
+        """For the trials of one machine. Tasks are given by key, name and definition."""
+        self._database, self._machine, self._tasks = database, machine, tasks
+        self._spare: Database | None = None
+        self._next_attempt = 0.0
+        database.register(machine, tasks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if (spare := self._spare) and not failure:
+                absorb(self._database, lambda: contents(spare))
+                self._discard_spare()
+        finally:
+            if self._spare:
+                self._spare.close()
+                warnings.warn(
+                    f"Some trials have not reached {self._database.name}. To add them, run this "
+                    f"with the same --db: tilewright db merge {self._spare.name}",
+                    TilewrightWarning,
+                    stacklevel=2,
+                )
+
+    def add(self, record: Record) -> None:
+        if time.monotonic() >= self._next_attempt:
+            try:
+                return self._deliver(record)
+            except Unavailable as error:
+                self._next_attempt = time.monotonic() + PAUSE
+                self._spare = self._spare or self._open_spare(error)
+        assert self._spare is not None
+        return self._spare.add(self._machine, record)
+
+    def _deliver(self, record: Record) -> None:
+        with self._database.transaction(writes=True) as connection:
+            for table, row in contents(self._spare) if self._spare else ():
+                insert_new(connection, table, row)
+            insert_trial(connection, self._machine, record)
+        self._discard_spare()
+
+    def _open_spare(self, cause: Unavailable) -> Database:
+        handle, path = tempfile.mkstemp(prefix="tilewright-unsaved-", suffix=".db")
+        os.close(handle)
+        spare = Database(path, create=True)
+        spare.register(self._machine, self._tasks)
+        _log.info("%s Tuning goes on, and its trials wait in %s.", cause, path)
+        return spare
+
+    def _discard_spare(self) -> None:
+        if spare := self._spare:
+            self._spare = None
+            spare.close()
+            Path(spare.name).unlink()
+            _log.info("The database is back, and has every trial.")
