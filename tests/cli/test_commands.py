@@ -129,8 +129,8 @@ def test_a_build_without_records_says_so(mlp_file):
         ("graph", "softmax("),
         ("fused", "call_tir("),
         ("loops", "in vector("),
-        ("llvm", "@tw_run"),
-        ("asm", "tw_run:"),
+        ("llvm", "@tw_infer"),
+        ("asm", "tw_infer:"),
     ],
 )
 def test_every_stage_can_be_shown(mlp_file, stage, expected):

@@ -36,7 +36,7 @@ def algorithms(task, settings=FAST):
 
 def run(task, algorithm, inputs, like):
     schedule = task.rule.apply(task.func, Space(FAST, replaying({"algorithm": algorithm})))
-    return run_guarded(schedule, FAST, inputs, [like.astype("float32")])[0]
+    return run_guarded(schedule, FAST, inputs, [np.zeros(like.shape, "float32")])[0]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4])

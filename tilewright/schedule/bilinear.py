@@ -21,6 +21,7 @@ from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile, streamed
 from tilewright.schedule.simple import map_nest, spread
+from tilewright.target import Target
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,11 @@ def with_epilogue(
 
 
 def relative_cost(
-    direct: int, tiles: int, points: int, depth: int, columns: int, additions: float
+    target: Target, direct: int, tiles: int, points: int, depth: int, columns: int, additions: float
 ) -> float:
     """`direct` counts the plain method's multiply-adds, `additions` those to code one point."""
-    rows_to_hide_weights = 10  # with fewer, fetching a weight from memory outlasts its use
+    # With fewer rows, fetching a weight from memory outlasts its use.
+    rows_to_hide_weights = max(10, target.vector_bytes * 5 // 16)
     multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
     coding = tiles * points * (depth + columns) * additions
     return (multiplying + coding) / direct

@@ -28,7 +28,9 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
     algorithms = {}
     if not space.settings.strict:
         algorithms = {
-            a.name: a for family in (winograd, strassen) for a in family.offers(stage, form)
+            a.name: a
+            for family in (winograd, strassen)
+            for a in family.offers(stage, form, space.target)
         }
     cheapest = min(algorithms.values(), key=lambda a: a.cost, default=None)
     default = cheapest.name if cheapest and cheapest.cost < 1 else DIRECT

@@ -50,7 +50,8 @@ def choose_tile(space: Space, dtype: str, rows: int, column: Axis) -> RegisterTi
     # Options must not depend on the choice of lanes, so they are ranked at full width.
     widest = max(space.options.get(space.prefix + "lanes", [lanes]))
     assert isinstance(widest, int)
-    registers = space.target.registers
+    # With 32 registers LLVM hoists a few loads, and spills a tile that leaves no room for them.
+    registers = space.target.registers - 2 * (space.target.registers > 16)
     fitting = [
         RegisterTile(r, v, widest)
         for v in range(1, min(-(-columns // widest), 8) + 1)

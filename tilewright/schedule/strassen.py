@@ -24,6 +24,7 @@ from tilewright.schedule.bilinear import (
 )
 from tilewright.schedule.draft import define, inlined
 from tilewright.schedule.knobs import typical
+from tilewright.target import Target
 
 # Each product's coefficients for the quarters 11, 12, 21 and 22: of the left matrix, of the right
 # one, and of the result that it is added to.
@@ -39,7 +40,7 @@ _PRODUCTS = (
 _SMALLEST = 128  # in depth and in columns; below it the additions outweigh what is saved
 
 
-def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
+def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
     paired = [axis for axis in form.rows if axis is not stage.store[0]]
     if len(stage.reduce_axes) != 1 or not paired or not is_real_product(stage, form):
         return
@@ -48,7 +49,7 @@ def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
         return
     direct = typical(ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes)))
     tiles = typical(ix.product(_tile_counts(form, paired)))
-    cost = relative_cost(direct, tiles, 7, depth // 2, typical(columns) // 2, additions=12)
+    cost = relative_cost(target, direct, tiles, 7, depth // 2, typical(columns) // 2, additions=12)
     if cost < 1.05:
         yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired))
 

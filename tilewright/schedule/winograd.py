@@ -29,6 +29,7 @@ from tilewright.schedule.bilinear import (
 )
 from tilewright.schedule.draft import define, inlined
 from tilewright.schedule.knobs import typical
+from tilewright.target import Target
 
 # More points than these would break the error budget.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -82,7 +83,7 @@ class _Slide:
         return [outputs + len(taps[p :: self.stride]) - 1 for p in taps[: self.stride]]
 
 
-def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
+def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
     slides = _slides(stage, form)
     depth = [a for a in stage.reduce_axes if all(a is not slide.tap for slide in slides)]
     if len(slides) not in _TILES or len(depth) != 1 or not is_real_product(stage, form):
@@ -96,7 +97,7 @@ def offers(stage: Stage, form: Contraction) -> Iterator[Algorithm]:
         if max(map(max, points)) <= len(_POINTS) + 1:
             tiles = typical(ix.product(_tile_counts(form, slides, sizes)))
             count, additions = math.prod(map(sum, points)), 2.5 * sum(map(max, points))
-            cost = relative_cost(direct, tiles, count, channels, columns, additions)
+            cost = relative_cost(target, direct, tiles, count, channels, columns, additions)
             if cost < 1.2:
                 rewrite = partial(_rewrite, stage, form, slides, depth[0], sizes)
                 yield Algorithm("winograd" + "x".join(map(str, sizes)), cost, rewrite)

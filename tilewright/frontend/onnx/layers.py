@@ -99,7 +99,8 @@ def _pool_window(x: Value, **attrs: Any) -> linear.Window:
     size, overhang = list(window.size), list(window.overhang)
     for d, n in enumerate(shape_of(x)[2:]):
         padded = window.before[d] + n + window.after[d]
-        if isinstance(padded, int) and window.dilations[d] == 1 and size[d] == padded + overhang[d]:
+        plain = window.dilations[d] == 1
+        if isinstance(padded, int) and plain and padded < size[d] == padded + overhang[d]:
             size[d], overhang[d] = padded, 0
     return replace(window, size=tuple(size), overhang=tuple(overhang))
 
