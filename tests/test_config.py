@@ -26,6 +26,11 @@ def test_a_file_as_people_save_it_is_read(encoding):
     assert (options.dims, options.shapes) == ({"a": 4, "b": [1, 9], "c": [2, 3]}, {"x": [1, 3]})
 
 
+@pytest.mark.parametrize("time", ['"90m"', '"1.5 H"', '"1 hour 30 min"', "5400", '"5400"'])
+def test_a_duration_has_many_spellings(time):
+    assert read_options(written(f"time = {time}")).time == 5400
+
+
 def test_flags_overrule_the_file_and_replace_its_budget():
     options = gather(written(TEXT), dim=["a=5"], trials=7)
     assert (options.dims["a"], options.dims["b"], options.trials, options.time) == (
@@ -44,6 +49,9 @@ def test_flags_overrule_the_file_and_replace_its_budget():
         ("trials = true", "trials: .*integer"),
         ('time = "later"', "time: 'later' is not a duration"),
         ('math = "quick"', "math: .*'fast' or 'strict'"),
+        ("time = true", "time: .*number"),
+        ('time = "5ms"', "time: '5ms' is not a duration"),
+        ('db = "~no-such-user/a.db"', "no known home folder"),
         ("trials 5", "not valid TOML.*line 1"),
         ("version = 2", "newer Tilewright"),
     ],

@@ -7,14 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
+from tests.programs import program
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_it_installs_from_a_git_url_and_works_outside_the_checkout(mlp_file, tmp_path):
-    if not shutil.which("git") and not os.environ.get("CI"):
-        pytest.skip("needs git")
+    program("git")
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "tilewright", source / "tilewright")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, Strict
@@ -28,7 +28,7 @@ def parse_dim(text: str) -> int | list[int]:
     return sizes if len(sizes) > 1 else sizes[0]
 
 
-def _from_text(parse: Any) -> BeforeValidator:
+def from_text(parse: Any) -> BeforeValidator:
     def validate(value: object) -> object:
         try:
             return parse(value) if isinstance(value, str) else value
@@ -40,7 +40,7 @@ def _from_text(parse: Any) -> BeforeValidator:
 
 Count = Annotated[PositiveInt, Strict()]
 Size = Annotated[NonNegativeInt, Strict()]
-Duration = Annotated[float, _from_text(parse_duration), pydantic.Field(gt=0)]
+Duration = Annotated[float, Strict(), pydantic.Field(gt=0), from_text(parse_duration)]
 
 
 class Options(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -48,8 +48,8 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
 
     version: Literal[1] = 1
     db: str | None = None
-    shapes: dict[str, Annotated[list[Size], _from_text(parse_shape)]] = {}
-    dims: dict[str, Annotated[Size | list[Size], _from_text(parse_dim)]] = {}
+    shapes: dict[str, Annotated[list[Size], from_text(parse_shape)]] = {}
+    dims: dict[str, Annotated[Size | list[Size], from_text(parse_dim)]] = {}
     threads: Count | None = None
     target: str = "host"
     math: Literal["fast", "strict"] = "fast"
@@ -69,7 +69,17 @@ def read_options(path: Path) -> Options:
     options = read_config(path, Options)
     if options.db is None or "://" in options.db:
         return options
-    return options.updated(Options(db=str(path.parent / Path(options.db).expanduser())))
+    return options.updated(Options(db=located(options.db, path)))
+
+
+def located(name: str, config: Path) -> str:
+    """A path that a config file gives, which is relative to that file."""
+    try:
+        return str(config.expanduser().parent / Path(name).expanduser())
+    except RuntimeError as error:
+        raise TilewrightError(
+            f"{config}: {name!r} starts with no known home folder. Give the full path."
+        ) from error
 
 
 def read_config(path: Path, schema: type[Config]) -> Config:
@@ -94,10 +104,18 @@ def read_config(path: Path, schema: type[Config]) -> Config:
 
 
 def _explain(problem: Any, schema: type[pydantic.BaseModel]) -> str:
-    key = ".".join(map(str, problem["loc"][:2]))
+    place, table = problem["loc"], ""
+    if len(place) > 1 and isinstance(place[1], int):  # in one of an array of tables
+        table = f"[[{place[0]}]] number {place[1] + 1}"
+        place, outer = place[2:], schema.model_fields
+        (schema,) = get_args(outer[problem["loc"][0]].annotation)
+        if problem["type"] == "extra_forbidden" and place[0] in outer:
+            return f"{table}, {place[0]}: it is for the whole file. Move it above the first table."
+    key = ", ".join(filter(None, [table, ".".join(map(str, place[:2]))]))
     if problem["type"] == "extra_forbidden":
         keys = schema.model_fields
-        return (
-            f"{key}: there is no such key.{nearest(key, keys) or ' Use ' + ', '.join(keys) + '.'}"
-        )
-    return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+        advice = nearest(place[0].lower(), keys) or f" Use {', '.join(keys)}."
+        return f"{key}: there is no such key.{advice}"
+    if problem["type"] == "missing":
+        return f"{key}: this key is needed. Add it."
+    return f"{key}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."

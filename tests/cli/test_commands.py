@@ -14,26 +14,11 @@ import onnx
 import pytest
 
 from tests import networks
+from tests.commands import BIN, command, result, run
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.waiting import wait_until
 
-BIN, CONFIGS = Path(sys.executable).parent, Path(__file__).parents[2] / "configs"
-
-
-def command(line):
-    name, *args = line.split()
-    return [BIN / name, *args]
-
-
-def run(line, status=0):
-    done = subprocess.run(command(line), capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
-
-
-def result(line):
-    return json.loads(run(f"{line} --json").stdout)
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def stored_trials():

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.cli import keeping, looking, making, running
+from tilewright.cli import keeping, looking, making, nights, running
 from tilewright.cli.terminal import say, tell
 from tilewright.errors import TilewrightError, TilewrightWarning
 
@@ -42,7 +42,7 @@ def _root(
 
 def main() -> None:
     commands = making.tune, making.build, running.run, running.bench, looking.tasks, looking.show
-    app = _app(*commands, callback=_root, no_args_is_help=True)
+    app = _app(*commands, nights.report, nights.nightly, callback=_root, no_args_is_help=True)
     chores = keeping.stats, keeping.export, keeping.import_, keeping.merge, keeping.prune
     app.add_typer(_app(*chores, no_args_is_help=True), name="db", help="Look after a database.")
     _launch(app)

@@ -1,0 +1,110 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+from tests.commands import result
+from tests.database.records import MACHINE, TASK, filled, record
+from tilewright.database.exports import read_export, write_export
+from tilewright.database.pruning import prune
+from tilewright.database.records import winner
+from tilewright.database.store import Database
+from tilewright.database.transfer import absorb, contents
+from tilewright.database.validation import checked_contents
+
+
+def exported(database, name="a.jsonl"):
+    write_export(Path(name), contents(database))
+    return Path(name).read_text()
+
+
+def imported(database):
+    return absorb(database, lambda: read_export(Path("a.jsonl")))
+
+
+@pytest.fixture
+def text():
+    with filled("source.db", record(1.0), record(0.5), record(None, failure="wrong")) as source:
+        return exported(source)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_export_comes_back_whole_and_a_second_import_changes_nothing(place, text, encoding):
+    Path("a.jsonl").write_text(text + "\n", encoding, newline="\r\n")
+    with Database(place, create=True) as database:
+        assert imported(database)["trials"] == 3
+        assert not any(imported(database).values())
+        assert exported(database, "b.jsonl") == text
+
+
+def test_merging_takes_the_later_score_whichever_way_it_goes(place):
+    shared = record(1.0)
+    with filled(place, shared, record(2.0)) as ours, filled("b.db", shared, record(3.0)) as theirs:
+        theirs.rescore(MACHINE, [replace(shared, score=0.7)])
+        assert absorb(theirs, lambda: checked_contents(ours))["trials"] == 1
+        assert absorb(ours, lambda: checked_contents(theirs))["trials"] == 2
+        assert not any(absorb(ours, lambda: checked_contents(theirs)).values())
+        assert [r.score for r in ours.best(TASK, MACHINE, 1, False)] == [0.7, 2, 3]
+        assert exported(ours) == exported(theirs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda row: json.dumps(row)[:-9], "not valid JSON"),
+        (lambda row: json.dumps(row | {"knobs": {"tile": "6x2; ret void"}}), "knobs.tile"),
+        (lambda row: json.dumps(row | {"knobs": {"unroll": -4}}), "knobs.unroll"),
+        (lambda row: json.dumps(row | {"score": float("nan")}), "score"),
+        (lambda row: json.dumps(row | {"task": "b" * 32}), "not among the tasks"),
+        (lambda row: json.dumps(row | {"table": "users"}), "table"),
+    ],
+)
+def test_a_damaged_line_is_named_and_nothing_is_imported(place, text, change, message):
+    *good, last = text.splitlines()
+    Path("a.jsonl").write_text("\n".join([*good, change(json.loads(last))]))
+    with Database(place, create=True) as database:
+        with pytest.raises(tw.TilewrightError, match=f"line {len(good) + 1}: .*{message}"):
+            imported(database)
+        assert list(contents(database)) == []
+
+
+def test_an_export_of_a_newer_format_says_so(text):
+    Path("a.jsonl").write_text(text.replace('"version":1', '"version":2', 1))
+    with pytest.raises(tw.TilewrightError, match="newer Tilewright"):
+        list(read_export(Path("a.jsonl")))
+
+
+def test_pruning_keeps_every_best_record(place):
+    fast = [record(0.5 + n / 1000, strict=False, weight_bytes=900 - 200 * n) for n in range(5)]
+    others = record(0.9), record(0.95), record(2.0, rule_version=0), record(None, failure="crash")
+
+    def winners():
+        return [winner(database.best(TASK, MACHINE, v, s)) for v in (0, 1) for s in (False, True)]
+
+    with filled(place, *fast, *others) as database:
+        before = winners()
+        assert prune(database, keep=1) == 2
+        assert winners() == before
+        assert prune(database, keep=1) == 0
+
+
+def test_records_travel_between_checkouts_and_knobs_are_checked_at_the_build(mlp_file):
+    tw.tune(tw.from_onnx(mlp_file), trials=8)
+    result("tilewright db prune --keep 1")
+    result("tilewright db export a.jsonl")
+    Path("other").mkdir()
+    for name in ("a.jsonl", "mlp.onnx"):
+        Path(name).rename(f"other/{name}")
+    result("tilewright db import other/a.jsonl --db b.db")
+    result("tilewright db merge b.db --db c.db")
+    assert result("build --db c.db")["tuned"] == 3
+
+    forged = Path("other/a.jsonl").read_text().replace('"direct.tile":"', '"direct.tile":"9')
+    Path("a.jsonl").write_text(forged)
+    with Database("d.db", create=True) as database:
+        imported(database)
+    with pytest.warns(tw.TilewrightWarning) as caught:
+        tw.build(tw.from_onnx("other/mlp.onnx"), db="d.db")
+    assert "offers no 'direct.tile=9" in str(caught[0].message)

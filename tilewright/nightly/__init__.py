@@ -1,0 +1,1 @@
+"""A night's work on many models: tune, check, compare with the last build, and publish."""

@@ -1,0 +1,75 @@
+"""What a build's outputs should be, from a source that shares no pass or schedule with it."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.bench.peers import Feeds, open_peer, output_error
+from tilewright.errors import TilewrightError, listed
+from tilewright.ir import IRModule, evaluate
+from tilewright.nightly.plan import Entry
+from tilewright.runtime.model import Model
+from tilewright.runtime.npz import read_arrays
+from tilewright.timing import sample_inputs
+
+
+@dataclass(frozen=True)
+class Reference:
+    source: str
+    feeds: Feeds
+    outputs: list[np.ndarray]
+    tolerance: float
+
+    @staticmethod
+    def of(entry: Entry, module: IRModule, model: Model) -> "Reference":
+        """`module` is as it was imported. `model` only says what the inputs and outputs are."""
+        feeds, recorded = _samples(entry.inputs, model)
+        if recorded:
+            return Reference("the sample outputs", feeds, recorded, entry.tolerance)
+        with contextlib.suppress(TilewrightError):  # it is not installed, or cannot run this model
+            outputs = open_peer("onnxruntime", entry.path, feeds, model.threads)()
+            return Reference("ONNX Runtime", feeds, outputs, entry.tolerance)
+        result = evaluate(module, *(feeds[info.name] for info in model.inputs))
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        return Reference("the NumPy evaluator", feeds, outputs, entry.tolerance)
+
+    def check(self, model: Model) -> float:
+        """The model's error, if that is within the tolerance. Integers must be exact."""
+        errors = []
+        for info, found, expected in zip(
+            model.outputs, model.run(self.feeds), self.outputs, strict=True
+        ):
+            if found.shape != expected.shape:
+                raise self._mismatch(info.name, f"its shape is {found.shape}, not {expected.shape}")
+            if found.dtype.kind != "f" and not np.array_equal(found, expected):
+                raise self._mismatch(info.name, f"{np.sum(found != expected)} integers differ")
+            errors.append(error := output_error([found], [expected]))
+            if not error <= self.tolerance:  # a NaN is no match
+                raise self._mismatch(info.name, f"its error is {error:.2g}, over {self.tolerance}")
+        return max(errors)
+
+    def _mismatch(self, output: str, how: str) -> TilewrightError:
+        return TilewrightError(
+            f"The output {output!r} does not match {self.source}: {how}. "
+            'Check the sample `inputs`, or try math = "strict".'
+        )
+
+
+def _samples(path: str | None, model: Model) -> tuple[Feeds, list[np.ndarray]]:
+    """The inputs, and the outputs if the file has those too."""
+    if path is None:
+        return sample_inputs(model), []
+    arrays = read_arrays(path)
+    names = [info.name for info in model.outputs]
+    only_outputs = set(names) - {info.name for info in model.inputs}
+    feeds = {name: array for name, array in arrays.items() if name not in only_outputs}
+    try:
+        model.run(feeds)
+    except TilewrightError as error:
+        raise TilewrightError(f"{path} does not suit the model. {error}") from error
+    if len(feeds) == len(arrays):
+        return feeds, []
+    if missing := [name for name in names if name not in arrays]:
+        raise TilewrightError(f"{path} lacks the outputs {listed(missing)}. Give all, or none.")
+    return feeds, [arrays[name] for name in names]
