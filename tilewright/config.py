@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import pydantic
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, Strict
 
+from tilewright.dims import Span, read_dim
 from tilewright.errors import TilewrightError, nearest
 from tilewright.units import parse_duration
 
@@ -21,11 +22,12 @@ def parse_shape(text: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", text)))
 
 
-def parse_dim(text: str) -> int | list[int]:
-    if not re.fullmatch(r"\d+(\s*:\s*\d+)?", text.strip()):
-        raise TilewrightError(f"{text!r} is not a size. Write it like 128, or 1:512 for a range.")
-    sizes = list(map(int, text.split(":")))
-    return sizes if len(sizes) > 1 else sizes[0]
+def parse_dim(text: str) -> int | list[int] | str:
+    """A size or a plain range as numbers. Anything more stays text, once it is known to parse."""
+    match read_dim(text):
+        case Span(low, high, ()):
+            return low if low == high else [low, high]
+    return text.strip()
 
 
 def from_text(parse: Any) -> BeforeValidator:
@@ -49,7 +51,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     version: Literal[1] = 1
     db: str | None = None
     shapes: dict[str, Annotated[list[Size], from_text(parse_shape)]] = {}
-    dims: dict[str, Annotated[Size | list[Size], from_text(parse_dim)]] = {}
+    dims: dict[str, Annotated[Size | list[Size] | str, from_text(parse_dim)]] = {}
     threads: Count | None = None
     target: str = "host"
     math: Literal["fast", "strict"] = "fast"

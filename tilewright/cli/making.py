@@ -1,5 +1,6 @@
 """The commands that make things: `tune` and `build`."""
 
+import enum
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,13 @@ import typer
 from tilewright.cli import options as opt
 from tilewright.cli.terminal import say, say_json
 from tilewright.files import default_database
-from tilewright.runtime.model import manifest_of
+from tilewright.runtime.model import artifact_of, manifest_of
 from tilewright.units import format_duration, format_size
+
+
+class Emit(enum.StrEnum):
+    tw = "tw"
+    so = "so"
 
 
 def tune(
@@ -77,7 +83,13 @@ def build(
         bool,
         typer.Option("--strict", help="Fail unless every kernel has a record for these threads."),
     ] = False,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE")] = Path("model.tw"),
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Default: model.tw, or libmodel.so."),
+    ] = None,
+    emit: Annotated[
+        Emit | None, typer.Option(help="so writes a C library and its header. Default: as -o ends.")
+    ] = None,
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
@@ -87,7 +99,8 @@ def build(
     config: opt.Config = None,
     json: opt.Json = False,
 ) -> None:
-    """Compile a model into one .tw file."""
+    """Compile a model into one .tw file, or a C library."""
+    from tilewright.compiler.library import Linker, header_of
     from tilewright.compiler.remembered import recall
 
     options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
@@ -97,9 +110,16 @@ def build(
         module = opt.import_model(model, options)
     else:
         raise typer.BadParameter("Name a MODEL, or add --from-db.", param_hint="MODEL")
-    opt.protect(output, module.source.path if module.source else None, database, config)
+    is_library = emit is Emit.so if emit else output is not None and ".so" in output.suffixes
+    output = output or Path("libmodel.so" if is_library else "model.tw")
+    for written in [output, *[header_of(output)] * is_library]:
+        opt.protect(written, module.source.path if module.source else None, database, config)
+    linker = Linker(output, opt.settings_of(options).target.arch) if is_library else None
     built = opt.build_model(module, options, database, strict)
-    built.save(output)
+    if linker:
+        linker.write(artifact_of(built))
+    else:
+        built.save(output)
 
     manifest, size = manifest_of(built), output.stat().st_size
     kernels, tuned = len(manifest.kernels), sum(kernel.tuned for kernel in manifest.kernels)

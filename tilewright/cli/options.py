@@ -35,7 +35,7 @@ Db = Annotated[
 FromDb = Annotated[bool, _option("--from-db", "Use the best records. --db implies it.")]
 Shape = Annotated[list[str] | None, _option("--shape", "Fix an input's shape.", "NAME=1x3x224x224")]
 Dim = Annotated[
-    list[str] | None, _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512")
+    list[str] | None, _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[@16,128]")
 ]
 Threads = Annotated[int | None, _option("--threads", "Default: the usable cores.", "N", min=1)]
 Target = Annotated[str | None, _option("--target", "host (default), or an LLVM CPU name.", "NAME")]

@@ -138,7 +138,7 @@ class Source:
     path: str
     digest: str
     shapes: Mapping[str, Sequence[int]]
-    dims: Mapping[str, int | Sequence[int]]
+    dims: Mapping[str, int | Sequence[int] | str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,7 +16,7 @@ from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.draft import Draft, inlined, still_read
-from tilewright.schedule.knobs import Space, ladder, typical
+from tilewright.schedule.knobs import blended, sampled, Space, ladder, typical
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile, streamed
@@ -74,14 +74,19 @@ def with_epilogue(
 
 
 def relative_cost(
-    target: Target, direct: int, tiles: int, points: int, depth: int, columns: int, additions: float
+    target: Target, direct: Dim, tiles: Dim, points: int, depth: int, columns: int, additions: float
 ) -> float:
     """`direct` counts the plain method's multiply-adds, `additions` those to code one point."""
     # With fewer rows, fetching a weight from memory outlasts its use.
     rows_to_hide_weights = max(10, target.vector_bytes * 5 // 16)
-    multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
-    coding = tiles * points * (depth + columns) * additions
-    return (multiplying + coding) / direct
+
+    def cost(direct: int, tiles: int) -> float:
+        multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
+        coding = tiles * points * (depth + columns) * additions
+        # At the smallest sizes the plain method waits for its weights too.
+        return min((multiplying + coding) / max(direct, 1), 3)
+
+    return blended([cost(*sizes) for sizes in sampled(direct, tiles)])
 
 
 def schedule_bilinear(
@@ -93,7 +98,7 @@ def schedule_bilinear(
     tiles, columns, depth = (typical(a.extent) for a in (tile_axis, column, depth_axis))
     count = math.prod(axis.high + 1 for axis in points)
     room = space.target.l2_bytes // 8  # half the cache, in elements
-    tile = choose_tile(space, product.buffer.dtype, tiles, column)
+    tile = choose_tile(space, product.buffer.dtype, tile_axis.extent, column)
 
     # A band of tiles is encoded, multiplied and decoded while it is in the cache. But each band
     # reads all the weights, so large weights call for few bands.

@@ -65,7 +65,7 @@ def _direct(
 
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), space)
-    tile_rows = typical(form.rows[-1].extent) if form.rows else 1
+    tile_rows = form.rows[-1].extent if form.rows else 1
     tile = choose_tile(within, form.right.dtype, tile_rows, form.column)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and

@@ -1,6 +1,7 @@
 """Knobs: the named choices through which one rule gives a whole space of schedules."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
@@ -104,8 +105,14 @@ def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
     return [chief, *(chief | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
 
 
-def sampled(extent: Dim) -> list[int]:
-    return [int(ix.evaluate(extent, point)) for point in sample_points(ix.leaves(extent))]
+def blended(ratios: Sequence[float]) -> float:
+    """One figure for all the sample points: a geometric mean in which the chief weighs half."""
+    chief, *others = ratios
+    return math.sqrt(chief * statistics.geometric_mean(others or [chief]))
+
+
+def sampled(*extents: Dim) -> list[tuple[int, ...]]:
+    return [ix.concrete(extents, point) for point in sample_points(ix.leaves(*extents))]
 
 
 def typical(extent: Dim) -> int:

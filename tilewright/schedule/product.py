@@ -15,11 +15,12 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.draft import Draft, define, inlined, swapped
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space, blended, sampled, typical
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest
 
 _FMA_LATENCY = 4
+_ROOMY_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class RegisterTile:
         )
 
 
-def choose_tile(space: Space, dtype: str, rows: int, column: Axis) -> RegisterTile:
+def choose_tile(space: Space, dtype: str, rows: Dim, column: Axis) -> RegisterTile:
+    heights = [max(height, 1) for (height,) in sampled(rows)]
     lanes, columns = space.lanes(dtype, column.extent), typical(column.extent)
     # Options must not depend on the choice of lanes, so they are ranked at full width.
     widest = max(space.options.get(space.prefix + "lanes", [lanes]))
@@ -55,13 +57,12 @@ def choose_tile(space: Space, dtype: str, rows: int, column: Axis) -> RegisterTi
     fitting = [
         RegisterTile(r, v, widest)
         for v in range(1, min(-(-columns // widest), 8) + 1)
-        for r in range(1, min(max(rows, 1), 14) + 1)
+        for r in range(1, min(max(heights), 14) + 1)
         if r * v + (v + 1 if r > 1 and v > 1 else 2) <= registers
     ] or [RegisterTile(1, 1, widest)]
-    ranked = sorted(fitting, key=lambda tile: (tile.cycles(rows, columns), tile.vectors))
-    good = [
-        t for t in ranked[:7] if t.cycles(rows, columns) <= 1.2 * ranked[0].cycles(rows, columns)
-    ]
+    cycles = {t: blended([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
+    ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
+    good = [tile for tile in ranked[:7] if cycles[tile] <= 1.2 * cycles[ranked[0]]]
     names = {f"{tile.rows}x{tile.vectors}": tile for tile in good}
     chosen = names[space.choose("tile", list(names), next(iter(names)))]
     return RegisterTile(chosen.rows, chosen.vectors, lanes)
@@ -76,8 +77,13 @@ def streamed(stage: Stage) -> list[Load]:
 
 
 def block(extent: Dim, parts: int, unit: int) -> int:
-    """The smallest multiple of `unit` that covers an extent in so many parts."""
-    size = ix.upper(extent) if parts == 1 else typical(extent)
+    """The smallest multiple of `unit` that covers an extent in so many parts.
+
+    A free extent gets more parts as it grows, since blocks are sized for the cache.
+    """
+    size = typical(extent)
+    if parts == 1:
+        size = min(ix.upper(extent), max(2 * size, _ROOMY_BLOCK))
     return max(math.ceil(size / (parts * unit)), 1) * unit
 
 
@@ -164,7 +170,7 @@ class Product:
         shape, width = ix.concrete(copy.buffer.shape, {}), self.tile.columns
 
         def span(axis: Axis) -> int:
-            return min(self.blocks.get(axis, axis.high + 1), axis.high + 1)
+            return min(self.blocks.get(axis, axis.high + 1), max(typical(axis.extent), 1))
 
         def within(axis: Axis) -> Dim:
             return axis % self.blocks[axis] if axis in self.blocks else axis

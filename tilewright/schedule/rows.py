@@ -78,7 +78,7 @@ def serial_nests(draft: Draft, stages: Sequence[Stage], space: Space) -> list[Ne
         if stage.reduction is None:
             nests.append(map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
         elif form := contraction(stage):
-            rows = min(typical(form.rows[-1].extent), 12) if form.rows else 1
+            rows = ix.minimum(form.rows[-1].extent, 12) if form.rows else 1
             tile = choose_tile(own, stage.reduction.dtype, rows, form.column)
             nest, copies = Product(stage, form, tile, {}).nest(own, draft, earlier)
             nests += [*(pack_nest(copy, own.fixed()) for copy in copies), nest]

@@ -47,8 +47,8 @@ def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorith
     depth, columns = stage.reduce_axes[0].extent, form.column.extent
     if not isinstance(depth, int) or depth % 2 or min(depth, typical(columns)) < _SMALLEST:
         return
-    direct = typical(ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes)))
-    tiles = typical(ix.product(_tile_counts(form, paired)))
+    direct = ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes))
+    tiles = ix.product(_tile_counts(form, paired))
     cost = relative_cost(target, direct, tiles, 7, depth // 2, typical(columns) // 2, additions=12)
     if cost < 1.05:
         yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired))

@@ -91,11 +91,11 @@ def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorith
     channels, columns = typical(depth[0].extent), typical(form.column.extent)
     if min(channels, columns) < _FEWEST_CHANNELS:
         return
-    direct = typical(ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes)))
+    direct = ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes))
     for sizes in _TILES[len(slides)]:
         points = [slide.points(m) for m, slide in zip(sizes, slides, strict=True)]
         if max(map(max, points)) <= len(_POINTS) + 1:
-            tiles = typical(ix.product(_tile_counts(form, slides, sizes)))
+            tiles = ix.product(_tile_counts(form, slides, sizes))
             count, additions = math.prod(map(sum, points)), 2.5 * sum(map(max, points))
             cost = relative_cost(target, direct, tiles, count, channels, columns, additions)
             if cost < 1.2:

@@ -4,6 +4,7 @@ The least of many noisy times is a lucky one, and a kernel alone meets other cac
 between its neighbours. So a few builds, each with another finalist of every task, take turns.
 """
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from tilewright.database.records import Record, winner
 from tilewright.runtime.model import Model, manifest_of, profile
-from tilewright.schedule.knobs import Knobs
+from tilewright.schedule.knobs import Knobs, blended
 from tilewright.tasks import Task
 from tilewright.timing import sample_inputs
 
@@ -40,29 +41,35 @@ def hold_finals(
         {task: each[n % len(each)] for task, each in entrants.items() if each} for n in range(count)
     ]
     models = [build({task: record.knobs for task, record in team.items()}) for team in teams]
-    times: defaultdict[str, list[np.ndarray]] = defaultdict(list)
-    for team, model, rounds in zip(teams, models, _take_turns(models), strict=True):
+    points = range(len(manifest_of(models[0]).samples))
+    turns = [_take_turns(models, point, _SECONDS / len(points)) for point in points]
+    times: defaultdict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
+    for number, (team, model) in enumerate(zip(teams, models, strict=True)):
         manifest = manifest_of(model)
-        names = np.array([manifest.kernels[number].name for number in manifest.calls])
-        for task, record in team.items():
-            times[record.id].append(rounds[:, names == task.name].sum(axis=1) + 1e-9)
+        names = np.array([manifest.kernels[kernel].name for kernel in manifest.calls])
+        for (task, record), point in itertools.product(team.items(), points):
+            calls = turns[point][number][:, names == task.name]
+            times[record.id, point].append(calls.sum(axis=1) + 1e-9)
+
+    def ratio(record: Record, first: Record, point: int) -> float:
+        ours, theirs = (np.mean(times[r.id, point], axis=0) for r in (record, first))
+        return float(np.median(ours / theirs))
 
     revised = []
     for each in (each for each in entrants.values() if len(each) > 1):
-        own = [np.mean(times[record.id], axis=0) for record in each]
-        ratios = [float(np.median(seconds / own[0])) for seconds in own]
+        ratios = [blended([ratio(record, each[0], point) for point in points]) for record in each]
         # The winner takes the best score, which keeps it ahead of those that were not timed again.
         scale = min(record.score or 0 for record in each) / min(ratios)
-        revised += [replace(r, score=scale * ratio) for r, ratio in zip(each, ratios, strict=True)]
+        revised += [replace(r, score=scale * own) for r, own in zip(each, ratios, strict=True)]
     return revised
 
 
-def _take_turns(models: Sequence[Model]) -> list[np.ndarray]:
+def _take_turns(models: Sequence[Model], point: int, seconds: float) -> list[np.ndarray]:
     """For each model, the seconds of each call in each round."""
-    inputs = list(sample_inputs(models[0]).values())
+    inputs = list(sample_inputs(models[0], point=point).values())
     quick = min(profile(model, inputs).sum() for model in models) < _QUICK
     rounds: list[list[np.ndarray]] = []
-    end = time.monotonic() + _SECONDS
+    end = time.monotonic() + seconds
     while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
         rounds.append([[profile(model, inputs) for _ in range(1 + quick)][-1] for model in models])
     return list(np.transpose(rounds, (1, 0, 2)))

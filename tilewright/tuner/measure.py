@@ -1,10 +1,10 @@
 """The jobs that workers run: compile a candidate, or check it and time it against the baseline."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import cachetools
@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.compiler.single import Compiled, Loaded, compile_kernel
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.runtime.native import allocate
-from tilewright.schedule.knobs import Knobs, Space, replaying
+from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_points
 from tilewright.schedule.rules import rule_for
 from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
@@ -49,12 +49,25 @@ def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compi
 
 
 def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) -> Timing | Failure:
-    """Check a candidate, then time it in turn with the baseline. `best` is the score to beat."""
-    sample = _cached((bench.key, "sample"), lambda: Sample.of(bench.func))
-    runner = _Runner(bench, sample, candidate)
-    if (error := runner.error()) > ERROR_BUDGET:
-        return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
-    base = _cached((bench.key, "baseline"), lambda: _Runner(bench, sample, baseline))
+    """Check a candidate, then time it in turn with the baseline. `best` is the score to beat.
+
+    A kernel with free dimensions is taken through all their sample points.
+    """
+    kernel, timings = Loaded(candidate, bench.settings.threads), list[Timing]()
+    for point in sample_points(bench.func.symbols):
+        key = bench.key, *point.values()
+        sample = _cached((key, "sample"), partial(Sample.of, bench.func, point))
+        runner = _Runner(bench, key, sample, candidate, kernel)
+        if (error := runner.error()) > ERROR_BUDGET:
+            return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
+        base = _cached((key, "baseline"), partial(_Runner, bench, key, sample, baseline))
+        timings.append(Timing(*_in_turn(runner, base, best), error))
+    score = blended([timing.score for timing in timings])
+    return Timing(score, timings[0].baseline_seconds, max(timing.error for timing in timings))
+
+
+def _in_turn(runner: "_Runner", base: "_Runner", best: float) -> tuple[float, float]:
+    """The ratio of their times, and the baseline's time."""
     repeats = 1 + int(_SHORTEST_SAMPLE / base.time(1))
     pairs: list[tuple[float, float]] = []
     end = time.perf_counter() + _SECONDS
@@ -63,7 +76,7 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
         score = statistics.median(ours / theirs for ours, theirs in pairs)
         hopeless = len(pairs) >= 3 and score > best * _HOPELESS
         if hopeless or len(pairs) >= 50 or (len(pairs) >= 4 and time.perf_counter() > end):
-            return Timing(score, statistics.median(theirs for _, theirs in pairs), error)
+            return score, statistics.median(theirs for _, theirs in pairs)
 
 
 def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
@@ -93,7 +106,7 @@ class _ColdWeights:
         return int(self.memory.ctypes.data) + start
 
 
-_cold_weights = functools.cache(_ColdWeights)
+_cold_weights = cache(_ColdWeights)
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -103,16 +116,23 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 class _Runner:
-    def __init__(self, bench: Bench, sample: Sample, compiled: Compiled) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        key: Hashable,
+        sample: Sample,
+        compiled: Compiled,
+        kernel: Loaded | None = None,
+    ) -> None:
         def argument(need: int | Weight) -> np.ndarray:
             if isinstance(need, int):
                 return sample.inputs[need]
-            key = bench.key, structural_hash(need.recipe), need.sources
-            values = _cached(key, lambda: need.compute([sample.inputs[n] for n in need.sources]))
+            own = key, structural_hash(need.recipe), need.sources
+            values = _cached(own, lambda: need.compute([sample.inputs[n] for n in need.sources]))
             return need.layout.arrange(values)
 
         threads, self._sample = bench.settings.threads, sample
-        self._kernel = Loaded(compiled, threads)
+        self._kernel = kernel or Loaded(compiled, threads)
         self._arrays = [_aligned_copy(argument(need)) for need in compiled.arguments]
         # An element that the kernel fails to write must not pass for right.
         self._outputs = [allocate(e.nbytes).view(e.dtype).reshape(e.shape) for e in sample.expected]

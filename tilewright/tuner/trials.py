@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.compiler.single import Compiled
 from tilewright.database.records import Record, winner
 from tilewright.errors import TilewrightError
+from tilewright.schedule.knobs import sampled
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.fleet import Errand, Fleet
 from tilewright.tuner.measure import Bench, Timing, compile_candidate, measure
@@ -145,7 +146,8 @@ class Trials:
         contest, trial.measured_from = trial.contest, time.monotonic()
         assert contest.baseline is not None and trial.kernel is not None
         job = partial(measure, contest.bench, contest.baseline, trial.kernel, contest.best_score)
-        errand = Errand([job], MEASURE_TIMEOUT + contest.search.task.flops / _SLOWEST_FLOPS)
+        flops = sum(each for (each,) in sampled(contest.bench.func.flops))
+        errand = Errand([job], MEASURE_TIMEOUT + flops / _SLOWEST_FLOPS)
         self._measuring[errand] = trial
         return errand
 

@@ -7,14 +7,15 @@ from numbers import Integral
 
 import onnx
 
-from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.errors import TilewrightError
+from tilewright.frontend.dimensions import derive, implied_formulas, read_dims, require_known
 from tilewright.frontend.onnx.reader import dtype_name
 from tilewright.ir import Symbol, TensorType, Var
 from tilewright.ir.index import Dim
 
 Shapes = Mapping[str, Sequence[int]]
-Dims = Mapping[str, int | Sequence[int]]
-_Declared = list[int | str]  # a size, a name, or "" for an open dimension that has no name
+Dims = Mapping[str, int | Sequence[int] | str]
+_Declared = list[int | str]  # a size or a name
 
 _log = logging.getLogger(__name__)
 
@@ -23,20 +24,21 @@ def parameters(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> list[Var]:
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     declared = {value.name: _declared(value, shapes) for value in inputs}
-    names = {d: None for shape in declared.values() for d in shape if isinstance(d, str) and d}
-    _require_known(shapes, list(declared), "input")
-    _require_known(dims, list(names), "open dimension")
+    names = {d: None for shape in declared.values() for d in shape if isinstance(d, str)}
+    require_known(shapes, list(declared), "input")
+    require_known(dims, list(names), "open dimension")
 
-    sizes = {name: _dimension(name, size) for name, size in dims.items()}
+    sizes, formulas = read_dims(dims)
     for name, shape in shapes.items():
         _apply_shape(name, shape, declared[name], sizes)
-    for name, open_shape in declared.items():
-        if open_shape and isinstance(first := open_shape[0], str) and first not in sizes:
-            remedy = f"--dim {first}=N" if first else f"--shape {name}=..."
-            _log.info("The leading dimension of %r is set to 1. To change it: %s", name, remedy)
-            open_shape[0] = 1
-            sizes.update({first: 1} if first else {})
-    _require_settled(declared, sizes)
+    formulas = {n: f for n, f in implied_formulas(names).items() if n not in sizes} | formulas
+    for name, (first, *_) in ((n, shape) for n, shape in declared.items() if shape):
+        if isinstance(first, str) and first not in sizes and first not in formulas:
+            note = "The leading dimension of %r is set to 1. To change it: --dim %s=N"
+            _log.info(note, name, first)
+            sizes[first] = 1
+    _require_settled([name for name in names if name not in sizes and name not in formulas])
+    sizes |= derive(formulas, sizes)
 
     def parameter(value: onnx.ValueInfoProto) -> Var:
         shape = tuple(sizes[d] if isinstance(d, str) else d for d in declared[value.name])
@@ -49,23 +51,19 @@ def _declared(value: onnx.ValueInfoProto, shapes: Shapes) -> _Declared:
     if not value.type.HasField("tensor_type"):
         raise TilewrightError(f"The input {value.name!r} is not a tensor. Export it as one.")
     if value.type.tensor_type.HasField("shape"):
-        return [
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param
-            for d in value.type.tensor_type.shape.dim
-        ]
-    if value.name not in shapes:
+        dims = value.type.tensor_type.shape.dim
+    elif value.name in shapes:
+        dims = [onnx.TensorShapeProto.Dimension()] * len(shapes[value.name])
+    else:
         raise TilewrightError(
             f"The input {value.name!r} has no shape. Give it one: --shape {value.name}=1x..."
         )
-    return [""] * len(shapes[value.name])
-
-
-def _require_known(given: Mapping[str, object], known: list[str], what: str) -> None:
-    for name in given:
-        if name not in known:
-            raise TilewrightError(
-                f"The model has no {what} {name!r}.{nearest(name, known)} It has: {listed(known)}."
-            )
+    return [
+        d.dim_value
+        if d.HasField("dim_value") and d.dim_value >= 0
+        else d.dim_param.strip("?") or f"{value.name}.{axis}"
+        for axis, d in enumerate(dims)
+    ]
 
 
 def _sizes(given: object) -> list[int] | None:
@@ -73,15 +71,6 @@ def _sizes(given: object) -> list[int] | None:
     if not isinstance(given, Sequence) or not all(isinstance(n, Integral) for n in given):
         return None
     return list(map(int, given)) if all(n >= 0 for n in given) else None
-
-
-def _dimension(name: str, size: int | Sequence[int]) -> Dim:
-    match _sizes(size if isinstance(size, Sequence) else (size, size)):
-        case [low, high] if low <= high:
-            return low if low == high else Symbol(name, low, high)
-    raise TilewrightError(
-        f"The dimension {name!r} cannot be {size!r}. Give a size, or a range from low to high."
-    )
 
 
 def _apply_shape(name: str, shape: object, declared: _Declared, sizes: dict[str, Dim]) -> None:
@@ -94,23 +83,13 @@ def _apply_shape(name: str, shape: object, declared: _Declared, sizes: dict[str,
     if given is None or len(given) != len(declared):
         raise problem
     for have, size in zip(declared, given, strict=True):
-        fixed = have if isinstance(have, int) else sizes.setdefault(have, size) if have else size
-        if fixed != size:
+        if size != (have if isinstance(have, int) else sizes.setdefault(have, size)):
             raise problem
-    declared[:] = given
 
 
-def _require_settled(declared: Mapping[str, _Declared], sizes: Mapping[str, Dim]) -> None:
-    options: dict[tuple[str, str], None] = {}
-    for name, shape in declared.items():
-        if "" in shape:
-            guess = (sizes.get(d, 128) if isinstance(d, str) else d for d in shape)
-            options["--shape", f"{name}={'x'.join(map(str, guess))}"] = None
-        else:
-            unset = (d for d in shape if isinstance(d, str) and d not in sizes)
-            options.update((("--dim", f"{d}=128"), None) for d in unset)
-    if options:
-        line = shlex.join(word for option in options for word in option)
+def _require_settled(unset: Sequence[str]) -> None:
+    if unset:
+        line = shlex.join(word for name in unset for word in ("--dim", f"{name}=128"))
         raise TilewrightError(
             "The model leaves dimensions open. Add this, with your own sizes in place of 128 "
             f"(in Python: dims= or shapes=):\n  {line}"

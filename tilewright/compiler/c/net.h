@@ -1,0 +1,70 @@
+/* A model built by Tilewright. It needs libc, libm and pthreads.
+ *
+SUMMARY
+ */
+#ifndef NET_H
+#define NET_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define NET_INTERFACE_VERSION 1
+#define NET_INPUT_COUNT INPUT_COUNT
+#define NET_OUTPUT_COUNT OUTPUT_COUNT
+#define NET_MAX_RANK MAX_RANK
+
+/* Threads and working memory. One run uses it at a time; contexts may run side by side.
+ * After fork(), the child makes its own and leaves the parent's alone. */
+typedef struct net_context net_context;
+
+/* One dimension: fixed if low == high. Otherwise `name` is that of a free dimension, or a formula
+ * in them. A formula, or a size that depends on data, has low = 0 and high = INT64_MAX. */
+typedef struct {
+    const char *name;
+    int64_t low, high;
+} net_dim;
+
+typedef struct {
+    const char *name;
+    const char *dtype; /* as NumPy spells it: "float32", "int64", "bool", ... */
+    size_t element_bytes;
+    int rank;
+    net_dim shape[NET_MAX_RANK];
+} net_info;
+
+/* Dense and row-major. `bytes` is the room at `data`. */
+typedef struct {
+    void *data;
+    size_t bytes;
+    int64_t shape[NET_MAX_RANK];
+} net_tensor;
+
+int net_input_count(void);
+int net_output_count(void);
+
+/* NULL if there is no such input or output. */
+const net_info *net_input(int index);
+const net_info *net_output(int index);
+
+/* With 0 threads, as many as the model was built for. NULL on failure: see net_error(NULL). */
+net_context *net_create(int threads);
+
+/* Runs the model on all its inputs, in order. Returns 0, or -1: see net_error(context).
+ *
+ * Each output gets its shape. One whose `data` is NULL also gets memory, which the caller must
+ * free(); after a failure it is still NULL. Any other must have room enough, and overlap no input. */
+int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs);
+
+/* Why the context's last run failed, or with NULL why this thread's last net_create did. */
+const char *net_error(const net_context *context);
+
+void net_destroy(net_context *context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
