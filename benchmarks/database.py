@@ -63,7 +63,9 @@ def main(db: str) -> None:
     module = tw.from_onnx(path)
     tasks = extract_tasks(optimize(module))
     tw.tune(module, trials=len(tasks), db=db)
-    print(f"tune, to its first result, with few trials: {_until_first_trial(path, '--db', db):.1f} s")
+    print(
+        f"tune, to its first result, with few trials: {_until_first_trial(path, '--db', db):.1f} s"
+    )
     with Database(db) as database:
         _fill(database, [task.key for task in tasks], settings)
     start = time.perf_counter()

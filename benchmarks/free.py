@@ -44,7 +44,9 @@ def main(trials: int = 500, threads: int = 1) -> None:
         print(f"| Batch {batch} | {' | '.join(ratio(feeds(batch, n)) for n in LENGTHS)} |")
     builds = {"free": free, "fixed": fixed}
     times = race({name: partial(m.run, feeds(1, 128)) for name, m in builds.items()}, 9, threads)
-    print(f"Error: {max(errors):.0e}. Free over fixed, at 128: {times['free'] / times['fixed']:.3f}")
+    print(
+        f"Error: {max(errors):.0e}. Free over fixed, at 128: {times['free'] / times['fixed']:.3f}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cost of a call on a tiny model, and what a million calls and a thousand loads leave behind."""
+"""The cost of a call on a tiny model, and what many calls and loads leave behind."""
 
 import os
 import statistics

@@ -22,5 +22,3 @@ def run(line, status=0, **options):
 
 def result(line):
     return json.loads(run(f"{line} --json").stdout)
-
-

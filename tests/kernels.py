@@ -51,7 +51,7 @@ def run_guarded(schedule, settings, inputs, like, dims=()):
         for need in compiled.arguments
     ]
     unwritten = [np.full(a.nbytes, PATTERN, np.uint8).view(a.dtype).reshape(a.shape) for a in like]
-    scratch = np.full(compiled.scratch.size(settings.threads), PATTERN, np.uint8)
+    scratch = np.full(compiled.scratch.size(settings.threads, dims), PATTERN, np.uint8)
     results = []
     for wall_after in (False, True):
         *buffers, spare = every = [Guarded(a, wall_after) for a in (*args, *unwritten, scratch)]

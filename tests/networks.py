@@ -1,8 +1,12 @@
 """Small ONNX models, written in a line or two each."""
 
+import itertools
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+import tilewright as tw
 
 
 class Net:
@@ -10,7 +14,7 @@ class Net:
 
     def __init__(self, opset=18, seed=0):
         self.opset, self.random = opset, np.random.default_rng(seed)
-        self.nodes, self.inputs, self.constants = [], [], []
+        self.nodes, self.inputs, self.constants, self.serial = [], [], [], itertools.count()
 
     def input(self, *shape, name=None, dtype="float32"):
         name = name or "xyz"[len(self.inputs)]
@@ -23,7 +27,7 @@ class Net:
 
     def __getattr__(self, op):
         def add(*args, outputs=1, **attrs):
-            name = f"{op}_{len(self.nodes)}"
+            name = f"{op}_{next(self.serial)}"
             results = [f"{name}:{n}" for n in range(outputs)]
             self.nodes.append(helper.make_node(op, map(self._name, args), results, name, **attrs))
             return results[0] if outputs == 1 else results
@@ -70,12 +74,23 @@ class Net:
         merged = self.Transpose(self.MatMul(weights, v), perm=[0, 2, 1, 3])
         return self.Reshape(merged, [0, 0, heads * depth])
 
+    def graph(self, build, *kinds):
+        """A subgraph. `build` gets its inputs, which are of these types, and sees outer values."""
+        outer, self.nodes = self.nodes, []
+        names = [f"in{next(self.serial)}" for _ in kinds]
+        results = [onnx.ValueInfoProto(name=self.Identity(each)) for each in build(*names)]
+        codes = (helper.np_dtype_to_tensor_dtype(np.dtype(kind)) for kind in kinds)
+        shapes = ([] if kind in ("int64", "bool") else None for kind in kinds)
+        inputs = list(map(helper.make_tensor_value_info, names, codes, shapes))
+        body, self.nodes = self.nodes, outer
+        return helper.make_graph(body, "body", inputs, results)
+
     def model(self, *outputs):
         results = [onnx.ValueInfoProto(name=self._name(output)) for output in outputs]
         graph = helper.make_graph(self.nodes, "net", self.inputs, results, self.constants)
-        return helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10
-        )
+        domains = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
+        opsets = [helper.make_opsetid(*each) for each in domains.items()]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def mlp(rows=20):
@@ -144,3 +159,11 @@ def assert_close(found, expected):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         largest = np.abs(b[np.isfinite(b)].astype(float)).max(initial=0)
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * largest)
+
+
+def assert_agrees(model, *inputs, **options):
+    """One build against ONNX Runtime, on each set of inputs."""
+    built = tw.build(tw.from_onnx(model, **options), threads=2)
+    for given in inputs or [feeds(model)]:
+        assert_close(built.run(given), onnxruntime_outputs(model, given))
+    return built

@@ -43,7 +43,9 @@ def test_a_dimension_with_no_name_is_called_after_its_place():
     assert built(np.ones((2, 5), "float32"))[0].shape == (2, 5)
 
 
-@pytest.mark.parametrize("said", ["9:1", "1:9@10", "1:", "-3", "new**2", "other+1", "past-new", 1.5])
+@pytest.mark.parametrize(
+    "said", ["9:1", "1:9@10", "1:", "-3", "new**2", "other+1", "past-new", 1.5]
+)
 def test_a_size_that_makes_no_sense_is_refused(said):
     with pytest.raises(tw.TilewrightError, match=r"past \+ new"):
         tw.from_onnx(cached_attention(), dims={"new": (1, 9), "past": (0, 9), "past + new": said})
@@ -76,5 +78,4 @@ def test_memory_follows_the_sizes_seen_and_weights_are_held_once():
     assert manifest_of(free).weight_bytes < 1.1 * manifest_of(fixed).weight_bytes
     free.run(feeds(model, b=1, n=8))
     (context,) = free._idle
-    arena, _, *others = context._arguments[0][1::2]
-    assert arena + sum(others) < 100_000
+    assert sum(context._arguments[0][1::2]) < 1 << 20

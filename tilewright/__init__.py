@@ -1,7 +1,8 @@
 """Tilewright: an auto-tuning kernel compiler.
 
-The names listed here and in `tilewright.ir` are public. Every other module is private.
-They are imported on first use, so that running a built model loads nothing it does not need.
+The names listed here, in `tilewright.ir` and in `tilewright.onnx_backend` are public.
+Every other module is private. They are imported on first use, so that running a built model
+loads nothing it does not need.
 """
 
 import importlib
@@ -11,17 +12,33 @@ from tilewright.errors import TilewrightError, TilewrightWarning
 
 if TYPE_CHECKING:
     from tilewright.compiler.building import build
+    from tilewright.frontend.custom import from_te, register_op
+    from tilewright.frontend.loading import from_torch
     from tilewright.frontend.onnx import from_onnx
     from tilewright.runtime.model import Model, load
     from tilewright.tuner.tuning import tune
 
-__all__ = ["Model", "TilewrightError", "TilewrightWarning", "build", "from_onnx", "load", "tune"]
+__all__ = [
+    "Model",
+    "TilewrightError",
+    "TilewrightWarning",
+    "build",
+    "from_onnx",
+    "from_te",
+    "from_torch",
+    "load",
+    "register_op",
+    "tune",
+]
 
 _HOMES = {
     "Model": "runtime.model",
     "build": "compiler.building",
     "from_onnx": "frontend.onnx",
+    "from_te": "frontend.custom",
+    "from_torch": "frontend.loading",
     "load": "runtime.model",
+    "register_op": "frontend.custom",
     "tune": "tuner.tuning",
 }
 

@@ -59,19 +59,22 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     time: Duration | None = None
     seed: Size | None = None
     scheduler: str | None = None
+    plugins: list[str] = []
 
     def updated(self, other: "Options") -> "Options":
         """These options, overruled by all that the other says."""
         said = other.model_dump(exclude_unset=True)
         merged = {"shapes": self.shapes | other.shapes, "dims": self.dims | other.dims}
+        said["plugins"] = self.plugins + other.plugins
         return Options.model_validate(self.model_dump(exclude_unset=True) | said | merged)
 
 
 def read_options(path: Path) -> Options:
     options = read_config(path, Options)
-    if options.db is None or "://" in options.db:
-        return options
-    return options.updated(Options(db=located(options.db, path)))
+    paths: dict[str, Any] = {"plugins": [located(plugin, path) for plugin in options.plugins]}
+    if options.db and "://" not in options.db:
+        paths["db"] = located(options.db, path)
+    return options.model_copy(update=paths)
 
 
 def located(name: str, config: Path) -> str:

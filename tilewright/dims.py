@@ -63,8 +63,8 @@ def read_dim(said: object) -> Span | Formula:
     numbers: Any = said if isinstance(said, Sequence) else (said, said)
     if isinstance(said, str):
         if found := re.fullmatch(_RANGE, re.sub(r"\s*([:@,])\s*", r"\1", said.strip())):
-            low, high, likely = found.groups("")
-            numbers = [int(n) for n in (low, high or low, *likely.split(",")) if n]
+            first, last, others = found.groups("")
+            numbers = [int(n) for n in (first, last or first, *others.split(",")) if n]
         elif (formula := Formula.parse(said)) and formula.names:
             return formula
     elif len(numbers) != 2:

@@ -21,7 +21,7 @@ def sample_inputs(model: Model, seed: int = 0, point: int = 0) -> dict[str, np.n
     random, sizes = np.random.default_rng(seed), manifest_of(model).samples[point]
     feeds = {}
     for info, shape in zip(model.inputs, shapes_at(model, sizes), strict=False):
-        if info.dtype.startswith("float"):
+        if "float" in info.dtype:
             feeds[info.name] = np.asarray(random.standard_normal(shape), info.dtype)
         else:
             feeds[info.name] = np.full(shape, "mask" in info.name.lower(), info.dtype)

@@ -1,11 +1,9 @@
-import json
 import os
 import pty
 import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import onnx
 import pytest
 
 from tests import networks
-from tests.commands import BIN, command, result, run
+from tests.commands import command, result, run
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.waiting import wait_until
 

@@ -114,5 +114,7 @@ def test_an_old_cpu_runs_its_own_level_and_refuses_a_later_one():
 def test_without_a_linker_the_error_says_so_and_nothing_is_written(mlp_file):
     bare = os.environ | {"PATH": "", "CC": ""}
     assert "needs a linker" in run("build mlp.onnx --emit so", 1, env=bare).stderr
-    assert "failed" in run("build mlp.onnx -o libnet.so", 1, env=os.environ | {"CC": "false"}).stderr
+    assert (
+        "failed" in run("build mlp.onnx -o libnet.so", 1, env=os.environ | {"CC": "false"}).stderr
+    )
     assert [path.name for path in Path().iterdir()] == ["mlp.onnx"]

@@ -1,70 +1,121 @@
-"""ONNX's own node cases, for every operator that is supported: right, or refused by name."""
+"""ONNX's own node cases, loaded from its package: each is right, or is refused by name."""
 
+import copy
 import functools
 import warnings
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import tilewright as tw
-from tests.networks import onnxruntime_outputs
-from tilewright.frontend.onnx.operators import TRANSLATIONS
+from tests.networks import Net
+from tilewright import onnx_backend
+from tilewright.dtypes import DTYPES
+from tilewright.frontend.onnx.reader import dtype_code
 from tilewright.ir import evaluate
 
-# What may be refused: element types, training, and outputs that only training needs.
-KNOWN_LIMITS = "Tensors of|is not a tensor|training mode|no output|crop_and_resize"
+pytestmark = pytest.mark.filterwarnings("ignore:A build draws")
 
-# This case counts the overhang of ceil_mode as padding. Other cases and ONNX Runtime do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+PARTS = 16
+# The cases that are refused, by how their names start, with what the error must say.
+REFUSED = {
+    "adagrad adam momentum nesterov ai_onnx_ml deform_conv basic_deform det_ dequantizepacked "
+    "dequantize_packed image_decoder melweightmatrix tfidfvectorizer optional_": "not supported",
+    "training_dropout batchnorm_epsilon_training batchnorm_example_training": "training mode",
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "count_include_pad",
+}
 
 
 @functools.cache
-def single_node_cases():
+def numeric_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
-    return [case for case in cases if case.model and len(case.model.graph.node) == 1]
+    codes = set(map(dtype_code, DTYPES))
+    return [
+        case
+        for case in cases
+        if {
+            v.type.tensor_type.elem_type
+            for v in (*case.model.graph.input, *case.model.graph.output)
+        }
+        <= codes
+    ]
 
 
-def as_array(value):
-    return (
-        numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+def refusal(case):
+    name = case.name.removeprefix("test_")
+    if name.startswith("training_dropout_zero_ratio"):
+        return None
+    return next(
+        (why for starts, why in REFUSED.items() if name.startswith(tuple(starts.split()))), None
     )
 
 
-def imported(model, inputs):
-    """The module, with as few of its last inputs made constant as its shapes need."""
-    model = onnx.ModelProto.FromString(model.SerializeToString())
-    while True:
-        try:
-            return tw.from_onnx(model), inputs
-        except tw.TilewrightError as error:
-            if "known only at run time" not in str(error):
-                raise
-        *inputs, last = inputs
-        name = model.graph.input[len(inputs)].name
-        model.graph.initializer.append(numpy_helper.from_array(as_array(last), name))
-
-
-@pytest.mark.parametrize("operator", sorted(TRANSLATIONS.keys() - {"If"}))
-def test_an_operator_agrees_with_the_specification(operator):
-    passed = 0
-    for case in (c for c in single_node_cases() if c.model.graph.node[0].op_type == operator):
-        inputs, expected = case.data_sets[0]
-        if case.name == DISPUTED:
-            expected = onnxruntime_outputs(case.model, {"x": inputs[0]})
-        try:
-            module, inputs = imported(case.model, inputs)
-        except tw.TilewrightError as error:
-            assert any(limit in str(error) for limit in KNOWN_LIMITS.split("|")), case.name
+def compare(case, outputs):
+    inputs, expected = (list(map(onnx_backend._array, each)) for each in case.data_sets[0])
+    if case.name.startswith("test_dft_inverse"):  # its own answer has float32 noise for zeros
+        exact = np.fft.ifft(inputs[0].astype(float).view(complex), axis=1)
+        expected = [np.ascontiguousarray(exact).view(float).astype("float32")]
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), case.name
+        if "bernoulli" in case.name:  # its answer is one random draw
+            assert set(found.tolist()) == {0, 1}
             continue
-        arrays = list(map(as_array, inputs))
-        for outputs in (tw.build(module, threads=2)(*arrays), evaluate(module, *arrays)):
-            for found, wanted in zip(outputs, map(as_array, expected), strict=True):
-                assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), case.name
-                np.testing.assert_allclose(found, wanted, case.rtol, case.atol, err_msg=case.name)
+        # As ONNX's own runner has it: two steps of bfloat16.
+        rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+        if "float16" in wanted.dtype.name:
+            found, wanted = found.astype("float32"), wanted.astype("float32")
+        np.testing.assert_allclose(found, wanted, rtol, case.atol, err_msg=case.name)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_numeric_case_is_right_or_refused(part):
+    for case in numeric_cases()[part::PARTS]:
+        run = functools.partial(onnx_backend.run_model, case.model, case.data_sets[0][0], threads=1)
+        if why := refusal(case):
+            with pytest.raises(tw.TilewrightError, match=why):
+                run()
+        else:
+            compare(case, run())
+
+
+def test_few_cases_are_refused():
+    assert sum(not refusal(case) for case in numeric_cases()) >= 1900
+
+
+@pytest.mark.parametrize(
+    "operator",
+    ["Reshape", "Slice", "Expand", "Tile", "Range", "TopK", "OneHot", "Split", "ConstantOfShape"],
+)
+def test_an_argument_that_decides_a_shape_may_arrive_at_run_time(operator):
+    own = [c for c in numeric_cases() if [n.op_type for n in c.model.graph.node] == [operator]]
+    passed = 0
+    for case in own[:8]:
+        inputs = list(map(onnx_backend._array, case.data_sets[0][0]))
+        if operator == "Slice" and len(inputs) > 3:  # its axes must be known
+            axes = onnx.numpy_helper.from_array(inputs.pop(3), "axes")
+            case = copy.deepcopy(case)
+            case.model.graph.initializer.append(axes)
+        module = tw.from_onnx(case.model)
+        compare(case, tw.build(module)(*inputs))
+        compare(case, evaluate(module, *inputs))
         passed += 1
-    # All of this operator's cases ask for the mean and the deviation too.
-    assert passed or operator == "LayerNormalization"
+    assert passed
+
+
+def test_the_backend_builds_again_for_a_new_shape_but_not_for_new_data():
+    net = Net()
+    prepared = onnx_backend.prepare(
+        net.model(net.Reshape(net.input("n"), net.input(2, dtype="int64")))
+    )
+    for values, shape in ([1, 2], [1, 2]), ([3, 4], [1, 2]), ([3, 4], [2, 1]):
+        (found,) = prepared.run([np.float32(values), np.int64(shape)])
+        np.testing.assert_array_equal(found, np.reshape(values, shape))
+    assert len(prepared._builds) == 2
+    assert not onnx_backend.supports_device("CUDA")
+    (total,) = onnx_backend.run_node(
+        onnx.helper.make_node("Add", "ab", "c"), [np.int8(2), np.int8(3)]
+    )
+    assert total == 5

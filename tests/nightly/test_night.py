@@ -43,7 +43,10 @@ def test_a_broken_model_stops_no_other_and_shared_kernels_are_tuned_once(mlp_fil
     bad, first, twin = json.loads(done.stdout)["models"]
     assert (bad["status"], bad["output"]) == ("failed", None)
     assert "not an ONNX model" in bad["problem"]
-    assert [(m["status"], m["trials"]) for m in (first, twin)] == [("published", 3), ("published", 0)]
+    assert [(m["status"], m["trials"]) for m in (first, twin)] == [
+        ("published", 3),
+        ("published", 0),
+    ]
     model = networks.mlp()
     inputs = networks.feeds(model)
     expected = networks.onnxruntime_outputs(model, inputs)
@@ -93,6 +96,6 @@ def test_a_second_night_leaves_the_first_alone(mlp_file):
 def test_every_model_gets_a_turn_however_long_the_others_take():
     now = 0
     for left in range(10, 0, -1):
-        aim, limit = share(now, 1000, left)
-        assert now + 10 < aim <= limit <= 1000
+        aim, limit = share(now, 1000, left, least=50)
+        assert now + 50 <= aim <= limit <= 1000
         now = limit

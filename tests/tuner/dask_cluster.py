@@ -9,6 +9,7 @@ from pathlib import Path
 import distributed
 
 from tests.programs import free_port
+from tests.waiting import wait_until
 
 _LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
@@ -28,7 +29,7 @@ class Cluster(contextlib.ExitStack):
             if cores:
                 os.sched_setaffinity(self.workers[-1].pid, [cores[number]])
         with distributed.Client(self.address, timeout=120, set_as_default=False) as client:
-            client.wait_for_workers(sum(worker.poll() is None for worker in self.workers), 120)
+            wait_until(lambda: len(client.nthreads()) == len(self.workers))
 
     def _start(self, words, **env):
         dask = Path(sys.executable).with_name("dask")

@@ -45,7 +45,9 @@ def test_workers_must_match_and_one_machine_does_one_thing_at_a_time(monkeypatch
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path("own.pem")
-    tls = {"ca-file": "ca.pem"} | {f"{r}.cert": "own.pem" for r in ("scheduler", "worker", "client")}
+    tls = {"ca-file": "ca.pem"} | {
+        f"{r}.cert": "own.pem" for r in ("scheduler", "worker", "client")
+    }
     settings = {f"distributed.comm.tls.{key}": value for key, value in tls.items()}
     for key, value in settings.items():
         monkeypatch.setenv("DASK_" + key.upper().replace(".", "__").replace("-", "_"), value)

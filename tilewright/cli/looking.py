@@ -23,6 +23,7 @@ def tasks(
     model: opt.ModelPath,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     config: opt.Config = None,
     json: opt.Json = False,
 ) -> None:
@@ -30,7 +31,9 @@ def tasks(
     from tilewright.tasks import extract_tasks
     from tilewright.transform.pipeline import optimize
 
-    found = extract_tasks(optimize(opt.import_model(model, opt.gather(config, shape, dim))))
+    found = extract_tasks(
+        optimize(opt.import_model(model, opt.gather(config, shape, dim, plugins=plugin)))
+    )
     if json:
         keys = ("name", "key", "calls", "flops", "signature", "nodes")
         rows = [{"rule": t.rule.name} | {key: getattr(t, key) for key in keys} for t in found]
@@ -57,6 +60,7 @@ def show(
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
     math: opt.MathMode = None,
@@ -66,7 +70,9 @@ def show(
     """Print a model at some stage of its compilation."""
     from tilewright.compiler.listing import listing
 
-    options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
+    options = opt.gather(
+        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+    )
     settings, module = opt.settings_of(options), opt.import_model(model, options)
     text = listing(module, stage.value, task, settings, opt.records(options, from_db))
     if json:

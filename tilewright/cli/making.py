@@ -32,6 +32,7 @@ def tune(
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
     math: opt.MathMode = None,
@@ -48,6 +49,7 @@ def tune(
         shape,
         dim,
         time,
+        plugins=plugin,
         trials=trials,
         seed=seed,
         scheduler=scheduler,
@@ -75,7 +77,7 @@ def build(
     model: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[MODEL]", help="An .onnx file. Default: the database's only model."
+            metavar="[MODEL]", help="An .onnx or a .pt2 file. Default: the database's only model."
         ),
     ] = None,
     from_db: opt.FromDb = False,
@@ -93,6 +95,7 @@ def build(
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
     math: opt.MathMode = None,
@@ -103,7 +106,9 @@ def build(
     from tilewright.compiler.library import Linker, header_of
     from tilewright.compiler.remembered import recall
 
-    options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
+    options = opt.gather(
+        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+    )
     if database := opt.records(options, from_db):
         module, options = recall(database, model, options)
     elif model:

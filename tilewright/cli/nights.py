@@ -56,6 +56,7 @@ def report(
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
     math: opt.MathMode = None,
@@ -67,7 +68,9 @@ def report(
     from tilewright.report.page import write_page
     from tilewright.report.survey import survey
 
-    options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
+    options = opt.gather(
+        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+    )
     with Database(options.db or default_database()) as database:
         sections = survey(database, model, options)
     opt.protect(output, database.name, config, *(section.path for section in sections))

@@ -27,7 +27,7 @@ def _option(name: str, text: str, metavar: str | None = None, **more: Any) -> An
     return typer.Option(name, help=text, metavar=metavar, show_default=False, **more)
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .pt2 file.")]
 Db = Annotated[
     str | None,
     _option("--db", "The database. Default: $TILEWRIGHT_DB, else ./tilewright.db.", "PATH|URL"),
@@ -35,7 +35,8 @@ Db = Annotated[
 FromDb = Annotated[bool, _option("--from-db", "Use the best records. --db implies it.")]
 Shape = Annotated[list[str] | None, _option("--shape", "Fix an input's shape.", "NAME=1x3x224x224")]
 Dim = Annotated[
-    list[str] | None, _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[@16,128]")
+    list[str] | None,
+    _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[@16,128]"),
 ]
 Threads = Annotated[int | None, _option("--threads", "Default: the usable cores.", "N", min=1)]
 Target = Annotated[str | None, _option("--target", "host (default), or an LLVM CPU name.", "NAME")]
@@ -43,6 +44,9 @@ MathMode = Annotated[
     Math | None, _option("--math", "fast (default) admits algorithms that round differently.")
 ]
 Config = Annotated[Path | None, _option("--config", "Read options from a TOML file.", "FILE")]
+Plugin = Annotated[
+    list[str] | None, _option("--plugin", "Run a Python file that registers operators.", "FILE")
+]
 Json = Annotated[bool, _option("--json", "Print one JSON object.")]
 
 
@@ -89,7 +93,9 @@ def settings_of(options: Options) -> Settings:
 
 
 def import_model(path: Path, options: Options) -> IRModule:
-    return tw.from_onnx(path, shapes=options.shapes, dims=options.dims)
+    from tilewright.frontend import loading
+
+    return loading.import_model(path, options)
 
 
 def build_model(

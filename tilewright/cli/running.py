@@ -36,7 +36,7 @@ def run(
 
 
 def bench(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .tw file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tw file.")],
     against: Annotated[
         str, typer.Option(metavar="onnxruntime,openvino", help="Runtimes to time in turn.")
     ] = "",
@@ -46,6 +46,7 @@ def bench(
     db: opt.Db = None,
     shape: opt.Shape = None,
     dim: opt.Dim = None,
+    plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
     math: opt.MathMode = None,
@@ -56,7 +57,9 @@ def bench(
     from tilewright.bench import peaks, report
     from tilewright.timing import sample_inputs
 
-    options = opt.gather(config, shape, dim, db=db, threads=threads, target=target, math=math)
+    options = opt.gather(
+        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+    )
     if model.suffix == ".tw" or is_artifact(model):
         if any((from_db, db, shape, dim, target, math)):
             raise typer.BadParameter("A built model is fixed: only --threads can change it.")

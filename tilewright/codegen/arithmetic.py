@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tilewright.codegen.text import Function, Value, llvm_type
+from tilewright.ir.expr import FROM_LIBRARY
 from tilewright.ir.types import is_float, itemsize
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
@@ -102,11 +103,24 @@ class Arithmetic:
             return self._extreme(name, a, b)
         if name == "neg":
             return a.named(self.code.pure(f"fneg {a}"))
-        if name == "erf":  # only float64 comes here, and LLVM has no intrinsic for it
-            scalars = (self.lane(a, lane) for lane in range(a.lanes or 1))
-            results = [x.named(self.code.call(x.type, "erf", x)) for x in scalars]
-            return self.gather(results, a.lanes) if a.lanes else results[0]
+        if name in FROM_LIBRARY or name == "erf":  # erf comes here only in float64
+            return self._each_lane(name + "f" * (a.dtype == "float32"), args)
         return self.intrinsic(_INTRINSICS.get(name, name), *args)
+
+    def _each_lane(self, function: str, args: tuple[Value, ...]) -> Value:
+        lanes, scalar = max(arg.lanes for arg in args), Value("", args[0].dtype)
+        each = ([self.lane(arg, lane) for arg in args] for lane in range(lanes or 1))
+        results = [scalar.named(self.code.call(scalar.type, function, *xs)) for xs in each]
+        return self.gather(results, lanes) if lanes else results[0]
+
+    def _shift(self, name: str, a: Value, b: Value) -> Value:
+        """LLVM's own shifts are undefined from the width on."""
+        last = Value.of(8 * itemsize(a.dtype) - 1, a.dtype)
+        amount = self.intrinsic("umin", b, last)
+        if name == "shr" and _sign(a.dtype) == "s":
+            return self.instruction("ashr", a, amount)
+        shifted = self.instruction("shl" if name == "shl" else "lshr", a, amount)
+        return self.select(self.instruction("icmp ule", b, last), shifted, Value.of(0, a.dtype))
 
     def _extreme(self, name: str, a: Value, b: Value) -> Value:
         """x86's own instruction passes on a NaN in its second operand alone."""
@@ -129,6 +143,10 @@ class Arithmetic:
             return self.instruction("icmp eq" if name == "eq" else f"icmp {sign}{name}", a, b)
         if name in ("max", "min", "peak"):
             return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
+        if name in ("shl", "shr"):
+            return self._shift(name, a, b)
+        if name == "isnan":
+            return Value.of(False, "bool")
         zero = Value.of(0, a.dtype)
         if name == "neg":
             return self.instruction("sub", zero, a)

@@ -48,7 +48,7 @@ class Entry:
         self._launches = 0
 
     def emit(
-        self, instructions: Sequence[Instruction], arena_bytes: int, scratch: Scratch
+        self, instructions: Sequence[Instruction], arena_bytes: int, scratches: Sequence[Scratch]
     ) -> list[str]:
         """Writes the function, and returns the messages of its errors."""
         code = self._code
@@ -56,11 +56,12 @@ class Entry:
         most = max((len(c.inputs) + len(c.outputs) for c in launches), default=0)
         self._buffers = code.alloca(f"[{most} x ptr]")
         self._own_dims = code.alloca(f"[{len(self._positions)} x i64]")
-        each = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {scratch.per_thread}")
-        scratch_bytes = Value(code.fresh(f"add i64 {each}, {scratch.shared}"), "int64")
+        self._scratches = scratches
         self._reserve(Place("slots", _ARENA), Value.of(arena_bytes))
-        self._reserve(Place("slots", _SCRATCH), scratch_bytes)
-        self._arena, self._scratch = (self._pointer(Place("slots", n)) for n in (_ARENA, _SCRATCH))
+        self._arena = self._pointer(Place("slots", _ARENA))
+        fixed = [each for each in scratches if not each.symbols]
+        shared = max((ix.upper(each.shared) for each in fixed), default=0)
+        self._reserve_scratch(shared, max((each.per_thread for each in fixed), default=0))
         _emit_clock(code.module)
         code.do("call void @tw_clock(ptr %clocks, i64 0)")
         for instruction in instructions:
@@ -106,12 +107,23 @@ class Entry:
         for n, symbol in enumerate(call.symbols):
             at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
             code.do(f"store {self._size(symbol)}, ptr {at}")
-        args = f"ptr %pool, ptr {self._buffers}, ptr {self._own_dims}, ptr {self._scratch}"
+        if call.symbols:
+            needs = self._scratches[call.kernel]
+            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread)
+        scratch = self._pointer(Place("slots", _SCRATCH))
+        args = f"ptr %pool, ptr {self._buffers}, ptr {self._own_dims}, ptr {scratch}"
         status = code.fresh(f"call i32 @kernel{call.kernel}({args})")
         if call.error:
             self._fail_if(f"icmp ne i32 {status}, 0", call.error)
         self._launches += 1
         code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
+
+    def _reserve_scratch(self, shared: Dim, per_thread: int) -> None:
+        if shared != 0 or per_thread:
+            code, most = self._code, min(per_thread, 1 << 50)  # more than any machine has
+            own = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {most}")
+            size = Value(code.fresh(f"add {self._size(shared)}, {own}"), "int64")
+            self._reserve(Place("slots", _SCRATCH), size)
 
     def _label(self, label: Label) -> str:
         return self._labels.setdefault(label, f"label{len(self._labels)}")
@@ -142,7 +154,8 @@ class Entry:
 
     def _reserve(self, place: Place, size: Value, kept: str = "0") -> None:
         if grow := {"slots": "tw_reserve", "tensors": "tw_supply"}.get(place.region):
-            done = self._code.fresh(f"call i1 @{grow}(ptr {self._slot(place)}, {size}, i64 {kept})")
+            args = f"ptr {self._slot(place)}", size, f"i64 {kept}"
+            done = self._code.call("i1", grow, *args, pure=False)
             self._fail_if(f"xor i1 {done}, true", NO_MEMORY)
 
 

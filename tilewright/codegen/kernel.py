@@ -4,7 +4,7 @@ Each loop nest at the top becomes a function over a range of tasks, which the po
 Scratch memory is one shared part, followed by one part for each thread.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.indices import Indices
@@ -15,21 +15,26 @@ from tilewright.codegen.vector_math import expand_math
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer
-from tilewright.ir.index import Symbol
+from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, Kind, LoopFunc, Scope
 from tilewright.ir.types import itemsize
 
 ALIGNMENT = 64
 _FRAME = "{ptr, ptr, ptr, i32}"  # buffers, dims, scratch, status
+_Offsets = dict[Scope, dict[Buffer, Dim]]
 
 
 @dataclass(frozen=True)
 class Scratch:
-    shared: int = 0
-    per_thread: int = 0
+    symbols: tuple[Symbol, ...]  # the kernel's
+    shared: Dim
+    per_thread: int
 
-    def size(self, threads: int) -> int:
-        return self.shared + self.per_thread * threads
+    def shared_at(self, dims: Sequence[Dim]) -> Dim:
+        return ix.substitute(self.shared, dict(zip(self.symbols, dims, strict=True)))
+
+    def size(self, threads: int, dims: Sequence[int] = ()) -> int:
+        return ix.upper(self.shared_at(dims)) + self.per_thread * threads
 
 
 def aligned(size: int, unit: int = ALIGNMENT) -> int:
@@ -37,13 +42,14 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
 
 
 def emit_kernel(module: Module, func: LoopFunc, name: str, linkage: str = "internal") -> Scratch:
-    offsets: dict[Scope, dict[Buffer, int]] = {Scope.SHARED: {}, Scope.THREAD: {}}
-    sizes = dict.fromkeys(offsets, 0)
+    offsets: _Offsets = {Scope.SHARED: {}, Scope.THREAD: {}}
+    sizes: dict[Scope, Dim] = dict.fromkeys(offsets, 0)
     for s in loops.statements(func.body):
         if isinstance(s, Alloc) and s.scope in offsets:
             offsets[s.scope][s.buffer] = sizes[s.scope]
-            sizes[s.scope] += aligned(ix.upper(s.buffer.shape[0]) * itemsize(s.buffer.dtype))
-    scratch = Scratch(*sizes.values())
+            size = s.buffer.shape[0] * itemsize(s.buffer.dtype)
+            sizes[s.scope] += ix.ceil_div(size, ALIGNMENT) * ALIGNMENT
+    scratch = Scratch(func.symbols, sizes[Scope.SHARED], ix.upper(sizes[Scope.THREAD]))
 
     code = Function(
         module, f"{linkage} i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
@@ -88,7 +94,7 @@ def _emit_task(
     func: LoopFunc,
     nest: loops.Statement,
     name: str,
-    offsets: dict[Scope, dict[Buffer, int]],
+    offsets: _Offsets,
     scratch: Scratch,
 ) -> None:
     """Unpacks the frame, and calls the nest with each buffer as an argument that aliases none."""
@@ -101,10 +107,10 @@ def _emit_task(
         buffer: code.pure(f"load ptr, ptr {code.element(buffers, 'ptr', n)}")
         for n, buffer in enumerate(func.params)
     }
-    pointers |= {b: code.element(shared, "i8", at) for b, at in offsets[Scope.SHARED].items()}
-    pointers |= {
-        b: code.element(own, "i8", scratch.shared + at) for b, at in offsets[Scope.THREAD].items()
-    }
+    sizes = load_dims(code, func.symbols, dims)
+    for scope, base, start in ((Scope.SHARED, shared, 0), (Scope.THREAD, own, scratch.shared)):
+        for buffer, at in offsets[scope].items():
+            pointers[buffer] = code.element(base, "i8", sizes.emit(start + at).name)
     used = {load.buffer for load in expr.loads(*loops.expressions((nest,)))}
     pointers = {buffer: pointer for buffer, pointer in pointers.items() if buffer in used}
     args = "".join(f", ptr {pointer}" for pointer in pointers.values())

@@ -12,7 +12,7 @@ declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @realloc(ptr, i64)
 
 ; Makes room for `size` bytes, of which the first `kept` stay as they are. False without memory.
-define internal i1 @tw_reserve(ptr %slot, i64 %size, i64 %kept) noinline #0 {
+define i1 @tw_reserve(ptr %slot, i64 %size, i64 %kept) noinline #0 {
 entry:
   %capacity.at = getelementptr %Room, ptr %slot, i64 0, i32 1
   %capacity = load i64, ptr %capacity.at
@@ -46,7 +46,7 @@ refused:
 }
 
 ; The same for the slot of an output.
-define internal i1 @tw_supply(ptr %slot, i64 %size, i64 %kept) noinline #0 {
+define i1 @tw_supply(ptr %slot, i64 %size, i64 %kept) noinline #0 {
 entry:
   %capacity.at = getelementptr %Room, ptr %slot, i64 0, i32 1
   %capacity = load i64, ptr %capacity.at

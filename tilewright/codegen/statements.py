@@ -21,6 +21,7 @@ class Emitter:
         self.memory, self.math = Memory(code, self.indices), self.indices.math
         self.lanes = Lanes()
         self._values: dict[tuple[Expr, Lanes], Value] = {}
+        self._enclosing: list[Lanes] = []
 
     def body(self, body: Body) -> None:
         for s in body:
@@ -64,10 +65,14 @@ class Emitter:
                     self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
 
     def value(self, e: Expr) -> Value:
-        key = e, self.lanes
-        if key not in self._values:
-            self._values[key] = self._compute(e)
-        return self._values[key]
+        if (known := self._known(e)) is None:
+            known = self._values[e, self.lanes] = self._compute(e)
+        return known
+
+    def _known(self, e: Expr) -> Value | None:
+        """What was computed outside a select serves inside it, unless a load must give a fill."""
+        scopes = [self.lanes, *(self._enclosing if self.lanes.fill is None else ())]
+        return next(filter(None, (self._values.get((e, lanes)) for lanes in scopes)), None)
 
     def _index(self, index: ix.Dim) -> Value:
         return self.indices.emit(self.indices.resolve(index))
@@ -182,7 +187,8 @@ class Emitter:
             if fill is None and self._is_harmless(e):
                 return self.value(e)
             self.lanes = self.memory.restrict(outer, self._is(condition, truth), fill)
-            result, self.lanes = self.value(e), outer
+            self._enclosing.append(outer)
+            result, self.lanes = self.value(e), self._enclosing.pop()
             return result
 
         if isinstance(otherwise, Const) and _is_padded_load(then, otherwise):
@@ -191,8 +197,11 @@ class Emitter:
 
     def _is_harmless(self, e: Expr) -> bool:
         """Whether all that an expression reads has been read already, under no further guard."""
-        reads = (n for n in expr.nodes(e) if isinstance(n, Load) or _checks(n))
-        return all((n, self.lanes) in self._values for n in reads)
+        unread: dict[Expr, bool] = {}
+        for n in expr.nodes(e):
+            reads = isinstance(n, Load) or _checks(n) or any(map(unread.get, expr.children(n)))
+            unread[n] = reads and self._known(n) is None
+        return not unread[e]
 
     def _checked(self, index: Checked) -> Value:
         value = self.value(index.value)

@@ -1,8 +1,11 @@
 """The support code that is written in LLVM's own language: the thread pool and the slots."""
 
+import functools
 from importlib import resources
 
+from tilewright.codegen import machine
 from tilewright.codegen.text import Function, Module, Value
+from tilewright.target import Target
 
 _PAUSE = {"x86_64": ("llvm.x86.sse2.pause",), "aarch64": ("llvm.aarch64.isb", "i32 15")}
 _PARALLEL_AT = 4  # the word of a pool that points to its `tw_parallel`
@@ -12,16 +15,17 @@ def _source(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text()
 
 
-def emit_pool(module: Module) -> None:
+@functools.cache
+def support_code(target: Target) -> bytes:
+    """An object file of its own, since it is the same for every model."""
+    module = Module(target)
     module.add(_source("pool.ll"))
     code = Function(module, "internal void @tw_pause()")
-    code.call("void", *_PAUSE[module.target.arch])
+    code.call("void", *_PAUSE[target.arch])
     code.finish("ret void")
-
-
-def emit_slots(module: Module) -> None:
-    private_anonymous_unreserved = 0x1042 if "darwin" in module.target.triple else 0x4022
+    private_anonymous_unreserved = 0x1042 if "darwin" in target.triple else 0x4022
     module.add(_source("slots.ll").replace("MAP_FLAGS", str(private_anonymous_unreserved)))
+    return machine.object_code(module)
 
 
 def run_in_parallel(code: Function, task: str, frame: str, count: Value) -> None:

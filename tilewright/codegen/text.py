@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.dtypes import HALVES, numpy_type
 from tilewright.ir.types import is_float, itemsize
 from tilewright.target import Target
 
@@ -31,6 +32,8 @@ def literal(number: float | int, dtype: str) -> str:
         return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
     if dtype == "bool":
         return "true" if number else "false"
+    if dtype in HALVES:  # LLVM knows them only as integers
+        return str(np.array(number).astype(numpy_type(dtype)).view(np.int16))
     half = 1 << (8 * itemsize(dtype) - 1)
     return str((int(number) + half) % (2 * half) - half)
 

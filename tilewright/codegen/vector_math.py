@@ -8,7 +8,8 @@ minimax fits.
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.ir.expr import Expr, Op, Operand, apply, cast, const, rewrite, select
+from tilewright.codegen.halves import CONVERSIONS
+from tilewright.ir.expr import Expr, Op, Operand, apply, bitcast, cast, const, rewrite, select
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -31,10 +32,6 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
     return apply("min", apply("max", x, low), high)
 
 
-def _bits(x: Expr, dtype: str) -> Expr:
-    return Op("bitcast", (x,), dtype)
-
-
 def _exp(x: Expr) -> Expr:
     """2^n * e^r, for x = n ln 2 + r."""
     x = _clamp(x, _EXP_VANISHES, 89.0)
@@ -54,15 +51,15 @@ def _nearest_power(x: Expr) -> tuple[Expr, Expr]:
     """n nearest to x / ln 2, and 2^(n-1), which is 0 at the lowest x and finite at the highest."""
     rounder = 1.5 * 2**23 + 126  # adding it leaves the biased exponent in the low bits
     shifted = _fma(x, 1 / math.log(2), rounder)
-    return shifted - rounder, _bits(_bits(shifted, "uint32") * 2**23, "float32")
+    return shifted - rounder, bitcast(bitcast(shifted, "uint32") * 2**23, "float32")
 
 
 def _log(x: Expr) -> Expr:
     """n * ln 2 + 2 atanh((m - 1) / (m + 1)), for x = m * 2^n with m near 1."""
     tiny = x < 2.0**-126
     root_half, one = 0x3F3504F3, 0x3F800000
-    moved = _bits(select(tiny, x * 2.0**24, x), "uint32") + (one - root_half)
-    m = _bits(apply("and", moved, 2**23 - 1) + root_half, "float32")
+    moved = bitcast(select(tiny, x * 2.0**24, x), "uint32") + (one - root_half)
+    m = bitcast(apply("and", moved, 2**23 - 1) + root_half, "float32")
     n = cast(cast(moved / 2**23, "int32"), "float32") - select(tiny, 127 + 24, 127)
     s = (m - 1) / (m + 1)
     series = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
@@ -100,7 +97,11 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 
 def expand_math(root: Expr) -> Expr:
     def expand(e: Expr) -> Expr:
-        known = isinstance(e, Op) and e.dtype == "float32" and _EXPANSIONS.get(e.name)
-        return known(e.args[0]) if known and isinstance(e, Op) else e
+        match e:
+            case Op("cast", (x,), dtype) if (x.dtype, dtype) in CONVERSIONS:
+                return CONVERSIONS[x.dtype, dtype](x)
+            case Op(name, (x,), "float32") if name in _EXPANSIONS:
+                return _EXPANSIONS[name](x)
+        return e
 
     return rewrite(root, None, expand)

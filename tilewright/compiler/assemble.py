@@ -1,7 +1,7 @@
 """Puts a model together from its scheduled kernels: code, packed weights and the arena's plan."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,8 @@ from tilewright.codegen import machine
 from tilewright.codegen.arena import Life, plan_arena, plan_slots, spans
 from tilewright.codegen.entry import FIRST_FREE_SLOT, Entry, emit_shapes
 from tilewright.codegen.instructions import Bind, Launch, Place, Tensor
-from tilewright.codegen.kernel import Scratch, aligned, emit_kernel
-from tilewright.codegen.support import emit_pool, emit_slots
+from tilewright.codegen.kernel import aligned, emit_kernel
+from tilewright.codegen.support import support_code
 from tilewright.codegen.text import Module
 from tilewright.compiler.program import Program
 from tilewright.errors import TilewrightError
@@ -69,16 +69,13 @@ class Assembly:
         self._needs = {task: arguments(kernel.schedule) for task, kernel in kernels.items()}
         run = Program(module, list(kernels), self._arguments)
         lowered = [lower(kernel.schedule) for kernel in kernels.values()]
-        each = [emit_kernel(self.code, func, f"kernel{n}") for n, func in enumerate(lowered)]
-        scratch = Scratch(*map(max, zip((0, 0), *map(astuple, each), strict=True)))
+        scratches = [emit_kernel(self.code, f, f"kernel{n}") for n, f in enumerate(lowered)]
         arena_bytes, slots = self._place_tensors(run)
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
-        emit_pool(self.code)
-        emit_slots(self.code)
         emit_shapes(self.code, free + found, [dim for kind in ends for dim in kind.shape])
         entry = Entry(self.code, free + found, self._place)
-        errors = entry.emit(run.instructions, arena_bytes, scratch)
+        errors = entry.emit(run.instructions, arena_bytes, scratches)
 
         def info(task: Task, loops: LoopFunc) -> KernelInfo:
             size = _traffic(task, kernels[task].schedule, loops)
@@ -108,7 +105,8 @@ class Assembly:
         )
 
     def artifact(self) -> Artifact:
-        return Artifact(self._manifest, machine.object_code(self.code), self._weights.contents())
+        objects = machine.object_code(self.code), support_code(self.code.target)
+        return Artifact(self._manifest, objects, self._weights.contents())
 
     def _place_tensors(self, run: Program) -> tuple[int, int]:
         """Kernels write the model's outputs in place. Returns the arena's size, and the slots."""

@@ -12,6 +12,10 @@ from tilewright.settings import Settings
 from tilewright.tasks import Task
 
 
+class NoRecords(TilewrightError):
+    """The database knows none of the kernels."""
+
+
 def machine_of(settings: Settings) -> Machine:
     return Machine(settings.target.cpu, " ".join(settings.target.features), settings.threads)
 
@@ -55,7 +59,7 @@ def best_knobs(
     found = best_records(database, tasks, settings)
     if tasks and not found:
         others = ", ".join(dict.fromkeys(machine.cpu for machine in database.machines()))
-        raise TilewrightError(
+        raise NoRecords(
             f"The database {database.name} has no record for this model at these shapes, on "
             f"{settings.target.cpu} with {settings.math} math (its CPUs: {others or 'none'}). "
             "Run `tune` with the same options first."

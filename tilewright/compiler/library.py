@@ -10,10 +10,9 @@ from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
-import numpy as np
-
 from tilewright.errors import TilewrightError
 from tilewright.files import replacing
+from tilewright.ir.types import itemsize
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo
 from tilewright.target import host
 
@@ -43,8 +42,9 @@ class Linker:
     def write(self, artifact: Artifact) -> None:
         header = self._header(artifact.manifest)
         exports = " ".join(f"{self._prefix}_{name};" for name in _FUNCTIONS)
-        files = {
-            "model.o": artifact.code,
+        files: dict[str, bytes | memoryview] = {
+            "model.o": artifact.objects[0],
+            "support.o": artifact.objects[1],
             "weights.bin": artifact.weights.data,
             "net.h": header.encode(),
             "net.c": self._source("net.c").encode(),
@@ -64,9 +64,11 @@ class Linker:
 
     def _link(self, folder: Path) -> Path:
         linking = f"-Wl,--version-script=exports,-z,defs,-soname,{self._library.name}"
-        flags = ["-O2", "-fPIC", "-shared", linking, "-o", "linked", "net.c", "model.o"]
+        flags = ["-O2", "-fPIC", "-shared", linking, "-o", "linked", "net.c"]
         done = subprocess.run(
-            [*self._command, *flags, "-pthread", "-lm"], cwd=folder, capture_output=True
+            [*self._command, *flags, "model.o", "support.o", "-pthread", "-lm"],
+            cwd=folder,
+            capture_output=True,
         )
         if done.returncode:
             raise TilewrightError(
@@ -140,7 +142,7 @@ def _tables(manifest: Manifest, prefix: str) -> str:
 
     def info(end: TensorInfo) -> str:
         names = _string(end.name), _string(end.dtype)
-        sizes = np.dtype(end.dtype).itemsize, len(end.shape)
+        sizes = itemsize(end.dtype), len(end.shape)
         return _braced([*names, *sizes, _braced(map(dim, end.shape))])
 
     def lacks(feature: str) -> str:
@@ -151,7 +153,7 @@ def _tables(manifest: Manifest, prefix: str) -> str:
         return f'if (!__builtin_cpu_supports("{feature}")) return {_string(problem)};'
 
     positions = (
-        _braced(free.index(size) if size in manifest.dims else -1 for size in end.shape)  # type: ignore[arg-type]
+        _braced(free.index(size) if size in manifest.dims else -1 for size in end.shape)
         for end in ends
     )
     first = len(manifest.inputs)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tilewright.config import Options
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError, TilewrightWarning
-from tilewright.frontend.onnx import from_onnx
+from tilewright.frontend.loading import import_model
 from tilewright.ir import IRModule
 
 
@@ -23,7 +23,7 @@ def recall(db: str, path: Path | None, options: Options) -> tuple[IRModule, Opti
             )
         (entry,) = known.values()
         path, options = Path(entry.path), Options(**entry.options).updated(options)
-    module = from_onnx(path, shapes=options.shapes, dims=options.dims)
+    module = import_model(path, options)
     source = module.source
     if source and source.path in known and known[source.path].digest != source.digest:
         warnings.warn(

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.codegen import machine
 from tilewright.codegen.kernel import Scratch, emit_kernel
-from tilewright.codegen.support import emit_pool
+from tilewright.codegen.support import support_code
 from tilewright.codegen.text import Module
 from tilewright.ir.loops import LoopFunc
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
@@ -40,22 +40,15 @@ def compile_kernel(schedule: Schedule, target: Target) -> Compiled:
 
 
 @functools.cache
-def _pool_library() -> Library:
-    module = Module(host())
-    emit_pool(module)
-    return Library(machine.object_code(module), POOL_FUNCTIONS)
-
-
-@functools.cache
 def _pool(threads: int) -> Pool:
-    return Pool(_pool_library(), threads)
+    return Pool(Library([support_code(host())], POOL_FUNCTIONS), threads)
 
 
 class Loaded:
     """A compiled kernel, linked to this process's thread pool."""
 
     def __init__(self, compiled: Compiled, threads: int) -> None:
-        self._library = Library(compiled.code, {"kernel": (INT32, *[POINTER] * 4)})
+        self._library = Library([compiled.code], {"kernel": (INT32, *[POINTER] * 4)})
         self._pool = _pool(threads)
 
     def bind(self, buffers: Sequence[int], dims: Sequence[int], scratch: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tilewright.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, graph, loops, scalar
 from tilewright.ir import index as ix
@@ -51,7 +52,7 @@ class _Evaluator:
         self.cache: dict[tuple[Expr, int], tuple[np.ndarray, Any]] = {}
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        return np.dtype("float64" if self.precise and is_float(name) else name)
+        return numpy_type("float64" if self.precise and is_float(name) else name)
 
     def extents(self, axes: Sequence[Axis]) -> tuple[int, ...]:
         return ix.concrete([axis.extent for axis in axes], self.values)
@@ -146,6 +147,9 @@ class _Evaluator:
                 return np.where(taken, *map(self.value, (then, otherwise), masks))
             case Op("cast", (argument,), dtype):
                 return scalar.convert(self.value(argument, active), self.dtype(dtype))
+            case Op("bitcast", (argument,), dtype):
+                bits = self.value(argument, active).astype(argument.dtype)
+                return bits.view(numpy_type(dtype)).astype(self.dtype(dtype))
         assert isinstance(e, Op)
         return scalar.MEANING[e.name](*(self.value(arg, active) for arg in e.args))
 
@@ -202,7 +206,9 @@ class _Evaluator:
             sizes[position] = piece.size
             body = np.broadcast_to(body, np.broadcast_shapes(body.shape, (*sizes[kept:],)))
             last = tuple(range(-len(e.axes), 0))
-            result = combine(result, combine.reduce(body, last, start.dtype, keepdims=True))
+            result = combine(
+                np.asarray(result), combine.reduce(body, last, body.dtype, keepdims=True)
+            )
         self.values[longest], self.cache = whole, outer
         return result
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewright.dtypes import HALVES, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis, Dim, Shape, Symbol
@@ -164,14 +165,19 @@ class Checked(Symbol):
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
+# Those that the C library computes, one element at a time.
+FROM_LIBRARY = frozenset(
+    {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
+    | {"expm1", "log1p"}
+)
 # Operations on floats alone, each many times the cost of an addition.
-TRANSCENDENTAL = frozenset({"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"})
+TRANSCENDENTAL = FROM_LIBRARY | {"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"}
 _COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
 
 
 def const(value: float | int, dtype: str) -> Const:
     with np.errstate(all="ignore"):
-        return Const(np.array(value).astype(dtype).item(), dtype)
+        return Const(np.array(value).astype(numpy_type(dtype)).item(), dtype)
 
 
 def _alike(name: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
@@ -184,6 +190,9 @@ def _alike(name: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
 def apply(name: str, *operands: Operand) -> Expr:
     """A scalar operation by name; Python numbers take the type of the other operands."""
     args = _alike(name, operands)
+    if args[0].dtype in HALVES:
+        wide = apply(name, *(cast(arg, "float32") for arg in args))
+        return wide if name in _COMPARISONS else cast(wide, args[0].dtype)
     if name in TRANSCENDENTAL and not is_float(args[0].dtype):
         raise TilewrightError(f"{name} needs floats, not {args[0].dtype}. Cast its argument.")
     if name == "and" and args[0].dtype == "bool":
@@ -196,7 +205,18 @@ def apply(name: str, *operands: Operand) -> Expr:
 def cast(value: Expr, dtype: str) -> Expr:
     if isinstance(value, IndexValue) and isinstance(value.index, int):
         return const(value.index, dtype)
-    return value if value.dtype == dtype else Op("cast", (value,), dtype)
+    if value.dtype == dtype:
+        return value
+    if {value.dtype, dtype} & set(HALVES) and "float32" not in (value.dtype, dtype):
+        value = cast(value, "float32")
+    return Op("cast", (value,), dtype)
+
+
+def bitcast(value: Expr, dtype: str) -> Expr:
+    """The same bits as another type of the same size."""
+    if "bool" in (value.dtype, dtype):
+        return cast(value, dtype)
+    return Op("bitcast", (value,), dtype)
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
@@ -274,7 +294,8 @@ def cost(e: Expr) -> int:
     """Roughly the instructions that one evaluation takes, leaving out any reduction."""
 
     def weight(root: Expr) -> int:
-        return sum(12 if n.name in TRANSCENDENTAL else 1 for n in nodes(root) if isinstance(n, Op))
+        each = (n for n in nodes(root) if isinstance(n, Op))
+        return sum(12 if n.name in TRANSCENDENTAL or n.dtype in HALVES else 1 for n in each)
 
     return weight(e) - sum(weight(n.body) for n in nodes(e) if isinstance(n, Reduce))
 

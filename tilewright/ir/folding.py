@@ -9,9 +9,12 @@ from tilewright.ir.evaluator import evaluate_prim_func
 from tilewright.ir.expr import Op, Reduce
 from tilewright.ir.graph import Call, Constant, Node, Operator
 from tilewright.ir.infer import instantiate
+from tilewright.ir.prim import Opaque
 
 # A broadcast of more elements than this is cheaper to compute in a kernel than to store.
 _LARGEST_EXPANSION = 1 << 20
+LARGEST_FOLD = 1 << 28  # elements; beyond this, only what is no larger than its argument
+_LARGEST_SCRIPTED = 1 << 12  # the evaluator takes an opaque stage one element at a time
 
 
 def dimension_array(dims: object) -> np.ndarray:
@@ -20,7 +23,7 @@ def dimension_array(dims: object) -> np.ndarray:
     return array if any(isinstance(d, ix.Index) for d in array.flat) else array.astype(np.int64)
 
 
-def fold(node: Node) -> list[Constant] | None:
+def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | None:
     """The results of a node, if they can be known at build time."""
     if not (isinstance(node, Call) and isinstance(node.op, Operator)):
         return None
@@ -30,16 +33,24 @@ def fold(node: Node) -> list[Constant] | None:
     func = instantiate(node.op.define, args, node.attrs)
     if func.symbols:
         return None
-    size = sum(math.prod(ix.concrete(buffer.shape, {})) for buffer in func.outputs)
-    if size > max(_LARGEST_EXPANSION, 2 * sum(arg.data.size for arg in args)):
+    size = max(math.prod(ix.concrete(b.shape, {})) for stage in func.stages for b in stage.writes)
+    given = [0, *(arg.data.size for arg in args)]
+    if size > max(expansion, min(2 * sum(given), LARGEST_FOLD), *given):
+        return None
+    is_scripted = any(isinstance(stage, Opaque) for stage in func.stages)
+    if is_scripted and (max(size, *given) > _LARGEST_SCRIPTED or any(a.is_symbolic for a in args)):
         return None
     try:
         results = evaluate_prim_func(func, [arg.data for arg in args])
-    except TypeError:
+    except (TypeError, AttributeError):
         if any(arg.is_symbolic for arg in args):  # such as the square root of a free dimension
             return None
         raise
     unsure = any(isinstance(e, Op | Reduce) and e.dtype != "int64" for e in func.nodes)
+    if any(
+        r.dtype == object and b.dtype != "int64" for r, b in zip(results, func.outputs, strict=True)
+    ):
+        return None
     if unsure and any(arg.is_symbolic for arg in args) and not _settled(node, args):
         return None
     return [Constant(dimension_array(r) if r.dtype == object else r) for r in results]

@@ -6,6 +6,7 @@ c = te.compute((m, n), lambda i, j: te.reduce("add", [k], a[i, k] * b[k, j]))
 
 from collections.abc import Callable, Sequence
 
+from tilewright.dtypes import HALVES
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, loops
 from tilewright.ir.expr import Buffer, Checked, Expr, Reduce, apply, cast, const, inside, select
@@ -20,9 +21,11 @@ __all__ = [
     "checked",
     "compute",
     "const",
+    "index",
     "inside",
     "placeholder",
     "prim_func",
+    "read",
     "reduce",
     "select",
 ]
@@ -49,12 +52,26 @@ def axis(extent: Dim, name: str = "k") -> Axis:
 
 def reduce(combine: str, axes: Sequence[Axis], body: Expr) -> Expr:
     """Combine `body` over `axes` by add, mul, max, min, and or or."""
+    if combine not in ("add", "mul", "max", "min", "peak", "and", "or"):
+        raise TilewrightError(f"{combine!r} cannot reduce. Use add, mul, max, min, and or or.")
+    if body.dtype in HALVES:
+        return cast(reduce(combine, axes, cast(body, "float32")), body.dtype)
     return expr.rewrite(Reduce(combine, tuple(axes), body), {a: 0 for a in axes if a.extent == 1})
 
 
 def checked(value: Expr, extent: Dim) -> Dim:
     """An integer from data, as an index into `extent` elements. Out of range, the run fails."""
     return Checked(cast(value, "int64"), extent)
+
+
+def index(value: Dim, dtype: str = "int64") -> Expr:
+    """An index or a size, as a value to compute with."""
+    return cast(expr.IndexValue(value), dtype)
+
+
+def read(x: Buffer, indices: Sequence[Dim], otherwise: expr.Operand = 0) -> Expr:
+    """`x[indices]`, or `otherwise` where that is out of bounds."""
+    return select(inside(indices, x.shape), x[indices], otherwise)
 
 
 def grid(shape: Sequence[Dim]) -> tuple[tuple[Axis, ...], tuple[Dim, ...]]:

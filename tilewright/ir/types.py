@@ -5,23 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import TypeAlias
 
-import numpy as np
-
+from tilewright.dtypes import DTYPES, FLOATS, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir.index import Dim, Shape, product
 
-DTYPES = (
-    *("bool", "float32", "float64"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
-
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+    return dtype in FLOATS
 
 
 def itemsize(dtype: str) -> int:
-    return np.dtype(dtype).itemsize
+    return numpy_type(dtype).itemsize
 
 
 @dataclass(frozen=True)

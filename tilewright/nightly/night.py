@@ -54,23 +54,24 @@ def run_night(plan: Plan, start: float) -> dict[str, Any]:
     return summary
 
 
-def share(now: float, dawn: float, models: int) -> tuple[float, float]:
+def share(now: float, dawn: float, models: int, least: float) -> tuple[float, float]:
     """When the next of so many turns should end, and when it must.
 
-    It gets an equal share of what is left. Rather than fail, it may take up to as much again, but
-    never more than half of what the others have.
+    It gets an equal share of what is left. Rather than fail, it may take up to as much again, so
+    long as each of the others keeps the `least` seconds.
     """
     equal = (dawn - now) / models
-    return now + equal, now + equal + min(equal, (dawn - now - equal) / 2)
+    return now + equal, max(now + equal, min(now + 2 * equal, dawn - (models - 1) * least))
 
 
 def _take_turns(turns: Sequence[Turn], database: Database, dusk: datetime, dawn: float) -> None:
     # Those that were quick last time go first, so that the time they leave serves the slow.
     ordered = sorted(turns, key=lambda t: t.history[-1].seconds if t.history else math.inf)
+    least = (dawn - time.monotonic()) / len(turns) / 2
     for number, turn in enumerate(ordered):
         _log.info("%s: model %d of %d.", turn.entry.name, number + 1, len(turns))
         try:
-            turn.take(dusk, *share(time.monotonic(), dawn, len(turns) - number))
+            turn.take(dusk, *share(time.monotonic(), dawn, len(turns) - number, least))
         finally:  # it may have published before an interrupt
             _record(turn, database)
         for note in turn.outcome.notes:

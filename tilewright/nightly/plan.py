@@ -137,8 +137,9 @@ def read_plan(path: Path, flags: Options) -> Plan:
     def completed(entry: Entry) -> Entry:
         sizes = {"shapes": plan.shapes | entry.shapes, "dims": plan.dims | entry.dims}
         paths = {"path": beside(entry.path), "inputs": entry.inputs and beside(entry.inputs)}
+        code = {"plugins": list(map(beside, plan.plugins + entry.plugins))}
         return entry.model_copy(
-            update=defaults | entry.model_dump(exclude_unset=True) | sizes | paths
+            update=defaults | entry.model_dump(exclude_unset=True) | sizes | paths | code
         )
 
     return plan.model_copy(update={"model": list(map(completed, plan.model))})

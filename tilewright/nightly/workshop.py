@@ -18,7 +18,7 @@ from tilewright.compiler.choices import best_records
 from tilewright.database.nights import Outcome, Scope
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
-from tilewright.frontend.onnx import from_onnx
+from tilewright.frontend.loading import import_model
 from tilewright.nightly.plan import Entry
 from tilewright.nightly.reference import Reference
 from tilewright.nightly.verdict import Incumbent, judge
@@ -51,7 +51,7 @@ class Workshop:
                 f"A build for {target.cpu} cannot be checked or timed on this CPU, which lacks "
                 f"{', '.join(missing)}. Run this model's night on a machine of that kind."
             )
-        self.module = from_onnx(entry.path, shapes=entry.shapes, dims=entry.dims)
+        self.module = import_model(entry.path, entry)
         self.fused = optimize(self.module)
         self.tasks = extract_tasks(self.fused)
         self._reference: Reference | None = None

@@ -4,12 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.dtypes import INTEGERS
 from tilewright.ir import te
-from tilewright.ir.expr import FALSE, TRUE, Expr, apply, select
+from tilewright.ir.expr import FALSE, FROM_LIBRARY, Expr, apply, bitcast, select
 from tilewright.ir.graph import Operator
 from tilewright.ir.te import Tensor
 from tilewright.ir.types import is_float
 from tilewright.ops.shapes import broadcast_load, broadcast_shapes
+
+
+class Elementwise(Operator):
+    """One whose arguments broadcast."""
 
 
 def elementwise(name: str, scalar: Callable[..., Expr]) -> Operator:
@@ -19,7 +24,7 @@ def elementwise(name: str, scalar: Callable[..., Expr]) -> Operator:
             shape, lambda *i: scalar(*(broadcast_load(x, i) for x in tensors), **attrs), name
         )
 
-    return Operator(name, define)
+    return Elementwise(name, define)
 
 
 def _primitive(name: str, scalar: str | None = None) -> Operator:
@@ -40,12 +45,43 @@ def _gelu(x: Expr, tanh: bool) -> Expr:
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
-def _power(base: Expr, exponent: Expr) -> Expr:
+def power_of(base: Expr, exponent: Expr) -> Expr:
     wide = base.dtype if is_float(base.dtype) else "float64"
-    return te.cast(apply("pow", te.cast(base, wide), te.cast(exponent, wide)), base.dtype)
+    rough = te.cast(apply("pow", te.cast(base, wide), te.cast(exponent, wide)), base.dtype)
+    if not {base.dtype, exponent.dtype} <= set(INTEGERS):
+        return rough
+    # By squaring, since float64 cannot hold every int64. Larger exponents overflow anyway.
+    exact: Expr = te.const(1, base.dtype)
+    for bit in range(6):
+        exact = select(apply("and", exponent, 1 << bit) > 0, exact * base, exact)
+        base = base * base
+    return select(apply("and", exponent >= 0, exponent < 64), exact, rough)
 
 
-def _modulo(a: Expr, b: Expr) -> Expr:
+def _elu(x: Expr, alpha: float, scale: float = 1, inner: float = 1) -> Expr:
+    """exp(x) - 1 by way of tanh, which keeps its precision near zero and runs on vectors."""
+    half = apply("tanh", x * (inner / 2))
+    return select(x > 0, x * scale, 2 * alpha * scale * half / (1 - half))
+
+
+def _softplus(x: Expr) -> Expr:
+    return apply("max", x, 0) + log1p(apply("exp", -abs(x)))
+
+
+def log1p(x: Expr) -> Expr:
+    """For finite x, on vectors. The rounding error of 1 + x cancels in the quotient."""
+    rounded = 1 + x
+    return select(apply("eq", rounded, 1), x, apply("log", rounded) * x / (rounded - 1))
+
+
+def _is_inf(x: Expr, negative: bool = True, positive: bool = True) -> Expr:
+    if x.dtype in (*INTEGERS, "bool"):
+        return FALSE
+    low, high = (apply("eq", x, sign * math.inf) for sign in (-1, 1))
+    return apply("or", low if negative else FALSE, high if positive else FALSE)
+
+
+def floor_mod(a: Expr, b: Expr) -> Expr:
     """The remainder that has the sign of the divisor."""
     rest = apply("rem", a, b)
     opposed = apply("or", apply("and", rest < 0, b > 0), apply("and", rest > 0, b < 0))
@@ -59,7 +95,7 @@ def _cast(x: Expr, dtype: str) -> Expr:
 add, subtract = _primitive("add"), _primitive("subtract", "sub")
 multiply, divide = _primitive("multiply", "mul"), _primitive("divide", "div")
 maximum, minimum = _primitive("maximum", "max"), _primitive("minimum", "min")
-remainder, modulo = _primitive("remainder", "rem"), elementwise("modulo", _modulo)
+remainder, modulo = _primitive("remainder", "rem"), elementwise("modulo", floor_mod)
 negative, absolute = _primitive("negative", "neg"), _primitive("absolute", "abs")
 equal, less = _primitive("equal", "eq"), _primitive("less", "lt")
 less_equal = _primitive("less_equal", "le")
@@ -68,11 +104,17 @@ floor, ceil, round_even = map(_primitive, ("floor", "ceil", "round"))
 sqrt, exp, log, erf, tanh, sin, cos = map(
     _primitive, ("sqrt", "exp", "log", "erf", "tanh", "sin", "cos")
 )
-is_nan = elementwise("is_nan", lambda x: apply("isnan", x) if is_float(x.dtype) else FALSE)
-logical_not = elementwise("not", lambda x: apply("xor", x, TRUE))
+# The rest of the C library's functions, by name.
+special = {name: _primitive(name) for name in sorted(FROM_LIBRARY)}
+shift_left, shift_right = map(_primitive, ("shl", "shr"))
+is_nan, is_inf = _primitive("is_nan", "isnan"), elementwise("is_inf", _is_inf)
+invert = elementwise("not", lambda x: apply("xor", x, -1))
+sign = elementwise("sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)))
+softplus, elu = elementwise("softplus", _softplus), elementwise("elu", _elu)
+reinterpret = elementwise("bitcast", lambda x, dtype: bitcast(x, dtype))
 where = elementwise("where", select)
 cast = elementwise("cast", _cast)
-power = elementwise("power", _power)
+power = elementwise("power", power_of)
 reciprocal = elementwise("reciprocal", lambda x: 1 / x)
 relu = elementwise("relu", lambda x: apply("max", x, 0))
 prelu = elementwise("prelu", lambda x, slope: select(x < 0, x * slope, x))

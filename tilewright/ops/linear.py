@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, IndexValue, identity
+from tilewright.ir.expr import Expr, IndexValue, guard, identity
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.te import Tensor
 from tilewright.ops.movement import padded, transposed
-from tilewright.ops.shapes import broadcast_load, broadcast_shapes, operator, require
+from tilewright.ops.reductions import matches
+from tilewright.ops.shapes import broadcast_load, broadcast_shapes, operator, replaced, require
 
 
 @operator
@@ -49,9 +50,10 @@ class Window:
         """The extents of the result, for a padded input."""
         each = zip(x.shape[2:], self.size, self.strides, self.dilations, strict=True)
         extents = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
-        fits = all(ix.lower(n) > 0 for n in extents)
+        # A dimension that may be empty gives an empty result. Any other must always fit.
+        fits = all(ix.lower(n) > 0 or any(not s.low for s in ix.leaves(n)) for n in extents)
         require(fits, f"A window of {list(self.size)} does not fit in {list(x.shape[2:])}.")
-        return extents
+        return [ix.maximum(n, 0) for n in extents]
 
     def axes(self) -> list[Axis]:
         return [te.axis(k, "w") for k in self.size]
@@ -65,7 +67,12 @@ class Window:
 def conv(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
     """Computed channels-last; the layout pass carries that order on to all that follows."""
     filters, depth = weight.shape[:2]
-    fits = x.rank == weight.rank and x.shape[1] == depth * groups and filters % groups == 0
+    fits = (
+        groups > 0
+        and x.rank == weight.rank
+        and x.shape[1] == depth * groups
+        and filters % groups == 0
+    )
     require(
         fits and weight.shape[2:] == window.size,
         f"Weights of {list(weight.shape)} in {groups} groups do not fit {list(x.shape)}.",
@@ -91,6 +98,55 @@ def max_pool(x: Tensor, *, window: Window) -> Tensor:
     source = window.pad(x, identity("max", x.dtype).value)
     shape = (*x.shape[:2], *window.positions(source))
     return te.compute(shape, lambda *i: _pooled(source, window, "max", i), "max_pool")
+
+
+@operator
+def sum_pool(x: Tensor, *, window: Window) -> Tensor:
+    source = window.pad(x, 0)
+    shape = (*x.shape[:2], *window.positions(source))
+    return te.compute(shape, lambda *i: _pooled(source, window, "add", i), "sum_pool")
+
+
+@operator
+def neighbouring_squares(x: Tensor, *, size: int) -> Tensor:
+    """The sum of the squares in a window of channels."""
+    before, after = (replaced([0] * x.rank, 1, n) for n in ((size - 1) // 2, size // 2))
+    source, tap = padded(x, before, after), te.axis(size, "w")
+
+    def element(*at: Dim) -> Expr:
+        value = source[replaced(at, 1, at[1] + tap)]
+        return te.reduce("add", [tap], value * value)
+
+    return te.compute(x.shape, element, "neighbouring_squares")
+
+
+@operator
+def max_pool_positions(x: Tensor, peaks: Tensor, *, window: Window) -> Tensor:
+    """Where in its own channel, row-major, each maximum was found first."""
+
+    def element(*at: Dim) -> Expr:
+        taps = window.axes()
+        place = [i - b for i, b in zip(window.source(at[2:], taps), window.before, strict=True)]
+        here, absent = te.index(ix.flatten(place, x.shape[2:])), identity("min", "int64")
+        found = te.select(matches(x[(*at[:2], *place)], peaks[at]), here, absent)
+        return te.reduce("min", taps, te.select(te.inside(place, x.shape[2:]), found, absent))
+
+    return te.compute(peaks.shape, element, "max_pool_positions")
+
+
+@operator
+def adaptive_average_pool(x: Tensor, *, axis: int, size: int) -> Tensor:
+    """Along one axis, into windows as even as its size allows."""
+    n = x.shape[axis]
+    tap = te.axis(ix.ceil_div(n, size) + (n % size != 0), "w")
+
+    def element(*at: Dim) -> Expr:
+        start, end = at[axis] * n // size, ix.ceil_div((at[axis] + 1) * n, size)
+        value = te.read(x, replaced(at, axis, start + tap))
+        total = te.reduce("add", [tap], te.select(guard(end - 1 - start - tap), value, 0))
+        return total / te.index(end - start, x.dtype)
+
+    return te.compute(replaced(x.shape, axis, size), element, "average_pool")
 
 
 @operator

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilewright.dtypes import INTEGERS
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, IndexValue, guard, select
@@ -20,7 +21,7 @@ from tilewright.ops.shapes import (
 
 @operator
 def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
-    fits = ix.product(shape) == ix.product(x.shape)
+    fits = ix.product(shape) == ix.product(x.shape) and min(map(ix.upper, shape), default=0) >= 0
     require(fits, f"A tensor of shape {list(x.shape)} cannot be reshaped to {list(shape)}.")
     return te.compute(shape, lambda *i: x[ix.unflatten(ix.flatten(i, shape), x.shape)], "reshape")
 
@@ -41,6 +42,7 @@ def expand(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
 
 @operator
 def tile(x: Tensor, *, repeats: Sequence[Dim]) -> Tensor:
+    require(len(repeats) == x.rank, f"Repeats must cover all {x.rank} axes.")
     shape = [n * r for n, r in zip(x.shape, repeats, strict=True)]
     return te.compute(
         shape, lambda *at: x[[i % n if n else 0 for i, n in zip(at, x.shape, strict=True)]], "tile"
@@ -54,10 +56,29 @@ def slice_(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Ten
 
 
 @operator
+def window(
+    x: Tensor, *, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[Dim]
+) -> Tensor:
+    """A slice whose sizes are found at run time. It stays within `x`, whatever they are."""
+
+    def element(*at: Dim) -> Expr:
+        return te.read(x, [a + i * k for a, i, k in zip(starts, at, steps, strict=True)])
+
+    return te.compute(shape, element, "slice")
+
+
+@operator
+def refill(flat: Tensor, *, shape: Sequence[Dim]) -> Tensor:
+    """A reshape whose sizes agree only at run time."""
+    return te.compute(shape, lambda *i: te.read(flat, [ix.flatten(i, shape)]), "reshape")
+
+
+@operator
 def concat(*parts: Tensor, axis: int) -> Tensor:
     d = axis_number(axis, parts[0].rank)
     others = {(replaced(x.shape, d), x.rank) for x in parts}
     require(len(others) == 1, f"The shapes {[list(x.shape) for x in parts]} cannot be joined.")
+    require(len({x.dtype for x in parts}) == 1, "Only tensors of one type can be joined.")
 
     def element(among: Sequence[Tensor], at: Sequence[Dim]) -> Expr:
         if len(among) == 1:
@@ -77,6 +98,7 @@ def padded(
     require(len(before) == len(after) == x.rank, f"Padding must cover all {x.rank} axes.")
     if not any((*before, *after)):
         return x
+    require(mode == "constant" or 0 not in x.shape, "An empty tensor has nothing to pad with.")
 
     def source(i: Dim, n: Dim) -> Dim:
         if mode == "edge" or n == 1:
@@ -89,7 +111,7 @@ def padded(
     def element(*at: Dim) -> Expr:
         moved = [i - b for i, b in zip(at, before, strict=True)]
         if mode == "constant":
-            return select(te.inside(moved, x.shape), x[moved], fill)
+            return te.read(x, moved, fill)
         return x[list(map(source, moved, x.shape))]
 
     return te.compute(
@@ -100,8 +122,9 @@ def padded(
 pad = Operator("pad", padded)
 
 
-def _position(index: Expr, extent: Dim) -> Dim:
+def position(index: Expr, extent: Dim) -> Dim:
     """An index from data; a negative one counts from the end."""
+    require(index.dtype in INTEGERS, f"Indices must be integers, not {index.dtype}. Cast them.")
     wide = te.cast(index, "int64")
     return te.checked(select(wide < 0, wide + IndexValue(extent), wide), extent)
 
@@ -112,7 +135,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     end = d + indices.rank
 
     def element(*i: Dim) -> Expr:
-        return x[(*i[:d], _position(indices[i[d:end]], x.shape[d]), *i[end:])]
+        return x[(*i[:d], position(indices[i[d:end]], x.shape[d]), *i[end:])]
 
     return te.compute(replaced(x.shape, d, *indices.shape), element, "gather")
 
@@ -131,30 +154,46 @@ def resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tenso
     return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "resample")
 
 
+def require_within(indices: Tensor, x: Tensor, axis: int) -> None:
+    """On every other axis an index's own place is used, so `x` must reach as far."""
+    pairs = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
+    fits = indices.rank == x.rank and all(ix.non_negative(n - m) for m, n in pairs)
+    require(fits, f"Indices of {list(indices.shape)} do not fit {list(x.shape)}.")
+
+
 @operator
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     d = axis_number(axis, x.rank)
+    require_within(indices, x, d)
     return te.compute(
-        indices.shape, lambda *i: x[replaced(i, d, _position(indices[i], x.shape[d]))], "gather"
+        indices.shape, lambda *i: x[replaced(i, d, position(indices[i], x.shape[d]))], "gather"
     )
 
 
 @operator
 def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
     depth, outer = ix.upper(indices.shape[-1]), indices.rank - 1
+    fits = 0 <= batch <= outer and batch + depth <= x.rank and depth == indices.shape[-1]
+    fits = fits and all(
+        n in (1, m) or m == 1 for n, m in zip(x.shape[:batch], indices.shape, strict=False)
+    )
+    require(fits, f"Indices of {list(indices.shape)} do not fit {list(x.shape)}.")
+    shared = broadcast_shapes(x.shape[:batch], indices.shape[:batch])
 
     def element(*i: Dim) -> Expr:
-        picked = [_position(indices[(*i[:outer], j)], x.shape[batch + j]) for j in range(depth)]
-        return x[(*i[:batch], *picked, *i[outer:])]
+        picked = [
+            position(broadcast_load(indices, (*i[:outer], j)), x.shape[batch + j])
+            for j in range(depth)
+        ]
+        return broadcast_load(x, (*i[:batch], *picked, *i[outer:]))
 
-    return te.compute((*indices.shape[:-1], *x.shape[batch + depth :]), element, "gather")
+    shape = (*shared, *indices.shape[batch:-1], *x.shape[batch + depth :])
+    return te.compute(shape, element, "gather")
 
 
 @operator
-def arange(start: Tensor, step: Tensor, *, size: Dim) -> Tensor:
-    return te.compute(
-        [size], lambda i: start[()] + te.cast(IndexValue(i), step.dtype) * step[()], "arange"
-    )
+def arange(*, size: Dim) -> Tensor:
+    return te.compute([size], te.index, "arange")
 
 
 @operator

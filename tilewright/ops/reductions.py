@@ -1,14 +1,23 @@
 """Reductions, and the normalisations that are built from them."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Buffer, Expr, IndexValue, apply
-from tilewright.ir.index import Axis, Dim
-from tilewright.ir.loops import Alloc, For, Scope, Store
+from tilewright.ir.expr import Expr, IndexValue, apply, identity
+from tilewright.ir.index import Dim
+from tilewright.ir.script import Script
 from tilewright.ir.te import Tensor
-from tilewright.ops.shapes import axis_number, broadcast_load, operator, replaced, require
+from tilewright.ops.elementwise import log1p
+from tilewright.ops.shapes import (
+    axis_number,
+    broadcast_load,
+    broadcast_shapes,
+    operator,
+    replaced,
+    require,
+)
 
 
 def _reduced(
@@ -59,9 +68,8 @@ def softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     return te.compute(x.shape, lambda *i: powers[i] * broadcast_load(scale, i), "softmax")
 
 
-@operator
-def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    peak = _reduced("peak", x, axes, "peak", x.__getitem__)
+def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
+    """log(sum(exp(x - peak)))."""
 
     def shifted(i: Sequence[Dim]) -> Expr:
         return x[i] - broadcast_load(peak, i)
@@ -74,14 +82,18 @@ def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     rest = _reduced(
         "rest", x, axes, "add", lambda i: te.select(at_peak(i), 0, apply("exp", shifted(i)))
     )
-    log = te.compute(peak.shape, lambda *i: _log1p(rest[i] + (ties[i] - 1)), "log")
-    return te.compute(x.shape, lambda *i: shifted(i) - broadcast_load(log, i), "log_softmax")
+    return te.compute(peak.shape, lambda *i: log1p(rest[i] + (ties[i] - 1)), "log")
 
 
-def _log1p(x: Expr) -> Expr:
-    """The rounding error of 1 + x cancels in the quotient."""
-    rounded = 1 + x
-    return te.select(apply("eq", rounded, 1), x, apply("log", rounded) * x / (rounded - 1))
+@operator
+def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    peak = _reduced("peak", x, axes, "peak", x.__getitem__)
+    log = _log_of_sum(x, axes, peak)
+
+    def element(*i: Dim) -> Expr:
+        return x[i] - broadcast_load(peak, i) - broadcast_load(log, i)
+
+    return te.compute(x.shape, element, "log_softmax")
 
 
 @operator
@@ -101,15 +113,69 @@ def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = 
 
 
 @operator
-def cumulative_sum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    require(x.dtype != "bool", "Booleans cannot be summed. Cast them to integers.")
+def log_sum_exp(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    peak = _reduced("peak", x, axes, "max", x.__getitem__)
+    log = _log_of_sum(x, axes, peak)
+
+    def element(*i: Dim) -> Expr:
+        return te.select(abs(peak[i]) < math.inf, peak[i] + log[i], peak[i])
+
+    return te.compute(peak.shape, element, "log_sum_exp")
+
+
+def matches(value: Expr, extreme: Expr) -> Expr:
+    """Whether a value is the one that made a maximum or a minimum. A NaN always is."""
+    return apply("or", apply("eq", value, extreme), apply("isnan", value))
+
+
+@operator
+def arg_extreme(x: Tensor, *, combine: str, axis: int, last: bool = False) -> Tensor:
+    """The first or the last position of the max or the min."""
     d = axis_number(axis, x.rank)
+    require(x.shape[d] != 0, "An empty axis has no largest or smallest element.")
+    extreme, pick = _reduced(combine, x, [d], combine, x.__getitem__), "max" if last else "min"
+
+    def position(i: Sequence[Dim]) -> Expr:
+        found = matches(x[i], broadcast_load(extreme, i))
+        return te.select(found, te.index(i[d]), identity(pick, "int64"))
+
+    return _reduced(f"arg{combine}", x, [d], pick, position)
+
+
+@operator
+def cumulative(
+    x: Tensor, *, combine: str, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    require(x.dtype != "bool", "Booleans cannot be accumulated. Cast them to integers.")
+    d, script = axis_number(axis, x.rank), Script()
     outer, at = te.grid(replaced(x.shape, d, 1))
-    step = Axis("step", x.shape[d])
-    at = replaced(at, d, x.shape[d] - 1 - step if reverse else step)
-    result, total = te.placeholder(x.shape, x.dtype, "sums"), Buffer("total", (), x.dtype)
-    add, write = Store(total[()], x[at], "add"), Store(result[at], total[()])
-    scan = For(step, step.extent, (write, add) if exclusive else (add, write))
-    start = Store(total[()], te.const(0, x.dtype))
-    te.opaque([result], outer, (Alloc(total, Scope.REGISTER, (start, scan)),))
-    return result
+    result = te.placeholder(x.shape, x.dtype, "cumulative")
+    total = script.variable(identity(combine, x.dtype))
+    with script.each(x.shape[d]) as (step,):
+        at = replaced(at, d, x.shape[d] - 1 - step if reverse else step)
+        following = apply(combine, total, x[at])
+        script.set(result[at], total if exclusive else following)
+        script.set(total, following)
+    return script.define([result], outer)
+
+
+@operator
+def contract(*factors: Tensor, labels: Sequence[str], output: str) -> Tensor:
+    """A sum of products, as in an einsum with every axis named. Axes of size 1 broadcast."""
+    named = [
+        pair
+        for x, own in zip(factors, labels, strict=True)
+        for pair in zip(own, x.shape, strict=True)
+    ]
+    sizes = {a: broadcast_shapes(*([n] for b, n in named if b == a))[0] for a, _ in named}
+    summed = {label: te.axis(n) for label, n in sizes.items() if label not in output}
+
+    def element(*i: Dim) -> Expr:
+        at = {**summed, **dict(zip(output, i, strict=True))}
+        first, *rest = (
+            broadcast_load(x, [at[label] for label in own])
+            for x, own in zip(factors, labels, strict=True)
+        )
+        return te.reduce("add", list(summed.values()), math.prod(rest, start=first))
+
+    return te.compute([sizes[label] for label in output], element, "einsum")

@@ -13,7 +13,7 @@ from tilewright.config import Options
 from tilewright.database.nights import histories
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
-from tilewright.frontend.onnx import from_onnx
+from tilewright.frontend.loading import import_model
 from tilewright.report.page import Section
 from tilewright.report.portrait import portray, recipe
 from tilewright.runtime.model import Model
@@ -61,14 +61,15 @@ def _known(database: Database) -> Iterator[Section]:
 
 def _portrayed(section: Section, database: Database, flags: Options) -> Section:
     try:
-        options = Options(**section.options).updated(flags)
+        # A night's record may come from outside, and must not name code to run.
+        options = Options(**{**section.options, "plugins": []}).updated(flags)
     except pydantic.ValidationError as error:
         raise TilewrightError(
             f"The database holds options for {section.path} that cannot be used. Tune it again."
         ) from error
     settings = Settings.of(options.target, options.threads, options.math)
     _log.info("Profiling %s.", section.name)
-    fused = optimize(from_onnx(section.path, shapes=options.shapes, dims=options.dims))
+    fused = optimize(import_model(section.path, options))
     tasks = extract_tasks(fused)
     knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
     running = None

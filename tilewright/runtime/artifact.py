@@ -1,10 +1,11 @@
 """A built model, and the `.tw` file that holds it.
 
-The file is a header, a JSON manifest, the object code, and the weights on a page boundary so that
+The file is a header, a JSON manifest, two object files, and the weights on a page boundary so that
 they can be mapped. The header has a checksum of all the rest.
 """
 
 import hashlib
+import itertools
 import json
 import mmap
 import struct
@@ -18,8 +19,8 @@ from tilewright.files import PathLike, replacing
 
 FORMAT_VERSION = 1
 _MAGIC = b"TILEWRIGHT\r\n"
-# Magic, version; sizes of manifest, code and weights; checksum.
-_HEADER = struct.Struct("<12sIQQQ32s")
+# Magic, version; sizes of the manifest, the two objects and the weights; checksum.
+_HEADER = struct.Struct("<12sI4Q32s")
 _PAGE = 1 << 16
 
 
@@ -66,14 +67,14 @@ class Manifest:
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
-    code: bytes
+    objects: tuple[bytes, bytes]  # the model's code, and the support code
     weights: np.ndarray  # bytes, in whole pages of 4 KiB
 
     def save(self, path: PathLike) -> None:
         manifest = json.dumps(asdict(self.manifest)).encode()
-        front = manifest + self.code
+        front = manifest + b"".join(self.objects)
         front += bytes(-(_HEADER.size + len(front)) % _PAGE)
-        sizes = len(manifest), len(self.code), self.weights.size
+        sizes = len(manifest), *map(len, self.objects), self.weights.size
         with replacing(path) as file:
             file.write(
                 _HEADER.pack(_MAGIC, FORMAT_VERSION, *sizes, _checksum(sizes, front, self.weights))
@@ -105,8 +106,8 @@ def read_artifact(path: PathLike) -> Artifact:
             f"{path} has format {version}, and this Tilewright reads up to {FORMAT_VERSION}. "
             "Upgrade Tilewright, or build the model again."
         )
-    manifest_size, code_size, weights_size = sizes
-    start = _HEADER.size + manifest_size + code_size
+    code_at, support_at, end = itertools.accumulate(sizes[:3])
+    start, weights_size = _HEADER.size + end, sizes[3]
     start += -start % _PAGE
     damaged = TilewrightError(f"{path} is damaged or cut short. Copy or build it again.")
     if version < 1 or start + weights_size != len(data) or weights_size % 4096:
@@ -114,13 +115,13 @@ def read_artifact(path: PathLike) -> Artifact:
     front, weights = data[_HEADER.size : start], np.frombuffer(data, np.uint8)[start:]
     if _checksum(tuple(sizes), front, weights) != checksum:
         raise damaged
-    fields = json.loads(front[:manifest_size])
+    fields = json.loads(front[:code_at])
     for key, kind in (("inputs", TensorInfo), ("outputs", TensorInfo), ("kernels", KernelInfo)):
         fields[key] = [kind(**entry) for entry in fields[key]]
-    return Artifact(Manifest(**fields), front[manifest_size : manifest_size + code_size], weights)
+    return Artifact(Manifest(**fields), (front[code_at:support_at], front[support_at:end]), weights)
 
 
 def _checksum(sizes: tuple[int, ...], front: bytes, weights: np.ndarray) -> bytes:
     """Weights enter as one sum for each page, which runs at the speed of memory."""
     sums = weights.view("<u8").reshape(-1, 512).sum(axis=1)
-    return hashlib.sha256(struct.pack("<QQQ", *sizes) + front + sums.tobytes()).digest()
+    return hashlib.sha256(struct.pack("<4Q", *sizes) + front + sums.tobytes()).digest()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
@@ -29,7 +30,7 @@ class Context:
         self._library, self._crew = library, crew_of(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]
         self._input_types, self._output_types = (
-            [np.dtype(info.dtype) for info in infos]
+            [numpy_type(info.dtype) for info in infos]
             for infos in (manifest.inputs, manifest.outputs)
         )
         slots = (INT64 * (2 * manifest.slots))()

@@ -65,7 +65,7 @@ class Model:
                 f"The model was built for {manifest.cpu} ({manifest.arch}), and this CPU lacks "
                 f"{', '.join(missing)}. Build it with --target host."
             )
-        return Library(self._artifact.code, EXPORTS)
+        return Library(self._artifact.objects, EXPORTS)
 
     def _run(self, values: Sequence[Any], clocks: int | None = None) -> list[np.ndarray]:
         if len(values) != len(self._names):

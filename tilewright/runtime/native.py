@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -25,10 +25,12 @@ POOL_FUNCTIONS: Signatures = {
 class Library:
     """Linked in memory, with no linker or compiler. Calls release the GIL."""
 
-    def __init__(self, code: bytes, exports: Signatures) -> None:
+    def __init__(self, objects: Sequence[bytes], exports: Signatures) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name in exports:
             builder.export_symbol(name)
         # A JIT of its own, because a shared one keeps some memory of every library.

@@ -16,7 +16,7 @@ from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.draft import Draft, inlined, still_read
-from tilewright.schedule.knobs import blended, sampled, Space, ladder, typical
+from tilewright.schedule.knobs import Space, blended, ladder, sampled, typical
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, computing
 from tilewright.schedule.product import Product, block, choose_tile, streamed

@@ -32,10 +32,10 @@ class Layout:
     def is_blocked(self) -> bool:
         return any(block > 1 for _, block in self.levels)
 
-    def size(self, shape: Sequence[int]) -> int:
+    def size(self, shape: Sequence[Dim]) -> Dim:
         return self._strides(shape)[0]
 
-    def offset(self, indices: Sequence[Dim], shape: Sequence[int]) -> Dim:
+    def offset(self, indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
         left, parts = list(indices), []
         for (d, block), stride in zip(self.levels, self._strides(shape)[1:], strict=True):
             parts.append(left[d] // block * stride)
@@ -44,7 +44,7 @@ class Layout:
 
     def arrange(self, array: np.ndarray) -> np.ndarray:
         """A flat copy of an array in this layout, which must not be skewed."""
-        extents = self._extents(array.shape)
+        extents = ix.concrete(self._extents(array.shape), {})
         by_dim = sorted(range(len(extents)), key=lambda level: self.levels[level][0])
         whole = [
             math.prod(n for n, (dim, _) in zip(extents, self.levels, strict=True) if dim == d)
@@ -55,19 +55,19 @@ class Layout:
         split = array.reshape([extents[level] for level in by_dim])
         return split.transpose(np.argsort(by_dim)).ravel()
 
-    def _extents(self, shape: Sequence[int]) -> list[int]:
+    def _extents(self, shape: Sequence[Dim]) -> list[Dim]:
         spans, extents = list(shape), []
         for d, block in self.levels:
-            extents.append(-(-spans[d] // block))
+            extents.append(ix.ceil_div(spans[d], block))
             spans[d] = block
         return extents
 
-    def _strides(self, shape: Sequence[int]) -> list[int]:
+    def _strides(self, shape: Sequence[Dim]) -> list[Dim]:
         """The size of the whole, then the stride of each level."""
-        strides = [1]
+        strides: list[Dim] = [1]
         for extent in reversed(self._extents(shape)):
             stride = strides[0] * extent
-            if self.skewed and extent > 1 and stride > 2 * LINE:
+            if self.skewed and extent != 1 and isinstance(stride, int) and stride > 2 * LINE:
                 stride += -stride % LINE
                 stride += LINE * (stride % _CONFLICT == 0)
             strides.insert(0, stride)

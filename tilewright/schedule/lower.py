@@ -29,12 +29,9 @@ def parameters(schedule: Schedule) -> list[Buffer]:
 
 def lower(schedule: Schedule) -> LoopFunc:
     func, storage = schedule.func, Storage(schedule.layouts)
-
-    def whole(buffer: Buffer) -> Buffer:
-        return storage.place(buffer, tuple(Range.of(0, n) for n in buffer.shape))
-
-    params = [whole(b) if b in schedule.layouts else storage.flat(b) for b in parameters(schedule)]
-    shared = [whole(b) for n in schedule.nests for b in n.stage.writes if b not in func.outputs]
+    given, made = parameters(schedule), (b for n in schedule.nests for b in n.stage.writes)
+    params = [storage.place(b) if b in schedule.layouts else storage.flat(b) for b in given]
+    shared = [storage.place(buffer) for buffer in made if buffer not in func.outputs]
     body: Body = ()
     for nest in schedule.nests:
         if isinstance(nest.stage, Opaque):

@@ -9,7 +9,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Load, Table
 from tilewright.ir.index import Dim
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.region import Region
+from tilewright.schedule.region import Range, Region
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,21 @@ class Window:
     flat: Buffer
     region: Region
     layout: Layout
+    room: Sequence[Dim]  # the extents that it is laid out for
 
     @staticmethod
-    def over(buffer: Buffer, region: Region, layout: Layout | None = None) -> "Window":
-        layout = layout or Layout.ordered(range(len(region)))
-        size = layout.size([r.cap for r in region])
-        return Window(Buffer(buffer.name, (size,), buffer.dtype, buffer.constant), region, layout)
+    def over(
+        buffer: Buffer, region: Region | None = None, layout: Layout | None = None
+    ) -> "Window":
+        """With no region it holds the whole buffer, and its size follows the free dimensions."""
+        room = buffer.shape if region is None else [r.cap for r in region]
+        layout = layout or Layout.ordered(range(len(room)))
+        flat = Buffer(buffer.name, (layout.size(room),), buffer.dtype, buffer.constant)
+        return Window(flat, region or tuple(Range.of(0, n) for n in room), layout, room)
 
     def __getitem__(self, indices: Sequence[Dim]) -> Load:
         relative = [i - r.start for i, r in zip(indices, self.region, strict=True)]
-        return self.flat[self.layout.offset(relative, [r.cap for r in self.region])]
+        return self.flat[self.layout.offset(relative, self.room)]
 
 
 class Storage:
@@ -38,8 +43,8 @@ class Storage:
         self._dense: dict[Buffer, Buffer] = {}
         self.padded: set[Buffer] = set()
 
-    def place(self, buffer: Buffer, region: Region) -> Buffer:
-        """From now on, hold only this region of the buffer."""
+    def place(self, buffer: Buffer, region: Region | None = None) -> Buffer:
+        """From now on, hold the buffer in its layout, or only this region of it."""
         window = self._windows[buffer] = Window.over(buffer, region, self._layouts.get(buffer))
         if window.layout.is_blocked:
             self.padded.add(window.flat)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.ir import PrimFunc
 from tilewright.ir.evaluator import evaluate_prim_func
-from tilewright.ir.index import concrete
+from tilewright.ir.index import upper
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
 from tilewright.schedule.layout import Layout
@@ -26,7 +26,7 @@ class Weight:
     @property
     def nbytes(self) -> int:
         (buffer,) = self.recipe.outputs
-        return self.layout.size(concrete(buffer.shape, {})) * itemsize(buffer.dtype)
+        return upper(self.layout.size(buffer.shape)) * itemsize(buffer.dtype)
 
     def compute(self, constants: Sequence[np.ndarray]) -> np.ndarray:
         """The values, before `layout` arranges them. Sums are taken in float64."""

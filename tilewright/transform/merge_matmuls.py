@@ -69,7 +69,7 @@ def _families(module: IRModule) -> list[list[_Projection]]:
     for binding in body.bindings:
         match binding.node:
             case Call(linear.matmul, (x, Constant(weight))) if weight.ndim == 2:
-                found = _Projection(weight, np.zeros_like(weight[0]), (binding,))
+                found = _Projection(weight, np.zeros(weight.shape[1], weight.dtype), (binding,))
                 user = only_user.get(binding.var)
                 match user and user.node:
                     case Call(ew.add, (_, Constant(bias)) | (Constant(bias), _)) if (

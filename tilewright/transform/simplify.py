@@ -1,14 +1,15 @@
-"""Local rewrites that remove work or clear the way for fusion. None changes a finite result."""
+"""Local rewrites that remove work or clear the way for fusion. None makes a result less exact."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from tilewright.dtypes import HALVES
 from tilewright.ir import BlockBuilder, Constant, IRModule
-from tilewright.ir.graph import Binding, Call, Value, tensor_type
+from tilewright.ir.graph import Binding, Call, Node, Value, tensor_type
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, movement
+from tilewright.ops import linear, movement, reductions
 
 _NEUTRAL = {ew.add: 0, ew.subtract: 0, ew.multiply: 1, ew.divide: 1, ew.power: 1}
 
@@ -47,6 +48,8 @@ def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
     if op is ew.power and unchanged and _uniform(last) in (2, 3):
         square = builder.emit(ew.multiply(x, x))
         return square if _uniform(last) == 2 else builder.emit(ew.multiply(square, x))
+    if op is ew.log:
+        return _log_sum_exp(builder, x)
     if isinstance(before, Call):
         if op is movement.reshape and before.op is movement.reshape:
             return builder.emit(replace(call, args=before.args))
@@ -54,6 +57,26 @@ def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
             return _absorb_padding(builder, call, before)
         if op in (linear.matmul, ew.add) and before.op is movement.reshape:
             return _keep_batch_apart(builder, call, before.args[0])
+    return None
+
+
+def _log_sum_exp(builder: BlockBuilder, x: Value) -> Value | None:
+    """Spelled out, it overflows, and loses the small terms beside the largest."""
+
+    def source(value: Value) -> Node | None:
+        """Looking through a rounding to half floats and back."""
+        match node := builder.node_of(value):
+            case Call(ew.cast, (half,)) if tensor_type(half).dtype in HALVES:
+                match builder.node_of(half):
+                    case Call(ew.cast, (wide,)) if wide.type == value.type:
+                        return builder.node_of(wide)
+        return node
+
+    match source(x):
+        case Call(reductions.reduce, (terms,), {"combine": "add", "axes": axes}):
+            match source(terms):
+                case Call(ew.exp, args):
+                    return builder.emit(reductions.log_sum_exp(*args, axes=axes))
     return None
 
 

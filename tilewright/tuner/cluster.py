@@ -177,7 +177,7 @@ class Cluster:
         futures = [*self._asked.values(), *(future for _, future in self._running.values())]
         if not futures:
             return time.sleep(_ROLL_CALL)
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError), self._client.as_current():
             distributed.wait(futures, _ROLL_CALL, "FIRST_COMPLETED")
         return None
 

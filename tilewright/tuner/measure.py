@@ -17,7 +17,7 @@ from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_p
 from tilewright.schedule.rules import rule_for
 from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
-from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
+from tilewright.tuner.sample import ERROR_BUDGET, Sample
 from tilewright.tuner.workers import Failure
 
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are repeated to fill it
@@ -138,7 +138,7 @@ class _Runner:
         self._outputs = [allocate(e.nbytes).view(e.dtype).reshape(e.shape) for e in sample.expected]
         for output in self._outputs:
             output.reshape(-1).view(np.uint8)[:] = 0xFE
-        self._scratch = allocate(compiled.scratch.size(threads))
+        self._scratch = allocate(compiled.scratch.size(threads, sample.dims))
         self._addresses = [int(array.ctypes.data) for array in self._arrays + self._outputs]
         self.nbytes = sum(a.nbytes for a in (*self._arrays, *self._outputs, self._scratch))
         self._cold = _cold_weights(bench.settings.target.l3_bytes) if bench.cold else None
@@ -146,8 +146,7 @@ class _Runner:
 
     def error(self) -> float:
         status = self._call(self._addresses)()
-        errors = map(row_error, self._outputs, self._sample.expected)
-        return float("inf") if status else max(errors)
+        return float("inf") if status else self._sample.error(self._outputs)
 
     def time(self, repeats: int) -> float:
         calls = [self._call(self._next_addresses()) for _ in range(repeats)]

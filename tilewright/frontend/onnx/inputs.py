@@ -10,7 +10,7 @@ import onnx
 from tilewright.errors import TilewrightError
 from tilewright.frontend.dimensions import derive, implied_formulas, read_dims, require_known
 from tilewright.frontend.onnx.reader import dtype_name
-from tilewright.ir import Symbol, TensorType, Var
+from tilewright.ir import TensorType, Var
 from tilewright.ir.index import Dim
 
 Shapes = Mapping[str, Sequence[int]]

@@ -1,25 +1,32 @@
-"""ONNX operators that are layers of a network. Each signature mirrors the operator's."""
+"""ONNX operators that are layers of a network: products, windows and normalisations."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from tilewright.frontend.onnx.emitter import Emitter, like, numbers, rank_of, shape_of
-from tilewright.frontend.onnx.tensors import Transpose
+import numpy as np
+
+from tilewright.frontend import layers
+from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
+from tilewright.frontend.layers import affine, channel_affine, pooling, scaled, sliding
+from tilewright.frontend.onnx.node import Node
+from tilewright.frontend.onnx.reader import dtype_name
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Value
+from tilewright.ir.expr import apply
+from tilewright.ir.graph import Constant, Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, reductions
+from tilewright.ops import linear, movement, reductions
 from tilewright.ops.shapes import axis_number, require
 
+_TRAINING = "It is in training mode. Export the model after calling eval()"
 
-def MatMul(emit: Emitter, a: Value, b: Value) -> Value:
-    return emit(linear.matmul(a, b))
+
+def MatMul(emit: Node, a: Value, b: Value) -> Value:
+    return emit.matmul(a, b)
 
 
 def Gemm(
-    emit: Emitter,
+    emit: Node,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -29,116 +36,127 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else emit(ew.multiply(x, like(factor, x)))
-
-    def flipped(x: Value) -> Value:
-        order = list(range(rank_of(x)))
-        return Transpose(emit, x, perm=order[:-2] + order[-2:][::-1])
-
-    a, b = flipped(a) if transA else a, flipped(b) if transB else b
-    result = scaled(MatMul(emit, a, b), alpha)
-    return emit(ew.add(result, scaled(c, beta))) if c and beta else result
+    a, b = (emit.move_axis(x, -1, -2) if flip else x for x, flip in ((a, transA), (b, transB)))
+    result = scaled(emit, emit.matmul(a, b), alpha)
+    return emit(ew.add(result, scaled(emit, c, beta))) if c and beta else result
 
 
-def _window(
+def Conv(
+    emit: Node, x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any
+) -> Value:
+    window.setdefault("kernel_shape", shape_of(w)[2:])
+    result = emit(linear.conv(x, w, window=sliding(x, **window), groups=group))
+    return channel_affine(emit, result, None, b)
+
+
+def ConvTranspose(
+    emit: Node,
     x: Value,
-    kernel_shape: Sequence[int],
+    w: Value,
+    b: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-) -> linear.Window:
-    rank = len(kernel_shape)
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> Value:
+    rank = rank_of(x) - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    require(rank_of(x) == rank + 2, f"A window of {rank} axes does not fit {list(shape_of(x))}.")
-    require(min(*kernel_shape, *strides, *dilations) > 0, "Window sizes must be positive.")
-    edges: list[tuple[Dim, Dim, Dim]] = []
-    for d, n in enumerate(shape_of(x)[2:]):
-        reach, step = (kernel_shape[d] - 1) * dilations[d] + 1, strides[d]
-        before: Dim = pads[d]
-        after: Dim = pads[rank + d]
-        overhang: Dim = 0
-        if auto_pad.startswith("SAME"):
-            both = ix.maximum((ix.ceil_div(n, step) - 1) * step + reach - n, 0)
-            before = both // 2 if auto_pad == "SAME_UPPER" else both - both // 2
-            after = both - before
-        elif ceil_mode and auto_pad == "NOTSET":
-            # The last window may overhang, but may not start beyond the input.
-            last = ix.minimum(
-                ix.ceil_div(before + n + after - reach, step), (before + n - 1) // step
-            )
-            overhang = last * step + reach - (before + n + after)
-        edges.append((before, after, overhang))
-    sides = zip(*edges, strict=True)
-    return linear.Window(tuple(kernel_shape), tuple(strides), tuple(dilations), *sides)
+    starts: list[Dim] = []
+    size: list[Dim] = []
+    for d, (n, k) in enumerate(zip(shape_of(x)[2:], shape_of(w)[2:], strict=True)):
+        full = (n - 1) * strides[d] + (k - 1) * dilations[d] + 1 + (output_padding or [0] * rank)[d]
+        if output_shape or auto_pad.startswith("SAME"):
+            size.append(output_shape[d - rank] if output_shape else n * strides[d])
+            both = ix.maximum(full - size[d], 0)
+            starts.append(both // 2 if auto_pad == "SAME_UPPER" else both - both // 2)
+        else:
+            starts.append(pads[d])
+            size.append(full - pads[d] - pads[rank + d])
+    result = layers.conv_transpose(emit, x, w, group, strides, dilations, starts, size)
+    return channel_affine(emit, result, None, b)
 
 
-def _per_channel(emit: Emitter, values: Value, x: Value) -> Value:
-    return emit.reshape(values, (*shape_of(values), *[1] * (rank_of(x) - 2)))
+def MaxPool(emit: Node, x: Value, *, storage_order: int = 0, **attrs: Any) -> list[Value]:
+    window = pooling(x, **attrs)
+    peaks = emit(linear.max_pool(x, window=window))
+    if emit.outputs == 1:
+        return [peaks]
+    n, c, *size = shape_of(x)
+    positions = emit(linear.max_pool_positions(x, peaks, window=window))
+    if storage_order:
+        flipped = emit.transpose(
+            emit.reshape(emit.arange(ix.product(size)), size[::-1]), range(len(size))[::-1]
+        )
+        positions = emit(movement.gather(emit.reshape(flipped, [-1]), positions, axis=0))
+    planes = emit.reshape(emit.arange(n * c), [n, c, *[1] * len(size)])
+    area = emit.number(ix.product(size))
+    return [peaks, emit.map(lambda i, plane, area: plane * area + i, positions, planes, area)]
 
 
-def _affine(emit: Emitter, x: Value, scale: Value, bias: Value | None) -> Value:
-    scaled = emit(ew.multiply(x, scale))
-    return emit(ew.add(scaled, bias)) if bias else scaled
+def AveragePool(emit: Node, x: Value, *, count_include_pad: int = 0, **attrs: Any) -> Value:
+    counted, window = bool(count_include_pad), pooling(x, **attrs)
+    overhangs = any(ix.upper(n) > 0 for n in window.overhang)
+    require(
+        not (counted and overhangs and max(window.dilations) > 1),
+        "Dilations with both ceil_mode and count_include_pad are not supported: ONNX's own test "
+        "and ONNX Runtime count the last window differently. Pad the input explicitly.",
+    )
+    return emit(linear.average_pool(x, window=window, count_padding=counted))
 
 
-def Conv(
-    emit: Emitter, x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any
-) -> Value:
-    window.setdefault("kernel_shape", shape_of(w)[2:])
-    result = emit(linear.conv(x, w, window=_window(x, **window), groups=group))
-    return emit(ew.add(result, _per_channel(emit, b, x))) if b else result
+def _power(emit: Node, x: Value, p: float) -> Value:
+    return emit(ew.power(emit(ew.absolute(x)), like(p, x)))
 
 
-def _pool_window(x: Value, **attrs: Any) -> linear.Window:
-    """A window that overhangs even at its first position is cut to what it can reach."""
-    window = _window(x, **attrs)
-    size, overhang = list(window.size), list(window.overhang)
-    for d, n in enumerate(shape_of(x)[2:]):
-        padded = window.before[d] + n + window.after[d]
-        plain = window.dilations[d] == 1
-        if isinstance(padded, int) and plain and padded < size[d] == padded + overhang[d]:
-            size[d], overhang[d] = padded, 0
-    return replace(window, size=tuple(size), overhang=tuple(overhang))
+def LpPool(emit: Node, x: Value, *, p: int = 2, **window: Any) -> Value:
+    sums = emit(linear.sum_pool(_power(emit, x, p), window=pooling(x, **window)))
+    return _power(emit, sums, 1 / p)
 
 
-def MaxPool(emit: Emitter, x: Value, *, storage_order: int = 0, **window: Any) -> Value:
-    return emit(linear.max_pool(x, window=_pool_window(x, **window)))
+def _from(axis: int, x: Value) -> tuple[int, ...]:
+    return tuple(range(axis_number(axis, rank_of(x)), rank_of(x)))
 
 
-def AveragePool(emit: Emitter, x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
-    counted = bool(count_include_pad)
-    return emit(linear.average_pool(x, window=_pool_window(x, **window), count_padding=counted))
+def _spatial(x: Value) -> tuple[int, ...]:
+    return tuple(range(2, rank_of(x)))
 
 
-def GlobalAveragePool(emit: Emitter, x: Value) -> Value:
-    return emit(reductions.mean(x, axes=tuple(range(2, rank_of(x)))))
+def GlobalAveragePool(emit: Node, x: Value) -> Value:
+    return emit(reductions.mean(x, axes=_spatial(x)))
 
 
-def GlobalMaxPool(emit: Emitter, x: Value) -> Value:
-    return emit(reductions.reduce(x, combine="max", axes=tuple(range(2, rank_of(x)))))
+def GlobalMaxPool(emit: Node, x: Value) -> Value:
+    return emit(reductions.reduce(x, combine="max", axes=_spatial(x)))
+
+
+def GlobalLpPool(emit: Node, x: Value, *, p: int = 2) -> Value:
+    sums = emit(reductions.reduce(_power(emit, x, p), combine="add", axes=_spatial(x)))
+    return _power(emit, sums, 1 / p)
 
 
 def Dropout(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     ratio: Value | float | None = None,
     training_mode: Value | None = None,
     *,
     seed: int = 0,
-) -> Value:
-    require(not (training_mode and numbers(training_mode)[0]), _TRAINING)
-    return x
-
-
-_TRAINING = "It is in training mode. Export the model after calling eval()."
+) -> list[Value]:
+    if training_mode:
+        share = like(0.5 if ratio is None else ratio, x)
+        emit.check(emit.map(lambda on, p: apply("and", on, p > 0), training_mode, share), _TRAINING)
+    kept = Constant(np.array(True)) if emit.opset >= 10 else like(1, x)
+    return [x, emit.expand(kept, shape_of(x))] if emit.outputs > 1 else [x]
 
 
 def BatchNormalization(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     scale: Value,
     bias: Value,
@@ -150,21 +168,14 @@ def BatchNormalization(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> Value:
-    require(not training_mode and emit.outputs == 1, _TRAINING)
-    spread = emit(ew.sqrt(emit(ew.add(variance, like(epsilon, variance)))))
-    factor = emit(ew.divide(scale, spread))
-    shift = emit(ew.subtract(bias, emit(ew.multiply(mean, factor))))
-    if spatial:
-        factor, shift = _per_channel(emit, factor, x), _per_channel(emit, shift, x)
-    return _affine(emit, x, factor, shift)
-
-
-def _from(axis: int, x: Value) -> tuple[int, ...]:
-    return tuple(range(axis_number(axis, rank_of(x)), rank_of(x)))
+    require(not training_mode and emit.outputs == 1, f"{_TRAINING}.")
+    mean, variance, scale, bias = (emit.cast(v, dtype_of(x)) for v in (mean, variance, scale, bias))
+    factor, shift = layers.batch_norm(emit, mean, variance, scale, bias, epsilon)
+    return (channel_affine if spatial else affine)(emit, x, factor, shift)
 
 
 def LayerNormalization(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -172,13 +183,15 @@ def LayerNormalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
+) -> list[Value]:
     normal = emit(reductions.normalize(x, axes=_from(axis, x), epsilon=epsilon))
-    return _affine(emit, normal, scale, bias)
+    extras = layers.statistics(emit, x, _from(axis, x), epsilon) if emit.outputs > 1 else []
+    stashed = (emit.cast(each, dtype_name(stash_type)) for each in extras)
+    return [affine(emit, normal, scale, bias), *stashed]
 
 
 def RMSNormalization(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     scale: Value,
     *,
@@ -187,26 +200,42 @@ def RMSNormalization(
     stash_type: int = 1,
 ) -> Value:
     normal = emit(reductions.normalize(x, axes=_from(axis, x), epsilon=epsilon, center=False))
-    return _affine(emit, normal, scale, None)
+    return affine(emit, emit.cast(normal, dtype_of(scale)), scale, None)
+
+
+SimplifiedLayerNormalization = RMSNormalization  # ONNX Runtime's name for it
 
 
 def InstanceNormalization(
-    emit: Emitter, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+    emit: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    normal = emit(reductions.normalize(x, axes=_from(2, x), epsilon=epsilon))
-    return _affine(emit, normal, _per_channel(emit, scale, x), _per_channel(emit, bias, x))
+    normal = emit(reductions.normalize(x, axes=_spatial(x), epsilon=epsilon))
+    return channel_affine(emit, normal, scale, bias)
 
 
-def _softmax_axes(emit: Emitter, x: Value, axis: int | None) -> tuple[int, ...]:
-    """Before opset 13, softmax ran over all axes from the given one on."""
-    if emit.opset < 13:
-        return _from(1 if axis is None else axis, x)
-    return (-1 if axis is None else axis,)
+def GroupNormalization(
+    emit: Node,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    if emit.opset < 21:  # one scale and bias for each group
+        shape = num_groups, shape_of(x)[1] // num_groups
+        each = (emit.expand(emit.unsqueeze(v, 1), shape) for v in (scale, bias))
+        scale, bias = (emit.reshape(v, [-1]) for v in each)
+    return channel_affine(emit, layers.group_norm(emit, x, num_groups, epsilon), scale, bias)
 
 
-def Softmax(emit: Emitter, x: Value, *, axis: int | None = None) -> Value:
-    return emit(reductions.softmax(x, axes=_softmax_axes(emit, x, axis)))
-
-
-def LogSoftmax(emit: Emitter, x: Value, *, axis: int | None = None) -> Value:
-    return emit(reductions.log_softmax(x, axes=_softmax_axes(emit, x, axis)))
+def LRN(
+    emit: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    sums = emit(linear.neighbouring_squares(x, size=size))
+    return emit.map(
+        lambda x, total: x * apply("exp", apply("log", bias + total * (alpha / size)) * -beta),
+        x,
+        sums,
+    )

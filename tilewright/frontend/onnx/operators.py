@@ -2,13 +2,26 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import ModuleType
 
 import onnx
 
 from tilewright.errors import TilewrightError
-from tilewright.frontend.onnx import arithmetic, control, layers, resize, tensors
+from tilewright.frontend import custom
+from tilewright.frontend.onnx import (
+    arithmetic,
+    control,
+    images,
+    indexing,
+    layers,
+    microsoft,
+    quantized,
+    recurrent,
+    reducing,
+    signals,
+    tensors,
+)
 from tilewright.frontend.onnx.functions import (
     Opsets,
     body_versions,
@@ -16,10 +29,8 @@ from tilewright.frontend.onnx.functions import (
     opsets_of,
     schema_of,
 )
+from tilewright.frontend.onnx.node import Translation
 from tilewright.frontend.onnx.reader import ModelFile
-from tilewright.ir.graph import Value
-
-Translation = Callable[..., Value | list[Value]]
 
 MOST_NODES = 1_000_000  # with every call of a function counted in full
 DEEPEST_NESTING = 32  # of subgraphs and calls
@@ -32,11 +43,21 @@ def _translations(*families: ModuleType) -> dict[str, Translation]:
         name: translate
         for family in families
         for name, translate in inspect.getmembers(family, inspect.isfunction)
-        if name[0].isupper()
+        if name[0].isupper() and (family is microsoft or translate.__module__ == family.__name__)
     }
 
 
-TRANSLATIONS = _translations(arithmetic, layers, resize, tensors, control)
+# These see float16 and bfloat16 as they are. The others compute in float32, and round once.
+TAKE_HALVES = _translations(tensors, indexing, control, quantized, signals)
+TAKE_HALVES["Softmax"] = reducing.Softmax
+TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent)
+TRANSLATIONS |= {f"com.microsoft.{name}": f for name, f in _translations(microsoft).items()}
+
+
+def translation_of(node: onnx.NodeProto) -> Translation | None:
+    if define := custom.ONNX.get(full_name(node)):
+        return lambda emit, *args, **attrs: custom.translate(emit, define, *args, **attrs)
+    return TRANSLATIONS.get(full_name(node))
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -66,7 +87,7 @@ def survey(nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile) -> 
                     inner = opsets | opsets_of(function.opset_import)
                     sizes[id(function)] = size(function.node, inner, depth + 1)
                 count += sizes[id(function)]
-            elif not (full_name(node) in TRANSLATIONS or body_versions(schema_of(node, opsets))):
+            elif not (translation_of(node) or body_versions(schema_of(node, opsets))):
                 unknown[full_name(node)].append(node_name(node))
         return count
 
@@ -78,5 +99,5 @@ def survey(nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile) -> 
         lines = (f"  {op} ({len(at)}×, first at {at[0]!r})" for op, at in sorted(unknown.items()))
         raise TilewrightError(
             "\n".join(["It has operators that are not supported:", *lines])
-            + "\nExport it without them. docs/operators.md lists those that are supported."
+            + "\nExport it without them, or define them with tw.register_op in a --plugin."
         )

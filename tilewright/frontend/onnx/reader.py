@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tilewright.dtypes import DTYPES
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
-from tilewright.ir.types import DTYPES
 
 
 def dtype_name(code: int) -> str:

@@ -1,23 +1,27 @@
-"""ONNX operators that build, reshape and index tensors. Each signature mirrors the operator's."""
+"""ONNX operators that build, convert, reshape and cut tensors."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tilewright.frontend.onnx.emitter import Emitter, Known, numbers, rank_of, shape_of
-from tilewright.ir import graph
+from tilewright.frontend import selecting
+from tilewright.frontend.emitter import LARGEST_FOUND, Known, dtype_of, like, rank_of, shape_of
+from tilewright.frontend.onnx.node import Node
+from tilewright.frontend.onnx.reader import dtype_name
+from tilewright.ir import graph, te
 from tilewright.ir import index as ix
+from tilewright.ir.expr import apply
 from tilewright.ir.folding import dimension_array
-from tilewright.ir.graph import Value
+from tilewright.ir.graph import Value, Var
 from tilewright.ir.index import Dim
-from tilewright.ops import movement
-from tilewright.ops.shapes import axis_number, replaced, require
+from tilewright.ir.types import itemsize
+from tilewright.ops import elementwise as ew
+from tilewright.ops import movement, reductions
+from tilewright.ops.shapes import axis_number, require
 
 
 def Constant(
-    emit: Emitter,
+    emit: Node,
     *,
     value: np.ndarray | None = None,
     value_float: float | None = None,
@@ -33,171 +37,183 @@ def Constant(
     return graph.Constant(value)
 
 
-def ConstantOfShape(emit: Emitter, shape: Value, *, value: np.ndarray | None = None) -> Value:
+def ConstantOfShape(emit: Node, shape: Value, *, value: np.ndarray | None = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return Expand(emit, graph.Constant(fill), shape)
 
 
-def Identity(emit: Emitter, x: Value) -> Value:
+def EyeLike(emit: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = (emit.arange(n, d, 2) for d, n in enumerate(shape_of(x)))
+    diagonal = emit.map(lambda i, j: apply("eq", i + k, j), rows, columns)
+    return emit.cast(diagonal, dtype_name(dtype) if dtype else dtype_of(x))
+
+
+def Range(emit: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    values = selecting.progression(emit, *map(emit.widened, (start, limit, delta)))
+    return emit.cast(values, dtype_of(start))
+
+
+def Cast(emit: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return emit.cast(x, dtype_name(to))
+
+
+def CastLike(
+    emit: Node, x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    return emit.cast(x, dtype_of(other))
+
+
+def BitCast(emit: Node, x: Value, *, to: int) -> Value:
+    dtype = dtype_name(to)
+    require(itemsize(dtype) == itemsize(dtype_of(x)), f"{dtype} has another size than its input.")
+    return emit(ew.reinterpret(x, dtype=dtype))
+
+
+def Identity(emit: Node, x: Value) -> Value:
     return x
 
 
-def Shape(emit: Emitter, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def Shape(emit: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return graph.Constant(dimension_array(shape_of(x)[start:end]))
 
 
-def Size(emit: Emitter, x: Value) -> Value:
-    return graph.Constant(dimension_array(ix.product(shape_of(x))))
+def Size(emit: Node, x: Value) -> Value:
+    return emit.number(ix.product(shape_of(x)))
 
 
-def Reshape(emit: Emitter, x: Value, shape: Known, *, allowzero: int = 0) -> Value:
-    old = shape_of(x)
-    new = [old[d] if n == 0 and not allowzero else n for d, n in enumerate(numbers(shape))]
-    if -1 in new:
-        new[new.index(-1)] = ix.product(old) // ix.product(n for n in new if n != -1)
-    return emit.reshape(x, new)
+def Reshape(emit: Node, x: Value, shape: Known, *, allowzero: int = 0) -> Value:
+    old, total = shape_of(x), ix.product(shape_of(x))
+    given = [old[d] if n == 0 and not allowzero else n for d, n in enumerate(emit.entries(shape))]
+    unknown = [n for n in given if isinstance(n, Var)]
+    if not unknown:
+        return emit.reshape(x, [n for n in given if isinstance(n, Dim)])
+
+    def settled(d: int, n: Dim | Var) -> Value:
+        if not isinstance(n, Var) or allowzero or d >= len(old):
+            return emit.number(n)
+        return emit.map(lambda n, own: te.select(apply("eq", n, 0), own, n), n, emit.number(old[d]))
+
+    sizes = selecting.stacked(emit, [settled(*each) for each in enumerate(given)], 0)
+    product = emit(reductions.reduce(sizes, combine="mul", axes=(0,)))
+    sizes = emit.map(
+        lambda n, product, total: te.select(apply("eq", n, -1), -total / product, n),
+        *(sizes, product, emit.number(total)),
+    )
+    most = ix.upper(total) or LARGEST_FOUND
+    likely = [max(round(min(most, 1 << 16) ** (1 / len(given))), 1)]
+    found = [
+        emit.size(emit.pick(sizes, 0, d), most, 0, likely) if isinstance(n, Var) or n == -1 else n
+        for d, n in enumerate(given)
+    ]
+    return emit.reshape(x, found)
 
 
-def Flatten(emit: Emitter, x: Value, *, axis: int = 1) -> Value:
+def Flatten(emit: Node, x: Value, *, axis: int = 1) -> Value:
     shape = shape_of(x)
+    require(abs(axis) <= len(shape), f"There is no axis {axis} in a tensor of rank {len(shape)}.")
     return emit.reshape(x, [ix.product(shape[:axis]), ix.product(shape[axis:])])
 
 
-def Squeeze(emit: Emitter, x: Value, axes: Known | None = None) -> Value:
-    shape = shape_of(x)
-    if axes is None:
-        return emit.reshape(x, [n for n in shape if n != 1])
-    dropped = {axis_number(axis, len(shape)) for axis in numbers(axes)}
-    return emit.reshape(x, [n for d, n in enumerate(shape) if d not in dropped])
+def Squeeze(emit: Node, x: Value, axes: Known | None = None) -> Value:
+    if axes is not None and (dropped := emit.numbers(axes)):
+        return emit.squeeze(x, *dropped)
+    for n in shape_of(x):  # the rank is settled now, so a free dimension must not turn out to be 1
+        if n != 1 and ix.lower(n) <= 1 <= ix.upper(n):
+            is_one = emit(ew.equal(emit.number(n), emit.number(1)))
+            emit.check(is_one, f"Squeeze names no axes, so the size {n} may not be 1")
+    return emit.reshape(x, [n for n in shape_of(x) if n != 1])
 
 
-def Unsqueeze(emit: Emitter, x: Value, axes: Known) -> Value:
-    shape, added = list(shape_of(x)), numbers(axes)
-    for d in sorted(axis_number(axis, rank_of(x) + len(added)) for axis in added):
-        shape.insert(d, 1)
-    return emit.reshape(x, shape)
+def Unsqueeze(emit: Node, x: Value, axes: Known) -> Value:
+    return emit.unsqueeze(x, *emit.numbers(axes))
 
 
-def Transpose(emit: Emitter, x: Value, *, perm: Sequence[int] | None = None) -> Value:
-    return emit(movement.transpose(x, order=tuple(perm or reversed(range(rank_of(x))))))
+def Transpose(emit: Node, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return emit.transpose(x, perm or range(rank_of(x))[::-1])
 
 
-def Expand(emit: Emitter, x: Value, shape: Value) -> Value:
-    return emit(movement.expand(x, shape=tuple(numbers(shape))))
+def Expand(emit: Node, x: Value, shape: Value) -> Value:
+    return emit.expand(x, emit.sizes(shape))
 
 
-def Tile(emit: Emitter, x: Value, repeats: Value) -> Value:
-    return emit(movement.tile(x, repeats=tuple(numbers(repeats))))
+def Tile(emit: Node, x: Value, repeats: Value) -> Value:
+    return emit(movement.tile(x, repeats=tuple(emit.sizes(repeats))))
 
 
-def Concat(emit: Emitter, *parts: Value, axis: int) -> Value:
-    return emit(movement.concat(*parts, axis=axis))
+def Concat(emit: Node, *parts: Value, axis: int) -> Value:
+    return emit.concat(parts, axis)
 
 
 def Slice(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     starts: Known,
     ends: Known,
     axes: Known | None = None,
     steps: Known | None = None,
 ) -> Value:
-    def clamp(position: Dim, extent: Dim, low: Dim, high: Dim) -> Dim:
-        require(
-            ix.lower(position) >= 0 or ix.upper(position) < 0,
-            f"The sign of the bound {position} depends on a free dimension. Narrow its range.",
-        )
-        counted = position + extent if ix.upper(position) < 0 else position
-        return ix.minimum(ix.maximum(counted, low), high)
-
-    count = len(numbers(starts))
-    for start, end, axis, step in zip(
-        numbers(starts),
-        numbers(ends),
-        range(count) if axes is None else numbers(axes),
-        [1] * count if steps is None else numbers(steps),
-        strict=True,
-    ):
-        d = axis_number(axis, rank_of(x))
-        n = shape_of(x)[d]
-        if step > 0:
-            first = clamp(start, n, 0, n)
-            span = clamp(end, n, 0, n) - first
-        else:
-            first = clamp(start, n, 0, n - 1)
-            span = first - clamp(end, n, -1, n - 1)
-        size = ix.maximum(ix.ceil_div(span, abs(step)), 0)
-        x = emit(movement.slice_(x, axis=d, start=first, size=size, step=step))
+    bounds = list(zip(emit.entries(starts), emit.entries(ends), strict=True))
+    over = range(len(bounds)) if axes is None else emit.numbers(axes)
+    each = [1] * len(bounds) if steps is None else emit.entries(steps)
+    for axis, (start, end), step in zip(over, bounds, each, strict=True):
+        x = selecting.sliced(emit, x, axis, start, end, step)
     return x
 
 
 def Split(
-    emit: Emitter, x: Value, split: Known | None = None, *, axis: int = 0, num_outputs: int = 0
+    emit: Node, x: Value, split: Known | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Value]:
-    d = axis_number(axis, rank_of(x))
-    extent, count = shape_of(x)[d], num_outputs or emit.outputs
-    each = ix.ceil_div(extent, count)
-    sizes = (
-        [each] * (count - 1) + [extent - each * (count - 1)] if split is None else numbers(split)
-    )
-    require(ix.total(sizes) == extent, f"Parts of {sizes} do not add up to {extent}.")
-    return [
-        emit(movement.slice_(x, axis=d, start=ix.total(sizes[:part]), size=size, step=1))
-        for part, size in enumerate(sizes)
-    ]
+    extent, count = shape_of(x)[axis_number(axis, rank_of(x))], emit.outputs
+    if split is None:
+        each = ix.ceil_div(extent, count)
+        sizes = [each] * (count - 1) + [ix.maximum(extent - each * (count - 1), 0)]
+    else:
+        sizes = emit.sizes(split, extent)
+    return selecting.parts(emit, x, axis, sizes)
 
 
 def Pad(
-    emit: Emitter,
+    emit: Node,
     x: Value,
     pads: Known,
-    value: Known | None = None,
+    value: Value | float | None = None,
     axes: Known | None = None,
     *,
     mode: str = "constant",
 ) -> Value:
-    require(mode in ("constant", "edge", "reflect", "wrap"), f"There is no mode {mode!r}.")
-    rank, amounts = rank_of(x), numbers(pads)
+    rank, amounts = rank_of(x), emit.numbers(pads)
+    over = range(rank) if axes is None else emit.numbers(axes)
+    require(len(amounts) == 2 * len(over), f"It needs two amounts for each of {len(over)} axes.")
     before, after = [0] * rank, [0] * rank
-    for position, axis in enumerate(range(rank) if axes is None else numbers(axes)):
+    for position, axis in enumerate(over):
         d = axis_number(axis, rank)
-        before[d], after[d] = amounts[position], amounts[position + len(amounts) // 2]
-    for d, (first, last) in enumerate(zip(before, after, strict=True)):
-        if mode != "constant" and min(first, last) < 0:  # what is cropped is not repeated
-            size = shape_of(x)[d] + min(first, 0) + min(last, 0)
-            x = emit(movement.slice_(x, axis=d, start=-min(first, 0), size=size, step=1))
-            before[d], after[d] = max(first, 0), max(last, 0)
-    fill = 0 if value is None else numbers(value)[0]
-    return emit(movement.pad(x, before=tuple(before), after=tuple(after), fill=fill, mode=mode))
+        before[d], after[d] = amounts[position], amounts[position + len(over)]
+    return selecting.padded(emit, x, before, after, mode, like(0 if value is None else value, x))
 
 
-def Gather(emit: Emitter, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    d, shape = axis_number(axis, rank_of(x)), shape_of(x)
-    if isinstance(indices, graph.Constant) and indices.data.size == 1:
-        # One known position is a slice, which needs no check at run time.
-        (position,) = numbers(indices)
-        start = position + shape[d] if ix.upper(position) < 0 else position
-        if ix.non_negative(start) and ix.non_negative(shape[d] - 1 - start):
-            picked = emit(movement.slice_(x, axis=d, start=start, size=1, step=1))
-            return emit.reshape(picked, replaced(shape, d, *indices.data.shape))
-    return emit(movement.gather(x, indices, axis=d))
+def Trilu(emit: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    if not isinstance(k, Var):
+        diagonal = emit.numbers(k)[0] if k else 0
+        return emit(movement.triangle(x, upper=bool(upper), diagonal=diagonal))
+    rows, columns = (emit.arange(n, d, 2) for d, n in enumerate(shape_of(x)[-2:]))
+    return emit.map(
+        lambda x, i, j, k: te.select(j - i >= k if upper else j - i <= k, x, 0),
+        *(x, rows, columns, emit.reshape(k, ())),
+    )
 
 
-def GatherElements(emit: Emitter, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return emit(movement.gather_elements(x, indices, axis=axis))
+def DepthToSpace(emit: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, c, h, w), k = shape_of(x), blocksize
+    parts, order = {
+        "DCR": ((k, k, c // k**2), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((c // k**2, k, k), (0, 1, 4, 2, 5, 3)),
+    }[mode]
+    moved = emit.transpose(emit.reshape(x, (n, *parts, h, w)), order)
+    return emit.reshape(moved, (n, c // k**2, h * k, w * k))
 
 
-def GatherND(emit: Emitter, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return emit(movement.gather_nd(x, indices, batch=batch_dims))
-
-
-def Range(emit: Emitter, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, last, step = (numbers(value)[0] for value in (start, limit, delta))
-    span: Any = last - first if step > 0 else first - last
-    size = math.ceil(span / abs(step)) if isinstance(step, float) else ix.ceil_div(span, abs(step))
-    ends = (emit.reshape(value, ()) for value in (start, delta))
-    return emit(movement.arange(*ends, size=ix.maximum(size, 0)))
-
-
-def Trilu(emit: Emitter, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    return emit(movement.triangle(x, upper=bool(upper), diagonal=numbers(k)[0] if k else 0))
+def SpaceToDepth(emit: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, c, h, w), k = shape_of(x), blocksize
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
+    moved = emit.transpose(emit.reshape(x, (n, c, h // k, k, w // k, k)), order)
+    return emit.reshape(moved, (n, c * k * k, h // k, w // k))

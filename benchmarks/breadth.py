@@ -1,0 +1,164 @@
+"""Untuned builds of models unlike the benchmark ones: their error and time beside ONNX Runtime.
+
+    python -m benchmarks.breadth [NAME ...] [--threads 1] [--per-kernel]
+
+The `light_*` networks ship with the onnx package, with one number for all their weights. That
+hides most faults, so their error is also taken with seeded random weights.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import tilewright as tw
+from benchmarks.models import HIDDEN, Benchmark, Exported, _pretrained, example
+from tilewright.bench.peers import open_peer, output_error
+from tilewright.runtime.model import manifest_of, profile
+from tilewright.timing import race
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+# The checkpoint names its ResNet's weights as timm does, and `transformers` has a ResNet too.
+_TIMM_NAMES = {
+    r"model\.conv1": "model.embedder.embedder.convolution",
+    r"model\.bn1": "model.embedder.embedder.normalization",
+    **{rf"\.layer{n + 1}\.": f".encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+    **{rf"\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+    r"downsample\.0": "shortcut.convolution",
+    r"downsample\.1": "shortcut.normalization",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Callable[[], Path]
+    dims: dict[str, int] = field(default_factory=dict)
+    feeds: dict[str, np.ndarray] = field(default_factory=dict)  # where `example` will not do
+
+
+def _detr() -> Any:
+    import transformers
+
+    model, report = transformers.DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50",
+        backbone_config=transformers.ResNetConfig(out_features=["stage4"]),
+        key_mapping=_TIMM_NAMES,
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"], report["missing_keys"]
+    return model
+
+
+def _piper() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", voice))
+
+
+def _quantized() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+_DETR = Exported(_detr, {"pixel_values": (1, 3, 480, 640)}, "logits")
+_DECODER = Exported(
+    _pretrained("WhisperModel", "openai/whisper-tiny", "decoder", use_cache=False),
+    {"input_ids": (1, 32), "encoder_hidden_states": (1, 1500, 384)},
+    HIDDEN,
+)
+_PHONEMES = 61
+CASES = {
+    **{path.stem: Case(partial(Path, path)) for path in sorted(LIGHT.glob("light_*.onnx"))},
+    "detr": Case(Benchmark("detr", _DETR).path),
+    "whisper-decoder": Case(Benchmark("whisper-decoder", _DECODER).path),
+    "minilm-quantized": Case(_quantized, {"batch_size": 1, "sequence_length": 128}),
+    "piper": Case(
+        _piper,
+        {"batch_size": 1, "phonemes": _PHONEMES},
+        {
+            "input": np.random.default_rng(0).integers(14, 60, (1, _PHONEMES)),
+            "input_lengths": np.array([_PHONEMES]),
+            "scales": np.array([0, 1, 0], np.float32),  # noise, length, noise of the durations
+        },
+    ),
+}
+
+
+def with_random_weights(path: Path) -> onnx.ModelProto:
+    """A light network whose filled tensors are seeded weights, scaled as in a trained layer."""
+    model, random = onnx.load(path), np.random.default_rng(0)
+    given = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "ConstantOfShape"]:
+        shape = tuple(given[node.input[0]])
+        if sum(n > 1 for n in shape) > 1:
+            values = (
+                random.standard_normal(shape, np.float32)
+                * (max(shape[0], 2) / np.prod(shape)) ** 0.5
+            )
+        else:
+            values = random.uniform(0.5, 1, shape)
+        weight = onnx.numpy_helper.from_array(values.astype(np.float32), node.output[0])
+        model.graph.node.remove(node)
+        model.graph.initializer.append(weight)
+    model.ir_version = max(model.ir_version, 4)  # from which weights need not be inputs too
+    return model
+
+
+def _seeded_error(path: Path, feeds: dict[str, np.ndarray], threads: int) -> float:
+    model = with_random_weights(path)
+    expected = open_peer("onnxruntime", model.SerializeToString(), feeds, threads)()
+    return output_error(tw.build(tw.from_onnx(model), threads=threads).run(feeds), expected)
+
+
+def _print_kernels(model: tw.Model, feeds: dict[str, np.ndarray]) -> None:
+    manifest, inputs = manifest_of(model), [feeds[info.name] for info in model.inputs]
+    calls = np.min([profile(model, inputs) for _ in range(5)], axis=0)
+    seconds = np.bincount(manifest.calls, calls)
+    for n in np.argsort(-seconds)[:12]:
+        kernel = manifest.kernels[n]
+        print(f"{1e3 * seconds[n]:8.2f} ms  {kernel.name}  {kernel.signature}", file=sys.stderr)
+
+
+def row(name: str, threads: int, per_kernel: bool) -> str:
+    case = CASES[name]
+    path, start = case.path(), time.process_time()
+    model = tw.build(tw.from_onnx(path, dims=case.dims), threads=threads)
+    seconds = time.process_time() - start
+    feeds = case.feeds or {i.name: example(i.name, tuple(i.shape)) for i in model.inputs}
+    peer = open_peer("onnxruntime", str(path), feeds, threads)
+    errors = [output_error(model.run(feeds), peer())]
+    if path.parent == LIGHT:
+        errors.append(_seeded_error(path, feeds, threads))
+    ours, theirs = race({"ours": partial(model.run, feeds), "theirs": peer}, 5, threads).values()
+    if per_kernel:
+        _print_kernels(model, feeds)
+    times = f"{1e3 * ours:.1f} | {1e3 * theirs:.1f} | {ours / theirs:.2f}"
+    return f"| {name} | {times} | {np.max(errors):.0e} | {seconds:.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", help=f"some of: {' '.join(CASES)}")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--per-kernel", action="store_true", help="list the slowest kernels")
+    args = parser.parse_args()
+    print("| Model | Untuned, ms | ONNX Runtime, ms | Ratio | Error | Build, s |")
+    print("|---|" + "---:|" * 5)
+    for name in args.names or CASES:
+        print(row(name, args.threads, args.per_kernel), flush=True)
+
+
+if __name__ == "__main__":
+    main()

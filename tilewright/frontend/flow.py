@@ -1,0 +1,151 @@
+"""Branches and loops as graph expressions. Shapes that differ by path become run-time sizes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, dtype_of, rank_of, shape_of
+from tilewright.ir import Constant, Symbol, TensorType, Var
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Block, If, Tuple, Value, While, bind_dim, tensor_type
+from tilewright.ir.index import Dim
+from tilewright.ir.types import TupleType
+from tilewright.ops import elementwise as ew
+from tilewright.ops import movement
+from tilewright.ops.shapes import require
+
+Values = list[Value]
+# From the number of the turn and the state, to the next state and the rows of this turn.
+Step = Callable[[Value, Values], tuple[Values, Values]]
+
+
+def branch(
+    emit: Emitter, condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
+) -> Values:
+    if isinstance(condition, Constant):
+        return then() if condition.data.item() else otherwise()
+    condition = emit.reshape(condition, ())
+    (first, ours), (second, theirs) = _draft(emit, then), _draft(emit, otherwise)
+    _require_alike(ours, theirs, "The two branches")
+
+    def either(a: Dim, b: Dim) -> Dim:
+        low, high = min(ix.lower(a), ix.lower(b)), max(ix.upper(a), ix.upper(b))
+        return a if a == b else emit.symbol(low, high)
+
+    pairs = zip(ours, theirs, strict=True)
+    shapes = [tuple(map(either, shape_of(a), shape_of(b))) for a, b in pairs]
+    arms = (
+        _resumed(emit, arm, lambda own=own: _tuple(emit, _renamed(emit, own, shapes)))  # type: ignore[misc]
+        for arm, own in ((first, ours), (second, theirs))
+    )
+    return emit.builder.fields(emit.builder.emit(If(condition, *arms)))
+
+
+def loop(
+    emit: Emitter,
+    initial: Values,
+    holds: Callable[[Value, Values], Value],
+    step: Step,
+    trips: Callable[[], Dim | None] = lambda: None,
+) -> tuple[Values, Values]:
+    """The last state, and each row stacked over the turns. `trips` is asked after `step` was."""
+    builder, initial = emit.builder, [emit.number(0), *initial]
+    kinds = [TensorType(shape_of(x), dtype_of(x)) for x in initial]
+    growing: set[Dim] = set()
+    while True:  # again whenever a dimension of the state turns out to change
+        state = Var("state", TupleType(tuple(kinds)))
+
+        def turn(state: Var = state) -> Values:
+            number, *values = builder.fields(state)
+            following, rows = step(number, values)
+            _require_alike(following, values, "A loop's first state and its next")
+            return [emit(ew.add(number, emit.number(1))), *following, *rows]
+
+        body, made = _draft(emit, turn)
+        following, rows = made[: len(kinds)], made[len(kinds) :]
+        settled = set(growing)
+        for n, (kind, x) in enumerate(zip(kinds, following, strict=True)):
+            pairs = zip(kind.shape, shape_of(x), strict=True)
+            shape = [
+                a if a == b or a in settled else emit.symbol(0, LARGEST_FOUND) for a, b in pairs
+            ]
+            growing |= set(shape) - set(kind.shape)
+            kinds[n] = replace(kind, shape=tuple(shape))
+        if growing == settled:
+            break
+    shapes = [kind.shape for kind in kinds]
+
+    def test() -> Values:
+        number, *values = builder.fields(state)
+        return [emit.reshape(holds(number, values), ())]
+
+    def hand_on() -> Value:
+        # By way of other symbols, since the next sizes are expressions in the present ones.
+        spare = [[emit.symbol(0, LARGEST_FOUND) if n in growing else n for n in s] for s in shapes]
+        moved = _renamed(emit, _renamed(emit, following, spare), shapes)
+        return _tuple(emit, [_tuple(emit, moved), _tuple(emit, rows)])
+
+    start = _tuple(emit, _renamed(emit, initial, shapes))
+    condition, (verdict,) = _draft(emit, test)
+    count = emit.symbol(0, LARGEST_FOUND) if (known := trips()) is None else known
+    node = While(
+        state, start, replace(condition, result=verdict), _resumed(emit, body, hand_on), count
+    )
+    last, stacks = map(builder.fields, builder.fields(builder.emit(node)))
+    return last[1:], stacks
+
+
+def scan(
+    emit: Emitter,
+    initial: Values,
+    sequences: Values,
+    step: Callable[[Values, Values], tuple[Values, Values]],
+) -> tuple[Values, Values]:
+    """A loop over the first axis of some sequences. `step` gets the state and an item of each."""
+    length = shape_of(sequences[0])[0]
+    for other in sequences:
+        emit.check(shape_of(other)[0] - length, "The scanned inputs differ in length")
+
+    def turn(number: Value, state: Values) -> tuple[Values, Values]:
+        return step(state, [emit(movement.gather(x, number, axis=0)) for x in sequences])
+
+    limit = emit.number(length)
+    return loop(emit, initial, lambda number, _: emit(ew.less(number, limit)), turn, lambda: length)
+
+
+def _tuple(emit: Emitter, values: Sequence[Value]) -> Value:
+    return emit.builder.emit(Tuple(tuple(values)))
+
+
+def _draft(emit: Emitter, build: Callable[[], Values]) -> tuple[Block, Values]:
+    """A block that is still to get its result, and the values made in it."""
+    made: Values = []
+
+    def run() -> Value:
+        made.extend(build())
+        return emit.number(0)
+
+    emit.found.maps.insert(0, {})
+    try:
+        return emit.builder.block(run), made
+    finally:
+        del emit.found.maps[0]
+
+
+def _resumed(emit: Emitter, draft: Block, finish: Callable[[], Value]) -> Block:
+    ending = emit.builder.block(finish)
+    return Block(draft.bindings + ending.bindings, ending.result)
+
+
+def _renamed(emit: Emitter, values: Values, shapes: Sequence[Sequence[Dim]]) -> Values:
+    """The same values under other shapes, whose new symbols are bound to the present sizes."""
+    for x, shape in zip(values, shapes, strict=True):
+        for size, name in zip(shape_of(x), shape, strict=True):
+            if size != name and isinstance(name, Symbol):
+                emit.builder.emit(bind_dim(name, emit.number(size)))
+    return list(map(emit.relabelled, values, shapes))
+
+
+def _require_alike(ours: Values, theirs: Values, what: str) -> None:
+    forms = [[(dtype_of(x), rank_of(x)) for x in side] for side in (ours, theirs)]
+    shown = [", ".join(str(tensor_type(x)) for x in side) for side in (ours, theirs)]
+    require(forms[0] == forms[1], f"{what} differ in type or rank: {' against '.join(shown)}.")

@@ -1,0 +1,209 @@
+"""Layers that take several calls. Both frontends use these, so their kernels are the same."""
+
+import math
+import string
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.frontend.emitter import Emitter, like, rank_of, shape_of
+from tilewright.ir import index as ix
+from tilewright.ir.expr import apply
+from tilewright.ir.graph import Value
+from tilewright.ir.index import Dim
+from tilewright.ops import elementwise as ew
+from tilewright.ops import linear, reductions, scattering, transposed
+from tilewright.ops.shapes import require
+
+
+def sliding(
+    x: Value,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> linear.Window:
+    rank = len(kernel_shape)
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    require(rank_of(x) == rank + 2, f"A window of {rank} axes does not fit {list(shape_of(x))}.")
+    require(
+        auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"{auto_pad!r} is no auto_pad."
+    )
+    require(
+        len(strides) == len(dilations) == len(pads) / 2 == rank, "Its attributes differ in rank."
+    )
+    require(min(*kernel_shape, *strides, *dilations) > 0, "Window sizes must be positive.")
+    edges: list[tuple[Dim, Dim, Dim]] = []
+    for d, n in enumerate(shape_of(x)[2:]):
+        reach, step = (kernel_shape[d] - 1) * dilations[d] + 1, strides[d]
+        before: Dim = pads[d]
+        after: Dim = pads[rank + d]
+        overhang: Dim = 0
+        if auto_pad.startswith("SAME"):
+            both = ix.maximum((ix.ceil_div(n, step) - 1) * step + reach - n, 0)
+            before = both // 2 if auto_pad == "SAME_UPPER" else both - both // 2
+            after = both - before
+        elif ceil_mode and auto_pad == "NOTSET":
+            # The last window may overhang, but may not start beyond the input.
+            last = ix.minimum(
+                ix.ceil_div(before + n + after - reach, step), (before + n - 1) // step
+            )
+            overhang = last * step + reach - (before + n + after)
+        edges.append((before, after, overhang))
+    sides = zip(*edges, strict=True)
+    return linear.Window(tuple(kernel_shape), tuple(strides), tuple(dilations), *sides)
+
+
+def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Window:
+    """A window that overhangs even at its first position is cut to what it can reach."""
+    window = sliding(x, kernel_shape, **attrs)
+    size, overhang = list(window.size), list(window.overhang)
+    for d, n in enumerate(shape_of(x)[2:]):
+        padded = window.before[d] + n + window.after[d]
+        plain = window.dilations[d] == 1
+        if isinstance(padded, int) and plain and padded < size[d] == padded + overhang[d]:
+            size[d], overhang[d] = padded, 0
+    return replace(window, size=tuple(size), overhang=tuple(overhang))
+
+
+def per_channel(emit: Emitter, values: Value, x: Value) -> Value:
+    return emit.reshape(values, (*shape_of(values), *[1] * (rank_of(x) - 2)))
+
+
+def scaled(emit: Emitter, x: Value, factor: float) -> Value:
+    return x if factor == 1 else emit(ew.multiply(x, like(factor, x)))
+
+
+def affine(emit: Emitter, x: Value, scale: Value | None, bias: Value | None) -> Value:
+    x = emit(ew.multiply(x, scale)) if scale else x
+    return emit(ew.add(x, bias)) if bias else x
+
+
+def channel_affine(emit: Emitter, x: Value, scale: Value | None, bias: Value | None) -> Value:
+    return affine(emit, x, *(each and per_channel(emit, each, x) for each in (scale, bias)))
+
+
+def batch_norm(
+    emit: Emitter, mean: Value, variance: Value, scale: Value, bias: Value, epsilon: float
+) -> tuple[Value, Value]:
+    """The factor and the shift that it comes to."""
+    spread = emit(ew.sqrt(emit(ew.add(variance, like(epsilon, variance)))))
+    factor = emit(ew.divide(scale, spread))
+    return factor, emit(ew.subtract(bias, emit(ew.multiply(mean, factor))))
+
+
+def statistics(emit: Emitter, x: Value, axes: tuple[int, ...], epsilon: float) -> list[Value]:
+    """The mean, and the inverse of the standard deviation."""
+    mean = emit(reductions.mean(x, axes=axes))
+    variance = emit(reductions.mean(emit.map(lambda a, b: (a - b) * (a - b), x, mean), axes=axes))
+    return [mean, emit.map(lambda v: 1 / apply("sqrt", v + epsilon), variance)]
+
+
+def group_norm(emit: Emitter, x: Value, groups: int, epsilon: float) -> Value:
+    batch, channels, *rest = shape_of(x)
+    grouped = emit.reshape(x, [batch, groups, channels // groups, *rest])
+    axes = tuple(range(2, rank_of(grouped)))
+    return emit.reshape(
+        emit(reductions.normalize(grouped, axes=axes, epsilon=epsilon)), shape_of(x)
+    )
+
+
+def conv_transpose(
+    emit: Emitter,
+    x: Value,
+    w: Value,
+    groups: int,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    starts: Sequence[Dim],
+    size: Sequence[Dim],
+) -> Value:
+    """The part of the full result that has `size` elements from `starts` on."""
+    fits = groups > 0 and rank_of(w) == rank_of(x) and shape_of(w)[0] == shape_of(x)[1]
+    require(fits, f"Weights of {list(shape_of(w))} do not fit {list(shape_of(x))}.")
+    require(min(*strides, *dilations) > 0, "Window sizes must be positive.")
+    form = {"strides": tuple(strides), "groups": groups}
+    filters = emit(transposed.phase_weights(w, dilations=tuple(dilations), **form))
+    taps = ix.concrete(shape_of(filters)[2:], {})
+    window = sliding(x, taps, pads=[n - 1 for n in taps] * 2)
+    phases = emit(linear.conv(x, filters, window=window, groups=groups))
+    size = tuple(n if isinstance(n, int) else ix.maximum(n, 0) for n in size)
+    return emit(transposed.interleave(phases, starts=tuple(starts), size=size, **form))
+
+
+def fold_blocks(
+    emit: Emitter,
+    x: Value,
+    image: Sequence[Dim],
+    block: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+) -> Value:
+    """Sums columns of blocks back into an image, by scattering each element to its pixel."""
+    rank, taps = len(block), math.prod(block)
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    padded = [n + pads[d] + pads[rank + d] for d, n in enumerate(image)]
+    pixel = emit.number(0)
+    for d, (n, k, s, gap) in enumerate(zip(padded, block, strides, dilations, strict=True)):
+        count = (n - (k - 1) * gap - 1) // s + 1
+        axes = emit.arange(k, d, 2 * rank), emit.arange(count, rank + d, 2 * rank)
+        factors = map(emit.number, (n, gap, s))
+        pixel = emit.map(lambda p, t, i, n, g, s: p * n + t * g + i * s, pixel, *axes, *factors)
+    planes = shape_of(x)[0], shape_of(x)[1] // taps
+    values = emit.reshape(x, [*planes, -1])
+    places = emit.expand(emit.reshape(pixel, [-1]), shape_of(values))
+    zeros = emit.expand(like(0, x), [*planes, ix.product(padded)])
+    sums = emit(scattering.scatter_elements(zeros, places, values, axis=2, combine="add"))
+    result = emit.reshape(sums, [*planes, *padded])
+    for d, n in enumerate(image):
+        result = emit.slice(result, 2 + d, pads[d], n)
+    return result
+
+
+def attention(
+    emit: Emitter, q: Value, k: Value, v: Value, scale: float, *biases: Value, guarded: bool = False
+) -> Value:
+    """On [..., heads, tokens, depth]. If `guarded`, a row that is wholly masked gives zeros."""
+    q, k = (scaled(emit, x, abs(scale) ** 0.5) for x in (q, emit.move_axis(k, -1, -2)))
+    scores = emit.matmul(scaled(emit, q, math.copysign(1, scale)), k)
+    for bias in biases:
+        scores = emit(ew.add(scores, bias))
+    weights = emit(reductions.softmax(scores, axes=(-1,)))
+    if guarded:
+        weights = emit(ew.where(emit(ew.is_nan(weights)), like(0, weights), weights))
+    return emit.matmul(weights, v)
+
+
+def einsum(emit: Emitter, equation: str, operands: Sequence[Value]) -> Value:
+    """Two operands at a time, from the left."""
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    require(len(terms) == len(operands), f"{equation!r} does not fit {len(operands)} operands.")
+    hidden = [
+        rank_of(x) - len(t) + 3 if "..." in t else 0 for t, x in zip(terms, operands, strict=True)
+    ]
+    spare = (string.digits + string.punctuation[:6])[: max(hidden)]
+    if not arrow:
+        once = (c for c, count in Counter(left).items() if count == 1 and c.isalpha())
+        output = "..." + "".join(sorted(once))
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    output = output.replace("...", spare)
+    fits = [len(t) for t in terms] == list(map(rank_of, operands))
+    fits = fits and set(output) <= set("".join(terms)) and len(set(output)) == len(output)
+    require(fits, f"{equation!r} does not fit the shapes {[list(shape_of(x)) for x in operands]}.")
+    operands = list(operands)
+    while len(terms) > 2:
+        later = "".join([*terms[2:], output])
+        kept = "".join(c for c in dict.fromkeys(terms[0] + terms[1]) if c in later)
+        operands[:2] = [emit(reductions.contract(*operands[:2], labels=terms[:2], output=kept))]
+        terms[:2] = [kept]
+    return emit(reductions.contract(*operands, labels=terms, output=output))

@@ -1,0 +1,197 @@
+"""RNN, GRU and LSTM. The inputs' part is one product for all steps, and the rest a native loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright.frontend import flow, selecting
+from tilewright.frontend.emitter import like, shape_of
+from tilewright.frontend.flow import Values
+from tilewright.frontend.onnx.indexing import ReverseSequence
+from tilewright.frontend.onnx.node import Node
+from tilewright.ir.expr import Expr, apply, select
+from tilewright.ir.graph import Value
+from tilewright.ops import elementwise as ew
+from tilewright.ops.sampling import clamp
+from tilewright.ops.shapes import require
+
+Activation = Callable[[Expr], Expr]
+# From this step's inputs times their weights, and the state, to the next state.
+Cell = Callable[[Value, Values], Values]
+
+# Each with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
+    "relu": (lambda x: apply("max", x, 0),),
+    "tanh": (lambda x: apply("tanh", x),),
+    "sigmoid": (lambda x: 1 / (1 + apply("exp", -x)),),
+    "softsign": (lambda x: x / (1 + abs(x)),),
+    "softplus": (lambda x: apply("max", x, 0) + ew.log1p(apply("exp", -abs(x))),),
+    "leakyrelu": (lambda x, a: select(x < 0, a * x, x), 0.01),
+    "thresholdedrelu": (lambda x, a: select(x > a, x, 0), 1.0),
+    "elu": (lambda x, a: select(x < 0, a * apply("expm1", x), x), 1.0),
+    "affine": (lambda x, a, b: a * x + b, 1.0, 0.0),
+    "scaledtanh": (lambda x, a, b: a * apply("tanh", b * x), 1.0, 1.0),
+    "hardsigmoid": (lambda x, a, b: clamp(a * x + b, 0, 1), 0.2, 0.5),
+}
+
+
+def _activation(name: str, *given: Iterator[float]) -> Activation:
+    function, *defaults = _ACTIVATIONS[name.lower()]
+    parameters = [next(values, default) for values, default in zip(given, defaults, strict=False)]
+    return lambda x: function(x, *parameters)
+
+
+def _recur(
+    emit: Node,
+    make_cell: Callable[..., Cell],
+    usual: list[str],
+    x: Value,
+    weights: Sequence[Value | None],
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    hidden_size: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+) -> Values:
+    """`weights` are W, R and B, and any more that the cell takes."""
+    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    alphas, betas = iter(activation_alpha), iter(activation_beta)
+    functions = [_activation(name, alphas, betas) for name in activations or usual * len(backward)]
+    x = emit.move_axis(x, layout, 0)
+    steps, batch, _ = shape_of(x)
+
+    def limited(value: Expr) -> Expr:
+        return value if clip is None else clamp(value, -clip, clip)
+
+    def run(number: int) -> Values:
+        def oriented(sequence: Value) -> Value:
+            if backward[number] and lengths:
+                return ReverseSequence(emit, sequence, lengths)
+            return selecting.flipped(emit, sequence, 0) if backward[number] else sequence
+
+        w, r, bias, *more = (each and emit.pick(each, 0, number) for each in weights)
+        assert w and r
+        gates, hidden = shape_of(r)
+        require(
+            hidden_size in (0, hidden), f"Its weights are not for a hidden size of {hidden_size}."
+        )
+        own_bias, state_bias = emit.chunks(bias or emit.expand(like(0, x), [2 * gates]), 0, 2)
+        fed = emit(ew.add(emit.matmul(oriented(x), emit.move_axis(w, 0, 1)), own_bias))
+        own = functions[number * len(usual) : (number + 1) * len(usual)]
+        cell = make_cell(emit.move_axis(r, 0, 1), state_bias, *more, limited, *own)
+        zeros = emit.expand(like(0, x), [batch, hidden])
+        first = [
+            emit.conformed(emit.pick(s, layout, number), [batch, hidden]) if s else zeros
+            for s in initial
+        ]
+
+        def step(state: Values, items: Values) -> tuple[Values, Values]:
+            following = cell(items[0], state)
+            if not lengths:
+                return following, following[:1]
+            live = emit(ew.less(items[1], emit.unsqueeze(emit.number(lengths), 1)))
+            held = [emit(ew.where(live, *pair)) for pair in zip(following, state, strict=True)]
+            return held, [emit(ew.where(live, following[0], like(0, x)))]
+
+        last, (every,) = flow.scan(emit, first, [fed, emit.arange(steps)], step)
+        return [oriented(every), *last]
+
+    every, *last = zip(*map(run, range(len(backward))), strict=True)
+    outputs = emit.move_axis(selecting.stacked(emit, every, 1), 2, 0 if layout else 2)
+    return [outputs, *(selecting.stacked(emit, state, layout) for state in last)]
+
+
+def RNN(
+    emit: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    **attrs: Any,
+) -> Values:
+    def make_cell(r: Value, bias: Value, limited: Activation, f: Activation) -> Cell:
+        return lambda fed, state: [
+            emit.map(lambda x, h, b: f(limited(x + h + b)), fed, emit.matmul(state[0], r), bias)
+        ]
+
+    return _recur(emit, make_cell, ["tanh"], x, (w, r, b), sequence_lens, [initial_h], **attrs)
+
+
+def GRU(
+    emit: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attrs: Any,
+) -> Values:
+    def make_cell(r: Value, bias: Value, limited: Activation, f: Activation, g: Activation) -> Cell:
+        def linear(h: Value, gate: int) -> Value:
+            product = emit.matmul(h, emit.chunks(r, 1, 3)[gate])
+            return emit(ew.add(product, emit.chunks(bias, 0, 3)[gate]))
+
+        def cell(fed: Value, state: Values) -> Values:
+            (h,), given = state, emit.chunks(fed, 1, 3)
+            update, reset = (
+                emit.map(lambda a, b: f(limited(a + b)), given[n], linear(h, n)) for n in (0, 1)
+            )
+            if linear_before_reset:
+                recalled = emit(ew.multiply(reset, linear(h, 2)))
+            else:
+                recalled = linear(emit(ew.multiply(reset, h)), 2)
+            args = update, given[2], recalled, h
+            return [emit.map(lambda z, a, b, h: (1 - z) * g(limited(a + b)) + z * h, *args)]
+
+        return cell
+
+    usual = ["sigmoid", "tanh"]
+    return _recur(emit, make_cell, usual, x, (w, r, b), sequence_lens, [initial_h], **attrs)
+
+
+def LSTM(
+    emit: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    *,
+    input_forget: int = 0,
+    **attrs: Any,
+) -> Values:
+    def make_cell(
+        r: Value, bias: Value, p: Value | None, limited: Activation, *functions: Activation
+    ) -> Cell:
+        f, g, h = functions
+
+        def gate(total: Value, memory: Value, number: int) -> Value:
+            if p:
+                total = emit(ew.add(total, emit(ew.multiply(memory, emit.chunks(p, 0, 3)[number]))))
+            return emit.map(lambda a: f(limited(a)), total)
+
+        def remembered(forget: Expr, old: Expr, admit: Expr, new: Expr) -> Expr:
+            return (1 - admit if input_forget else forget) * old + admit * g(limited(new))
+
+        def cell(fed: Value, state: Values) -> Values:
+            totals = emit.map(lambda a, b, c: a + b + c, emit.matmul(state[0], r), fed, bias)
+            (admit, show, forget, new), old = emit.chunks(totals, 1, 4), state[1]
+            memory = emit.map(remembered, gate(forget, old, 2), old, gate(admit, old, 0), new)
+            return [emit.map(lambda o, c: o * h(c), gate(show, memory, 1), memory), memory]
+
+        return cell
+
+    usual, initial = ["sigmoid", "tanh", "tanh"], [initial_h, initial_c]
+    return _recur(emit, make_cell, usual, x, (w, r, b, p), sequence_lens, initial, **attrs)

@@ -1,0 +1,219 @@
+"""ATen operators that gather, scatter and select by data."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tilewright.frontend import selecting
+from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
+from tilewright.frontend.torch.node import Node, Scalar, translates
+from tilewright.frontend.torch.tensors import sliced
+from tilewright.ir import expr, te
+from tilewright.ir.graph import Value
+from tilewright.ops import elementwise as ew
+from tilewright.ops import movement, reductions, scattering
+from tilewright.ops.shapes import axis_number
+
+_COMBINE = {
+    "sum": "add",
+    "add": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+}
+
+translates("embedding")(
+    lambda emit, weight, at, *_, **__: emit(movement.gather(weight, at, axis=0))
+)
+translates("nonzero")(lambda emit, x: emit.move_axis(selecting.nonzero(emit, x), 0, 1))
+
+
+@translates("index_select")
+def _index_select(emit: Node, x: Value, dim: int, index: Value) -> Value:
+    return emit(movement.gather(x, emit.reshape(index, [-1]), axis=dim))
+
+
+@translates("gather")
+def _gather(emit: Node, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    return emit(movement.gather_elements(x, index, axis=dim))
+
+
+def _integer_indices(emit: Node, indices: Sequence[Value | None]) -> dict[int, Value]:
+    """By axis. A mask stands for the coordinates of its true elements."""
+    each: list[Value | None] = []
+    for index in indices:
+        if index and dtype_of(index) in ("bool", "uint8"):
+            found = selecting.true_positions(emit, index)
+            each += selecting.coordinates(emit, found, shape_of(index))
+        else:
+            each.append(index and emit.number(index))
+    return {d: index for d, index in enumerate(each) if index}
+
+
+def _joined(emit: Node, x: Value, indices: dict[int, Value]) -> tuple[list[int], Value, list[int]]:
+    """An order of x's axes with the indexed ones first, and one tensor of their indices.
+
+    And the order in which PyTorch gives the result: neighbouring indexed axes keep their place.
+    """
+    order = [*indices, *(d for d in range(rank_of(x)) if d not in indices)]
+    shape = shape_of(reduce(lambda a, b: emit.expand(a, shape_of(b)), indices.values()))
+    joined = selecting.stacked(emit, [emit.expand(index, shape) for index in indices.values()], -1)
+    place = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    rest = list(range(len(shape), len(shape) + rank_of(x) - len(indices)))
+    return order, joined, [*rest[:place], *range(len(shape)), *rest[place:]]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@translates("index _unsafe_index")
+def _index(emit: Node, x: Value, indices: Sequence[Value | None]) -> Value:
+    by_axis = _integer_indices(emit, indices)
+    if len(by_axis) == 1:
+        ((axis, index),) = by_axis.items()
+        return emit(movement.gather(x, index, axis=axis))
+    order, joined, placing = _joined(emit, x, by_axis)
+    return emit.transpose(
+        emit(movement.gather_nd(emit.transpose(x, order), joined, batch=0)), placing
+    )
+
+
+@translates("index_put")
+def _index_put(
+    emit: Node, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    x, values, (first, *others) = emit.tensor(x), emit.tensor(values), indices
+    if first and dtype_of(first) == "bool" and not (others or accumulate or rank_of(values)):
+        return emit(ew.where(emit.unsqueeze(first, *range(rank_of(first), rank_of(x))), values, x))
+    by_axis = _integer_indices(emit, indices)
+    order, joined, placing = _joined(emit, x, by_axis)
+    x = emit.transpose(x, order)
+    shape = (*shape_of(joined)[:-1], *shape_of(x)[len(by_axis) :])
+    values = emit.squeeze(values, *range(rank_of(values) - len(shape)))
+    updates = emit.transpose(emit.expand(values, [shape[d] for d in placing]), _inverse(placing))
+    result = emit(scattering.scatter_nd(x, joined, updates, combine="add" if accumulate else None))
+    return emit.transpose(result, _inverse(order))
+
+
+@translates("scatter scatter_reduce")
+def _scatter(
+    emit: Node,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Scalar,
+    reduce: str | None = None,
+    *,
+    include_self: bool = True,
+) -> Value:
+    def filled(value: Scalar) -> Value:
+        given = emit.tensor(value)
+        return (emit.relabelled if rank_of(given) else emit.expand)(given, shape_of(index))
+
+    def put(target: Value, value: Scalar, combine: str | None) -> Value:
+        return emit(
+            scattering.scatter_elements(target, index, filled(value), axis=dim, combine=combine)
+        )
+
+    x, combine = emit.tensor(x), reduce and _COMBINE.get(reduce, "add")
+    if combine and not include_self:
+        x = put(x, expr.identity(combine, emit.dtype).value, None)
+    totals = put(x, source, combine)
+    if reduce != "mean":
+        return totals
+    counts = put(emit.expand(emit.tensor(int(include_self)), shape_of(x)), 1, "add")
+    counts = emit(ew.maximum(counts, emit.tensor(1)))
+    if "int" in emit.dtype:  # rounded down
+        totals = emit(ew.subtract(totals, emit(ew.modulo(totals, counts))))
+    return emit(ew.divide(totals, counts))
+
+
+translates("scatter_add")(
+    lambda emit, x, dim, index, src: _scatter(emit, x, dim, index, src, "sum")
+)
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    emit: Node,
+    x: Value,
+    source: Value,
+    dim: int = 0,
+    start: Scalar | None = None,
+    end: Scalar | None = None,
+    step: int = 1,
+) -> Value:
+    d, source = axis_number(dim, rank_of(x)), emit.cast(source, dtype_of(x))
+    n, size = shape_of(x)[d], shape_of(source)[d]
+    if step == 1 and isinstance(start or 0, int):
+        before = sliced(emit, x, d, 0, start or 0)
+        after = sliced(emit, x, d, shape_of(before)[d] + size, None)
+        return emit.conformed(emit.concat([before, source, after], d), shape_of(x))
+    places = sliced(emit, emit.arange(n, d, rank_of(x)), d, start, end, step)
+    return emit(
+        scattering.scatter_elements(x, emit.expand(places, shape_of(source)), source, axis=d)
+    )
+
+
+@translates("select_scatter")
+def _select_scatter(emit: Node, x: Value, source: Value, dim: int, index: Scalar) -> Value:
+    n = shape_of(x)[dim]
+    place = emit(ew.modulo(emit.tensor(index, "int64"), emit.number(n)))
+    here = emit(ew.equal(emit.arange(n, dim, rank_of(x)), place))
+    return emit(ew.where(here, emit.unsqueeze(emit.cast(source, dtype_of(x)), dim), x))
+
+
+@translates("masked_scatter")
+def _masked_scatter(emit: Node, x: Value, mask: Value, source: Value) -> Value:
+    x, mask = emit.expand(x, shape_of(mask)), emit.expand(mask, shape_of(x))
+    places = selecting.true_positions(emit, mask)
+    values = emit(
+        movement.gather(emit.reshape(source, [-1]), emit.arange(shape_of(places)[0]), axis=0)
+    )
+    flat = emit(scattering.scatter_elements(emit.reshape(x, [-1]), places, values, axis=0))
+    return emit.reshape(flat, shape_of(x))
+
+
+@translates("topk")
+def _topk(
+    emit: Node, x: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value]:
+    return selecting.top(emit, x, emit.dim(k), dim, largest)
+
+
+@translates("sort")
+def _sort(
+    emit: Node, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> list[Value]:
+    return selecting.top(emit, x, shape_of(x)[dim], dim, descending)
+
+
+@translates("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    emit: Node,
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> list[Value]:
+    (count,), (bags,) = shape_of(indices), shape_of(offsets)
+    begun = emit(ew.less_equal(emit.number(offsets), emit.arange(count, 0, 2)))
+    owners = emit(reductions.reduce(emit.number(begun), combine="add", axes=(1,)))
+    # Padding goes to a spare bag in front, which is dropped.
+    args = emit.unsqueeze(emit.number(indices), 1), owners
+    owners = emit.map(lambda i, bag: te.select(expr.apply("eq", i, padding_idx), 0, bag), *args)
+    rows = emit.tensor(emit(movement.gather(weight, indices, axis=0)))
+    if per_sample_weights:
+        rows = emit(ew.multiply(rows, emit.unsqueeze(emit.tensor(per_sample_weights), 1)))
+    zeros = emit.expand(emit.tensor(0), [bags + 1, shape_of(rows)[1]])
+    how = ("sum", "mean", "amax")[mode]
+    totals = _scatter(
+        emit, zeros, 0, emit.expand(owners, shape_of(rows)), rows, how, include_self=False
+    )
+    return [emit.slice(totals, 0, 1, bags - include_last_offset)]

@@ -1,0 +1,294 @@
+"""ATen operators that are layers of a network: products, windows, normalisations and resizing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontend import layers, resizing
+from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
+from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
+from tilewright.frontend.torch.node import Node, Scalar, translates
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Value
+from tilewright.ops import elementwise as ew
+from tilewright.ops import linear, reductions, sampling
+from tilewright.ops.shapes import require
+
+Sizes = Sequence[int]
+
+
+def _layer(names: str) -> Callable[[Callable[..., Any]], None]:
+    """As `translates`, for a function that wants its half floats widened."""
+
+    def register(translate: Callable[..., Any]) -> None:
+        def widening(emit: Node, *args: Any, **kwargs: Any) -> Any:
+            def wide(arg: Any) -> Any:
+                return emit.widened(arg) if isinstance(arg, Value) else arg
+
+            return translate(emit, *map(wide, args), **{k: wide(v) for k, v in kwargs.items()})
+
+        translates(names)(widening)
+
+    return register
+
+
+def _each(sizes: Sizes | int, rank: int) -> list[int]:
+    given = [sizes] if isinstance(sizes, int) else list(sizes)
+    return given * rank if len(given) == 1 else given
+
+
+_layer("mm bmm matmul")(lambda emit, a, b: emit.matmul(a, b))
+
+
+@_layer("addmm")
+def _addmm(emit: Node, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    product = scaled(emit, emit.matmul(a, b), alpha)
+    return emit(ew.add(product, scaled(emit, c, beta))) if beta else product
+
+
+@_layer("linear")
+def _linear(emit: Node, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    return affine(emit, emit.matmul(x, emit.move_axis(weight, 0, -1)), None, bias)
+
+
+@_layer("scaled_dot_product_attention")
+def _attention(
+    emit: Node,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    require(not dropout_p, "It is in training mode. Call eval() on the model first.")
+
+    def repeated(x: Value) -> Value:
+        (*batch, own, tokens, depth), heads = shape_of(x), shape_of(q)[-3]
+        wide = emit.expand(emit.unsqueeze(x, -3), [*batch, own, heads // own, tokens, depth])
+        return emit.reshape(wide, [*batch, heads, tokens, depth])
+
+    k, v = map(repeated, (k, v)) if enable_gqa else (k, v)
+    masks = [attn_mask] if attn_mask else []
+    if is_causal:
+        keys, queries = emit.arange(shape_of(k)[-2]), emit.arange(shape_of(q)[-2], 0, 2)
+        masks.append(emit(ew.less_equal(keys, queries)))
+    biases = (
+        emit(ew.where(mask, emit.tensor(0), emit.tensor(-math.inf)))
+        if dtype_of(mask) == "bool"
+        else mask
+        for mask in masks
+    )
+    scale = ix.upper(shape_of(q)[-1]) ** -0.5 if scale is None else scale
+    return layers.attention(emit, q, k, v, scale, *biases, guarded=attn_mask is not None)
+
+
+@_layer("convolution")
+def _convolution(
+    emit: Node,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Value:
+    taps = ix.concrete(shape_of(w)[2:], {})
+    stride, padding, dilation, extra = (
+        _each(v, len(taps)) for v in (stride, padding, dilation, output_padding)
+    )
+    if transposed:
+        each = zip(shape_of(x)[2:], taps, stride, dilation, padding, extra, strict=True)
+        size = [(n - 1) * s + (k - 1) * d + 1 - 2 * p + more for n, k, s, d, p, more in each]
+        result = layers.conv_transpose(emit, x, w, groups, stride, dilation, padding, size)
+    else:
+        window = layers.sliding(x, taps, stride, dilation, [*padding] * 2)
+        result = emit(linear.conv(x, w, window=window, groups=groups))
+    return channel_affine(emit, result, None, bias)
+
+
+def _window(
+    emit: Node, x: Value, rank: int, size: Sizes, stride: Sizes, padding: Sizes | int, **more: Any
+) -> tuple[Value, linear.Window, list[int]]:
+    """The input with a batch in front, its window, and the axis to drop if it had none."""
+    added = [0] * (rank_of(x) == rank + 1)
+    x, steps = emit.unsqueeze(x, *added), _each(stride or size, rank)
+    return (
+        x,
+        pooling(x, _each(size, rank), strides=steps, pads=_each(padding, rank) * 2, **more),
+        added,
+    )
+
+
+def _define_pools(rank: int) -> None:
+    @_layer(f"max_pool{rank}d_with_indices")
+    def maximum(
+        emit: Node,
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes = (),
+        padding: Sizes | int = 0,
+        dilation: Sizes | int = 1,
+        ceil_mode: bool = False,
+    ) -> list[Value]:
+        more = {"dilations": _each(dilation, rank), "ceil_mode": ceil_mode}
+        x, window, added = _window(emit, x, rank, kernel_size, stride, padding, **more)
+        peaks = emit(linear.max_pool(x, window=window))
+        positions = emit(linear.max_pool_positions(x, peaks, window=window))
+        return [emit.squeeze(result, *added) for result in (peaks, positions)]
+
+    @_layer(f"avg_pool{rank}d")
+    def average(
+        emit: Node,
+        x: Value,
+        kernel_size: Sizes,
+        stride: Sizes = (),
+        padding: Sizes | int = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Value:
+        x, window, added = _window(emit, x, rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
+        if divisor_override:
+            result = scaled(emit, emit(linear.sum_pool(x, window=window)), 1 / divisor_override)
+        else:
+            result = emit(linear.average_pool(x, window=window, count_padding=count_include_pad))
+        return emit.squeeze(result, *added)
+
+
+for _rank in (1, 2, 3):
+    _define_pools(_rank)
+
+
+@_layer("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_pool(emit: Node, x: Value, output_size: Sizes) -> Value:
+    for d, size in enumerate(output_size, rank_of(x) - len(output_size)):
+        if size != shape_of(x)[d]:
+            x = emit(linear.adaptive_average_pool(x, axis=d, size=size))
+    return x
+
+
+def _last(x: Value, sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(range(rank_of(x) - len(sizes), rank_of(x)))
+
+
+def _layer_norm(
+    emit: Node,
+    x: Value,
+    normalized_shape: Sizes,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Value:
+    normal = emit(reductions.normalize(x, axes=_last(x, normalized_shape), epsilon=eps))
+    return affine(emit, normal, weight, bias)
+
+
+_layer("layer_norm")(_layer_norm)
+
+
+@_layer("native_layer_norm")
+def _native_layer_norm(emit: Node, x: Value, shape: Sizes, *rest: Any) -> list[Value]:
+    return [
+        _layer_norm(emit, x, shape, *rest),
+        *layers.statistics(emit, x, _last(x, shape), rest[-1]),
+    ]
+
+
+@_layer("rms_norm")
+def _rms_norm(
+    emit: Node,
+    x: Value,
+    normalized_shape: Sizes,
+    weight: Value | None = None,
+    eps: float | None = None,
+) -> Value:
+    epsilon = float(np.finfo(emit.dtype).eps) if eps is None else eps
+    axes = _last(x, normalized_shape)
+    return affine(
+        emit, emit(reductions.normalize(x, axes=axes, epsilon=epsilon, center=False)), weight, None
+    )
+
+
+@_layer("native_group_norm")
+def _group_norm(
+    emit: Node, x: Value, weight: Value | None, bias: Value | None, *rest: Any
+) -> list[Value]:
+    *_, groups, eps = rest
+    return [channel_affine(emit, layers.group_norm(emit, x, groups, eps), weight, bias)]
+
+
+@_layer("_native_batch_norm_legit _native_batch_norm_legit_no_training")
+def _batch_norm(
+    emit: Node, x: Value, weight: Value | None, bias: Value | None, *rest: Any
+) -> list[Value]:
+    eps = rest[-1]
+    if rest[-3] is True:  # on the statistics of this batch, as an instance norm is spelled
+        normal = emit(reductions.normalize(x, axes=(0, *range(2, rank_of(x))), epsilon=eps))
+        return [channel_affine(emit, normal, weight, bias)]
+    given = weight or emit.tensor(1), bias or emit.tensor(0)
+    return [channel_affine(emit, x, *layers.batch_norm(emit, rest[0], rest[1], *given, eps))]
+
+
+def _upsampled(
+    emit: Node,
+    x: Value,
+    mode: str,
+    placing: str,
+    sizes: Sequence[Scalar] | None,
+    scales: Sequence[float] | None,
+) -> Value:
+    for d, n in enumerate(shape_of(x)[2:]):
+        scale = scales[d] if scales else None
+        size = resizing.scaled_size(emit, n, scale) if scale else emit.shape(sizes or ())[d]
+        if size != n:
+            at = resizing.sources(emit, placing, n, size, scale)
+            x = resizing.Filter(mode).apply(emit, x, 2 + d, at)
+    return x
+
+
+@_layer("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+def _nearest(
+    emit: Node, x: Value, size: Sequence[Scalar] | None, scales: Sequence[float] | None
+) -> Value:
+    return _upsampled(emit, x, "nearest", "asymmetric", size, scales)
+
+
+def _interpolation(mode: str) -> Callable[..., Value]:
+    return lambda emit, x, size, corners, scales: _upsampled(
+        emit, x, mode, "align_corners" if corners else "half_pixel", size, scales
+    )
+
+
+_layer("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_interpolation("linear"))
+_layer("upsample_bicubic2d")(_interpolation("cubic"))
+
+
+@_layer("grid_sampler_2d grid_sampler_3d")
+def _grid_sampler(
+    emit: Node, x: Value, grid: Value, mode: int, padding: int, corners: bool
+) -> Value:
+    form = {"mode": ("linear", "nearest", "cubic")[mode], "corners": corners}
+    return emit(
+        sampling.grid_sample(x, grid, padding=("zeros", "border", "reflection")[padding], **form)
+    )
+
+
+@_layer("col2im")
+def _col2im(
+    emit: Node, x: Value, size: Sizes, block: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
+) -> Value:
+    added = [0] * (rank_of(x) == 2)
+    image = layers.fold_blocks(
+        emit, emit.unsqueeze(x, *added), size, block, stride, dilation, [*padding] * 2
+    )
+    return emit.squeeze(image, *added)

@@ -1,0 +1,107 @@
+"""What the translation of one FX node works with, and the table of translations.
+
+A translation's signature mirrors its operator's, less what only says where and how a tensor is
+stored. Its results are cast to the types that PyTorch gave them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from tilewright.dtypes import DTYPES, HALVES, numpy_type
+from tilewright.errors import TilewrightError
+from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, rank_of
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Constant, Value
+from tilewright.ir.index import Dim
+from tilewright.ops.shapes import axis_number
+
+Scalar: TypeAlias = Dim | float | Value  # a tensor where it comes from data
+Translation = TypeVar("Translation", bound=Callable[..., Any])
+
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def translates(names: str) -> Callable[[Translation], Translation]:
+    """Serve every overload of these operators."""
+
+    def register(translate: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(names.split(), translate))
+        return translate
+
+    return register
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise TilewrightError(f"Tensors of {name} are not supported. Convert the model to float32.")
+    return name
+
+
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory."""
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise TilewrightError(
+            f"A tensor is sparse or on {tensor.device}. Make it dense, on the CPU."
+        )
+    plain, dtype = tensor.detach().resolve_neg(), numpy_type(dtype_name(tensor.dtype))
+    bits: np.ndarray = (
+        plain.view(torch.int16) if tensor.dtype == torch.bfloat16 else plain
+    ).numpy()
+    return bits.view(dtype)
+
+
+def tensor_of(array: np.ndarray) -> torch.Tensor:
+    """The same memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def computed_in(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node(Emitter):
+    fx: torch.fx.Node
+    subgraph: Callable[[torch.fx.GraphModule, Sequence[Any]], list[Any]]
+
+    @property
+    def dtype(self) -> str:
+        """What the first result is computed in."""
+        result = self.fx.meta["val"]
+        return computed_in(
+            dtype_name((result[0] if isinstance(result, Sequence) else result).dtype)
+        )
+
+    def example(self, position: int) -> Any:
+        """What PyTorch traced in the place of an argument."""
+        arg = self.fx.args[position]
+        return arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg
+
+    def tensor(self, x: Scalar, dtype: str | None = None) -> Value:
+        """By default in the type of the result."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Value | ix.Index):
+            return self.number(x, dtype)
+        with np.errstate(all="ignore"):
+            return Constant(np.array(x).astype(numpy_type(dtype)))
+
+    def dim(self, size: Scalar) -> Dim:
+        assert not isinstance(size, float)
+        return self.size(self.number(size) if isinstance(size, Value) else size, LARGEST_FOUND)
+
+    def shape(self, sizes: Sequence[Scalar]) -> list[Dim]:
+        return list(map(self.dim, sizes))
+
+
+def axes_of(x: Value, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+    """None, or an empty list, means all. A scalar takes axis 0 to mean none."""
+    every = range(rank_of(x))
+    named = [dim] if isinstance(dim, int) else dim or every
+    return tuple(axis_number(d, len(every)) for d in named if every)

@@ -1,0 +1,156 @@
+"""Walks an FX graph, and gives each node that a result needs to its translation."""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tilewright.errors import TilewrightError
+from tilewright.frontend import custom, flow
+from tilewright.frontend.emitter import Emitter, blaming
+from tilewright.frontend.torch import indexing, layers, reducing  # noqa: F401  (they register)
+from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
+from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
+from tilewright.ir import Constant
+from tilewright.ir.graph import Value
+
+# These say where and how a result is stored. Its type is read off the traced result.
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+
+def _cond(
+    emit: Node, condition: Any, then: GraphModule, otherwise: GraphModule, operands: Sequence[Any]
+) -> list[Value]:
+    def arm(graph: GraphModule) -> Callable[[], list[Value]]:
+        return lambda: _as_tensors(emit, emit.subgraph(graph, operands))
+
+    return flow.branch(emit, emit.tensor(condition, "bool"), arm(then), arm(otherwise))
+
+
+def _while_loop(
+    emit: Node, test: GraphModule, body: GraphModule, carried: Sequence[Any], others: Sequence[Any]
+) -> list[Value]:
+    def holds(_: Value, state: list[Value]) -> Value:
+        return emit.tensor(emit.subgraph(test, [*state, *others])[0], "bool")
+
+    def step(_: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
+        return _as_tensors(emit, emit.subgraph(body, [*state, *others])), []
+
+    return flow.loop(emit, _as_tensors(emit, carried), holds, step)[0]
+
+
+def _as_tensors(emit: Node, values: Sequence[Any]) -> list[Value]:
+    return [value if isinstance(value, Value) else emit.number(value) for value in values]
+
+
+def _item(emit: Node, results: Sequence[Any], index: int) -> Any:
+    if index >= len(results):
+        raise TilewrightError("This result is for training, and is not supported.")
+    return results[index]
+
+
+def _registered(emit: Node, *args: Any, **kwargs: Any) -> Value | list[Value]:
+    """Tensors go by position, and everything else by name."""
+    schema = emit.fx.target._schema
+    defaults = {a.name: a.default_value for a in schema.arguments}
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    tensors = [a.name for a in schema.arguments if "Tensor" in str(a.type)]
+    attrs = {name: value for name, value in given.items() if name not in tensors}
+    results = custom.translate(
+        emit, custom.TORCH[schema.name], *filter(None, map(given.get, tensors)), **attrs
+    )
+    return results if len(schema.returns) > 1 else results[0]
+
+
+_OTHERS: dict[Any, Callable[..., Any]] = {
+    **SCALAR_FUNCTIONS,
+    operator.getitem: _item,
+    torch.ops.higher_order.cond: _cond,
+    torch.ops.higher_order.while_loop: _while_loop,
+}
+
+
+def _translation(target: Any) -> Callable[..., Any] | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return _OTHERS.get(target)
+    if target._schema.name in custom.TORCH:
+        return _registered
+    return TRANSLATIONS.get(target._schema.name.removeprefix("aten::"))
+
+
+def _needed(graph: GraphModule) -> list[torch.fx.Node]:
+    """What the results depend on. The graph is functional, so the rest only asserts."""
+    live: set[torch.fx.Node] = set()
+    for node in reversed(graph.graph.nodes):
+        if node in live or node.op == "output":
+            live.update([node, *node.all_input_nodes])
+    return [node for node in graph.graph.nodes if node in live]
+
+
+def _source_line(node: torch.fx.Node) -> str:
+    """The innermost line that is the user's, and not PyTorch's own."""
+    frames = re.findall(
+        r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or ""
+    )
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
+    return "{}:{}: {}".format(*own[-1]) if own else f"the node {node.name!r}"
+
+
+def survey(graph: GraphModule) -> None:
+    """Name every operator that is not supported."""
+    unknown: defaultdict[str, list[torch.fx.Node]] = defaultdict(list)
+    for part in (m for m in graph.modules() if isinstance(m, GraphModule)):
+        for node in _needed(part):
+            if node.op.startswith("call") and not _translation(node.target):
+                unknown[str(node.target)].append(node)
+    if unknown:
+        lines = (
+            f"  {op} ({len(at)}×), at {_source_line(at[0])}" for op, at in sorted(unknown.items())
+        )
+        raise TilewrightError(
+            "\n".join(["The model has operators that are not supported:", *lines])
+            + "\nWrite those lines another way, or define the operators with tw.register_op."
+        )
+
+
+def translate(emit: Emitter, graph: GraphModule, args: Sequence[Any]) -> list[Any]:
+    """The graph's results: tensors, sizes and plain values."""
+    placeholders = (node for node in graph.graph.nodes if node.op == "placeholder")
+    values = dict(zip(placeholders, args, strict=True))
+    origin = emit.builder.origin
+    for node in _needed(graph):
+        given, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "get_attr":
+            held = operator.attrgetter(node.target)(graph)
+            values[node] = (
+                Constant(array_of(held).copy()) if isinstance(held, torch.Tensor) else held
+            )
+        elif node.op == "call_function":
+            emit.builder.origin = (node.name,)
+            own = Node(**vars(emit), fx=node, subgraph=lambda inner, xs: translate(emit, inner, xs))
+            with blaming(f"{node.target}, at {_source_line(node)}"):
+                values[node] = _call(own, given, named)
+    emit.builder.origin = origin
+    return list(given[0]) if isinstance(given[0], Sequence) else [given[0]]
+
+
+def _call(emit: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = _translation(emit.fx.target)
+    assert function is not None
+    ignored = () if function is _registered else _PLACEMENT
+    result = function(emit, *args, **{k: v for k, v in kwargs.items() if k not in ignored})
+
+    def typed(value: Any, traced: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(typed, value, traced))
+        return (
+            emit.cast(value, dtype_name(traced.dtype))
+            if isinstance(traced, torch.Tensor)
+            else value
+        )
+
+    return typed(result, emit.fx.meta.get("val"))

@@ -1,0 +1,132 @@
+"""ONNX's backend protocol: `prepare`, `run_model`, `run_node` and `supports_device`.
+
+A model is compiled at its first run, with default schedules, for those shapes. Where a small input
+decides a shape, it is compiled for that value too. It is never specialised on other data.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cachetools
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from tilewright.compiler.building import build
+from tilewright.errors import TilewrightError, listed
+from tilewright.frontend.onnx.importer import import_file
+from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.ir import BlockBuilder, Var
+from tilewright.ir.graph import Value
+from tilewright.ir.traverse import arguments
+from tilewright.runtime.feeds import by_position
+from tilewright.runtime.model import Model
+
+__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+
+_LONGEST_SHAPE = 32  # an input with more elements is data
+_BUILDS_KEPT = 16
+
+
+class _NewlyFixed(Exception):
+    pass
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._proto, self._options = ModelFile(model).proto, options
+        weights = {tensor.name for tensor in model.graph.initializer}
+        self._names = [value.name for value in model.graph.input if value.name not in weights]
+        self._fixed: set[str] = set()  # the inputs that are known to decide a shape
+        self._builds = cachetools.LRUCache[object, Model](_BUILDS_KEPT)
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        if isinstance(inputs, Mapping):
+            inputs = by_position(self._names, inputs)
+        inputs = inputs if isinstance(inputs, Sequence) else [inputs]
+        if len(inputs) != len(self._names):
+            raise TilewrightError(f"The model takes, in order: {listed(self._names)}.")
+        feeds = dict(zip(self._names, map(_array, inputs), strict=True))
+        if self._key(feeds) not in self._builds:
+            model = self._build(feeds)
+            self._builds[self._key(feeds)] = model
+        model = self._builds[self._key(feeds)]
+        outputs = model.run({name: x for name, x in feeds.items() if name not in self._fixed})
+        return base.namedtupledict("Outputs", [info.name for info in model.outputs])(*outputs)
+
+    def _key(self, feeds: Mapping[str, np.ndarray]) -> object:
+        return tuple((x.shape, name in self._fixed and x.tobytes()) for name, x in feeds.items())
+
+    def _build(self, feeds: Mapping[str, np.ndarray]) -> Model:
+        def fix_sources(builder: BlockBuilder, value: Value) -> None:
+            names = _sources(builder, value)
+            if names and all(n in feeds and feeds[n].size <= _LONGEST_SHAPE for n in names):
+                self._fixed |= names
+                raise _NewlyFixed
+
+        while True:
+            proto = self._proto
+            if self._fixed:
+                proto = onnx.ModelProto()
+                proto.CopyFrom(self._proto)
+                fixed = (onnx.numpy_helper.from_array(feeds[name], name) for name in self._fixed)
+                proto.graph.initializer.extend(fixed)
+            shapes = {name: x.shape for name, x in feeds.items() if name not in self._fixed}
+            try:
+                return build(
+                    import_file(ModelFile(proto), shapes, {}, fix_sources), **self._options
+                )
+            except _NewlyFixed:
+                continue
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    if (isinstance(value, list) and value and isinstance(value[0], np.ndarray)) or value is None:
+        raise TilewrightError(
+            "An input is not a tensor. Sequences and optionals are not supported."
+        )
+    return np.asarray(value)
+
+
+def _sources(builder: BlockBuilder, value: Value) -> set[str]:
+    """The names of the parameters that a value is computed from."""
+    seen, waiting = {value}, [value]
+    while waiting:
+        if node := builder.node_of(waiting.pop()):
+            waiting += set(arguments(node)) - seen
+            seen.update(arguments(node))
+    return {v.name for v in seen if isinstance(v, Var) and not builder.node_of(v)}
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
+    """Of the options, those of `build` are passed on to it."""
+    if not supports_device(device):
+        raise TilewrightError(f"The device {device!r} is not supported. Use 'CPU'.")
+    return _Prepared(model, {k: v for k, v in options.items() if k in ("db", "threads", "math")})
+
+
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> Any:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", **options: Any
+) -> Any:
+    feeds = dict(zip(filter(None, node.input), map(_array, inputs), strict=True))
+    kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feeds.items()}
+    graph = onnx.helper.make_graph(
+        [node],
+        "node",
+        [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()],
+        [onnx.ValueInfoProto(name=name) for name in node.output if name],
+    )
+    opset = onnx.helper.make_opsetid(
+        "", options.get("opset_version", onnx.defs.onnx_opset_version())
+    )
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), feeds, device, **options)
