@@ -139,11 +139,12 @@ def row(name: str, threads: int, per_kernel: bool) -> str:
     errors = [output_error(model.run(feeds), peer())]
     if path.parent == LIGHT:
         errors.append(_seeded_error(path, feeds, threads))
+    shown = ", ".join(f"{error:.0e}" for error in errors)
     ours, theirs = race({"ours": partial(model.run, feeds), "theirs": peer}, 5, threads).values()
     if per_kernel:
         _print_kernels(model, feeds)
-    times = f"{1e3 * ours:.1f} | {1e3 * theirs:.1f} | {ours / theirs:.2f}"
-    return f"| {name} | {times} | {np.max(errors):.0e} | {seconds:.0f} |"
+    times = f"{1e3 * ours:.1f} | {1e3 * theirs:.1f} | {theirs / ours:.2f}"
+    return f"| {name} | {times} | {shown} | {seconds:.0f} |"
 
 
 def main() -> None:

@@ -127,10 +127,10 @@ def test_a_change_to_an_input_or_a_buffer_is_refused():
 
 
 def test_both_frontends_come_to_the_same_heavy_tasks():
-    module = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Linear(8, 24)).eval()
+    module = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.GELU(), nn.Linear(8, 24)).eval()
     net = Net()
     model = net.model(
-        net.linear(net.Relu(net.conv(net.input(1, 3, 8, 8), 3, 16, 3, 3, pads=[1] * 4)), 8, 24)
+        net.linear(net.gelu(net.conv(net.input(1, 3, 8, 8), 3, 16, 3, 3, pads=[1] * 4)), 8, 24)
     )
     ours = extract_tasks(optimize(tw.from_torch(module, (torch.ones(1, 3, 8, 8),))))
     assert [task.key for task in ours] == [task.key for task in tasks_of(model)]

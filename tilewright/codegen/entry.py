@@ -117,6 +117,7 @@ class Entry:
             self._fail_if(f"icmp ne i32 {status}, 0", call.error)
         self._launches += 1
         code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
+        code.label(f"after{self._launches}")  # LLVM is slow on one long block
 
     def _reserve_scratch(self, shared: Dim, per_thread: int) -> None:
         if shared != 0 or per_thread:

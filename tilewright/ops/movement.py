@@ -154,20 +154,22 @@ def resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tenso
     return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "resample")
 
 
-def require_within(indices: Tensor, x: Tensor, axis: int) -> None:
-    """On every other axis an index's own place is used, so `x` must reach as far."""
-    pairs = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
-    fits = indices.rank == x.rank and all(ix.non_negative(n - m) for m, n in pairs)
+def element_place(x: Tensor, indices: Tensor, axis: int, at: Sequence[Dim]) -> list[Dim]:
+    """Along `axis` an index says where. Along the others its own place does, if `x` reaches it."""
+    d, gaps = (
+        axis_number(axis, x.rank),
+        [n - m for n, m in zip(x.shape, indices.shape, strict=False)],
+    )
+    fits = indices.rank == x.rank and all(ix.upper(gap) >= 0 for gap in replaced(gaps, d))
     require(fits, f"Indices of {list(indices.shape)} do not fit {list(x.shape)}.")
+    each = zip(at, x.shape, gaps, strict=True)
+    own = [i if ix.non_negative(gap) else te.checked(te.index(i), n) for i, n, gap in each]
+    return [*replaced(own, d, position(indices[at], x.shape[d]))]
 
 
 @operator
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    d = axis_number(axis, x.rank)
-    require_within(indices, x, d)
-    return te.compute(
-        indices.shape, lambda *i: x[replaced(i, d, position(indices[i], x.shape[d]))], "gather"
-    )
+    return te.compute(indices.shape, lambda *i: x[element_place(x, indices, axis, i)], "gather")
 
 
 @operator

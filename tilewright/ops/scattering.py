@@ -8,8 +8,8 @@ from tilewright.ir.expr import guard
 from tilewright.ir.index import Dim
 from tilewright.ir.script import Script
 from tilewright.ir.te import Tensor
-from tilewright.ops.movement import position, require_within
-from tilewright.ops.shapes import axis_number, operator, replaced, require
+from tilewright.ops.movement import element_place, position
+from tilewright.ops.shapes import operator, require
 
 _ON_BOOLS = {"add": "or", "mul": "and"}
 
@@ -34,12 +34,8 @@ def _scattered(
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, combine: str | None = None
 ) -> Tensor:
-    d = axis_number(axis, x.rank)
-    require_within(indices, x, d)
     require(indices.shape == updates.shape, "The indices and the updates differ in shape.")
-    return _scattered(
-        x, updates, lambda at: replaced(at, d, position(indices[at], x.shape[d])), combine
-    )
+    return _scattered(x, updates, lambda at: element_place(x, indices, axis, at), combine)
 
 
 @operator

@@ -115,7 +115,9 @@ class Product:
             layout = self._panels(len(batch), len(steps), copy.buffer.constant)
             copies = draft.pack(copy, layout)
             stage = swapped(stage, form.right, copy.buffer[copy.axes])
-            if not copies and panels_outside and space.flag("prefetch", bool(form.rows)):
+            # A panel that is used once is streamed, which the hardware fetches ahead best.
+            reused = typical(ix.product(axis.extent for axis in form.rows)) > tile.rows
+            if not copies and panels_outside and space.flag("prefetch", reused):
                 unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
                 offsets = self._next_panel(copy, layout, steps, unrolled)
                 prefetch = [(copy.buffer, offset) for offset in offsets]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
+from tilewright.transform.canonical import canonicalize
 from tilewright.transform.channels_last import channels_last
 from tilewright.transform.dead_code import remove_dead_code
 from tilewright.transform.fold_batch_norm import fold_batch_norm
@@ -19,6 +20,7 @@ from tilewright.transform.simplify import simplify
 PASSES: tuple[Callable[[IRModule], IRModule], ...] = (
     inline_functions,
     fold_constants,
+    canonicalize,
     simplify,
     remove_repeated_code,
     remove_dead_code,
