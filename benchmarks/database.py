@@ -47,7 +47,7 @@ def _insert(rows, connection) -> None:
     insert_new(connection, trials, *rows)
 
 
-def _until_first_trial(*words: object) -> float:
+def _until_searching(*words: object) -> float:
     """From the launch of `tune` to its first line of progress."""
     start, tune = time.perf_counter(), Path(sys.executable).with_name("tune")
     with subprocess.Popen([tune, *map(str, words)], stderr=subprocess.PIPE, text=True) as tuner:
@@ -63,16 +63,13 @@ def main(db: str) -> None:
     module = tw.from_onnx(path)
     tasks = extract_tasks(optimize(module))
     tw.tune(module, trials=len(tasks), db=db)
-    print(
-        f"tune, to its first result, with few trials: {_until_first_trial(path, '--db', db):.1f} s"
-    )
     with Database(db) as database:
         _fill(database, [task.key for task in tasks], settings)
     start = time.perf_counter()
     with Database(db) as database:
         best_knobs(database, tasks, settings, strict=True)
     print(f"build's queries for {len(tasks)} tasks: {time.perf_counter() - start:.2f} s")
-    print(f"tune, to its first result: {_until_first_trial(path, '--db', db):.1f} s")
+    print(f"tune, until it searches: {_until_searching(path, '--db', db):.1f} s")
 
 
 if __name__ == "__main__":

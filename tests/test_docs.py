@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import onnx
@@ -6,19 +7,22 @@ import pytest
 
 from tests import networks
 from tilewright.config import read_options
-from tilewright.frontend.onnx.operators import TRANSLATIONS
+from tilewright.frontend import custom
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def blocks(language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (DOCS / "usage.md").read_text())
+def blocks(language, page="usage.md"):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (DOCS / page).read_text())
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[-1][:24])
-def test_an_example_runs(code):
+@pytest.mark.parametrize("page", [p.name for p in sorted(DOCS.glob("*.md")) if blocks("python", p)])
+def test_the_code_on_a_page_runs_from_top_to_bottom(page, monkeypatch):
+    for table in ("ONNX", "TORCH"):
+        monkeypatch.setattr(custom, table, {})
     onnx.save(networks.encoder("batch_size", "sequence_length"), "model.onnx")
-    exec(code, {})
+    Path("page.py").write_text("\n".join(blocks("python", page)))
+    runpy.run_path("page.py")
 
 
 def test_the_example_config_is_valid():
@@ -26,6 +30,6 @@ def test_the_example_config_is_valid():
     assert read_options(Path("a.toml")).dims["sequence_length"] == [1, 512]
 
 
-def test_the_page_of_operators_lists_what_is_supported():
-    listed = (DOCS / "operators.md").read_text().split("\n\n")[2]
-    assert re.findall(r"\w+", listed) == sorted(TRANSLATIONS)
+def test_the_page_of_operators_is_what_the_code_gives():
+    written = runpy.run_path(str(DOCS / "operators.py"))["page"]()
+    assert (DOCS / "operators.md").read_text() == written, "run: python docs/operators.py"

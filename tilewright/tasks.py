@@ -1,12 +1,13 @@
 """The distinct kernels of an optimised model. Each is one task for the tuner."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.ir import IRModule, PrimFunc, structural_hash
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Call
-from tilewright.ir.traverse import bindings
+from tilewright.ir.graph import Binding, Block, Call, While
+from tilewright.ir.traverse import blocks
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.rules import Rule, rule_for
 
@@ -36,16 +37,25 @@ class Task:
         return f"{', '.join(kept)} -> {shown(self.func.outputs[0].shape)}"
 
 
+def _counted(block: Block, times: int = 1) -> Iterator[tuple[Binding, int]]:
+    """Each binding, with how often a typical run comes to it."""
+    for binding in block.bindings:
+        turns = max(typical(binding.node.trips), 1) if isinstance(binding.node, While) else 1
+        for inner in blocks(binding.node):
+            yield from _counted(inner, times * turns)
+        yield binding, times
+
+
 def extract_tasks(module: IRModule) -> list[Task]:
     """In the order of their first call."""
     tasks: dict[str, Task] = {}
     keys: dict[PrimFunc, str] = {}
-    for binding in bindings(module.main.body):
+    for binding, times in _counted(module.main.body):
         if (func := module.kernel(binding.node)) and isinstance(binding.node, Call):
             key = keys[func] = keys.get(func) or structural_hash(func)
             if key not in tasks:
                 tasks[key] = Task(binding.node.attrs["func"].name, key, func, rule_for(func))
-            tasks[key].calls += 1
+            tasks[key].calls += times
             tasks[key].nodes += binding.origin
     return list(tasks.values())
 

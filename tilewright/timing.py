@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model, manifest_of, shapes_at
 
 _PAUSE = 0.12  # lets the last contender's threads stop spinning
@@ -26,6 +27,15 @@ def sample_inputs(model: Model, seed: int = 0, point: int = 0) -> dict[str, np.n
         else:
             feeds[info.name] = np.full(shape, "mask" in info.name.lower(), info.dtype)
     return feeds
+
+
+def runs_on_samples(model: Model, point: int = 0) -> bool:
+    """A model whose shapes depend on its data may refuse inputs that are made up."""
+    try:
+        model.run(sample_inputs(model, point=point))
+    except TilewrightError:
+        return False
+    return True
 
 
 def race(

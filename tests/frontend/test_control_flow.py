@@ -43,7 +43,7 @@ def test_kernels_inside_nested_bodies_are_tuned():
         return going, net.If(odd, then_branch=then, else_branch=otherwise)
 
     model = net.model(net.Loop(5, "", net.input(12, 32), body=net.graph(step, *STEP)))
-    assert "matmul" in [task.name for task in tasks_of(model)]
+    assert {task.name: task.calls for task in tasks_of(model)}["matmul"] == 5
     assert tw.tune(tw.from_onnx(model), trials=10, db="a.db").failed == 0
     tw.build(tw.from_onnx(model), db="a.db", strict=True)
     assert_agrees(model)
@@ -87,3 +87,18 @@ def test_sizes_that_turn_out_not_to_fit_fail_the_run():
     for bad, message in ([4, 3], "cannot be reshaped"), ([3, 2], "broadcast"), ([7, 1], "outside"):
         with pytest.raises(tw.TilewrightError, match=message):
             built(np.ones(6, "float32"), np.array(bad))
+
+
+def test_a_loop_runs_even_if_only_the_shape_of_its_result_is_used():
+    net = Net()
+    body = net.graph(lambda turn, going: (going, turn), "int64", "bool")
+    model = net.model(net.Shape(net.Loop(net.input(dtype="int64"), "", body=body)))
+    assert tw.build(tw.from_onnx(model))(np.array(3))[0].tolist() == [3]
+
+
+def test_a_model_that_refuses_made_up_inputs_is_still_tuned():
+    net = Net()
+    x = net.Reshape(net.linear(net.input(8, 32), 32, 32), net.input(2, dtype="int64"), allowzero=1)
+    result = tw.tune(tw.from_onnx(net.model(x)), trials=12, db="a.db")
+    assert (result.trials, result.failed) == (12, 0)
+    assert result.tuned_ms > 0

@@ -4,7 +4,9 @@ import onnx
 import pytest
 
 import tilewright as tw
+from tests import fuzzing
 from tests.networks import Net, assert_close, encoder, feeds, mlp, onnxruntime_outputs
+from tilewright.runtime.model import manifest_of
 
 
 def save_with_external_weights(folder):
@@ -53,7 +55,11 @@ def test_all_unsupported_operators_are_named_at_once():
         (lambda net, x: net.Add(x, "nowhere"), "'nowhere' is used before"),
         (lambda net, x: net.Softmax(x, axis=7), "no axis 7"),
         (lambda net, x: net.Softmax(x, colour="red"), "colour"),
-        (lambda net, x: net.Reshape(x, net.input(2, dtype="int64")), "known only at run time"),
+        (lambda net, x: net.Unsqueeze(x, net.input(1, dtype="int64")), "known only at run time"),
+        (lambda net, x: net.Neg(net.Add(x, "Neg_1:0")), "'Add_0'.*has a cycle"),
+        (lambda net, x: net.Concat(x, net.weight(2, 2), axis=0), "cannot be joined"),
+        (lambda net, x: net.ConstantOfShape([2**20, 2**20]), "limits are 64 GiB"),
+        (lambda net, x: net.Reshape(x, [12] + [1] * 20), "16 dimensions"),
         (lambda net, x: net.Cast(x, to=onnx.TensorProto.STRING), "strings are not supported"),
     ],
 )
@@ -124,3 +130,16 @@ def test_one_shape_settles_the_dimensions_that_inputs_share():
 def test_faulty_sizes_are_refused_with_a_remedy(options, message):
     with pytest.raises(tw.TilewrightError, match=message):
         tw.from_onnx(encoder("batch", "seq"), **options)
+
+
+def test_a_large_fill_is_computed_by_a_kernel_and_not_stored():
+    net = Net()
+    built = tw.build(tw.from_onnx(net.model(net.Add(net.ConstantOfShape([2**30]), net.input()))))
+    assert manifest_of(built).weight_bytes < 1000
+
+
+def test_mutated_files_are_built_or_refused(tmp_path):
+    tw.build(tw.from_onnx(fuzzing.specimen())).save("good.tw")
+    for seed in range(40):
+        fuzzing.try_model(seed, tmp_path)
+        fuzzing.try_artifact(seed, (tmp_path / "good.tw").read_bytes(), tmp_path)

@@ -3,13 +3,18 @@ import random
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 from tests import networks
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.compiler.building import assemble
 from tilewright.ir import evaluate, verify
-from tilewright.transform.pipeline import PASSES
+from tilewright.schedule.knobs import Space
+from tilewright.settings import Settings
+from tilewright.tasks import extract_tasks
+from tilewright.transform.pipeline import PASSES, optimize
 
 
 def rules(model):
@@ -69,7 +74,7 @@ def test_equal_layers_are_one_task_weighted_by_its_calls():
 
 def random_graph(seed):
     """Operators that fusion and layout must see through, wired at random."""
-    net, rng = Net(seed=seed), random.Random(seed)
+    net, rng = Net(19, seed), random.Random(seed)
     shape = [
         rng.choice([1, 2, 3, 4, 6]),
         rng.choice([2, 4, 9]),
@@ -82,7 +87,7 @@ def random_graph(seed):
         axis, order = rng.randrange(4), rng.sample(range(4), 4)
         twin = rng.choice([name for name, b in values if b.shape == a.shape])
         n, c, h, w = a.shape
-        match rng.randrange(13):
+        match rng.randrange(20):
             case 0:
                 made = net.Transpose(x, perm=order), a.transpose(order)
             case 1:
@@ -116,16 +121,38 @@ def random_graph(seed):
                     net.MatMul(net.Tanh(x), net.Transpose(twin, perm=[0, 1, 3, 2])),
                     np.empty((n, c, h, h)),
                 )
+            case 12:
+                mode = rng.choice(["constant", "edge", "wrap"])
+                made = net.Pad(x, [1, 0], "", [axis - 4], mode=mode), np.insert(a, 0, 0, axis)
+            case 13:
+                made = net.Slice(x, [-1], [-99], [axis], [-1]), a
+            case 14:
+                picks = [rng.randrange(-a.shape[axis], a.shape[axis]) for _ in range(3)]
+                made = net.Gather(x, picks, axis=axis), a.take(picks, axis)
+            case 15:
+                made = net.CumSum(net.Tanh(x), axis, reverse=rng.randrange(2)), a
+            case 16:
+                weight = net.weight(c, 4, 2, 3, fan_in=c)
+                made = net.ConvTranspose(x, weight, strides=[2, 1]), np.empty((n, 4, 2 * h, w + 2))
+            case 17:
+                made = net.Resize(x, "", "", [n, c, 5, w], mode="linear"), np.empty((n, c, 5, w))
+            case 18:
+                made = net.TopK(x, [1], axis=axis, outputs=2)[0], a.take([0], axis)
             case _:
                 made = net.Mul(net.Tanh(x), net.weight(c, 1, 1)), a
         values.append(made)
     return net.model(*dict.fromkeys([values[-1][0], rng.choice(values[1:])[0]]))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "60"))))
-def test_a_random_graph_agrees_with_onnxruntime(seed):
-    model = random_graph(seed)
-    inputs = feeds(model)
-    assert_close(
-        tw.build(tw.from_onnx(model), threads=2).run(inputs), onnxruntime_outputs(model, inputs)
-    )
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "40"))))
+def test_a_random_graph_on_random_schedules_agrees_with_both_references(seed):
+    model, rng = random_graph(seed), random.Random(seed)
+    fused, inputs, settings = optimize(tw.from_onnx(model)), feeds(model), Settings.of(threads=2)
+    tasks, knobs = extract_tasks(fused), {}
+    for task in tasks:
+        space = Space(settings, lambda name, options, default: rng.choice(options))
+        task.rule.apply(task.func, space)
+        knobs[task] = space.chosen
+    found = tw.Model(assemble(fused, tasks, knobs, settings).artifact()).run(inputs)
+    assert_close(found, onnxruntime_outputs(model, inputs))
+    assert_close(found, ReferenceEvaluator(model).run(None, inputs))

@@ -69,7 +69,7 @@ def tune(
         f"{result.trials} trials ({result.failed} failed) on {result.tasks} tasks "
         f"in {format_duration(result.seconds)}.\n"
         f"Default {result.default_ms:.3f} ms, tuned {result.tuned_ms:.3f} ms "
-        f"({result.default_ms / result.tuned_ms:.2f}×) on {settings.threads} thread(s)."
+        f"({result.default_ms / (result.tuned_ms or 1):.2f}×) on {settings.threads} thread(s)."
     )
 
 

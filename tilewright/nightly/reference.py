@@ -42,7 +42,7 @@ class Reference:
         ):
             if found.shape != expected.shape:
                 raise self._mismatch(info.name, f"its shape is {found.shape}, not {expected.shape}")
-            if found.dtype.kind != "f" and not np.array_equal(found, expected):
+            if "float" not in found.dtype.name and not np.array_equal(found, expected):
                 raise self._mismatch(info.name, f"{np.sum(found != expected)} integers differ")
             errors.append(error := output_error([found], [expected]))
             if not error <= self.tolerance:  # a NaN is no match

@@ -2,9 +2,19 @@
 
 from dataclasses import replace
 
-from tilewright.ir import IRModule
-from tilewright.ir.graph import Block, Call, Function, GlobalVar, Intrinsic, Value
-from tilewright.ir.traverse import arguments, map_node
+from tilewright.ir import IRModule, Symbol
+from tilewright.ir.graph import Block, Call, Function, GlobalVar, Intrinsic, Node, Value, While
+from tilewright.ir.traverse import arguments, blocks, map_node
+
+
+def _binds_sizes(node: Node) -> bool:
+    """Shapes refer to symbols, and not to the nodes that give them their sizes."""
+    if isinstance(node, Call):
+        return node.op is Intrinsic.BIND_DIM
+    counts_turns = isinstance(node, While) and isinstance(node.trips, Symbol)
+    return counts_turns or any(
+        _binds_sizes(b.node) for inner in blocks(node) for b in inner.bindings
+    )
 
 
 def remove_dead_code(module: IRModule) -> IRModule:
@@ -16,7 +26,7 @@ def remove_dead_code(module: IRModule) -> IRModule:
         kept = []
         for binding in reversed(block.bindings):
             node = binding.node
-            if binding.var in live or (isinstance(node, Call) and node.op is Intrinsic.BIND_DIM):
+            if binding.var in live or _binds_sizes(node):
                 live.update(arguments(node))
                 kept.append(replace(binding, node=map_node(node, lambda value: value, prune)))
                 if isinstance(node, Call):

@@ -16,7 +16,7 @@ from tilewright.database.records import Record, winner
 from tilewright.runtime.model import Model, manifest_of, profile
 from tilewright.schedule.knobs import Knobs, blended
 from tilewright.tasks import Task
-from tilewright.timing import sample_inputs
+from tilewright.timing import runs_on_samples, sample_inputs
 
 _FINALISTS, _MARGIN = 4, 1.05
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
@@ -41,8 +41,12 @@ def hold_finals(
         {task: each[n % len(each)] for task, each in entrants.items() if each} for n in range(count)
     ]
     models = [build({task: record.knobs for task, record in team.items()}) for team in teams]
-    points = range(len(manifest_of(models[0]).samples))
-    turns = [_take_turns(models, point, _SECONDS / len(points)) for point in points]
+    points = [
+        p for p, _ in enumerate(manifest_of(models[0]).samples) if runs_on_samples(models[0], p)
+    ]
+    if not points:
+        return []
+    turns = {point: _take_turns(models, point, _SECONDS / len(points)) for point in points}
     times: defaultdict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
     for number, (team, model) in enumerate(zip(teams, models, strict=True)):
         manifest = manifest_of(model)

@@ -11,6 +11,7 @@ import cachetools
 import numpy as np
 
 from tilewright.compiler.single import Compiled, Loaded, compile_kernel
+from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_points
@@ -56,7 +57,12 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
     kernel, timings = Loaded(candidate, bench.settings.threads), list[Timing]()
     for point in sample_points(bench.func.symbols):
         key = bench.key, *point.values()
-        sample = _cached((key, "sample"), partial(Sample.of, bench.func, point))
+        try:
+            sample = _cached((key, "sample"), partial(Sample.of, bench.func, point))
+        except TilewrightError:  # sizes that come from data may be at odds at this point
+            if timings:
+                continue
+            raise
         runner = _Runner(bench, key, sample, candidate, kernel)
         if (error := runner.error()) > ERROR_BUDGET:
             return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")

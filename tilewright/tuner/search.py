@@ -62,16 +62,14 @@ class Search:
         self.default = self.resolve({})
         algorithms = self.default.space.options.get(ALGORITHM, ())
         self._seeds: list[Knobs] = [{}, *hints, *({ALGORITHM: name} for name in algorithms)]
-        for record in records:
-            candidate = self._enqueue(record.knobs)
-            self.tell(candidate, record.score)
-        self.since_progress = 0
+        self._history = list(records)
 
     def resolve(self, knobs: Knobs) -> Candidate:
         return self._apply(replaying(knobs))
 
     def ask(self) -> Candidate | None:
         """A schedule that was never measured, or None if none can be found."""
+        self._recall()
         while self._seeds:
             if candidate := self._if_new(self._seeds.pop(0)):
                 return candidate
@@ -91,6 +89,14 @@ class Search:
         algorithm = candidate.knobs.get(ALGORITHM)
         if value < self._leaders.get(algorithm, (_FAILED,))[0]:
             self._leaders[algorithm] = value, candidate
+
+    def _recall(self) -> None:
+        """Refill the study from earlier runs. Only when needed, so that a run starts soon."""
+        fruitless = self.since_progress
+        while self._history:
+            record = self._history.pop(0)
+            self.tell(self._enqueue(record.knobs), record.score)
+        self.since_progress = fruitless
 
     def _forget(self) -> None:
         """Keep the study small, or its memory and TPE's time would grow with every trial."""

@@ -23,7 +23,7 @@ from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs, typical
 from tilewright.settings import Settings
 from tilewright.tasks import Task, extract_tasks
-from tilewright.timing import race, sample_inputs
+from tilewright.timing import race, runs_on_samples, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.finals import finalists, hold_finals
@@ -95,7 +95,8 @@ def run_tuning(
         watch(replace(searched, phase="timing the whole model"))
         best = best_records(database, tasks, fleet.settings)
         knobs = {task: record.knobs for task, (record, _) in best.items()}
-        default, tuned = fleet.call(partial(_time_model, _builder(fused, tasks, fleet), knobs))
+        timing = partial(_time_model, _builder(fused, tasks, fleet), knobs)
+        default, tuned = fleet.call(timing) or _sums_of_kernels(searched.contests)
     return TuneResult(len(tasks), budget.used, searched.failed, budget.elapsed, default, tuned)
 
 
@@ -129,6 +130,7 @@ def _search(
         _remember_model(database, fused, settings)
         seed = secrets.randbits(32) if seed is None else seed
         contests = _contests(database, tasks, settings, seed)
+        watch(Progress("searching", budget, failed, contests))
         for record in Trials(fleet, contests, budget).run():
             outbox.add(record)
             failed += record.failure is not None
@@ -157,9 +159,19 @@ def _build(
 def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
     """Milliseconds with the default schedules, and with these."""
     models = {"default": build({}), "tuned": build(knobs)}
+    if not runs_on_samples(models["default"]):
+        return []
     feeds = sample_inputs(models["default"])
     contenders = {name: partial(model.run, feeds) for name, model in models.items()}
     return [1e3 * seconds for seconds in race(contenders, 5, models["tuned"].threads).values()]
+
+
+def _sums_of_kernels(contests: Sequence[Contest]) -> list[float]:
+    _log.info(
+        "The model does not run on made-up inputs, so its times are the sums of its kernels'."
+    )
+    timed = [(1e3 * c.search.task.calls * (c.best_seconds or 0), c.best_score) for c in contests]
+    return [sum(ms / score for ms, score in timed if ms), sum(ms for ms, _ in timed)]
 
 
 def _remember_model(database: Database, module: IRModule, settings: Settings) -> None:

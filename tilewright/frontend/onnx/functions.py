@@ -32,7 +32,9 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None
 
 def body_versions(schema: onnx.defs.OpSchema | None) -> list[int]:
     """The opsets in whose terms ONNX spells an operator out."""
-    return list(schema.all_function_opset_versions) if schema else []  # type: ignore[attr-defined]
+    if schema is None or schema.name == "SequenceMap":  # its body grows a sequence in a loop
+        return []
+    return list(schema.all_function_opset_versions)  # type: ignore[attr-defined]
 
 
 def standard_body(
