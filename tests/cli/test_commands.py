@@ -59,7 +59,7 @@ def test_the_main_job_from_tuning_to_running():
 
 def test_progress_is_plain_lines_in_a_pipe_and_a_table_on_a_terminal(mlp_file):
     piped = run("tune mlp.onnx --trials 4")
-    assert "searching: 1/4 trials" in piped.stderr and "\x1b" not in piped.stderr
+    assert "searching: 0/4 trials" in piped.stderr and "\x1b" not in piped.stderr
     assert "matmul: best" in piped.stderr and "Default" in piped.stdout
 
     ours, theirs = pty.openpty()

@@ -124,7 +124,7 @@ def test_one_shape_settles_the_dimensions_that_inputs_share():
         ({"shapes": {"ids": (4,)}}, "does not fit"),
         ({"shapes": {"ids": (1, 4)}, "dims": {"seq": 5}}, "does not fit"),
         ({"dims": {"seq": (9, 2)}}, "from low to high"),
-        ({"dims": {"seq": "long"}}, "Give a size"),
+        ({"dims": {"seq": "long"}}, "'long', which has no size"),
     ],
 )
 def test_faulty_sizes_are_refused_with_a_remedy(options, message):

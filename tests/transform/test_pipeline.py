@@ -115,7 +115,8 @@ def random_graph(seed):
             case 9:
                 made = net.conv(x, c, 6, 3, 3, pads=[1] * 4), np.empty((n, 6, h, w))
             case 10:
-                made = net.MaxPool(x, kernel_shape=[2, 2], pads=[1, 1, 0, 0]), a
+                # Even padding, since onnx.reference misreads any other.
+                made = net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), a
             case 11:
                 made = (
                     net.MatMul(net.Tanh(x), net.Transpose(twin, perm=[0, 1, 3, 2])),
@@ -156,3 +157,33 @@ def test_a_random_graph_on_random_schedules_agrees_with_both_references(seed):
     found = tw.Model(assemble(fused, tasks, knobs, settings).artifact()).run(inputs)
     assert_close(found, onnxruntime_outputs(model, inputs))
     assert_close(found, ReferenceEvaluator(model).run(None, inputs))
+
+
+def test_large_logits_that_tie_still_tie():
+    net = Net()
+    scores = net.Conv(net.input(1, 512, 14, 14), np.full((1000, 512, 1, 1), 1e6, "float32"))
+    model = net.model(net.Softmax(net.Flatten(net.GlobalAveragePool(net.Relu(scores)))))
+    (found,) = tw.build(tw.from_onnx(model)).run(feeds(model))
+    np.testing.assert_allclose(found, np.full((1, 1000), 1e-3), rtol=1e-6)
+    (plain,) = tasks_of(net.model(scores))
+    assert not plain.func.exact
+
+
+@pytest.mark.parametrize("depth", [3, 4, 7, 64])
+@pytest.mark.parametrize("columns", [1, 5, 40])
+def test_products_of_bytes_are_exact_at_the_ends_of_their_range(depth, columns):
+    net, rng = Net(), np.random.default_rng(depth)
+    x, zero = net.input(1, depth, 6, depth, dtype="uint8"), np.uint8(255)
+    matrix, filters = (
+        rng.choice(np.int8([-128, -1, 127]), shape)
+        for shape in ((depth, columns), (columns, depth, 3, 3))
+    )
+    model = net.model(
+        net.MatMulInteger(x, matrix, zero, np.int8(127)),
+        net.ConvInteger(x, filters, zero, np.int8(-128), pads=[1] * 4),
+    )
+    inputs = {"x": rng.choice(np.uint8([0, 1, 255]), (1, depth, 6, depth))}
+    module, expected = tw.from_onnx(model), ReferenceEvaluator(model).run(None, inputs)
+    assert ("dot2" in repr(optimize(module))) == (depth > 3)
+    np.testing.assert_equal(tw.build(module).run(inputs), expected)
+    np.testing.assert_equal(evaluate(optimize(module), inputs["x"]), expected)

@@ -190,7 +190,7 @@ def test_the_model_itself_overrules_a_lucky_time(monkeypatch):
     )
     entrants = finals.finalists([lucky, steady, slow, default], default)
     assert entrants == [default, lucky, steady]
-    monkeypatch.setattr(finals, "_take_turns", lambda _: [np.full((5, 1), t) for t in (10, 12, 9)])
+    monkeypatch.setattr(finals, "_take_turns", lambda *_: [np.full((5, 1), t) for t in (10, 12, 9)])
     revised = finals.hold_finals({task: entrants}, lambda _: tw.build(module))
     assert winner([*revised, slow]).fingerprint == "steady"
     assert [r.score for r in revised] == pytest.approx([0.8 * 10 / 9, 0.8 * 12 / 9, 0.8])

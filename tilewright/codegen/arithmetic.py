@@ -10,6 +10,11 @@ from tilewright.ir.types import is_float, itemsize
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _INTEGER = ("add", "sub", "mul", "and", "or", "xor")
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven", "decay": "exp"}
+_PAIRED = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
 _WHOLE = ("floor", "ceil", "round")
 
 
@@ -122,6 +127,21 @@ class Arithmetic:
         shifted = self.instruction("shl" if name == "shl" else "lshr", a, amount)
         return self.select(self.instruction("icmp ule", b, last), shifted, Value.of(0, a.dtype))
 
+    def _dot2(self, a: Value, b: Value) -> Value:
+        lanes, target = max(a.lanes, b.lanes), self.code.module.target
+        if target.arch == "x86_64" and lanes in _PAIRED and 4 * lanes <= target.vector_bytes:
+            halves, result = llvm_type("int16", 2 * lanes), Value("", a.dtype, lanes)
+            cast = (self.code.pure(f"bitcast {self.widen(x, lanes)} to {halves}") for x in (a, b))
+            args = (Value(name, "int16", 2 * lanes) for name in cast)
+            return result.named(self.code.call(result.type, _PAIRED[lanes], *args))
+        width = Value.of(16, a.dtype)
+        lows = (self.instruction("shl", x, width) for x in (a, b))
+        products = (
+            self.instruction("mul", *(self.instruction("ashr", x, width) for x in pair))
+            for pair in (lows, (a, b))
+        )
+        return self.instruction("add", *products)
+
     def _extreme(self, name: str, a: Value, b: Value) -> Value:
         """x86's own instruction passes on a NaN in its second operand alone."""
         if self.code.module.target.arch == "aarch64":
@@ -145,6 +165,8 @@ class Arithmetic:
             return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
         if name in ("shl", "shr"):
             return self._shift(name, a, b)
+        if name == "dot2":
+            return self._dot2(a, b)
         if name == "isnan":
             return Value.of(False, "bool")
         zero = Value.of(0, a.dtype)

@@ -117,6 +117,7 @@ class PrimFunc:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     stages: tuple[AnyStage, ...]
+    exact: bool = False  # admits no algorithm that rounds unlike the definition
 
     @cached_property
     def nodes(self) -> list[Expr]:

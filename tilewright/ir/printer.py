@@ -135,7 +135,7 @@ class Printer(dict[Any, str]):
     def prim_func(self, func: PrimFunc, name: str) -> Iterator[str]:
         symbols = self.symbols(func.symbols)
         inputs, outputs = (", ".join(map(self.buffer, b)) for b in (func.inputs, func.outputs))
-        yield f"prim {name}{symbols}({inputs}) -> ({outputs}):"
+        yield f"{'exact ' * func.exact}prim {name}{symbols}({inputs}) -> ({outputs}):"
         for stage in func.stages:
             yield from (f"  {self.buffer(b)}" for b in stage.writes if b not in func.outputs)
             yield from _indent(self.stage(stage))

@@ -47,6 +47,8 @@ MEANING: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    # Of two int32s that each hold two int16s: the sum of both products.
+    "dot2": lambda a, b: (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16),
     "div": _divide,
     "rem": np.fmod,
     "max": _also_on_dimensions(np.maximum, ix.maximum),

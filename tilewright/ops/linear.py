@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, IndexValue, guard, identity
+from tilewright.ir.expr import Expr, IndexValue, apply, guard, identity
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.te import Tensor
 from tilewright.ops.movement import padded, transposed
@@ -14,7 +14,7 @@ from tilewright.ops.shapes import broadcast_load, broadcast_shapes, operator, re
 
 
 @operator
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, multiply: str = "mul") -> Tensor:
     """NumPy's matmul: leading dimensions broadcast, and a vector counts as a row or a column."""
     fits = a.rank and b.rank and a.shape[-1] == b.shape[max(b.rank - 2, 0)]
     require(fits, f"The shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied.")
@@ -25,9 +25,24 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     def element(*i: Dim) -> Expr:
         split = len(batch) + len(rows)
         left = broadcast_load(a, (*i[:split], k))
-        return te.reduce("add", [k], left * broadcast_load(b, (*i[: len(batch)], k, *i[split:])))
+        right = broadcast_load(b, (*i[: len(batch)], k, *i[split:]))
+        return te.reduce("add", [k], apply(multiply, left, right))
 
     return te.compute((*batch, *rows, *columns), element, "matmul")
+
+
+@operator
+def pairs(x: Tensor, *, axis: int) -> Tensor:
+    """For `dot2`: the two halves of an axis of small integers, in those of each element."""
+    axis %= x.rank
+    half = ix.ceil_div(x.shape[axis], 2)
+
+    def element(*at: Dim) -> Expr:
+        other = replaced(at, axis, at[axis] + half)
+        high = te.select(te.inside(other, x.shape), x[other], 0)
+        return apply("or", apply("and", x[at], 0xFFFF), apply("shl", high, 16))
+
+    return te.compute(replaced(x.shape, axis, half), element, "pairs")
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,9 @@ class Window:
 
 
 @operator
-def conv(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
+def conv(
+    x: Tensor, weight: Tensor, *, window: Window, groups: int, multiply: str = "mul"
+) -> Tensor:
     """Computed channels-last; the layout pass carries that order on to all that follows."""
     filters, depth = weight.shape[:2]
     fits = (
@@ -82,7 +99,7 @@ def conv(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
     def element(n: Dim, *rest: Dim) -> Expr:
         *at, f = rest
         pixel = source[(n, f // (filters // groups) * depth + c, *window.source(at, taps))]
-        return te.reduce("add", [*taps, c], pixel * weight[(f, c, *taps)])
+        return te.reduce("add", [*taps, c], apply(multiply, pixel, weight[(f, c, *taps)]))
 
     result = te.compute((x.shape[0], *window.positions(source), filters), element, "conv")
     return transposed(result, (0, x.rank - 1, *range(1, x.rank - 1)))

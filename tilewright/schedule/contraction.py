@@ -26,7 +26,7 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
     form = contraction(stage)
     assert form is not None
     algorithms = {}
-    if not space.settings.strict:
+    if not (space.settings.strict or draft.func.exact):
         algorithms = {
             a.name: a
             for family in (winograd, strassen)

@@ -55,11 +55,15 @@ class _Inliner:
     def _commit(self, n: int, stage: Stage, fused: _Users | None) -> None:
         if fused is None or any(len(expr.nodes(s.value)) > _MOST_NODES for s in fused.values()):
             return
+        # A guard that inlining has settled may drop a read, so the readers are taken afresh.
+        for m in (n, *fused):
+            for buffer in reads(self.stages[m]):
+                self.readers[buffer].discard(m)
         del self.stages[n]
         self.stages.update(fused)
-        for buffer in reads(stage):
-            self.readers[buffer].discard(n)
-            self.readers[buffer].update(fused)
+        for m, user in fused.items():
+            for buffer in reads(user):
+                self.readers[buffer].add(m)
         origins = self.flow.origins
         for user in fused.values():
             origins[user.buffer] = origins[stage.buffer] + origins[user.buffer]

@@ -7,12 +7,14 @@ from tilewright.ir import IRModule, verify
 from tilewright.transform.canonical import canonicalize
 from tilewright.transform.channels_last import channels_last
 from tilewright.transform.dead_code import remove_dead_code
+from tilewright.transform.exact_logits import keep_logits_exact
 from tilewright.transform.fold_batch_norm import fold_batch_norm
 from tilewright.transform.fold_constants import fold_constants
 from tilewright.transform.fuse import fuse
 from tilewright.transform.inline_functions import inline_functions
 from tilewright.transform.legalize import legalize
 from tilewright.transform.merge_matmuls import merge_matmuls
+from tilewright.transform.pair_integers import pair_integers
 from tilewright.transform.reciprocals import use_reciprocals
 from tilewright.transform.repeated_code import remove_repeated_code
 from tilewright.transform.simplify import simplify
@@ -27,11 +29,14 @@ PASSES: tuple[Callable[[IRModule], IRModule], ...] = (
     fold_batch_norm,
     use_reciprocals,
     merge_matmuls,
+    pair_integers,
+    remove_repeated_code,
     remove_dead_code,
     legalize,
     channels_last,
     fuse,
     remove_dead_code,
+    keep_logits_exact,
 )
 
 

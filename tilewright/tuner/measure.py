@@ -58,7 +58,7 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
     for point in sample_points(bench.func.symbols):
         key = bench.key, *point.values()
         try:
-            sample = _cached((key, "sample"), partial(Sample.of, bench.func, point))
+            sample = _cached((key, "sample"), partial(Sample.of, bench.func, point, quick=True))
         except TilewrightError:  # sizes that come from data may be at odds at this point
             if timings:
                 continue

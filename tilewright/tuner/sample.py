@@ -27,12 +27,14 @@ class Sample:
     leeway: float  # the share of the elements that may fall on the other side of a step
 
     @staticmethod
-    def of(func: PrimFunc, dims: dict[ix.Symbol, int] | None = None, seed: int = 0) -> "Sample":
+    def of(
+        func: PrimFunc, dims: dict[ix.Symbol, int] | None = None, seed: int = 0, quick: bool = False
+    ) -> "Sample":
         dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
         random = np.random.default_rng(seed)
         inputs = [_values(buffer, func, dims, random) for buffer in func.inputs]
         sizes = [dims[symbol] for symbol in func.symbols]
-        if all(isinstance(stage, Opaque) for stage in func.stages):
+        if quick and all(isinstance(stage, Opaque) for stage in func.stages):
             # It has one schedule, so there is nothing to compare, and the evaluator would be slow.
             blank = [
                 np.zeros(ix.concrete(b.shape, dims), numpy_type(b.dtype)) for b in func.outputs
