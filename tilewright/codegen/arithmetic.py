@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from tilewright.codegen.text import Function, Value, llvm_type
 from tilewright.ir.expr import FROM_LIBRARY
 from tilewright.ir.types import is_float, itemsize
@@ -92,11 +94,19 @@ class Arithmetic:
         if is_float(dtype):
             return self.convert(f"{_sign(old)}itofp", value, dtype)
         if is_float(old):
-            intrinsic = f"llvm.fpto{_sign(dtype)}i.sat.{result.suffix}.{value.suffix}"
-            return result.named(self.code.call(result.type, intrinsic, value))
+            return self._saturate(value, dtype)
         if old == "bool" or itemsize(old) < itemsize(dtype):
             return self.convert("sext" if _sign(old) == "s" else "zext", value, dtype)
         return self.convert("trunc", value, dtype) if itemsize(old) > itemsize(dtype) else result
+
+    def _saturate(self, x: Value, dtype: str) -> Value:
+        """LLVM has an intrinsic for this, but on x86 it takes one lane at a time."""
+        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        result = self.convert(f"fpto{_sign(dtype)}i", x, dtype)
+        for test, bound, limit in (("oge", high + 1, high), ("ole", low, low), ("uno", 0, 0)):
+            beyond = self.instruction(f"fcmp {test}", x, Value.of(float(bound), x.dtype))
+            result = self.select(beyond, Value.of(limit, dtype), result)
+        return result
 
     def _float(self, name: str, *args: Value) -> Value:
         a, b = args[0], args[-1]

@@ -14,6 +14,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction, is_constant
+from tilewright.ir.types import is_float
 from tilewright.schedule.draft import Draft, define, inlined, swapped
 from tilewright.schedule.knobs import Space, blended, sampled, typical
 from tilewright.schedule.layout import LINE, Layout
@@ -54,6 +55,7 @@ def choose_tile(space: Space, dtype: str, rows: Dim, column: Axis) -> RegisterTi
     assert isinstance(widest, int)
     # With 32 registers LLVM hoists a few loads, and spills a tile that leaves no room for them.
     registers = space.target.registers - 2 * (space.target.registers > 16)
+    registers -= not is_float(dtype)  # an integer product needs one until it is added
     fitting = [
         RegisterTile(r, v, widest)
         for v in range(1, min(-(-columns // widest), 8) + 1)
@@ -141,7 +143,9 @@ class Product:
         """Unrolled from the inside. Short axes are unrolled whole, so that the next can be too."""
         # Unrolling across a window keeps shared inputs in registers, which the tile needs.
         short = self.stage.reduce_axes[-1].high < 15
-        budget = space.choose("unroll", (1, 2, 4, 8, 16), 4 if short else 8)
+        # LLVM regroups unrolled sums of integers, and then spills them.
+        default = 1 if not is_float(self.form.right.dtype) else 4 if short else 8
+        budget = space.choose("unroll", (1, 2, 4, 8, 16), default)
         loops: list[Loop] = []
         for axis in reversed(self.stage.reduce_axes):
             step = 1 if loops else budget

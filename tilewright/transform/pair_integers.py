@@ -33,7 +33,7 @@ def _pair(builder: BlockBuilder, binding: Binding) -> Value | None:
     if any(_magnitude(builder, arg) > _LARGEST for arg in node.args):
         return None
     calls = (linear.pairs(arg, axis=axis) for arg, axis in zip(node.args, axes, strict=True))
-    pairs = [(fold(call, LARGEST_FOLD) or [builder.emit(call)])[0] for call in calls]
+    pairs = [(fold(call, LARGEST_FOLD) or (builder.emit(call),))[0] for call in calls]
     return builder.emit(Call(node.op, tuple(pairs), {**node.attrs, "multiply": "dot2"}))
 
 
