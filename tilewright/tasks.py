@@ -11,6 +11,8 @@ from tilewright.ir.traverse import blocks
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.rules import Rule, rule_for
 
+_LONGEST_SIZE = 40  # in letters; a size that comes from data can fill many lines
+
 
 @dataclass(eq=False)
 class Task:
@@ -30,7 +32,8 @@ class Task:
         """The shapes of the largest inputs and of the output."""
 
         def shown(shape: ix.Shape) -> str:
-            return "x".join(map(str, shape)) or "scalar"
+            sizes = (size if len(size) <= _LONGEST_SIZE else "?" for size in map(str, shape))
+            return "x".join(sizes) or "scalar"
 
         inputs = sorted(self.func.inputs, key=lambda b: -typical(ix.product(b.shape)))[:2]
         kept = (shown(b.shape) for b in self.func.inputs if b in inputs)
