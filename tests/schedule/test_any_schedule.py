@@ -90,6 +90,14 @@ def convolution(net):
     )
 
 
+def deep_convolution(net):
+    """Its sums are long enough to be taken in blocks, and the dilation keeps it direct."""
+    channels, size = net.pick([(67, 3), (130, 3), (135, 2)])
+    x = net.input(net.pick([1, 2]), channels, net.size(5, 7), net.size(6, 9))
+    window = {"pads": [net.pick([1, 2])] * 4, "strides": [net.pick([1, 2])] * 2}
+    return net.conv(x, channels, net.pick([7, 70]), size, size, dilations=[2, 2], **window)
+
+
 def winograd(net):
     channels, filters, rank = net.pick([33, 64]), net.pick([40, 67]), net.pick([1, 2, 2, 2])
     x = net.input(net.size(1, 2), *(net.size(13, 24, 31) for _ in range(rank)), channels)
@@ -167,6 +175,7 @@ FAMILIES = (
     large_matmul,
     batched_matmul,
     convolution,
+    deep_convolution,
     winograd,
     stencil,
     rows,

@@ -74,11 +74,15 @@ def _direct(
     panels_outside = space.flag("panels_outside", streams)
     blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
     depth_parts = 1
-    if len(stage.reduce_axes) == 1 and depth >= 512 and rows > 8:
-        wanted = min(min(rows, 128) * depth / room, depth / 384)
-        depth_parts = space.count("depth_parts", ladder(depth // 128), wanted)
+    if depth >= 512 and rows > 8:
+        # The rows share the cache with the panel in use and the one being fetched.
+        kept = min(rows, 128) / window
+        wanted = min(max(kept, (kept + 2 * tile.columns) / 1.5) * depth / room, depth / 384)
+        deepest, *inner = stage.reduce_axes
+        even = [n for n in ladder(depth // 128) if not inner or size[deepest] % n == 0]
+        depth_parts = space.count("depth_parts", even, wanted)
         if depth_parts > 1:
-            blocks[stage.reduce_axes[0]] = block(stage.reduce_axes[0].extent, depth_parts, 16)
+            blocks[deepest] = block(deepest.extent, depth_parts, 1 if inner else 16)
     if panels_outside:
         wanted = rows * depth / window / depth_parts / room
     else:

@@ -48,4 +48,4 @@ def promise(seconds_in_model: float, trials: int, since_progress: int, trial_cos
 
     Gains shrink as a task is searched, and faster while it fails to improve.
     """
-    return seconds_in_model / ((trials + 4) * (since_progress + 6) * math.sqrt(trial_cost))
+    return seconds_in_model / ((trials + 4) * (since_progress + 6) * trial_cost)

@@ -20,6 +20,7 @@ from tilewright.tuner.workers import Failure
 COMPILE_TIMEOUT = 120.0
 MEASURE_TIMEOUT = 20.0  # and more for a large kernel
 _JOBS_PER_WORKER = 3
+_COMPILING = 0.2  # seconds that a typical trial costs before it is measured
 _SLOWEST_FLOPS = 2e8  # the evaluator's, on a busy machine
 
 
@@ -52,7 +53,7 @@ class Contest:
         task, search = self.search.task, self.search
         if not search.seen:
             return True, task.flops * task.calls
-        cost = statistics.median(self.costs[-5:] or [0]) + 0.1
+        cost = statistics.median(self.costs[-5:] or [0]) + _COMPILING
         seconds = (self.best_seconds or 0) * task.calls
         return False, promise(seconds, len(search.seen), search.since_progress, cost)
 
