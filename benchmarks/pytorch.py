@@ -38,7 +38,7 @@ def row(name: str, with_compile: bool) -> str:
         compiled = torch.compile(module, mode="max-autotune")
         runners["compiled"] = partial(compiled, *inputs)
     error = output_error(direct(*inputs), [module(*inputs).numpy()])
-    own, *others = race(runners, 5, 1).values()
+    own, *others = race(runners, 25, 1).values()
     ratios = " | ".join(f"{seconds / own:.2f}" for seconds in others)
     return f"| {name} | {1e3 * own:.1f} | {ratios} | {shared:.0%} | {error:.0e} |"
 
