@@ -26,6 +26,10 @@ def ratio(result: Result, ours: str) -> float:
     return float(min(result["ms"]["onnxruntime"], result["ms"]["openvino"]) / result["ms"][ours])
 
 
+def _title(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads > 1)}"
+
+
 def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(headings) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
@@ -79,7 +83,7 @@ def _costs(results: Sequence[Result]) -> str:
 def render(results: Sequence[Result]) -> str:
     parts = []
     for threads in sorted({r["threads"] for r in results}):
-        parts += [f"{threads} thread(s):", _speed([r for r in results if r["threads"] == threads])]
+        parts += [f"{_title(threads)}:", _speed([r for r in results if r["threads"] == threads])]
     if tuned := [r for r in results if r["trials"]]:
         parts.append(_costs(tuned))
     return "\n\n".join(parts)
@@ -101,9 +105,9 @@ def plot(results: Sequence[Result], path: str) -> None:
             axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_yticks(range(len(own)), [r["model"] for r in own])
-        axes.set(title=f"{threads} thread(s)", xlabel="the faster peer's time / ours")
+        axes.set(title=_title(threads), xlabel="the faster peer's time / ours")
         axes.margins(x=0.1)
-    panels[-1].legend(loc="lower right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
     figure.savefig(path, metadata={"Date": None})
 
 
