@@ -1,7 +1,6 @@
 """Scalar operations as LLVM instructions, on scalars or vectors. `ir.scalar` defines them."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -28,11 +27,11 @@ class Arithmetic:
         """A scalar in every lane."""
         if value.lanes == lanes:
             return value
-        wide = replace(value, lanes=lanes)
+        wide = Value(value.name, value.dtype, lanes)
         if value.number is not None:
             return wide.named(f"splat ({value})")
         first = self.code.pure(f"insertelement {wide.type} poison, {value}, i64 0")
-        return self.shuffle(wide.named(first), [0] * lanes)
+        return self.code.once((first,), lambda _: self.shuffle(wide.named(first), [0] * lanes))
 
     def shuffle(self, value: Value, picks: list[int]) -> Value:
         """Lanes picked by number. A number past the last lane gives zero."""
@@ -82,9 +81,9 @@ class Arithmetic:
         return Value(name, dtype, value.lanes)
 
     def cast(self, value: Value, dtype: str) -> Value:
-        old, result = value.dtype, replace(value, dtype=dtype)
-        if old == dtype:
+        if value.dtype == dtype:
             return value
+        old, result = value.dtype, value._replace(dtype=dtype)
         if dtype == "bool":
             return self.instruction(
                 "fcmp une" if is_float(old) else "icmp ne", value, Value.of(0, old)

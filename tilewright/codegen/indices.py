@@ -1,6 +1,6 @@
 """Index expressions as LLVM integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.codegen.arithmetic import Arithmetic
@@ -40,17 +40,30 @@ class Indices:
         return ix.total([simple, *compound]) if compound else simple
 
     def emit(self, index: Dim) -> Value:
-        """Terms are summed from the outermost loop inward, so that partial sums can be hoisted."""
         terms, constant = ix.linear(index)
+        if not terms:
+            return Value.of(constant)
+        total = self.sum(terms)
+        return self.math.instruction("add nsw", total, Value.of(constant)) if constant else total
+
+    def sum(self, terms: Mapping[Index, int]) -> Value:
+        """The accesses of an unrolled tile differ only in their constants, and share this sum."""
+        leaves = [leaf for atom in terms for leaf in atom.leaves]
+        if any(isinstance(leaf, Checked) for leaf in leaves):
+            return self._sum(terms)
+        key = *terms.items(), *map(self.values.get, leaves)
+        return self.math.code.once(key, lambda _: self._sum(terms))
+
+    def _sum(self, terms: Mapping[Index, int]) -> Value:
+        """From the outermost loop inward, so that partial sums can be hoisted."""
         total = None
         for atom in sorted(terms, key=self._innermost):
             term = self._atom(atom)
             if terms[atom] != 1:
                 term = self.math.instruction("mul nsw", term, Value.of(terms[atom]))
             total = term if total is None else self.math.instruction("add nsw", total, term)
-        if total is None:
-            return Value.of(constant)
-        return self.math.instruction("add nsw", total, Value.of(constant)) if constant else total
+        assert total is not None
+        return total
 
     def _innermost(self, atom: Index) -> int:
         return max(self._depth.get(leaf, -1) for leaf in atom.leaves)

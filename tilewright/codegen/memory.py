@@ -68,7 +68,7 @@ class Memory:
         terms, constant = ix.linear(offset)
         kind, pointer = scalar_type(in_memory(buffer.dtype)), self.pointers[buffer]
         if terms:
-            pointer = self.code.element(pointer, kind, self.indices.emit(offset - constant).name)
+            pointer = self.code.element(pointer, kind, self.indices.sum(terms).name)
         return self.code.element(pointer, kind, constant)
 
     def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
@@ -151,7 +151,8 @@ class Memory:
     def _contiguous(self, offset: Dim, lanes: Lanes) -> Dim | None:
         """The offset of the first lane, if the others follow it directly."""
         assert lanes.lane is not None
-        start = offset - lanes.lane
+        terms, constant = ix.linear(offset)
+        start = ix.from_linear({**terms, lanes.lane: terms.get(lanes.lane, 0) - 1}, constant)
         return None if lanes.varies(start) else start
 
     def _both(self, a: Value | None, b: Value) -> Value:

@@ -1,9 +1,10 @@
 """LLVM IR as text. No name from a model ever enters it: everything is numbered."""
 
 import contextlib
+import functools
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,12 +12,16 @@ from tilewright.dtypes import HALVES, numpy_type
 from tilewright.ir.types import is_float, itemsize
 from tilewright.target import Target
 
+T = TypeVar("T")
 
+
+@functools.cache
 def scalar_type(dtype: str) -> str:
     named = {"bool": "i1", "float32": "float", "float64": "double"}
     return named.get(dtype) or f"i{8 * itemsize(dtype)}"
 
 
+@functools.cache
 def llvm_type(dtype: str, lanes: int = 0) -> str:
     """A scalar type, or with `lanes` a vector."""
     return f"<{lanes} x {scalar_type(dtype)}>" if lanes else scalar_type(dtype)
@@ -27,6 +32,8 @@ def in_memory(dtype: str) -> str:
 
 
 def literal(number: float | int, dtype: str) -> str:
+    if dtype == "int64" and abs(number) < 1 << 62:
+        return str(int(number))
     if is_float(dtype):
         exact = float(np.dtype(dtype).type(number))
         return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
@@ -38,8 +45,7 @@ def literal(number: float | int, dtype: str) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     """A register or a literal. `lanes` is 0 for a scalar, which is the same in every lane."""
 
     name: str
@@ -56,9 +62,8 @@ class Value:
         return Value(literal(number, dtype), dtype, 0, number)
 
     @staticmethod
-    def vector(numbers: Sequence[float | int], dtype: str) -> "Value":
-        parts = ", ".join(str(Value.of(n, dtype)) for n in numbers)
-        return Value(f"<{parts}>", dtype, len(numbers))
+    def vector(numbers: Sequence[int], dtype: str) -> "Value":
+        return Value(_vector_literal(tuple(numbers), dtype), dtype, len(numbers))
 
     @property
     def type(self) -> str:
@@ -73,7 +78,12 @@ class Value:
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{llvm_type(self.dtype, self.lanes)} {self.name}"
+
+
+@functools.lru_cache(1024)
+def _vector_literal(numbers: tuple[int, ...], dtype: str) -> str:
+    return f"<{', '.join(str(Value.of(n, dtype)) for n in numbers)}>"
 
 
 class Module:
@@ -107,7 +117,7 @@ class Function:
         self.module, self._signature = module, signature
         self._allocas: list[str] = []
         self._lines: list[str] = []
-        self._known: dict[str, str] = {}
+        self._known: dict[Hashable, Any] = {}
         self._count = 0
         self._block = "entry"
 
@@ -120,9 +130,13 @@ class Function:
         return name
 
     def pure(self, instruction: str) -> str:
-        if instruction not in self._known:
-            self._known[instruction] = self.fresh(instruction)
-        return self._known[instruction]
+        return self.once(instruction, self.fresh)
+
+    def once(self, key: Hashable, emit: Callable[[Any], T]) -> T:
+        """What `emit(key)` gave, if that is still in scope. It must have no effects."""
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = emit(key)
+        return known
 
     def alloca(self, kind: str) -> str:
         name = f"%{self._name('s')}"

@@ -118,9 +118,12 @@ class Product(Index):
 class Sum(Index):
     def __init__(self, terms: dict[Index, int], constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self.low = constant + sum(k * (a.low if k > 0 else a.high) for a, k in terms.items())
-        self.high = constant + sum(k * (a.high if k > 0 else a.low) for a, k in terms.items())
-        self.leaves = leaves(*terms)
+        low = high = constant
+        for atom, k in terms.items():
+            low += k * (atom.low if k > 0 else atom.high)
+            high += k * (atom.high if k > 0 else atom.low)
+        self.low, self.high = low, high
+        self.leaves = tuple({leaf: None for atom in terms for leaf in atom.leaves})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sum) and linear(self) == linear(other)
