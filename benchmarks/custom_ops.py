@@ -9,7 +9,8 @@ import torch
 import tilewright as tw
 from examples.custom_ops import gated_mlp, l1_distance
 from tilewright.bench.peers import output_error
-from tilewright.compiler.assemble import Assembly, Scheduled
+from tilewright.compiler.assemble import Assembly
+from tilewright.compiler.single import compile_kernel
 from tilewright.ir import Constant
 from tilewright.schedule.plan import Loop, Nest, Schedule
 from tilewright.settings import Settings
@@ -21,8 +22,9 @@ def _unscheduled(module: tw.ir.IRModule) -> tw.Model:
     """The loops as they are written, with no vectors, tiles or packing."""
     (task,) = extract_tasks(module)
     nests = (Nest(s, tuple(map(Loop, (*s.axes, *s.reduce_axes)))) for s in task.func.stages)
-    kernels = {task: Scheduled(Schedule(task.func, tuple(nests)), tuned=False)}
-    return tw.Model(Assembly(module, kernels, Settings.of(threads=1)).artifact())
+    settings = Settings.of(threads=1)
+    kernel = compile_kernel(Schedule(task.func, tuple(nests)), settings.target)
+    return tw.Model(Assembly(module, {task: kernel}, settings).artifact())
 
 
 def main(db: str) -> None:

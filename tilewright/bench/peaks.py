@@ -49,8 +49,8 @@ def _fastest(threads: int, steps: int, streams: bool) -> float:
         each(Store(sums[task * width + slot], acc[slot])),
     )
     loop = For(task, threads, (Alloc(acc, Scope.REGISTER, body),), Kind.PARALLEL)
-    module, scratch = kernel_module(LoopFunc((data, sums), (), (loop,)), host())
-    kernel = Loaded(Compiled(machine.object_code(module), [], scratch), threads)
+    module, scratch = kernel_module(LoopFunc((data, sums), (), (loop,)), "peak", host())
+    kernel = Loaded(Compiled(machine.object_code(module), "peak", [], scratch), threads)
     arrays = [allocate(4 * threads * n * width).view(np.float32) for n in (share, 1)]
     arrays[0].fill(1e-3)
     call = kernel.bind([array.ctypes.data for array in arrays], [], 0)

@@ -9,6 +9,7 @@ that the run finds. The status is 0, or one more than the position of an error's
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.instructions import (
@@ -33,6 +34,11 @@ _ARENA, _SCRATCH, FIRST_FREE_SLOT = range(3)
 NO_MEMORY = "There is not enough memory to run the model. Use smaller inputs."
 
 
+class Callee(NamedTuple):
+    symbol: str
+    scratch: Scratch
+
+
 class Entry:
     def __init__(
         self, module: Module, symbols: Sequence[Symbol], place: Callable[[Tensor], Place]
@@ -48,7 +54,7 @@ class Entry:
         self._launches = 0
 
     def emit(
-        self, instructions: Sequence[Instruction], arena_bytes: int, scratches: Sequence[Scratch]
+        self, instructions: Sequence[Instruction], arena_bytes: int, kernels: Sequence[Callee]
     ) -> list[str]:
         """Writes the function, and returns the messages of its errors."""
         code = self._code
@@ -56,10 +62,10 @@ class Entry:
         most = max((len(c.inputs) + len(c.outputs) for c in launches), default=0)
         self._buffers = code.alloca(f"[{most} x ptr]")
         self._own_dims = code.alloca(f"[{len(self._positions)} x i64]")
-        self._scratches = scratches
+        self._kernels = kernels
         self._reserve(Place("slots", _ARENA), Value.of(arena_bytes))
         self._arena = self._pointer(Place("slots", _ARENA))
-        fixed = [each for each in scratches if not each.symbols]
+        fixed = [scratch for _, scratch in kernels if not scratch.symbols]
         shared = max((ix.upper(each.shared) for each in fixed), default=0)
         self._reserve_scratch(shared, max((each.per_thread for each in fixed), default=0))
         _emit_clock(code.module)
@@ -98,7 +104,7 @@ class Entry:
                 code.leave(code.fresh(f"icmp eq i8 {flag}, 0"), f"br label %{self._label(to)}")
 
     def _launch(self, call: Launch) -> None:
-        code = self._code
+        code, (kernel, needs) = self._code, self._kernels[call.kernel]
         for tensor in call.outputs:
             self._reserve(self._place(tensor), self._size(tensor_type(tensor).nbytes))
         for n, pointer in enumerate(map(self._pointer, (*call.inputs, *call.outputs))):
@@ -108,11 +114,10 @@ class Entry:
             at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
             code.do(f"store {self._size(symbol)}, ptr {at}")
         if call.symbols:
-            needs = self._scratches[call.kernel]
             self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread)
         scratch = self._pointer(Place("slots", _SCRATCH))
-        args = f"ptr %pool, ptr {self._buffers}, ptr {self._own_dims}, ptr {scratch}"
-        status = code.fresh(f"call i32 @kernel{call.kernel}({args})")
+        args = "%pool", self._buffers, self._own_dims, scratch
+        status = code.call("i32", kernel, *(f"ptr {arg}" for arg in args), pure=False)
         if call.error:
             self._fail_if(f"icmp ne i32 {status}, 0", call.error)
         self._launches += 1

@@ -41,7 +41,7 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
     return size + -size % unit
 
 
-def emit_kernel(module: Module, func: LoopFunc, name: str, linkage: str = "internal") -> Scratch:
+def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets: _Offsets = {Scope.SHARED: {}, Scope.THREAD: {}}
     sizes: dict[Scope, Dim] = dict.fromkeys(offsets, 0)
     for s in loops.statements(func.body):
@@ -52,7 +52,7 @@ def emit_kernel(module: Module, func: LoopFunc, name: str, linkage: str = "inter
     scratch = Scratch(func.symbols, sizes[Scope.SHARED], ix.upper(sizes[Scope.THREAD]))
 
     code = Function(
-        module, f"{linkage} i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
+        module, f"i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
     )
     frame = code.alloca(_FRAME)
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):

@@ -1,40 +1,29 @@
-"""Puts a model together from its scheduled kernels: code, packed weights and the arena's plan."""
+"""Puts a model together from compiled kernels: the entry point, weights and the arena."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from tilewright.codegen import machine
 from tilewright.codegen.arena import Life, plan_arena, plan_slots, spans
-from tilewright.codegen.entry import FIRST_FREE_SLOT, Entry, emit_shapes
+from tilewright.codegen.entry import FIRST_FREE_SLOT, Callee, Entry, emit_shapes
 from tilewright.codegen.instructions import Bind, Launch, Place, Tensor
-from tilewright.codegen.kernel import aligned, emit_kernel
+from tilewright.codegen.kernel import aligned
 from tilewright.codegen.support import support_code
 from tilewright.codegen.text import Module
 from tilewright.compiler.program import Program
+from tilewright.compiler.single import Compiled
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Load, children
 from tilewright.ir.graph import tensor_type
-from tilewright.ir.loops import LoopFunc
-from tilewright.ir.types import itemsize
 from tilewright.runtime.artifact import Artifact, KernelInfo, Manifest, TensorInfo
 from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import sample_points, typical
-from tilewright.schedule.lower import lower, parameters
-from tilewright.schedule.plan import Schedule
-from tilewright.schedule.weights import Weight, arguments
+from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
 from tilewright.tasks import Task
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    schedule: Schedule
-    tuned: bool
 
 
 class _Weights:
@@ -62,24 +51,27 @@ class _Weights:
 
 class Assembly:
     def __init__(
-        self, module: IRModule, kernels: Mapping[Task, Scheduled], settings: Settings
+        self,
+        module: IRModule,
+        kernels: Mapping[Task, Compiled],
+        settings: Settings,
+        tuned: Container[Task] = (),
     ) -> None:
         self.code = Module(settings.target)
         self._weights = _Weights()
-        self._needs = {task: arguments(kernel.schedule) for task, kernel in kernels.items()}
+        self._kernels = kernels
         run = Program(module, list(kernels), self._arguments)
-        lowered = [lower(kernel.schedule) for kernel in kernels.values()]
-        scratches = [emit_kernel(self.code, f, f"kernel{n}") for n, f in enumerate(lowered)]
+        callees = [Callee(kernel.symbol, kernel.scratch) for kernel in kernels.values()]
         arena_bytes, slots = self._place_tensors(run)
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
         emit_shapes(self.code, free + found, [dim for kind in ends for dim in kind.shape])
         entry = Entry(self.code, free + found, self._place)
-        errors = entry.emit(run.instructions, arena_bytes, scratches)
+        errors = entry.emit(run.instructions, arena_bytes, callees)
 
-        def info(task: Task, loops: LoopFunc) -> KernelInfo:
-            size = _traffic(task, kernels[task].schedule, loops)
-            return KernelInfo(task.name, task.signature, task.flops, size, kernels[task].tuned)
+        def info(task: Task) -> KernelInfo:
+            traffic = kernels[task].traffic
+            return KernelInfo(task.name, task.signature, task.flops, traffic, task in tuned)
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
         outputs = ends[len(run.inputs) :]
@@ -99,13 +91,14 @@ class Assembly:
             weight_bytes=self._weights.size,
             arena_bytes=arena_bytes,
             slots=slots,
-            kernels=list(map(info, kernels, lowered)),
+            kernels=list(map(info, kernels)),
             calls=[each.kernel for each in run.instructions if isinstance(each, Launch)],
             errors=errors,
         )
 
     def artifact(self) -> Artifact:
-        objects = machine.object_code(self.code), support_code(self.code.target)
+        kernels = (kernel.code for kernel in self._kernels.values())
+        objects = machine.object_code(self.code), *kernels, support_code(self.code.target)
         return Artifact(self._manifest, objects, self._weights.contents())
 
     def _place_tensors(self, run: Program) -> tuple[int, int]:
@@ -134,19 +127,12 @@ class Assembly:
             make = partial(_packed, need, [constant.data for constant in sources])
             return self._weights.place((need, *sources), need.nbytes, make)
 
-        return [inputs[n] if isinstance(n, int) else packed(n) for n in self._needs[task]]
+        needs = self._kernels[task].arguments
+        return [inputs[n] if isinstance(n, int) else packed(n) for n in needs]
 
 
 def _packed(weight: Weight, constants: list[np.ndarray]) -> np.ndarray:
     return weight.layout.arrange(weight.compute(constants))
-
-
-def _traffic(task: Task, schedule: Schedule, loops: LoopFunc) -> int:
-    """The bytes of a kernel's arguments. Of a table, a gather reads no more than it writes."""
-    tables = {e.buffer for e in task.func.nodes if isinstance(e, Load) and children(e)}
-    sizes = [typical(flat.shape[0]) * itemsize(flat.dtype) for flat in loops.params]
-    pairs = zip(parameters(schedule), sizes, strict=True)
-    return sum(min(size, sizes[-1]) if buffer in tables else size for buffer, size in pairs)
 
 
 def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from tilewright.compiler.assemble import Assembly, Scheduled
+from tilewright.compiler.assemble import Assembly
 from tilewright.compiler.choices import best_knobs
+from tilewright.compiler.single import Compiled, compile_kernel
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
@@ -56,11 +57,12 @@ def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> Schedule:
     return task.rule.apply(task.func, Space(settings, replaying(knobs)))
 
 
+def compile_task(task: Task, knobs: Knobs, settings: Settings) -> Compiled:
+    return compile_kernel(schedule_task(task, knobs, settings), settings.target)
+
+
 def assemble(
     fused: IRModule, tasks: Sequence[Task], knobs: Mapping[Task, Knobs], settings: Settings
 ) -> Assembly:
-    kernels = {
-        task: Scheduled(schedule_task(task, knobs.get(task, {}), settings), task in knobs)
-        for task in tasks
-    }
-    return Assembly(fused, kernels, settings)
+    kernels = {task: compile_task(task, knobs.get(task, {}), settings) for task in tasks}
+    return Assembly(fused, kernels, settings, tuned=knobs)

@@ -42,9 +42,9 @@ class Linker:
     def write(self, artifact: Artifact) -> None:
         header = self._header(artifact.manifest)
         exports = " ".join(f"{self._prefix}_{name};" for name in _FUNCTIONS)
+        objects = {f"{n}.o": code for n, code in enumerate(artifact.objects)}
         files: dict[str, bytes | memoryview] = {
-            "model.o": artifact.objects[0],
-            "support.o": artifact.objects[1],
+            **objects,
             "weights.bin": artifact.weights.data,
             "net.h": header.encode(),
             "net.c": self._source("net.c").encode(),
@@ -58,15 +58,15 @@ class Linker:
         ):
             for name, contents in files.items():
                 Path(folder, name).write_bytes(contents)
-            with self._link(Path(folder)).open("rb") as linked:
+            with self._link(Path(folder), list(objects)).open("rb") as linked:
                 shutil.copyfileobj(linked, library)
             header_file.write(files["net.h"])
 
-    def _link(self, folder: Path) -> Path:
+    def _link(self, folder: Path, objects: list[str]) -> Path:
         linking = f"-Wl,--version-script=exports,-z,defs,-soname,{self._library.name}"
         flags = ["-O2", "-fPIC", "-shared", linking, "-o", "linked", "net.c"]
         done = subprocess.run(
-            [*self._command, *flags, "model.o", "support.o", "-pthread", "-lm"],
+            [*self._command, *flags, *objects, "-pthread", "-lm"],
             cwd=folder,
             capture_output=True,
         )

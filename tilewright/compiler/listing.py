@@ -2,7 +2,7 @@
 
 from tilewright.codegen import machine
 from tilewright.compiler.building import assemble, schedule_task, stored_knobs
-from tilewright.compiler.single import kernel_module
+from tilewright.compiler.single import kernel_module, symbol_of
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
 from tilewright.ir import IRModule
@@ -31,8 +31,8 @@ def listing(
     loops = (lower(schedule_task(task, knobs.get(task, {}), settings)) for task in tasks)
     if stage == "loops":
         return "\n\n".join(map(format_loops, loops, (task.name for task in tasks)))
-    if name:
-        code = kernel_module(next(loops), settings.target)[0]
-    else:
-        code = assemble(fused, tasks, knobs, settings).code
-    return str(code) if stage == "llvm" else machine.assembly(code)
+    symbols = (symbol_of(task.func) for task in tasks)
+    codes = [kernel_module(*pair, settings.target)[0] for pair in zip(loops, symbols, strict=True)]
+    if name is None:
+        codes.append(assemble(fused, tasks, knobs, settings).code)
+    return "\n".join(map(str if stage == "llvm" else machine.assembly, codes))

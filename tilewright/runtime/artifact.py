@@ -1,6 +1,6 @@
 """A built model, and the `.tw` file that holds it.
 
-The file is a header, a JSON manifest, two object files, and the weights on a page boundary so that
+The file is a header, a JSON manifest, object files, and the weights on a page boundary so that
 they can be mapped. The header has a checksum of all the rest.
 """
 
@@ -17,9 +17,9 @@ import numpy as np
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"TILEWRIGHT\r\n"
-# Magic, version; sizes of the manifest, the two objects and the weights; checksum.
+# Magic, version; sizes of the manifest, the model's code, the support code and weights; checksum.
 _HEADER = struct.Struct("<12sI4Q32s")
 _PAGE = 1 << 16
 
@@ -67,14 +67,15 @@ class Manifest:
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
-    objects: tuple[bytes, bytes]  # the model's code, and the support code
+    objects: tuple[bytes, ...]  # the entry point, each kernel, and last the support code
     weights: np.ndarray  # bytes, in whole pages of 4 KiB
 
     def save(self, path: PathLike) -> None:
-        manifest = json.dumps(asdict(self.manifest)).encode()
+        *pieces, support = map(len, self.objects)
+        manifest = json.dumps(asdict(self.manifest) | {"pieces": pieces}).encode()
         front = manifest + b"".join(self.objects)
         front += bytes(-(_HEADER.size + len(front)) % _PAGE)
-        sizes = len(manifest), *map(len, self.objects), self.weights.size
+        sizes = len(manifest), sum(pieces), support, self.weights.size
         with replacing(path) as file:
             file.write(
                 _HEADER.pack(_MAGIC, FORMAT_VERSION, *sizes, _checksum(sizes, front, self.weights))
@@ -118,7 +119,9 @@ def read_artifact(path: PathLike) -> Artifact:
     fields = json.loads(front[:code_at])
     for key, kind in (("inputs", TensorInfo), ("outputs", TensorInfo), ("kernels", KernelInfo)):
         fields[key] = [kind(**entry) for entry in fields[key]]
-    return Artifact(Manifest(**fields), (front[code_at:support_at], front[support_at:end]), weights)
+    pieces = fields.pop("pieces", [support_at - code_at])  # format 1 has one object for them all
+    cuts = itertools.pairwise([*itertools.accumulate([code_at, *pieces]), end])
+    return Artifact(Manifest(**fields), tuple(front[a:b] for a, b in cuts), weights)
 
 
 def _checksum(sizes: tuple[int, ...], front: bytes, weights: np.ndarray) -> bytes:

@@ -1,0 +1,1 @@
+"""Judges ways to search on recorded tables, where a trial costs nothing."""
