@@ -24,10 +24,10 @@ import tilewright as tw
 from benchmarks.models import CACHE, HEADLINE, MODELS, OTHERS, Benchmark, example
 from benchmarks.table import render
 from tilewright.bench import report
-from tilewright.bench.peaks import measure_peaks
 from tilewright.bench.peers import PEERS, open_peer, output_error
 from tilewright.runtime.model import manifest_of
 from tilewright.timing import race
+from tilewright.tuner.peaks import measure_peaks
 
 # Run in a new interpreter, since imports are part of the cost.
 _LOAD = """

@@ -18,7 +18,9 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import MODELS
-from tilewright.compiler.choices import best_knobs, machine_of
+from tilewright.compiler.choices import best_knobs
+from tilewright.compiler.kin import machine_of
+from tilewright.database.records import TaskEntry
 from tilewright.database.store import Database, insert_new
 from tilewright.database.tables import trials
 from tilewright.settings import Settings
@@ -31,7 +33,7 @@ TOTAL, OTHER_TASKS = 1_000_000, 400
 def _fill(database: Database, own: list[str], settings: Settings) -> None:
     """With slower copies of real trials."""
     machine, others = machine_of(settings), [uuid.uuid4().hex for _ in range(OTHER_TASKS)]
-    database.register(machine, [(key, "other", "") for key in others])
+    database.register(machine, [TaskEntry(key, "other", "") for key in others])
     real = {key: asdict(database.best(key, machine, None, False)[0]) for key in own}
     for _ in range(TOTAL // 10_000):
         rows = []

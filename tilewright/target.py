@@ -111,11 +111,18 @@ def resolve_threads(threads: int | None) -> int:
 
 def usable_cores() -> int:
     """Physical cores within this process's affinity and its cgroup's quota."""
+    return max(1, math.floor(min(len(own_cores()), _cpu_quota())))
+
+
+def own_cores() -> list[set[int]]:
+    """The CPUs within this process's affinity, by physical core."""
     if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cpus = os.sched_getaffinity(0)
-    cores = {_read(_CPUS / f"cpu{n}/topology/thread_siblings_list") or n for n in cpus}
-    return max(1, math.floor(min(len(cores), _cpu_quota())))
+        return [{n} for n in range(os.cpu_count() or 1)]
+    cores: dict[str | int, set[int]] = {}
+    for n in sorted(os.sched_getaffinity(0)):
+        core = _read(_CPUS / f"cpu{n}/topology/thread_siblings_list") or n
+        cores.setdefault(core, set()).add(n)
+    return list(cores.values())
 
 
 def _cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> float:

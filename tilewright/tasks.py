@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.ir import IRModule, PrimFunc, structural_hash
@@ -10,6 +11,7 @@ from tilewright.ir.graph import Binding, Block, Call, While
 from tilewright.ir.traverse import blocks
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.rules import Rule, rule_for
+from tilewright.schedule.traits import Traits, traits_of
 
 _LONGEST_SIZE = 40  # in letters; a size that comes from data can fill many lines
 
@@ -26,6 +28,10 @@ class Task:
     @property
     def flops(self) -> int:
         return typical(self.func.flops)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return traits_of(self.func, self.rule.name)
 
     @property
     def signature(self) -> str:

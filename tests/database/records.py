@@ -1,6 +1,6 @@
 import hashlib
 
-from tilewright.database.records import Machine, Record
+from tilewright.database.records import Machine, Record, TaskEntry
 from tilewright.database.store import Database
 
 MACHINE, TASK = Machine("cpu", "avx2", 2), "a" * 32
@@ -15,7 +15,7 @@ def record(score, **fields):
 
 def filled(place, *records):
     database = Database(place, create=True)
-    database.register(MACHINE, [(TASK, "name", "definition")])
+    database.register(MACHINE, [TaskEntry(TASK, "name", "definition")])
     for each in records:
         database.add(MACHINE, each)
     return database

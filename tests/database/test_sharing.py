@@ -17,6 +17,7 @@ from tests.database.postgres import PASSWORD
 from tests.database.records import MACHINE, TASK, filled, record
 from tests.programs import free_port
 from tilewright.database import connection, outbox
+from tilewright.database.records import TaskEntry
 from tilewright.database.store import Database
 
 WRITER = """
@@ -53,7 +54,7 @@ def test_a_query_waits_for_a_server_that_comes_back(server):
 def test_trials_measured_during_an_outage_arrive_afterwards(server, caplog):
     caplog.set_level(logging.INFO, "tilewright")
     with filled(server.new_database()) as database:
-        with outbox.Outbox(database, MACHINE, [(TASK, "name", "definition")]) as box:
+        with outbox.Outbox(database, MACHINE, [TaskEntry(TASK, "name", "definition")]) as box:
             box.add(record(1))
             server.stop()
             box.add(record(2))
@@ -69,7 +70,7 @@ def test_trials_outlast_an_outage_that_outlasts_the_run(server, monkeypatch, tmp
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     place = server.new_database()
     with filled(place) as database:
-        box = outbox.Outbox(database, MACHINE, [(TASK, "name", "definition")])
+        box = outbox.Outbox(database, MACHINE, [TaskEntry(TASK, "name", "definition")])
         server.stop()
         with pytest.warns(match="db merge"), pytest.raises(tw.TilewrightError), box:
             box.add(record(1))

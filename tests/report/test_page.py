@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import tilewright as tw
 from tests import networks
 from tests.programs import program
-from tilewright.compiler.choices import machine_of
+from tilewright.compiler.kin import machine_of
 from tilewright.config import Options
 from tilewright.database.nights import Outcome, add_outcome
 from tilewright.database.store import Database

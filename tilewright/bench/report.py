@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.bench.peaks import Peaks
 from tilewright.bench.peers import Feeds, open_peer, output_error
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model, manifest_of, profile
 from tilewright.timing import race
+from tilewright.tuner.peaks import Peaks
 
 OURS = "tilewright"
 

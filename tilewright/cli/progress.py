@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 
 from tilewright.cli.terminal import err, plain, table
-from tilewright.tuner.trials import Contest
+from tilewright.tuner.contest import Contest
 from tilewright.tuner.tuning import Progress
 from tilewright.units import format_duration
 
@@ -55,13 +55,13 @@ def _status(progress: Progress) -> str:
 
 
 def _row(contest: Contest) -> tuple[object, ...]:
-    task, best = contest.search.task, contest.best_seconds
+    task, best = contest.task, contest.best_seconds
     shown = "-" if best is None else f"{1e3 * best:.3f}"
     return task.name, task.calls, len(contest.search.seen), shown, task.signature
 
 
 def _panel(progress: Progress) -> Group:
-    ranked = sorted(progress.contests, key=lambda c: -(c.best_seconds or 0) * c.search.task.calls)
+    ranked = sorted(progress.contests, key=lambda c: -(c.best_seconds or 0) * c.task.calls)
     rows = map(_row, ranked[: max(err.height - 5, 3)])
     budget = progress.budget
     done = max(budget.used / budget.trials, budget.elapsed / budget.seconds)

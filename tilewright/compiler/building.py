@@ -1,10 +1,10 @@
 """`build`: the passes, then a schedule for each kernel, then the model."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.choices import best_knobs
+from tilewright.compiler.choices import Choices, best_knobs
 from tilewright.compiler.single import Compiled, compile_kernel
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
@@ -36,21 +36,20 @@ def build(
     settings = Settings.of(target, threads, math)
     fused = optimize(module)
     tasks = extract_tasks(fused)
-    return Model(
-        assemble(fused, tasks, stored_knobs(db, tasks, settings, strict), settings).artifact()
-    )
+    knobs, tuned = stored_knobs(db, tasks, settings, strict)
+    return Model(assemble(fused, tasks, knobs, settings, tuned).artifact())
 
 
 def stored_knobs(
     db: PathLike | None, tasks: Sequence[Task], settings: Settings, strict: bool = False
-) -> Mapping[Task, Knobs]:
+) -> Choices:
     if db is not None:
         with Database(db) as database:
             return best_knobs(database, tasks, settings, strict)
     if strict:
         raise TilewrightError("A strict build needs tuning records. Add --from-db, or pass db=.")
     _log.info("Using default schedules. For tuned ones, run `tune` and add --from-db.")
-    return {}
+    return Choices({}, ())
 
 
 def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> Schedule:
@@ -62,7 +61,12 @@ def compile_task(task: Task, knobs: Knobs, settings: Settings) -> Compiled:
 
 
 def assemble(
-    fused: IRModule, tasks: Sequence[Task], knobs: Mapping[Task, Knobs], settings: Settings
+    fused: IRModule,
+    tasks: Sequence[Task],
+    knobs: Mapping[Task, Knobs],
+    settings: Settings,
+    tuned: Container[Task] | None = None,
 ) -> Assembly:
+    """Unless `tuned` says otherwise, every task that has knobs counts as tuned."""
     kernels = {task: compile_task(task, knobs.get(task, {}), settings) for task in tasks}
-    return Assembly(fused, kernels, settings, tuned=knobs)
+    return Assembly(fused, kernels, settings, knobs if tuned is None else tuned)

@@ -1,33 +1,40 @@
 """Finds the knobs to build each task with, and never falls back in silence."""
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from tilewright.compiler.kin import Kin, machine_of, machines_like
 from tilewright.database.records import Machine, Record, winner
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
-from tilewright.schedule.knobs import Knobs, Space, replaying
+from tilewright.schedule.departures import departing
+from tilewright.schedule.knobs import ALGORITHM, Knobs, Space, replaying
+from tilewright.schedule.strain import HOPELESS, strain_of
 from tilewright.settings import Settings
 from tilewright.tasks import Task
+
+_CLOSE_KIN = 0.75
+_REAL_GAIN = 0.97  # of the default's score
+
+
+class Choices(NamedTuple):
+    knobs: Mapping[Task, Knobs]
+    tuned: Collection[Task]  # the others' knobs are borrowed
 
 
 class NoRecords(TilewrightError):
     """The database knows none of the kernels."""
 
 
-def machine_of(settings: Settings) -> Machine:
-    return Machine(settings.target.cpu, " ".join(settings.target.features), settings.threads)
-
-
 def best_records(
     database: Database, tasks: Sequence[Task], settings: Settings
 ) -> dict[Task, tuple[Record, Machine]]:
     """Each task's best record, from the nearest number of threads that has one."""
-    own = machine_of(settings)
-    alike = [m for m in database.machines() if replace(m, threads=own.threads) == own]
     found = {}
-    for machine in sorted(alike, key=lambda m: abs(m.threads - own.threads)):
+    for machine in machines_like(database, machine_of(settings)):
         for task in (task for task in tasks if task not in found):
             records = database.best(task.key, machine, task.rule.version, settings.strict)
             if record := _sound_winner(task, records, replace(settings, threads=machine.threads)):
@@ -55,7 +62,7 @@ def _sound_winner(task: Task, records: list[Record], settings: Settings) -> Reco
 
 def best_knobs(
     database: Database, tasks: Sequence[Task], settings: Settings, strict: bool
-) -> dict[Task, Knobs]:
+) -> Choices:
     found = best_records(database, tasks, settings)
     if tasks and not found:
         others = ", ".join(dict.fromkeys(machine.cpu for machine in database.machines()))
@@ -64,19 +71,50 @@ def best_knobs(
             f"{settings.target.cpu} with {settings.math} math (its CPUs: {others or 'none'}). "
             "Run `tune` with the same options first."
         )
+    missing = [task for task in tasks if task not in found]
+    loans = _borrow(Kin(database, settings), missing, settings) if missing and not strict else {}
     problems = []
-    if missing := [task.name for task in tasks if task not in found]:
-        problems.append(f"There is no record for these kernels: {listed(missing)}.")
+    if missing:
+        problems.append(f"There is no record for these kernels: {listed(t.name for t in missing)}.")
+        problems[0] += "" if strict else f" {_fallbacks(loans, len(missing))}"
     if counts := {machine.threads for _, machine in found.values()} - {settings.threads}:
-        borrowed = [task.name for task, (_, m) in found.items() if m.threads in counts]
+        others = listed(task.name for task, (_, m) in found.items() if m.threads in counts)
         problems.append(
             f"These kernels were tuned for {' or '.join(map(str, sorted(counts)))} thread(s), "
-            f"not {settings.threads}: {listed(borrowed)}."
+            f"not {settings.threads}: {others}."
         )
     remedy = f"Run `tune --threads {settings.threads}` to add records."
     if problems and strict:
         raise TilewrightError(" ".join([*problems, remedy]))
     for problem in problems:
-        fallback = "They get their defaults. " * (problem is problems[0] and bool(missing))
-        warnings.warn(f"{problem} {fallback}{remedy}", TilewrightWarning, stacklevel=3)
-    return {task: record.knobs for task, (record, _) in found.items()}
+        warnings.warn(f"{problem} {remedy}", TilewrightWarning, stacklevel=3)
+    return Choices(loans | {task: record.knobs for task, (record, _) in found.items()}, set(found))
+
+
+def _fallbacks(loans: Collection[Task], missing: int) -> str:
+    if not loans:
+        return "They get their defaults."
+    lent = f"These borrow the knobs of a similar kernel: {listed(task.name for task in loans)}."
+    return lent + " The others get their defaults." * (len(loans) < missing)
+
+
+def _borrow(kin: Kin, tasks: Sequence[Task], settings: Settings) -> dict[Task, Knobs]:
+    """From close kin whose winner clearly beat its default, and never another algorithm.
+
+    A borrowed schedule is neither timed nor checked, so it must round as the default does.
+    """
+    loans: dict[Task, Knobs] = {}
+    for task in tasks:
+        nearest = next(kin.of(task), None)
+        if nearest is None or nearest.distance > _CLOSE_KIN:
+            continue
+        best, usual = nearest.records[0], Space(settings)
+        default = next((r.score for r in nearest.records if not r.departures), None)
+        limit = HOPELESS * strain_of(task.rule.apply(task.func, usual), settings).total
+        alike = best.knobs.get(ALGORITHM) == usual.chosen.get(ALGORITHM)
+        if alike and best.departures and (best.score or 0) <= _REAL_GAIN * (default or math.inf):
+            space = Space(settings, departing(best.departures))
+            strain = strain_of(task.rule.apply(task.func, space), settings)
+            if strain.total <= limit and space.chosen != usual.chosen:
+                loans[task] = space.chosen
+    return loans

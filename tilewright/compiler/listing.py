@@ -27,7 +27,7 @@ def listing(
         tasks = [find_task(tasks, name)]
     if stage == "fused":
         return format_prim_func(tasks[0].func, name) if name else format_module(fused)
-    knobs = stored_knobs(db, tasks, settings)
+    knobs = stored_knobs(db, tasks, settings).knobs
     loops = (lower(schedule_task(task, knobs.get(task, {}), settings)) for task in tasks)
     if stage == "loops":
         return "\n\n".join(map(format_loops, loops, (task.name for task in tasks)))

@@ -19,7 +19,7 @@ from tilewright.database.validation import Inspector
 from tilewright.errors import TilewrightError
 from tilewright.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = {"format": "tilewright-records", "version": FORMAT_VERSION}
 
 
@@ -31,8 +31,9 @@ def write_export(path: Path, rows: Iterable[Row]) -> dict[str, int]:
         for table, row in rows:
             if "path" in row:
                 row["path"] = os.path.relpath(row["path"], path.absolute().parent)
-            if "knobs" in row:
-                row["knobs"] = dict(sorted(row["knobs"].items()))
+            for column in ("knobs", "departures", "traits"):
+                if row.get(column):
+                    row[column] = dict(sorted(row[column].items()))
             file.write(_line({"table": table.name, **row}))
             counts[table.name] += 1
     return dict(counts)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from tilewright.database.connection import Unavailable
-from tilewright.database.records import Machine, Record
+from tilewright.database.records import Machine, Record, TaskEntry
 from tilewright.database.store import Database, insert_new, insert_trial
 from tilewright.database.transfer import absorb, contents
 from tilewright.errors import TilewrightWarning
@@ -24,10 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class Outbox:
-    def __init__(
-        self, database: Database, machine: Machine, tasks: Sequence[tuple[str, str, str]]
-    ) -> None:
-        """For the trials of one machine. Tasks are given by key, name and definition."""
+    def __init__(self, database: Database, machine: Machine, tasks: Sequence[TaskEntry]) -> None:
+        """For the trials of one machine."""
         self._database, self._machine, self._tasks = database, machine, tasks
         self._spare: Database | None = None
         self._next_attempt = 0.0

@@ -29,12 +29,20 @@ class ModelEntry:
 
 
 @dataclass(frozen=True)
+class TaskEntry:
+    key: str
+    name: str
+    definition: str
+    traits: Mapping[str, Any] | None = None  # the sizes by which similar tasks are found
+
+
+@dataclass(frozen=True)
 class Record:
     """One trial.
 
     Each candidate is timed in turn with its task's baseline, the default schedule under strict
     math. `score` is the ratio of the two, which holds however the machine's speed drifts. It is
-    revised for finalists, which are timed again in the model, and is None for a failure.
+    revised for leaders and finalists, which are timed again, and is None for a failure.
     """
 
     task: str
@@ -50,6 +58,7 @@ class Record:
     error: float | None = None
     failure: str | None = None  # "compile", "crash", "timeout", "wrong" or "error"
     detail: str | None = None
+    departures: Mapping[str, Any] | None = None  # of the knobs from their defaults
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tilewright.database.connection import Connection
-from tilewright.database.records import Machine, ModelEntry, Record, winner
+from tilewright.database.records import Machine, ModelEntry, Record, TaskEntry, winner
 from tilewright.database.tables import REVISED_AT, models, targets, tasks, trials
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
@@ -29,15 +29,20 @@ class Database(Connection):
         query = sa.select(models.c.path, models.c.digest, models.c.options).order_by(models.c.path)
         return [ModelEntry(*row) for row in self.rows(query)]
 
-    def register(self, machine: Machine, described: Iterable[tuple[str, str, str]]) -> None:
-        """Make known a machine, and tasks by key, name and definition, ahead of their trials."""
-        rows = [dict(zip(("key", "name", "definition"), task, strict=True)) for task in described]
+    def register(self, machine: Machine, entries: Iterable[TaskEntry]) -> None:
+        """Make known a machine and tasks, ahead of their trials."""
+        rows = [asdict(entry) for entry in entries]
 
         def work(connection: sa.Connection) -> None:
             insert_new(connection, targets, asdict(machine) | {"id": machine.id})
             insert_new(connection, tasks, *rows)
 
         self.transact(work, writes=True)
+
+    def tasks(self) -> list[TaskEntry]:
+        """Without their definitions, which are long."""
+        query = sa.select(tasks.c.key, tasks.c.name, sa.literal(""), tasks.c.traits)
+        return [TaskEntry(*row) for row in self.rows(query.order_by(tasks.c.key))]
 
     def add(self, machine: Machine, record: Record) -> None:
         self.transact(lambda connection: insert_trial(connection, machine, record), writes=True)
@@ -125,15 +130,24 @@ def insert_new(connection: sa.Connection, table: sa.Table, *rows: Mapping[str, A
             set_=values,
             where=values[stamp] > table.c[stamp],
         )
+    elif table is tasks:  # a row from before there were traits gains them
+        insert = insert.on_conflict_do_update(
+            index_elements=[tasks.c.key],
+            set_={"traits": insert.excluded.traits},
+            where=tasks.c.traits.is_(None) & insert.excluded.traits.is_not(None),
+        )
     else:
         insert = insert.on_conflict_do_nothing()
     return connection.execute(insert.execution_options(preserve_rowcount=True), rows).rowcount
 
 
 def insert_trial(connection: sa.Connection, machine: Machine, record: Record) -> None:
+    """Or, if it is there already, take its new score."""
     now = datetime.now(UTC)
-    place = {"target": machine.id, "measured_at": now, "scored_at": now}
-    insert_new(connection, trials, asdict(record) | place)
+    revise = trials.update().filter_by(id=record.id).values(score=record.score, scored_at=now)
+    if not connection.execute(revise).rowcount:
+        place = {"target": machine.id, "measured_at": now, "scored_at": now}
+        insert_new(connection, trials, asdict(record) | place)
 
 
 def _of(task: str, machine: Machine, *columns: Any) -> Any:

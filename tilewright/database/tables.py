@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 # Not Alembic's default name, which another application in the same database may be using.
 VERSION_TABLE = "tilewright_version"
 
@@ -39,6 +39,7 @@ tasks = sa.Table(
     sa.Column("key", Key, primary_key=True),
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("definition", sa.Text, nullable=False),
+    sa.Column("traits", sa.JSON(none_as_null=True)),
 )
 
 targets = sa.Table(
@@ -69,7 +70,8 @@ trials = sa.Table(
     sa.Column("failure", sa.Text),
     sa.Column("detail", sa.Text),
     sa.Column("measured_at", Moment, nullable=False),
-    sa.Column("scored_at", Moment, nullable=False),  # later than that for a finalist
+    sa.Column("scored_at", Moment, nullable=False),  # later than that if it was timed again
+    sa.Column("departures", sa.JSON(none_as_null=True)),
     # They cover what a tuner asks as it starts, which then reads few rows.
     sa.Index("best_trials", "task", "target", "score", "rule_version", "strict"),
     sa.Index("history", "task", "target", "rule_version", "measured_at", "strict", "fingerprint"),

@@ -72,6 +72,7 @@ class _Task(_Fields):
     key: Hash
     name: Text
     definition: Text
+    traits: dict[Word, Word | Annotated[StrictInt, Field(gt=0)]] | None = None
 
 
 class _Model(_Fields):
@@ -99,6 +100,9 @@ class _Trial(_Fields):
     detail: Text | None
     measured_at: Moment
     scored_at: Moment
+    departures: (
+        dict[Word, Word | StrictBool | Annotated[Positive, Field(ge=1e-9, le=1e9)]] | None
+    ) = None
 
     @pydantic.model_validator(mode="after")
     def _worked_or_failed(self) -> Self:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from tilewright.compiler.choices import machine_of
+from tilewright.compiler.kin import machine_of
 from tilewright.database.nights import Outcome, Scope, history, recent_trials
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
@@ -68,7 +68,7 @@ class Turn:
         if seconds <= 0:
             return self._note("No time was left to search. Raise the night's `time`.")
         _log.info("%s: up to %d trials in %s.", self.entry.name, trials, format_duration(seconds))
-        began, budget = datetime.now(UTC), Budget(trials, seconds, PATIENCE)
+        began, budget = datetime.now(UTC), Budget(trials, seconds, PATIENCE, remembers=True)
         try:
             self._count([self._step("search", limit, Workshop.tune, budget)])
         except BaseException as error:

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.bench.peaks import Peaks, measure_peaks
 from tilewright.bench.peers import Feeds
 from tilewright.bench.report import KernelTime, per_kernel
 from tilewright.compiler.building import schedule_task
-from tilewright.compiler.choices import machine_of
+from tilewright.compiler.kin import machine_of
 from tilewright.config import Options
 from tilewright.database import nights
 from tilewright.database.records import winner
@@ -21,6 +20,7 @@ from tilewright.schedule.knobs import Knobs, Space, replaying
 from tilewright.schedule.lower import lower
 from tilewright.settings import Settings
 from tilewright.tasks import Task
+from tilewright.tuner.peaks import Peaks, measure_peaks
 
 _peaks = functools.cache(measure_peaks)
 

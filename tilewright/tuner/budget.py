@@ -15,7 +15,8 @@ DEFAULT_TRIALS = 500
 class Budget:
     trials: float
     seconds: float
-    patience: float = math.inf  # a task has converged after so many trials without progress
+    patience: float = 128  # a task has converged after so many trials without progress
+    remembers: bool = False  # whether those of earlier runs count
     used: int = 0
     start: float = field(default_factory=time.monotonic)
 

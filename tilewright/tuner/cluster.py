@@ -62,7 +62,7 @@ class Cluster:
                 distributed.fire_and_forget(self._submit(worker, station.rest))
         self._client.close()
 
-    def room(self) -> int:
+    def room(self, timed: bool) -> int:
         worker = self._free_worker()
         return self._stations[worker].room if worker and not self._waiting else 0
 

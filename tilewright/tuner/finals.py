@@ -5,6 +5,7 @@ between its neighbours. So a few builds, each with another finalist of every tas
 """
 
 import itertools
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,16 +18,20 @@ from tilewright.runtime.model import Model, manifest_of, profile
 from tilewright.schedule.knobs import Knobs, blended
 from tilewright.tasks import Task
 from tilewright.timing import runs_on_samples, sample_inputs
+from tilewright.tuner.conditions import CROWDED, Queueing
 
 _FINALISTS, _MARGIN = 4, 1.05
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
 _QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
+_log = logging.getLogger(__name__)
 
 
-def finalists(records: Sequence[Record], default: Record | None) -> list[Record]:
-    """From a task's best records, best first. The default always has a place."""
+def finalists(
+    records: Sequence[Record], default: Record | None, champion: Record | None = None
+) -> list[Record]:
+    """From a task's best records, best first. The default and the last winner have places."""
     close = [r for r in records if (r.score or 0) <= (records[0].score or 0) * _MARGIN]
-    entrants = {r.id: r for r in (default, winner(records), *close) if r is not None}
+    entrants = {r.fingerprint: r for r in (default, champion, winner(records), *close) if r}
     return list(entrants.values())[:_FINALISTS]
 
 
@@ -46,7 +51,11 @@ def hold_finals(
     ]
     if not points:
         return []
+    queueing = Queueing()
     turns = {point: _take_turns(models, point, _SECONDS / len(points)) for point in points}
+    if queueing.share > CROWDED:  # a whole model is never undisturbed, as a kernel can be
+        _log.warning("The machine is too busy to confirm the winners inside the whole model.")
+        return []
     times: defaultdict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
     for number, (team, model) in enumerate(zip(teams, models, strict=True)):
         manifest = manifest_of(model)

@@ -1,4 +1,4 @@
-"""Where a tuner's jobs run: on this machine, or a cluster. No machine runs two errands at once."""
+"""Where a tuner's jobs run: on this machine, or a cluster. A measurement shares no core."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +21,14 @@ class Errand:
 
     jobs: Sequence[Callable[[], Any]]
     timeout: float
+    timed: bool = False  # a single job that measures, and needs its cores to itself
 
 
 class Fleet(Protocol):
     settings: Settings  # as the machines see them: they know their own caches
 
-    def room(self) -> int:
-        """How many jobs a free machine can run side by side. Zero if none is free."""
+    def room(self, timed: bool) -> int:
+        """How many jobs of such an errand a machine can run side by side. Zero if none is free."""
 
     def start(self, errand: Errand) -> None:
         """Give an errand to a free machine."""
@@ -44,21 +45,41 @@ def worker_count() -> int:
 
 
 class ThisMachine:
-    """The tuner waits while an errand runs, so that nothing competes with a measurement."""
+    """The first worker measures. Meanwhile only the cores that it does not use may compile."""
 
-    def __init__(self, settings: Settings, workers: Workers) -> None:
+    def __init__(self, settings: Settings, workers: Workers, cores: int) -> None:
         self.settings, self._workers = settings, workers
-        self._errands: list[Errand] = []
+        self._ahead = range(1, 1 + min(cores - settings.threads, len(workers) - 1))
+        self._results: dict[Errand, dict[int, Any]] = {}
+        self._waiting: list[tuple[Errand, int]] = []
+        self._running: dict[int, tuple[Errand, int]] = {}  # by worker
 
-    def room(self) -> int:
-        return 0 if self._errands else len(self._workers)
+    def room(self, timed: bool) -> int:
+        is_taken = any(errand.timed == timed or not self._ahead for errand in self._results)
+        return 0 if is_taken else len(self._workers)
 
     def start(self, errand: Errand) -> None:
-        self._errands.append(errand)
+        self._results[errand] = {}
+        self._waiting += [(errand, number) for number in range(len(errand.jobs))]
 
     def collect(self) -> list[tuple[Errand, list[Any]]]:
-        errands, self._errands = self._errands, []
-        return [(errand, self._workers.map(errand.jobs, errand.timeout)) for errand in errands]
+        while not (over := [e for e, done in self._results.items() if len(done) == len(e.jobs)]):
+            self._dispatch()
+            for worker, result in self._workers.finished():
+                errand, number = self._running.pop(worker)
+                self._results[errand][number] = result
+        return [(e, [result for _, result in sorted(self._results.pop(e).items())]) for e in over]
+
+    def _dispatch(self) -> None:
+        is_timing = any(errand.timed for errand in self._results)
+        compilers = self._ahead if is_timing else range(len(self._workers))
+        for errand, number in list(self._waiting):
+            is_quiet = all(worker in self._ahead for worker in self._running)
+            allowed = [0] * is_quiet if errand.timed else reversed(compilers)
+            if (worker := next((n for n in allowed if n not in self._running), None)) is not None:
+                self._waiting.remove((errand, number))
+                self._running[worker] = errand, number
+                self._workers.start(worker, errand.jobs[number], errand.timeout)
 
     def call(self, job: Callable[[], T]) -> T:
         self._workers.close()  # their caches make way for the models
@@ -83,4 +104,4 @@ def open_fleet(settings: Settings, scheduler: str | None) -> Iterator[Fleet]:
         )
     else:
         with Workers(worker_count()) as workers:
-            yield ThisMachine(settings, workers)
+            yield ThisMachine(settings, workers, usable_cores())

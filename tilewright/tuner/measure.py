@@ -1,9 +1,10 @@
 """The jobs that workers run: compile a candidate, or check it and time it against the baseline."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -18,12 +19,16 @@ from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_p
 from tilewright.schedule.rules import rule_for
 from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
+from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
+from tilewright.tuner.peaks import Gauge, Peaks
 from tilewright.tuner.sample import ERROR_BUDGET, Sample
 from tilewright.tuner.workers import Failure
 
-_SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are repeated to fill it
-_SECONDS = 0.04  # of timing for each candidate
-_HOPELESS = 1.08  # a candidate this much slower than the best is not timed further
+# Seconds. A turn begins untimed: some cores stall when wide vectors follow narrow ones, and a
+# candidate would score well for slowing its baseline. A long kernel hardly notices.
+_SETTLING, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
+_SECONDS = 0.04  # of timing for a candidate that may lead
+_LOSING = 0.12  # a candidate is dropped once it trails by this, over the root of its turns
 _cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(1 << 30, lambda v: v.nbytes + 1)
 
 
@@ -42,6 +47,8 @@ class Timing:
     score: float
     baseline_seconds: float
     error: float
+    waited: float  # the share of the time that its threads had to wait for a core
+    peaks: Peaks | None = None  # of the machine just then, if the candidate leads
 
 
 def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compiled:
@@ -67,22 +74,37 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
         if (error := runner.error()) > ERROR_BUDGET:
             return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
         base = _cached((key, "baseline"), partial(_Runner, bench, key, sample, baseline))
-        timings.append(Timing(*_in_turn(runner, base, best), error))
-    score = blended([timing.score for timing in timings])
-    return Timing(score, timings[0].baseline_seconds, max(timing.error for timing in timings))
+        with a_core_each():
+            timings.append(replace(_in_turn(runner, base, best), error=error))
+    score, waited = blended([t.score for t in timings]), max(t.waited for t in timings)
+    peaks = _gauge(bench.settings.threads).read(2) if score < best and waited < CROWDED else None
+    return Timing(score, timings[0].baseline_seconds, max(t.error for t in timings), waited, peaks)
 
 
-def _in_turn(runner: "_Runner", base: "_Runner", best: float) -> tuple[float, float]:
-    """The ratio of their times, and the baseline's time."""
-    repeats = 1 + int(_SHORTEST_SAMPLE / base.time(1))
+def _in_turn(runner: "_Runner", base: "_Runner", best: float) -> Timing:
+    once = min(base.time(1) for _ in range(2))
+    settling, repeats = (math.ceil(seconds / once) for seconds in (_SETTLING, _SHORTEST_TURN))
+
+    def turn(whose: _Runner) -> float:
+        if once < _LONG_KERNEL:
+            whose.time(settling)
+        return whose.time(repeats)
+
     pairs: list[tuple[float, float]] = []
-    end = time.perf_counter() + _SECONDS
+    queueing, start, span = Queueing(), time.perf_counter(), _SECONDS
     while True:
-        pairs.append((runner.time(repeats), base.time(repeats)))
+        pairs += [(turn(runner), turn(base)) for _ in range(1 + 2 * (not pairs))]
         score = statistics.median(ours / theirs for ours, theirs in pairs)
-        hopeless = len(pairs) >= 3 and score > best * _HOPELESS
-        if hopeless or len(pairs) >= 50 or (len(pairs) >= 4 and time.perf_counter() > end):
-            return score, statistics.median(theirs for _, theirs in pairs)
+        losing = score > best * (1 + _LOSING / len(pairs) ** 0.5) and span == _SECONDS
+        if losing or (len(pairs) >= 4 and time.perf_counter() > start + span):
+            waited = queueing.share
+            if waited < CROWDED or span > _SECONDS:
+                break
+            span *= 3
+    if span > _SECONDS:  # another program had a core for most turns, but not for the quickest
+        pairs = sorted(pairs, key=math.prod)[: max(len(pairs) // 4, 3)]
+        score = statistics.median(ours / theirs for ours, theirs in pairs)
+    return Timing(score, statistics.median(theirs for _, theirs in pairs), 0, waited)
 
 
 def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
@@ -113,6 +135,7 @@ class _ColdWeights:
 
 
 _cold_weights = cache(_ColdWeights)
+_gauge = cache(partial(Gauge, spins=1 << 17, caches=2))
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -1,171 +1,177 @@
 """The search over one task's knobs.
 
-A task gets a few dozen trials, too few for TPE to learn from nothing. So the Optuna study is
-seeded: with the default, with earlier winners, with each algorithm, and then with neighbours of the
-best so far. TPE takes every fourth trial, and all of them once no neighbour is left.
+A task gets a few dozen trials, too few for TPE to learn from nothing. So the trials of its Optuna
+study are seeded. After the default and any hints, each is the one that the cost model expects most
+of, among the neighbours of the best so far and the winners of similar tasks. TPE takes over for a
+turn whenever the model expects nothing of those.
 """
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
+import numpy as np
 import optuna
+from optuna.distributions import CategoricalDistribution
 
 from tilewright.database.records import Record
-from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob, Knobs, Space, replaying
-from tilewright.settings import Settings
-from tilewright.tasks import Task
+from tilewright.schedule.departures import Departures, departing, departure, stem
+from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, Knob, Knobs, replaying
+from tilewright.tuner.candidates import Candidate, Resolver
+from tilewright.tuner.forecast import Experience, Point, expected_gains
 
-_FAILED = 1e3  # a score, because TPE learns nothing from a trial that is marked as failed
-_TPE_TURN, _TPE_FROM = 4, 12
-_CONTENDER = 1.06  # an algorithm this close to the best is explored too
 PROGRESS = 0.99  # of the best score; a smaller gain may be noise
+_FAILED = 10.0  # a score, because TPE learns nothing from a trial that is marked as failed
+Q = dict(hopeless=1.25, bases=3, pairs=40, dull=1e-4, far=9)
 _MOST_TRIALS = 96
 
-
-@dataclass(frozen=True)
-class Candidate:
-    space: Space
-    fingerprint: str
-    trial: optuna.Trial | None = None
-
-    @property
-    def knobs(self) -> Knobs:
-        return self.space.chosen
-
-    @property
-    def departures(self) -> Knobs:
-        """The knobs that are not at their defaults. The rest follow when one of these changes."""
-        return {k: v for k, v in self.knobs.items() if v != self.space.defaults[k]}
+Relatives: TypeAlias = Sequence[tuple[float, Experience]]  # each with its likeness, up to 1
 
 
 class Search:
     def __init__(
         self,
-        task: Task,
-        settings: Settings,
-        seed: int,
+        resolve: Resolver,
+        seed: str,
         records: Sequence[Record] = (),
-        seen: Sequence[str] | set[str] = (),
+        seen: Iterable[str] = (),
         hints: Sequence[Knobs] = (),
+        experience: Experience | None = None,
+        relatives: Relatives = (),
     ) -> None:
         """`records` and `seen` are what earlier runs measured. `hints` are knobs worth trying."""
-        self.task, self.settings = task, settings
-        self.seen = set(seen)
+        self.resolve, self.seen = resolve, set(seen)
+        self.default = resolve(DEFAULTS)
         self.since_progress = 0
-        self._random = random.Random(f"{seed} {task.key} {len(self.seen)}")
+        self._experience, self._relatives = experience or Experience(), relatives
+        self._random = random.Random(f"{seed} {len(self.seen)}")
         sampler = optuna.samplers.TPESampler(seed=self._random.getrandbits(32), n_startup_trials=5)
         self._study = optuna.create_study(sampler=sampler)
-        self._scores: dict[str, float] = {}
-        self._leaders: dict[Knob | None, tuple[float, Candidate]] = {}  # by algorithm
-        self._tried: set[str] = set()
-        self.default = self.resolve({})
-        algorithms = self.default.space.options.get(ALGORITHM, ())
-        self._seeds: list[Knobs] = [{}, *hints, *({ALGORITHM: name} for name in algorithms)]
+        self._asked: dict[str, tuple[optuna.Trial, Point]] = {}
+        self._leaders: dict[str, tuple[float, Candidate]] = {}
+        self._dismissed: set[frozenset[object]] = set()
+        self._seeds: list[Knobs] = [{}, *hints]
         self._history = list(records)
-
-    def resolve(self, knobs: Knobs) -> Candidate:
-        return self._apply(replaying(knobs))
 
     def ask(self) -> Candidate | None:
         """A schedule that was never measured, or None if none can be found."""
         self._recall()
         while self._seeds:
-            if candidate := self._if_new(self._seeds.pop(0)):
-                return candidate
-        tpe_first = len(self.seen) >= _TPE_FROM and len(self.seen) % _TPE_TURN == 0
-        for source in (self._from_tpe, self._neighbour)[:: 1 if tpe_first else -1]:
-            if candidate := source():
-                return candidate
-        return next(filter(None, (self._if_new(self._leap()) for _ in range(40))), None)
+            candidate = self.resolve(replaying(self._seeds.pop(0)))
+            if candidate.fingerprint not in self.seen:
+                return self._enqueue(candidate)
+        turn_of_tpe = True
+        for gain, point in self._ranked():
+            if gain < Q["dull"] and turn_of_tpe:
+                if suggested := self._from_tpe():
+                    return suggested
+                turn_of_tpe = False
+            self._dismissed.add(frozenset(point.departures.items()))
+            if self._is_worth_a_trial(candidate := self.resolve(departing(point.departures))):
+                return self._enqueue(candidate)
+        return next(filter(None, (self._from_tpe() for _ in range(20))), None)
 
     def tell(self, candidate: Candidate, score: float | None) -> None:
-        assert candidate.trial is not None
-        value = self._scores[candidate.fingerprint] = score or _FAILED
-        self._study.tell(candidate.trial, value)
+        """A candidate that is told again gets its new score."""
+        value, key = score or _FAILED, candidate.fingerprint
+        if key in self._asked:
+            self._study.tell(self._asked.pop(key)[0], value)
+            best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
+            self.since_progress = 0 if value < best * PROGRESS else self.since_progress + 1
+        self._experience.add(key, Point(candidate.algorithm, candidate.departures), value)
+        self._leaders[key] = value, candidate
+        ranked = sorted(self._leaders.items(), key=lambda item: item[1][0])
+        first = {c.algorithm: key for key, (_, c) in reversed(ranked)}
+        self._leaders = {k: v for n, (k, v) in enumerate(ranked) if n < 8 or k in first.values()}
         self._forget()
-        best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
-        self.since_progress = 0 if value < best * PROGRESS else self.since_progress + 1
-        algorithm = candidate.knobs.get(ALGORITHM)
-        if value < self._leaders.get(algorithm, (_FAILED,))[0]:
-            self._leaders[algorithm] = value, candidate
 
     def _recall(self) -> None:
         """Refill the study from earlier runs. Only when needed, so that a run starts soon."""
         fruitless = self.since_progress
         while self._history:
             record = self._history.pop(0)
-            self.tell(self._enqueue(record.knobs), record.score)
+            self.tell(self._enqueue(self.resolve(replaying(record.knobs))), record.score)
         self.since_progress = fruitless
 
     def _forget(self) -> None:
         """Keep the study small, or its memory and TPE's time would grow with every trial."""
         trials = self._study.get_trials(deepcopy=False)
-        if len(trials) > _MOST_TRIALS and all(trial.state.is_finished() for trial in trials):
+        if len(trials) > _MOST_TRIALS and not self._asked:
             self._study = optuna.create_study(sampler=self._study.sampler)
             self._study.add_trials(sorted(trials, key=lambda t: t.value or 0)[: _MOST_TRIALS // 2])
-            self._tried.clear()
 
-    def _apply(self, chooser: Chooser) -> Candidate:
-        space = Space(self.settings, chooser)
-        return Candidate(space, self.task.rule.apply(self.task.func, space).fingerprint())
+    def _is_worth_a_trial(self, candidate: Candidate) -> bool:
+        usual = max(c.strain.total for c in (self.default, *self._bases()[:1]))
+        return (
+            candidate.fingerprint not in self.seen
+            and candidate.strain.total <= Q["hopeless"] * usual
+        )
 
-    def _enqueue(self, knobs: Knobs) -> Candidate:
-        self._study.enqueue_trial(dict(self.resolve(knobs).knobs))
-        return self._draw()
+    def _enqueue(self, candidate: Candidate) -> Candidate:
+        self._study.enqueue_trial(dict(candidate.knobs))
+        options = candidate.options.items()
+        trial = self._study.ask({name: CategoricalDistribution(each) for name, each in options})
+        return self._begin(candidate, trial)
 
-    def _draw(self) -> Candidate:
+    def _begin(self, candidate: Candidate, trial: optuna.Trial) -> Candidate:
+        self.seen.add(candidate.fingerprint)
+        self._dismissed.add(frozenset(candidate.departures.items()))
+        self._asked[candidate.fingerprint] = trial, Point(candidate.algorithm, candidate.departures)
+        return candidate
+
+    def _from_tpe(self) -> Candidate | None:
         trial = self._study.ask()
 
         def suggest(name: str, options: Sequence[Knob], default: Knob) -> Knob:
-            chosen = trial.suggest_categorical(name, tuple(options))
-            return options[options.index(chosen)]
+            return options[options.index(trial.suggest_categorical(name, tuple(options)))]
 
-        return replace(self._apply(suggest), trial=trial)
-
-    def _if_new(self, knobs: Knobs) -> Candidate | None:
-        key = repr(sorted(knobs.items()))
-        if key in self._tried:
-            return None
-        self._tried.add(key)
-        fingerprint = self.resolve(knobs).fingerprint
-        if fingerprint in self.seen:
-            return None
-        self.seen.add(fingerprint)
-        return self._enqueue(knobs)
-
-    def _from_tpe(self) -> Candidate | None:
-        candidate = self._draw()
-        if candidate.fingerprint not in self.seen:
-            self.seen.add(candidate.fingerprint)
-            return candidate
-        assert candidate.trial is not None
-        self._study.tell(candidate.trial, self._scores.get(candidate.fingerprint, _FAILED))
+        if self._is_worth_a_trial(candidate := self.resolve(suggest)):
+            return self._begin(candidate, trial)
+        self._study.tell(trial, self._leaders.get(candidate.fingerprint, (_FAILED,))[0])
         return None
 
-    def _base(self) -> Candidate:
-        """The best so far, or now and then the best of an algorithm that comes close."""
-        leaders = sorted(self._leaders.values(), key=lambda entry: entry[0])
-        close = [candidate for score, candidate in leaders if score <= leaders[0][0] * _CONTENDER]
-        return self._random.choice([*close[:1], *close]) if close else self.default
+    def _bases(self) -> list[Candidate]:
+        """The best few, the best of each algorithm, and the default."""
+        ranked = [candidate for _, candidate in self._leaders.values()]
+        first = {candidate.algorithm: candidate for candidate in reversed(ranked)}
+        return list(dict.fromkeys([*ranked[: Q["bases"]], *reversed(first.values()), self.default]))
 
-    def _neighbour(self) -> Candidate | None:
-        base = self._base()
-        moves = sorted(_moves(base), key=lambda move: move[0] + 1.5 * self._random.random())
-        found = (self._if_new({**base.departures, name: value}) for _, name, value in moves)
-        return next(filter(None, found), None)
+    def _ranked(self) -> Iterator[tuple[float, Point]]:
+        usual = self.default.algorithm
+        offered = self.default.options.get(ALGORITHM, [usual])
+        pool = {frozenset(each.items()): each for each in self._proposals()}
+        fresh = (each for key, each in pool.items() if key not in self._dismissed)
+        points = [Point(str(each.get(ALGORITHM, usual)), each) for each in fresh]
+        points = [point for point in points if point.algorithm in offered]
+        gains = expected_gains(points, self._experience, self._relatives) if points else np.zeros(0)
+        shuffled = gains * np.exp([self._random.gauss(0, 0.1) for _ in points])
+        return ((gains[n], points[n]) for n in np.argsort(-shuffled))
 
-    def _leap(self) -> Knobs:
-        base = self._base()
-        changed = (item for item in base.space.options.items() if self._random.random() < 0.4)
-        return {**base.departures, **{name: self._random.choice(each) for name, each in changed}}
+    def _proposals(self) -> Iterator[Departures]:
+        bases = self._bases()
+        best, moves = bases[0], list(_moves(bases[0]))
+        for base in bases:
+            yield from (_changed(base.departures, move) for move in _moves(base))
+            yield {**best.departures, **base.departures}
+        for _ in range(Q["pairs"] * (len(moves) > 1)):
+            yield _changed(best.departures, *self._random.sample(moves, 2))
+        for _, experience in self._relatives:
+            for point, _ in sorted(experience.outcomes.values(), key=lambda o: o[1])[:2]:
+                named = point.algorithm if point.algorithm != self.default.algorithm else None
+                yield _changed(point.departures, (ALGORITHM, named))
 
 
-def _moves(base: Candidate) -> Iterator[tuple[float, str, Knob]]:
-    """Each change of one knob, with its distance. Rules list options in order."""
-    for name, options in base.space.options.items():
-        here = options.index(base.knobs[name])
-        for there, value in enumerate(options):
-            distance = abs(there - here) if isinstance(value, int) else 0.5 + there / 4
-            if there != here and distance <= 2:
-                yield distance, name, value
+_Move: TypeAlias = tuple[str, bool | float | str | None]  # None goes back to the default
+
+
+def _moves(base: Candidate) -> Iterator[_Move]:
+    """Each change of one knob."""
+    for name, options in base.options.items():
+        default, own = base.defaults[name], stem(name, base.algorithm)
+        for value in options:
+            if value != base.knobs[name]:
+                yield own, None if value == default else departure(value, default)
+
+
+def _changed(departures: Departures, *moves: _Move) -> Departures:
+    return {k: v for k, v in {**departures, **dict(moves)}.items() if v is not None}

@@ -3,34 +3,37 @@
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 import optuna
+import threadpoolctl
 
-from tilewright.compiler.building import assemble
-from tilewright.compiler.choices import best_records, machine_of
+from tilewright.compiler.assemble import Assembly
+from tilewright.compiler.building import compile_task
+from tilewright.compiler.choices import best_records
+from tilewright.compiler.kin import entry_of, machine_of
+from tilewright.compiler.single import Compiled
 from tilewright.database.outbox import Outbox
-from tilewright.database.records import ModelEntry, Record
+from tilewright.database.records import ModelEntry, Record, winner
 from tilewright.database.store import Database
 from tilewright.files import PathLike, default_database
 from tilewright.ir import IRModule
-from tilewright.ir.printer import format_prim_func
-from tilewright.ir.types import TensorType
 from tilewright.runtime.model import Model
-from tilewright.schedule.knobs import Knobs, typical
+from tilewright.schedule.knobs import Knobs
 from tilewright.settings import Settings
 from tilewright.tasks import Task, extract_tasks
 from tilewright.timing import race, runs_on_samples, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
+from tilewright.tuner.contest import Contest
 from tilewright.tuner.finals import finalists, hold_finals
 from tilewright.tuner.fleet import Fleet, open_fleet
-from tilewright.tuner.measure import Bench
-from tilewright.tuner.search import PROGRESS, Search
-from tilewright.tuner.trials import Contest, Trials
+from tilewright.tuner.opening import open_contests
+from tilewright.tuner.trials import Trials
 
 Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
 
@@ -45,6 +48,7 @@ class TuneResult:
     seconds: float
     default_ms: float  # the whole model, timed at the end
     tuned_ms: float
+    kernels_ms: float = 0  # the sum of the best kernels' times, each timed alone
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Progress:
     @property
     def estimate(self) -> float | None:
         """The model's latency, once every task has a time."""
-        times = [(c.best_seconds, c.search.task.calls) for c in self.contests]
+        times = [(c.best_seconds, c.task.calls) for c in self.contests]
         known = [seconds * calls for seconds, calls in times if seconds is not None]
         return sum(known) if len(known) == len(times) else None
 
@@ -91,13 +95,17 @@ def run_tuning(
     fused = optimize(module)
     tasks = extract_tasks(fused)
     with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
-        searched = _search(fused, tasks, fleet, budget, database, seed, watch)
+        searched, build = _search(fused, tasks, fleet, budget, database, seed, watch)
         watch(replace(searched, phase="timing the whole model"))
         best = best_records(database, tasks, fleet.settings)
         knobs = {task: record.knobs for task, (record, _) in best.items()}
-        timing = partial(_time_model, _builder(fused, tasks, fleet), knobs)
-        default, tuned = fleet.call(timing) or _sums_of_kernels(searched.contests)
-    return TuneResult(len(tasks), budget.used, searched.failed, budget.elapsed, default, tuned)
+        timing = partial(_time_model, build, knobs)
+        whole = fleet.call(timing)
+    if not whole:
+        _log.info("The model does not run on made-up inputs, so its times are its kernels' sums.")
+    sums = _sums_of_kernels(searched.contests)
+    (default, tuned), failed = whole or sums, searched.failed
+    return TuneResult(len(tasks), budget.used, failed, budget.elapsed, default, tuned, sums[1])
 
 
 def run_search(
@@ -112,7 +120,7 @@ def run_search(
 ) -> Progress:
     """Spend the budget on an optimised module's tasks, then settle their winners."""
     with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
-        return _search(fused, tasks, fleet, budget, database, seed, watch)
+        return _search(fused, tasks, fleet, budget, database, seed, watch)[0]
 
 
 def _search(
@@ -123,37 +131,55 @@ def _search(
     database: Database,
     seed: int | None,
     watch: Callable[[Progress], None],
-) -> Progress:
+) -> tuple[Progress, Build]:
     settings, machine, failed = fleet.settings, machine_of(fleet.settings), 0
-    described = [(task.key, task.name, format_prim_func(task.func, task.name)) for task in tasks]
-    with Outbox(database, machine, described) as outbox, _quiet_optuna():
+    with Outbox(database, machine, list(map(entry_of, tasks))) as outbox, _discreetly():
         _remember_model(database, fused, settings)
         seed = secrets.randbits(32) if seed is None else seed
-        contests = _contests(database, tasks, settings, seed)
+        contests = open_contests(database, tasks, settings, seed)
+        champions = {contest: winner(contest.records) for contest in contests}
         watch(Progress("searching", budget, failed, contests))
         for record in Trials(fleet, contests, budget).run():
             outbox.add(record)
             failed += record.failure is not None
             watch(Progress("searching", budget, failed, contests))
         if not budget.is_spent:
-            _log.info("Stopped after %d trials: nothing is left to try.", budget.used)
+            _say_why_it_stopped(budget, contests)
     watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
+    build = _Builder(fused, contests, settings)
     if budget.used:
-        entrants = {c.search.task: _finalists(c, database, settings) for c in contests}
-        finals = partial(hold_finals, entrants, _builder(fused, tasks, fleet))
-        database.rescore(machine, fleet.call(finals))
-    return progress
+        entrants = {c.task: _finalists(c, champions[c], database, settings) for c in contests}
+        database.rescore(machine, fleet.call(partial(hold_finals, entrants, build)))
+    return progress, build
 
 
-def _builder(fused: IRModule, tasks: Sequence[Task], fleet: Fleet) -> Build:
-    """One that can be sent to a worker, since this machine may be unable to run the model."""
-    return partial(_build, fused, tasks, fleet.settings)
+def _say_why_it_stopped(budget: Budget, contests: Sequence[Contest]) -> None:
+    endings = Counter(contest.ending for contest in contests)
+    tally = ", ".join(f"{count} {ending}" for ending, count in endings.items()) or "none"
+    _log.info("Stopped after %d trials: nothing is left to gain. Tasks: %s.", budget.used, tally)
 
 
-def _build(
-    fused: IRModule, tasks: Sequence[Task], settings: Settings, knobs: Mapping[Task, Knobs]
-) -> Model:
-    return Model(assemble(fused, tasks, knobs, settings).artifact())
+class _Builder:
+    """Reuses the kernels of the trials. It can be sent to a machine that runs the model."""
+
+    def __init__(self, fused: IRModule, contests: Sequence[Contest], settings: Settings) -> None:
+        self._fused, self._settings = fused, settings
+        self._defaults = {contest.task: contest.search.default.knobs for contest in contests}
+        self._kernels: dict[Hashable, Compiled] = {}
+        for c in contests:
+            known = [(r.fingerprint, r.knobs) for r in c.records]
+            for fingerprint, knobs in (*known, (c.search.default.fingerprint, self._defaults[c.task])):
+                if fingerprint in c.kernels:
+                    self._kernels[c.task, frozenset(knobs.items())] = c.kernels[fingerprint]
+
+    def __call__(self, knobs: Mapping[Task, Knobs]) -> Model:
+        kernels = {task: self._kernel(task, k) for task, k in {**self._defaults, **knobs}.items()}
+        return Model(Assembly(self._fused, kernels, self._settings).artifact())
+
+    def _kernel(self, task: Task, knobs: Knobs) -> Compiled:
+        if (key := (task, frozenset(knobs.items()))) not in self._kernels:
+            self._kernels[key] = compile_task(task, knobs, self._settings)
+        return self._kernels[key]
 
 
 def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
@@ -167,10 +193,7 @@ def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
 
 
 def _sums_of_kernels(contests: Sequence[Contest]) -> list[float]:
-    _log.info(
-        "The model does not run on made-up inputs, so its times are the sums of its kernels'."
-    )
-    timed = [(1e3 * c.search.task.calls * (c.best_seconds or 0), c.best_score) for c in contests]
+    timed = [(1e3 * c.task.calls * (c.best_seconds or 0), c.best_score) for c in contests]
     return [sum(ms / score for ms, score in timed if ms), sum(ms for ms, _ in timed)]
 
 
@@ -186,50 +209,26 @@ def _remember_model(database: Database, module: IRModule, settings: Settings) ->
         database.remember_model(ModelEntry(source.path, source.digest, options))
 
 
-def _contests(
-    database: Database, tasks: Sequence[Task], settings: Settings, seed: int
-) -> list[Contest]:
-    machine = machine_of(settings)
-    constants = ((b, task.calls) for task in tasks for b in task.func.inputs if b.constant)
-    weights = sum(typical(TensorType(b.shape, b.dtype).nbytes) * calls for b, calls in constants)
-    cold = weights > settings.target.l3_bytes / 4  # activations, and other cores, take the rest
-    borrowed = best_records(database, tasks, settings)
-
-    def contest(task: Task) -> Contest:
-        records = database.best(task.key, machine, task.rule.version, settings.strict)
-        seen = database.fingerprints(task.key, machine, task.rule.version)
-        # Winners under an older rule, or for other threads, are good places to start.
-        hints = database.best(task.key, machine, None, settings.strict, limit=2)
-        hints += borrowed.get(task, ())[:1]
-        search = Search(task, settings, seed, records, seen, [hint.knobs for hint in hints])
-        if records:
-            level = (records[0].score or 0) / PROGRESS
-            search.since_progress = database.trials_since(
-                level, task.key, machine, task.rule.version, settings.strict
-            )
-        # A cluster's workers cache under this key, and serve other tuners too.
-        bench = Bench(f"{task.key} {settings} {cold}", task.func, settings, cold)
-        return Contest(search, bench, records)
-
-    return list(map(contest, tasks))
-
-
-def _finalists(contest: Contest, database: Database, settings: Settings) -> list[Record]:
+def _finalists(
+    contest: Contest, champion: Record | None, database: Database, settings: Settings
+) -> list[Record]:
     """From the database, which other tuners may have added to. Each schedule enters once."""
-    task, default = contest.search.task, contest.search.default
+    task, default = contest.task, contest.search.default
     where = task.key, machine_of(settings), task.rule.version
     own = database.find(*where, default.fingerprint)
     distinct: dict[str, Record] = {}
     for record in database.best(*where, settings.strict):
         distinct.setdefault(record.fingerprint, record)
-    return finalists(list(distinct.values()), distinct.get(default.fingerprint, own))
+    return finalists(list(distinct.values()), distinct.get(default.fingerprint, own), champion)
 
 
 @contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
+def _discreetly() -> Iterator[None]:
+    """Optuna says nothing, and no BLAS thread spins on while a kernel is timed."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        yield
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            yield
     finally:
         optuna.logging.set_verbosity(verbosity)

@@ -52,6 +52,7 @@ class _Worker:
 class Workers:
     def __init__(self, count: int) -> None:
         self._workers = [_Worker() for _ in range(count)]
+        self._busy: dict[int, tuple[float, float]] = {}  # each one's timeout and deadline
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -72,26 +73,33 @@ class Workers:
         A single job always goes to the same worker, so that what it caches serves the next.
         """
         results: dict[int, T | Failure] = {}
-        waiting = list(enumerate(jobs))
-        busy: dict[int, tuple[int, float]] = {}  # by worker: its job's number and deadline
-        while waiting or busy:
-            for n in range(len(self._workers)):
-                if waiting and n not in busy:
-                    number, job = waiting.pop(0)
-                    self._send(n, job)
-                    busy[n] = number, time.monotonic() + timeout
-            patience = min(deadline for _, deadline in busy.values()) - time.monotonic()
-            ready = wait([self._workers[n].connection for n in busy], max(patience, 0))
-            for n, (number, deadline) in list(busy.items()):
-                if self._workers[n].connection in ready:
-                    results[number] = self._receive(n)
-                elif time.monotonic() >= deadline:
-                    self._replace(n)
-                    results[number] = Failure("timeout", f"no result within {timeout:.0f} s")
-                else:
-                    continue
-                del busy[n]
+        waiting, running = list(enumerate(jobs)), dict[int, int]()
+        while waiting or running:
+            for n in range(len(self)):
+                if waiting and n not in running:
+                    running[n], job = waiting.pop(0)
+                    self.start(n, job, timeout)
+            results.update((running.pop(n), result) for n, result in self.finished())
         return [results[number] for number in range(len(jobs))]
+
+    def start(self, n: int, job: Callable[[], object], timeout: float) -> None:
+        """Give a job to a worker that is idle."""
+        self._send(n, job)
+        self._busy[n] = timeout, time.monotonic() + timeout
+
+    def finished(self) -> list[tuple[int, Any]]:
+        """Wait for jobs to end. Gives each one's worker, and its result or `Failure`."""
+        patience = min(deadline for _, deadline in self._busy.values()) - time.monotonic()
+        ready = wait([self._workers[n].connection for n in self._busy], max(patience, 0))
+        results = {}
+        for n, (timeout, deadline) in self._busy.items():
+            if self._workers[n].connection in ready:
+                results[n] = self._receive(n)
+            elif time.monotonic() >= deadline:
+                self._replace(n)
+                results[n] = Failure("timeout", f"no result within {timeout:.0f} s")
+        self._busy = {n: limits for n, limits in self._busy.items() if n not in results}
+        return list(results.items())
 
     def _send(self, n: int, job: Callable[[], object]) -> None:
         try:

@@ -1,6 +1,7 @@
 """This machine's peak arithmetic and memory bandwidth, measured with generated loops."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,16 +22,30 @@ class Peaks:
     flops: float  # each second
     bytes: float
 
+    def raised(self, other: "Peaks") -> "Peaks":
+        return Peaks(max(self.flops, other.flops), max(self.bytes, other.bytes))
+
+
+class Gauge:
+    """Each thread does `spins` steps on the same data, or streams `caches` times the last cache."""
+
+    def __init__(self, threads: int, spins: int, caches: int) -> None:
+        width = _CHAINS * host().vector_bytes // 4
+        rows = caches * host().l3_bytes // (4 * width * threads)
+        self._flops, self._bytes = 2 * width * spins * threads, 4 * width * rows * threads
+        self._spin, self._stream = _timer(threads, spins, False), _timer(threads, rows, True)
+
+    def read(self, turns: int) -> Peaks:
+        spin, stream = (min(run() for _ in range(turns)) for run in (self._spin, self._stream))
+        return Peaks(self._flops / spin, self._bytes / stream)
+
 
 def measure_peaks(threads: int) -> Peaks:
-    width = _CHAINS * host().vector_bytes // 4
-    spins, rows = 1 << 21, 8 * host().l3_bytes // (4 * width * threads)
-    arithmetic = 2 * width * spins * threads / _fastest(threads, spins, streams=False)
-    return Peaks(arithmetic, 4 * width * rows * threads / _fastest(threads, rows, streams=True))
+    return Gauge(threads, spins=1 << 21, caches=8).read(9)
 
 
-def _fastest(threads: int, steps: int, streams: bool) -> float:
-    """The seconds for each thread to do so many steps of multiply-adds, on new data or the same."""
+def _timer(threads: int, steps: int, streams: bool) -> Callable[[], float]:
+    """Times each thread doing so many steps of multiply-adds, on new data or the same."""
     lanes = host().vector_bytes // 4
     width, share = _CHAINS * lanes, steps if streams else 1
     data, sums = Buffer("data", (threads * share * width,)), Buffer("sums", (threads * width,))
@@ -53,10 +68,11 @@ def _fastest(threads: int, steps: int, streams: bool) -> float:
     kernel = Loaded(Compiled(machine.object_code(module), "peak", [], scratch), threads)
     arrays = [allocate(4 * threads * n * width).view(np.float32) for n in (share, 1)]
     arrays[0].fill(1e-3)
-    call = kernel.bind([array.ctypes.data for array in arrays], [], 0)
-    times = []
-    for _ in range(9):
+
+    def seconds() -> float:
+        call = kernel.bind([array.ctypes.data for array in arrays], [], 0)
         start = time.perf_counter()
         call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        return time.perf_counter() - start
+
+    return seconds

@@ -1,0 +1,104 @@
+"""Records tables of real tasks.
+
+    python -m benchmarks.yardstick.record [MODEL.TASK ...] [--rows 400] [--threads N]
+
+A third of each table is drawn evenly from the whole space. The rest are random changes to the best
+rows so far and to each algorithm's default, so that a table's best is close to its task's.
+"""
+
+import argparse
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
+
+import tilewright as tw
+from benchmarks.models import MODELS
+from benchmarks.yardstick.tables import FOLDER, HELD_OUT, TRAINING, Table
+from tilewright.schedule.knobs import ALGORITHM, replaying
+from tilewright.settings import Settings
+from tilewright.tasks import Task, extract_tasks, find_task
+from tilewright.transform.pipeline import optimize
+from tilewright.tuner.candidates import Candidate, Resolver, resolve
+from tilewright.tuner.fleet import worker_count
+from tilewright.tuner.measure import Bench, Timing, compile_candidate, measure
+from tilewright.tuner.opening import is_cold
+from tilewright.tuner.workers import Failure, Workers
+
+_BATCH, _TIMEOUT = 20, 120
+_RETIMED = (1.08, 1.05)  # rows this close to the best are timed a second time, and a third
+
+
+@cache
+def _tasks(name: str) -> list[Task]:
+    return extract_tasks(optimize(tw.from_onnx(MODELS[name].path(), dims=MODELS[name].dims)))
+
+
+def _draws(table: Table, resolver: Resolver, rows: int) -> Iterator[Candidate]:
+    dice = random.Random(0)
+    default = resolver(replaying({}))
+    algorithms = default.options.get(ALGORITHM, ())
+    yield from (starts := [default, *(resolver(replaying({ALGORITHM: a})) for a in algorithms)])
+    for _ in range(10 * rows):
+        if len(table.candidates) < rows / 6 or dice.random() < 0.2:
+            yield resolver(lambda name, options, default: dice.choice(options))
+            continue
+        ranked = sorted(table.candidates, key=table.score)
+        elite = ranked[min(int(dice.expovariate(1 / 6)), len(ranked) - 1)]
+        base = dice.choice(starts) if dice.random() < 0.35 else elite
+        knobs = {name: value for name, value in base.knobs.items() if value != base.defaults[name]}
+        for name in dice.choices(list(base.options), k=dice.choice((1, 1, 1, 2, 2, 3))):
+            knobs[name] = dice.choice(base.options[name])
+        yield resolver(replaying(knobs))
+
+
+def record(name: str, rows: int, settings: Settings, workers: Workers) -> Table:
+    model, _, task_name = name.partition(".")
+    task = find_task(_tasks(model), task_name)
+    table, kernels = Table(name, task.traits, [], {}), {}
+    bench = Bench(task.key, task.func, settings, is_cold(_tasks(model), settings))
+    baseline = compile_candidate(task.func, replace(settings, math="strict"), {})
+
+    def time(candidate: Candidate, to_beat: float) -> None:
+        job = partial(measure, bench, baseline, kernels[candidate.fingerprint], to_beat)
+        if isinstance(timing := workers.map([job], _TIMEOUT)[0], Timing):
+            table.add(candidate, timing.score)
+
+    draws = _draws(table, partial(resolve, task, settings), rows)
+    fresh = (c for c in draws if kernels.setdefault(c.fingerprint, c) is c)
+    while batch := list(islice(fresh, min(_BATCH, rows - len(table.candidates)))):
+        jobs = [partial(compile_candidate, task.func, settings, c.knobs) for c in batch]
+        for candidate, kernel in zip(batch, workers.map(jobs, _TIMEOUT), strict=True):
+            if not isinstance(kernel, Failure):
+                kernels[candidate.fingerprint] = kernel
+                time(candidate, table.best())
+    for margin in _RETIMED:
+        close = sorted(table.candidates, key=table.score)[: rows // 5]
+        limit = margin * table.best()
+        for candidate in {table.candidates[0], *(c for c in close if table.score(c) < limit)}:
+            time(candidate, float("inf"))
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", default=[*TRAINING, *HELD_OUT])
+    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--threads", type=int)
+    args = parser.parse_args()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with Workers(worker_count()) as workers:
+        for name in args.names:
+            table = record(name, args.rows, Settings.of(threads=args.threads), workers)
+            table.save()
+            gap = table.score(table.candidates[0]) / table.best() - 1
+            rows = len(table.candidates)
+            print(f"{name}: {rows} rows; the default is {gap:.1%} off the best", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

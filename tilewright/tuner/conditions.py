@@ -1,0 +1,89 @@
+"""Notices when a machine is unfit for timing: shared with another program, or changing speed."""
+
+import contextlib
+import logging
+import os
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+from tilewright.target import own_cores
+
+CROWDED = 0.1  # the share of the time that threads may wait for a core
+_DRIFT = 1.25
+_THREADS = Path("/proc/self/task")
+_log = logging.getLogger(__name__)
+
+
+class Queueing:
+    """How long this process's threads have waited for a core. Only Linux tells."""
+
+    def __init__(self) -> None:
+        self._start, self._before = time.perf_counter(), _waited()
+
+    @property
+    def share(self) -> float:
+        return (_waited() - self._before) / (time.perf_counter() - self._start)
+
+
+def _waited() -> float:
+    nanoseconds = 0
+    for thread in _THREADS.glob("*"):
+        with contextlib.suppress(OSError):
+            nanoseconds += int((thread / "schedstat").read_text().split()[1])
+    return nanoseconds * 1e-9
+
+
+@contextlib.contextmanager
+def a_core_each() -> Iterator[None]:
+    """If this thread and the pool's need every core, keep them apart.
+
+    Beside a busy program Linux puts them on one, and a kernel is then timed as if it were serial.
+    """
+    pythons = {thread.native_id for thread in threading.enumerate()}
+    pool = [int(path.name) for path in _THREADS.glob("*") if int(path.name) not in pythons]
+    threads, cores = [0, *pool], own_cores()
+    if not pool or len(threads) != len(cores):
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    try:
+        for thread, cpus in zip(threads, cores, strict=True):
+            os.sched_setaffinity(thread, cpus)
+        yield
+    finally:
+        for thread in threads:
+            os.sched_setaffinity(thread, allowed)
+
+
+class Lookout:
+    """Every trial times its task's baseline again. This watches those times, and speaks once."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, float] = {}
+        self._paces: deque[float] = deque([1.0] * 15, maxlen=15)
+        self._waits: deque[float] = deque([0.0] * 7, maxlen=7)
+        self._has_spoken = False
+
+    def note(self, task: Hashable, baseline_seconds: float, waited: float) -> None:
+        self._paces.append(baseline_seconds / self._first.setdefault(task, baseline_seconds))
+        self._waits.append(waited)
+        if not self._has_spoken and (trouble := self._trouble()):
+            self._has_spoken = True
+            _log.warning("%s For the best result, tune on an idle machine.", trouble)
+
+    def _trouble(self) -> str | None:
+        if statistics.median(self._waits) > CROWDED:
+            return (
+                "The machine is busy: another program is taking cores from the measurements. "
+                "Each is now taken for longer, and only its least disturbed turns count."
+            )
+        if not 1 / _DRIFT < (pace := statistics.median(self._paces)) < _DRIFT:
+            return (
+                f"The machine's speed is drifting: the same kernels take {pace:.2f} times as long "
+                "as at first. Scores are ratios to kernels timed in turn, and still compare."
+            )
+        return None
