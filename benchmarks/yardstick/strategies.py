@@ -3,17 +3,21 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import optuna
 
 from benchmarks.yardstick.tables import Table
 from tilewright.schedule.departures import departing, departure, stem
 from tilewright.schedule.knobs import Knob
+from tilewright.schedule.traits import distance
 from tilewright.tuner.candidates import Candidate
+from tilewright.tuner.forecast import Experience, likeness
 from tilewright.tuner.search import Relatives, Search
 
 Trials = Iterator[tuple[Candidate, float]]
 Strategy = Callable[[Table, int], Trials]
+_PAST_TRIALS = 24
 _MOST_REPEATS = 200  # in a row, after which a strategy has nothing new
 
 
@@ -67,12 +71,26 @@ def coordinate_descent(table: Table, seed: int) -> Trials:
 
 
 def ours(
-    table: Table, seed: int, relatives: Relatives = (), search: Search | None = None
+    table: Table, seed: int, relatives: Relatives = (), experience: Experience | None = None
 ) -> Trials:
-    search, time = (
-        search or Search(table.resolve, str(seed), relatives=relatives),
-        _timer(table, seed),
-    )
+    search = Search(table.resolve, str(seed), experience=experience, relatives=relatives)
+    time = _timer(table, seed)
     while candidate := search.ask():
         search.tell(candidate, score := time(candidate))
         yield candidate, score
+
+
+def ours_after(tables: Sequence[Table]) -> Strategy:
+    """With a database that holds a few trials of each of the other tasks."""
+    past = {table.name: Experience() for table in tables}
+    for table in tables:
+        list(islice(ours(table, -1, experience=past[table.name]), _PAST_TRIALS))
+
+    def strategy(table: Table, seed: int) -> Trials:
+        others = sorted(
+            (distance(table.traits, t.traits), t.name) for t in tables if t is not table
+        )
+        kin = [(likeness(gap), past[name]) for gap, name in others[:4] if gap < math.inf]
+        return ours(table, seed, kin)
+
+    return strategy

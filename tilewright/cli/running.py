@@ -54,8 +54,9 @@ def bench(
     json: opt.Json = False,
 ) -> None:
     """Measure a model's latency."""
-    from tilewright.bench import peaks, report
+    from tilewright.bench import report
     from tilewright.timing import sample_inputs
+    from tilewright.tuner import peaks
 
     options = opt.gather(
         config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math

@@ -96,17 +96,17 @@ def _idle_lanes(stage: Stage, nest: Nest, pieces: _Pieces, settings: Settings) -
         return 1
     widest = settings.target.vector_bytes // max(itemsize(stage.buffer.dtype), 4)
     vectors = sum(count * -(-size // nest.lanes) for size, count in pieces[nest.vector].items())
-    return vectors * widest / pieces_total(pieces[nest.vector])
+    return vectors * widest / _total(pieces[nest.vector])
 
 
-def pieces_total(pieces: Counter[int]) -> int:
+def _total(pieces: Counter[int]) -> int:
     return sum(size * count for size, count in pieces.items())
 
 
 def _registers(stage: Stage, nest: Nest, pieces: _Pieces, settings: Settings) -> float:
     if stage.reduction is None or nest.vector in stage.reduce_axes:
         return 1
-    is_long = math.prod(pieces_total(pieces[axis]) for axis in stage.reduce_axes) >= _LONG_SUM
+    is_long = math.prod(_total(pieces[axis]) for axis in stage.reduce_axes) >= _LONG_SUM
     useful = spent = 0.0
     for tile in product(*(pieces[axis].items() for axis in stage.axes)):
         sides = zip(stage.axes, (size for size, _ in tile), strict=True)

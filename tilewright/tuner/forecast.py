@@ -1,11 +1,11 @@
 """The cost model: a Gaussian process over departures from the defaults.
 
-It is fitted afresh to a task's own trials and to those of similar tasks. With none, it expects each
-departure to cost a little, and is unsure by how much.
+It is fitted afresh to a task's own trials and to those of similar tasks. With none, it expects a
+schedule to be as slow as it is strained, and is the less sure the further that is from the default.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,32 +14,33 @@ import numpy as np
 from tilewright.schedule.departures import Departures
 from tilewright.schedule.knobs import ALGORITHM
 
-P = dict(
-    cost=0.01,
-    step=0.03,
-    value=1.3,
-    alg=0.12,
-    algcost=0.08,
-    inter=0.03,
-    reach=6,
-    noise=0.012,
-    other=0.5,
-    bend=0.1,
-    rung=2,
-    like=0.8,
-    far=3,
-    decay=1,
-)
+# All are fractions of a kernel's time, and were chosen on the yardstick's training tables.
+_STEP_COST, _STEP_SPREAD = 0.003, 0.03  # of one step away from the defaults
+_ALGORITHM_COST, _ALGORITHM_SPREAD = 0.06, 0.12
+_INTERPLAY, _REACH = 0.03, 6  # what knobs do only together, and over how many steps that fades
+_NOISE = 0.012
+_STRAIN_COST = 0.7
+_BAD = 0.1  # how much worse than this a trial is, is of little interest
+_OWN_TRIALS, _OTHERS_TRIALS = 96, 32
 
 
 @dataclass(frozen=True, eq=False)
 class Point:
     algorithm: str
     departures: Departures
+    strain: float = 0  # the logarithm of its ratio to the default's, as far as it is known
 
     @cached_property
     def steps(self) -> dict[Hashable, float]:
-        return dict(_steps(self.departures))
+        """A count that is four times its default has also taken the steps to twice."""
+        steps: dict[Hashable, float] = {}
+        for name, value in self.departures.items():
+            if isinstance(value, float):
+                rungs = range(1, max(round(2 * abs(math.log2(value))), 1) + 1)
+                steps |= {(name, value > 1, rung): rung**-0.5 for rung in rungs}
+            elif name != ALGORITHM:
+                steps[name, value] = 1.3
+        return steps
 
 
 @dataclass
@@ -58,64 +59,57 @@ class Experience:
         best = sorted(every, key=lambda outcome: outcome[1])[: count // 2]
         chosen = list(dict([*best, *reversed(every)]).items())[:count]
         losses = np.array([value - origin for _, value in chosen])
-        # How bad the bad ones are is of little interest.
-        bent = P["bend"] * np.log1p(np.maximum(losses, 0) / P["bend"])
+        bent = _BAD * np.log1p(np.maximum(losses, 0) / _BAD)
         return [point for point, _ in chosen], np.minimum(losses, bent)
-
-
-def _steps(departures: Departures) -> Iterator[tuple[Hashable, float]]:
-    """A count that is four times its default has also taken the steps to twice."""
-    for name, value in departures.items():
-        if isinstance(value, float):
-            rungs = max(round(P["rung"] * abs(math.log2(value))), 1)
-            yield from (
-                ((name, value > 1, rung), (1 + rung) ** -(1 - P["decay"])) for rung in range(rungs)
-            )
-        elif name != ALGORITHM:
-            yield (name, value), P["value"]
 
 
 def likeness(distance: float) -> float:
     """How much of what holds for one task should hold for another, so far from it."""
-    return P["like"] * math.exp(-distance / P["far"])
+    return 0.8 * math.exp(-distance / 2)
 
 
 def expected_gains(
     points: Sequence[Point], own: Experience, others: Sequence[tuple[float, Experience]]
 ) -> np.ndarray:
     """By what fraction each point should improve on the best. Others come with their likeness."""
-    groups = [own.telling(96), *(experience.telling(32) for _, experience in others)]
+    groups = [own.telling(_OWN_TRIALS), *(each.telling(_OTHERS_TRIALS) for _, each in others)]
     known = [point for each, _ in groups for point in each]
-    losses = np.concatenate([each for _, each in groups])
-    every, n = [*known, *points], len(known)
-    task = np.array([g for g, (each, _) in enumerate(groups) for _ in each] + [0] * len(points))
-    akin = np.array([1, *(like for like, _ in others)])[task]
-    algorithm = np.unique([point.algorithm for point in every], return_inverse=True)[1]
-    columns: dict[Hashable, int] = {}
-    cells = [
-        (i, columns.setdefault(k, len(columns)), v)
-        for i, p in enumerate(every)
-        for k, v in p.steps.items()
-    ]
-    steps = np.zeros((len(every), len(columns)))
-    for row, column, value in cells:
-        steps[row, column] = value
-    switched = np.array([ALGORITHM in point.departures for point in every])
-    length = (steps**2).sum(axis=1)
-    shared = steps @ steps[:n].T
-    same_task, same_algorithm = task[:, None] == task[:n], algorithm[:, None] == algorithm[:n]
-    kinship = np.where(same_task, 1, akin[:, None] * akin[:n])
-    apart = length[:, None] + length[:n] - 2 * shared
-    covariance = kinship * (
-        P["step"] ** 2 * shared * np.where(same_algorithm, 1, P["other"])
-        + P["alg"] ** 2 * same_algorithm * switched[:, None] * switched[:n]
-    ) + P["inter"] ** 2 * same_task * same_algorithm * np.exp(-apart / P["reach"])
-    variance = P["step"] ** 2 * length + P["alg"] ** 2 * switched + P["inter"] ** 2
-    prior = P["cost"] * length + P["algcost"] * switched
-    inverse = np.linalg.inv(covariance[:n] + P["noise"] ** 2 * np.eye(n))
-    mean = prior + covariance @ (inverse @ (losses - prior[:n]))
-    spread = np.sqrt(np.maximum(variance - ((covariance @ inverse) * covariance).sum(axis=1), 1e-8))
-    best = min(mean[: len(groups[0][0])], default=0)
-    z = (best - mean[n:]) / spread[n:]
+    tasks = np.array([g for g, (each, _) in enumerate(groups) for _ in each] + [0] * len(points))
+    alike = np.array([1, *(like for like, _ in others)])[tasks]
+    prior, variance, covariance = _prior([*known, *points], len(known), tasks, alike)
+
+    n, losses = len(known), np.concatenate([each for _, each in groups])
+    weights = covariance @ np.linalg.inv(covariance[:n] + _NOISE**2 * np.eye(n))
+    mean = prior + weights @ (losses - prior[:n])
+    spread = np.sqrt(np.maximum(variance - (weights * covariance).sum(axis=1), 1e-8))[n:]
+    # The best as the model sees it, so that one lucky time does not set the bar.
+    z = (min(mean[: len(groups[0][0])], default=0) - mean[n:]) / spread
     below = np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in z])
-    return np.asarray(spread[n:] * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)))
+    return np.asarray(spread * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)))
+
+
+def _prior(
+    points: Sequence[Point], n: int, tasks: np.ndarray, alike: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each point's mean and variance, and its covariance with each of the first `n`."""
+    columns = {key: c for c, key in enumerate({key: None for p in points for key in p.steps})}
+    steps = np.zeros((len(points), len(columns)))
+    for row, point in zip(steps, points, strict=True):
+        row[[columns[key] for key in point.steps]] = list(point.steps.values())
+    algorithms = np.unique([point.algorithm for point in points], return_inverse=True)[1]
+    switched = np.array([ALGORITHM in point.departures for point in points])
+    strains = np.array([point.strain for point in points])
+
+    length, shared = (steps**2).sum(axis=1), steps @ steps[:n].T
+    same_task, same_algorithm = tasks[:, None] == tasks[:n], algorithms[:, None] == algorithms[:n]
+    kinship = np.where(same_task, 1, alike[:, None] * alike[:n])
+    nearness = np.exp((2 * shared - length[:, None] - length[:n]) / _REACH)
+    covariance = (
+        _STEP_SPREAD**2 * kinship * shared * (1 + same_algorithm) / 2
+        # Which algorithm wins carries over only between tasks that are very much alike.
+        + _ALGORITHM_SPREAD**2 * kinship**3 * same_algorithm * switched[:, None] * switched[:n]
+        + _INTERPLAY**2 * same_task * same_algorithm * nearness
+    )
+    mean = _STEP_COST * length + _ALGORITHM_COST * switched + _STRAIN_COST * strains
+    variance = _STEP_SPREAD**2 * length + _ALGORITHM_SPREAD**2 * switched + _INTERPLAY**2
+    return mean, variance, covariance

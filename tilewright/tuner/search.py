@@ -6,10 +6,13 @@ of, among the neighbours of the best so far and the winners of similar tasks. TP
 turn whenever the model expects nothing of those.
 """
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeAlias
 
+import cachetools
 import numpy as np
 import optuna
 from optuna.distributions import CategoricalDistribution
@@ -17,12 +20,15 @@ from optuna.distributions import CategoricalDistribution
 from tilewright.database.records import Record
 from tilewright.schedule.departures import Departures, departing, departure, stem
 from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, Knob, Knobs, replaying
+from tilewright.schedule.strain import HOPELESS
 from tilewright.tuner.candidates import Candidate, Resolver
 from tilewright.tuner.forecast import Experience, Point, expected_gains
 
 PROGRESS = 0.99  # of the best score; a smaller gain may be noise
 _FAILED = 10.0  # a score, because TPE learns nothing from a trial that is marked as failed
-Q = dict(hopeless=1.25, bases=3, pairs=40, dull=1e-4, far=9)
+_DULL = 1e-4  # an expected gain so small that TPE may as well look elsewhere
+_BASES, _PAIRS, _SHORTLIST = 3, 40, 6
+_MOST_RESOLVED = 256
 _MOST_TRIALS = 96
 
 Relatives: TypeAlias = Sequence[tuple[float, Experience]]  # each with its likeness, up to 1
@@ -43,13 +49,14 @@ class Search:
         self.resolve, self.seen = resolve, set(seen)
         self.default = resolve(DEFAULTS)
         self.since_progress = 0
-        self._experience, self._relatives = experience or Experience(), relatives
+        self._lessons = experience or Experience(), relatives
         self._random = random.Random(f"{seed} {len(self.seen)}")
         sampler = optuna.samplers.TPESampler(seed=self._random.getrandbits(32), n_startup_trials=5)
         self._study = optuna.create_study(sampler=sampler)
-        self._asked: dict[str, tuple[optuna.Trial, Point]] = {}
+        self._asked: dict[str, optuna.Trial] = {}
         self._leaders: dict[str, tuple[float, Candidate]] = {}
-        self._dismissed: set[frozenset[object]] = set()
+        self._resolved = cachetools.LRUCache[frozenset[object], Candidate](_MOST_RESOLVED)
+        self._dismissed: set[int] = set()  # hashes of departures that are worth no trial
         self._seeds: list[Knobs] = [{}, *hints]
         self._history = list(records)
 
@@ -60,25 +67,20 @@ class Search:
             candidate = self.resolve(replaying(self._seeds.pop(0)))
             if candidate.fingerprint not in self.seen:
                 return self._enqueue(candidate)
-        turn_of_tpe = True
-        for gain, point in self._ranked():
-            if gain < Q["dull"] and turn_of_tpe:
-                if suggested := self._from_tpe():
-                    return suggested
-                turn_of_tpe = False
-            self._dismissed.add(frozenset(point.departures.items()))
-            if self._is_worth_a_trial(candidate := self.resolve(departing(point.departures))):
-                return self._enqueue(candidate)
+        if shortlist := self._shortlist():
+            gains = expected_gains(list(map(self._point, shortlist)), *self._lessons)
+            suggested = self._from_tpe() if gains.max() < _DULL else None
+            return suggested or self._enqueue(shortlist[gains.argmax()])
         return next(filter(None, (self._from_tpe() for _ in range(20))), None)
 
     def tell(self, candidate: Candidate, score: float | None) -> None:
         """A candidate that is told again gets its new score."""
         value, key = score or _FAILED, candidate.fingerprint
         if key in self._asked:
-            self._study.tell(self._asked.pop(key)[0], value)
+            self._study.tell(self._asked.pop(key), value)
             best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
             self.since_progress = 0 if value < best * PROGRESS else self.since_progress + 1
-        self._experience.add(key, Point(candidate.algorithm, candidate.departures), value)
+        self._lessons[0].add(key, self._point(candidate), value)
         self._leaders[key] = value, candidate
         ranked = sorted(self._leaders.items(), key=lambda item: item[1][0])
         first = {c.algorithm: key for key, (_, c) in reversed(ranked)}
@@ -101,11 +103,9 @@ class Search:
             self._study.add_trials(sorted(trials, key=lambda t: t.value or 0)[: _MOST_TRIALS // 2])
 
     def _is_worth_a_trial(self, candidate: Candidate) -> bool:
-        usual = max(c.strain.total for c in (self.default, *self._bases()[:1]))
-        return (
-            candidate.fingerprint not in self.seen
-            and candidate.strain.total <= Q["hopeless"] * usual
-        )
+        leaders = (leader for _, leader in islice(self._leaders.values(), 1))
+        usual = max(each.strain.total for each in (self.default, *leaders))
+        return candidate.fingerprint not in self.seen and candidate.strain.total <= HOPELESS * usual
 
     def _enqueue(self, candidate: Candidate) -> Candidate:
         self._study.enqueue_trial(dict(candidate.knobs))
@@ -115,8 +115,8 @@ class Search:
 
     def _begin(self, candidate: Candidate, trial: optuna.Trial) -> Candidate:
         self.seen.add(candidate.fingerprint)
-        self._dismissed.add(frozenset(candidate.departures.items()))
-        self._asked[candidate.fingerprint] = trial, Point(candidate.algorithm, candidate.departures)
+        self._dismissed.add(hash(frozenset(candidate.departures.items())))
+        self._asked[candidate.fingerprint] = trial
         return candidate
 
     def _from_tpe(self) -> Candidate | None:
@@ -134,31 +134,50 @@ class Search:
         """The best few, the best of each algorithm, and the default."""
         ranked = [candidate for _, candidate in self._leaders.values()]
         first = {candidate.algorithm: candidate for candidate in reversed(ranked)}
-        return list(dict.fromkeys([*ranked[: Q["bases"]], *reversed(first.values()), self.default]))
+        return list(dict.fromkeys([*ranked[:_BASES], *reversed(first.values()), self.default]))
 
-    def _ranked(self) -> Iterator[tuple[float, Point]]:
+    def _point(self, candidate: Candidate) -> Point:
+        strain = math.log(candidate.strain.total / self.default.strain.total)
+        return Point(candidate.algorithm, candidate.departures, strain)
+
+    def _shortlist(self) -> list[Candidate]:
+        """Resolving a point takes much longer than ranking it, so only the first few are."""
         usual = self.default.algorithm
         offered = self.default.options.get(ALGORITHM, [usual])
-        pool = {frozenset(each.items()): each for each in self._proposals()}
-        fresh = (each for key, each in pool.items() if key not in self._dismissed)
-        points = [Point(str(each.get(ALGORITHM, usual)), each) for each in fresh]
-        points = [point for point in points if point.algorithm in offered]
-        gains = expected_gains(points, self._experience, self._relatives) if points else np.zeros(0)
+        pool = {frozenset(each.items()): (each, base) for each, base in self._proposals()}
+        points = []
+        for key, (each, base) in pool.items():
+            algorithm = str(each.get(ALGORITHM, usual))
+            if algorithm in offered and hash(key) not in self._dismissed:
+                strain = self._point(self._resolved.get(key, base)).strain
+                points.append(Point(algorithm, each, strain))
+        gains = expected_gains(points, *self._lessons) if points else np.zeros(0)
         shuffled = gains * np.exp([self._random.gauss(0, 0.1) for _ in points])
-        return ((gains[n], points[n]) for n in np.argsort(-shuffled))
+        ranked = (self._candidate(points[n].departures) for n in np.argsort(-shuffled))
+        return list(islice(filter(None, ranked), _SHORTLIST))
 
-    def _proposals(self) -> Iterator[Departures]:
+    def _candidate(self, departures: Departures) -> Candidate | None:
+        if (key := frozenset(departures.items())) not in self._resolved:
+            self._resolved[key] = self.resolve(departing(departures))
+        if self._is_worth_a_trial(self._resolved[key]):
+            return self._resolved[key]
+        self._dismissed.add(hash(key))
+        del self._resolved[key]
+        return None
+
+    def _proposals(self) -> Iterator[tuple[Departures, Candidate]]:
+        """Each with the candidate that it is most like."""
         bases = self._bases()
         best, moves = bases[0], list(_moves(bases[0]))
-        for base in bases:
-            yield from (_changed(base.departures, move) for move in _moves(base))
-            yield {**best.departures, **base.departures}
-        for _ in range(Q["pairs"] * (len(moves) > 1)):
-            yield _changed(best.departures, *self._random.sample(moves, 2))
-        for _, experience in self._relatives:
+        for base in reversed(bases):
+            yield from ((_changed(base.departures, move), base) for move in _moves(base))
+            yield {**best.departures, **base.departures}, base
+        for _ in range(_PAIRS * (len(moves) > 1)):
+            yield _changed(best.departures, *self._random.sample(moves, 2)), best
+        for _, experience in self._lessons[1]:
             for point, _ in sorted(experience.outcomes.values(), key=lambda o: o[1])[:2]:
                 named = point.algorithm if point.algorithm != self.default.algorithm else None
-                yield _changed(point.departures, (ALGORITHM, named))
+                yield _changed(point.departures, (ALGORITHM, named)), self.default
 
 
 _Move: TypeAlias = tuple[str, bool | float | str | None]  # None goes back to the default

@@ -168,7 +168,10 @@ class _Builder:
         self._kernels: dict[Hashable, Compiled] = {}
         for c in contests:
             known = [(r.fingerprint, r.knobs) for r in c.records]
-            for fingerprint, knobs in (*known, (c.search.default.fingerprint, self._defaults[c.task])):
+            for fingerprint, knobs in (
+                *known,
+                (c.search.default.fingerprint, self._defaults[c.task]),
+            ):
                 if fingerprint in c.kernels:
                     self._kernels[c.task, frozenset(knobs.items())] = c.kernels[fingerprint]
 
