@@ -1,9 +1,12 @@
 """What a build or a tuning run is for: the machine, its threads and the arithmetic allowed."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from tilewright.errors import TilewrightError
-from tilewright.target import Target, resolve_target, resolve_threads
+from tilewright.target import GPUS, Gpu, Target, resolve_target, resolve_threads
+
+EVERYTHING_ELSE = "*"
 
 
 @dataclass(frozen=True)
@@ -11,13 +14,50 @@ class Settings:
     target: Target
     threads: int
     math: str
+    gpu: Gpu | None = None  # beside the CPU that is the `target`
+    place: tuple[tuple[str, str], ...] = ()  # node names or operator types, with "cpu" or "cuda"
 
     @staticmethod
-    def of(target: str = "host", threads: int | None = None, math: str = "fast") -> "Settings":
+    def of(
+        target: str = "host",
+        threads: int | None = None,
+        math: str = "fast",
+        place: Mapping[str, str] | None = None,
+    ) -> "Settings":
         if math not in ("fast", "strict"):
             raise TilewrightError(f"math is {math!r}. Use 'fast' or 'strict'.")
-        return Settings(resolve_target(target), resolve_threads(threads), math)
+        gpu = GPUS.get(target)
+        cpu = resolve_target("host" if gpu else target)
+        return Settings(cpu, resolve_threads(threads), math, gpu, _pins(place or {}, gpu))
 
     @property
     def strict(self) -> bool:
         return self.math == "strict"
+
+    @property
+    def target_name(self) -> str:
+        """As `--target` takes it, and the same on any machine."""
+        return f"cuda:{self.gpu.cpu}" if self.gpu else self.target.cpu
+
+    def of_device(self, is_gpu: bool) -> "Settings":
+        """For the kernels of one device, which is then the `target`."""
+        if not is_gpu:
+            return replace(self, gpu=None, place=())
+        if self.gpu is None:
+            raise TilewrightError(
+                "A value is placed on a GPU, but the target is a CPU. Add --target cuda:sm_90."
+            )
+        return Settings(self.gpu, 1, self.math, self.gpu)
+
+
+def _pins(place: Mapping[str, str], gpu: Gpu | None) -> tuple[tuple[str, str], ...]:
+    if not isinstance(place, Mapping):
+        raise TilewrightError(f"place is {place!r}. Give a mapping like {{'Softmax': 'cpu'}}.")
+    for key, device in place.items():
+        if device not in ("cpu", "cuda"):
+            raise TilewrightError(f"{key!r} is placed on {device!r}. Use 'cpu' or 'cuda'.")
+        if device == "cuda" and gpu is None:
+            raise TilewrightError(
+                f"{key!r} is placed on a GPU, but the target is a CPU. Add --target cuda:sm_90."
+            )
+    return tuple((str(key), device) for key, device in place.items())

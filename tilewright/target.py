@@ -1,4 +1,4 @@
-"""The CPU that code is built for, and the cores that this process may use.
+"""The CPU or GPU that code is built for, and the cores that this process may use.
 
 Code uses the instructions of one level (such as x86-64-v3) and is only tuned for the named CPU,
 so the features that a build needs are known exactly.
@@ -72,13 +72,35 @@ class Target:
         return str(llvm.get_process_triple()) if own else f"{self.arch}-unknown-linux-gnu"
 
 
+@dataclass(frozen=True)
+class Gpu(Target):
+    """`cpu` is its architecture, like sm_90. Once it is known, `features` has the GPU's name."""
+
+    multiprocessors: int = 0  # of the largest GPU of the architecture
+    block_threads: int = 512  # a block may have twice as many, but then too few registers
+    block_registers: int = 1 << 16
+    shared_bytes: int = 48 << 10  # that a block may have without asking the driver
+
+    @property
+    def triple(self) -> str:
+        return "nvptx64-nvidia-cuda"
+
+
+_MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_90": 132}
+GPUS = {
+    f"cuda:{name}": Gpu("nvptx64", name, name, (), 16, 255, multiprocessors=count)
+    for name, count in _MULTIPROCESSORS.items()
+}
+
+
 def resolve_target(name: str = "host") -> Target:
     if name in ("host", host().cpu):
         return host()
     if name not in _NAMED:
+        known = list(GPUS) if str(name).startswith(("cuda", "sm_")) else [*_NAMED, *GPUS]
         raise TilewrightError(
-            f"There is no target {name!r}.{nearest(name, _NAMED)} "
-            f"Use 'host' or one of: {', '.join(_NAMED)}."
+            f"There is no target {name!r}.{nearest(name, known)} "
+            f"Use 'host' or one of: {', '.join(known)}."
         )
     return _target(_NAMED[name], name)
 

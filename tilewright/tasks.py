@@ -1,17 +1,18 @@
 """The distinct kernels of an optimised model. Each is one task for the tuner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.ir import IRModule, PrimFunc, structural_hash
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Binding, Block, Call, While
+from tilewright.ir.graph import Binding, Block, Call, While, is_on_gpu
 from tilewright.ir.traverse import blocks
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.rules import Rule, rule_for
 from tilewright.schedule.traits import Traits, traits_of
+from tilewright.settings import Settings
 
 _LONGEST_SIZE = 40  # in letters; a size that comes from data can fill many lines
 
@@ -22,12 +23,17 @@ class Task:
     key: str  # the structural hash, which records are stored under
     func: PrimFunc
     rule: Rule
+    on_gpu: bool = False
     calls: int = 0
     nodes: list[str] = field(default_factory=list)  # the model's nodes that it computes
 
     @property
     def flops(self) -> int:
         return typical(self.func.flops)
+
+    def own(self, settings: Settings) -> Settings:
+        """Those of its device."""
+        return settings.of_device(self.on_gpu)
 
     @cached_property
     def traits(self) -> Traits:
@@ -56,17 +62,27 @@ def _counted(block: Block, times: int = 1) -> Iterator[tuple[Binding, int]]:
 
 
 def extract_tasks(module: IRModule) -> list[Task]:
-    """In the order of their first call."""
-    tasks: dict[str, Task] = {}
+    """In the order of their first call. A kernel that runs on two devices is two tasks."""
+    tasks: dict[tuple[str, bool], Task] = {}
     keys: dict[PrimFunc, str] = {}
+    names: set[str] = set()
     for binding, times in _counted(module.main.body):
         if (func := module.kernel(binding.node)) and isinstance(binding.node, Call):
             key = keys[func] = keys.get(func) or structural_hash(func)
-            if key not in tasks:
-                tasks[key] = Task(binding.node.attrs["func"].name, key, func, rule_for(func))
-            tasks[key].calls += times
-            tasks[key].nodes += binding.origin
+            if (key, on_gpu := is_on_gpu(binding.var)) not in tasks:
+                name = binding.node.attrs["func"].name
+                names.add(name := f"{name}_{'cuda' if on_gpu else 'cpu'}" if name in names else name)
+                tasks[key, on_gpu] = Task(name, key, func, rule_for(func, on_gpu), on_gpu)
+            tasks[key, on_gpu].calls += times
+            tasks[key, on_gpu].nodes += binding.origin
     return list(tasks.values())
+
+
+def by_device(tasks: Sequence[Task], settings: Settings) -> dict[Settings, list[Task]]:
+    groups: dict[Settings, list[Task]] = {}
+    for task in tasks:
+        groups.setdefault(task.own(settings), []).append(task)
+    return groups
 
 
 def find_task(tasks: list[Task], name: str) -> Task:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tilewright.errors import TilewrightError
+from tilewright.runtime.cuda import DeviceFault
 from tilewright.runtime.model import Model, manifest_of, shapes_at
 
 _PAUSE = 0.12  # lets the last contender's threads stop spinning
@@ -33,6 +34,8 @@ def runs_on_samples(model: Model, point: int = 0) -> bool:
     """A model whose shapes depend on its data may refuse inputs that are made up."""
     try:
         model.run(sample_inputs(model, point=point))
+    except DeviceFault:
+        raise
     except TilewrightError:
         return False
     return True

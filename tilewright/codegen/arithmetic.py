@@ -76,6 +76,12 @@ class Arithmetic:
             value = self.apply(combine, *halves)
         return self.lane(value, 0)
 
+    def exchange(self, value: Value, mask: int) -> Value:
+        """In a GPU's warp, the value of the thread whose number differs in these bits."""
+        name = f"llvm.nvvm.shfl.sync.bfly.{value.suffix}"
+        args = "i32 -1", value, f"i32 {mask}", "i32 31"
+        return value.named(self.code.call(value.type, name, *args, pure=False))
+
     def convert(self, instruction: str, value: Value, dtype: str) -> Value:
         name = self.code.pure(f"{instruction} {value} to {llvm_type(dtype, value.lanes)}")
         return Value(name, dtype, value.lanes)

@@ -2,13 +2,14 @@
 
     status tw_infer(pool, slots, tensors, dims, weights, clocks)
 
-`slots` is the context: the arena, scratch memory, then tensors of other sizes. `tensors` has a
+`slots` is the context: the arena, scratch memory, the address of a GPU's queue, then tensors of
+other sizes. That queue has slots for the GPU's memory in the same order. `tensors` has a
 slot for each input and then each output. `dims` has the free dimensions, and room for the sizes
 that the run finds. The status is 0, or one more than the position of an error's message. Unless
 `clocks` is null, its first word is spare and each later one gains the nanoseconds of one call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.codegen.indices import Indices
@@ -24,19 +25,23 @@ from tilewright.codegen.instructions import (
     Tensor,
 )
 from tilewright.codegen.kernel import Scratch, load_dims
+from tilewright.codegen.ptx import SLOTS_AT, STATUS_AT, WEIGHTS_AT
 from tilewright.codegen.text import Function, Module, Value
 from tilewright.ir import index as ix
 from tilewright.ir.graph import tensor_type
 from tilewright.ir.index import Dim, Symbol
 
 ROOM = "{ptr, i64}"
-_ARENA, _SCRATCH, FIRST_FREE_SLOT = range(3)
+_ARENA, _SCRATCH, QUEUE_SLOT, FIRST_FREE_SLOT = range(4)
+# Requests to a GPU's queue; those for copies by whether the source and the target are on it.
+_WAIT, _COPIES = 0, {(False, True): 2, (True, False): 3, (True, True): 4}
 NO_MEMORY = "There is not enough memory to run the model. Use smaller inputs."
 
 
 class Callee(NamedTuple):
     symbol: str
     scratch: Scratch
+    on_gpu: bool
 
 
 class Entry:
@@ -54,20 +59,27 @@ class Entry:
         self._launches = 0
 
     def emit(
-        self, instructions: Sequence[Instruction], arena_bytes: int, kernels: Sequence[Callee]
+        self, instructions: Sequence[Instruction], arenas: Mapping[bool, int], kernels: Sequence[Callee]
     ) -> list[str]:
-        """Writes the function, and returns the messages of its errors."""
+        """Writes the function, and returns the messages of its errors.
+
+        `arenas` has the bytes of the host's, and under True those of the GPU's if it is used.
+        """
         code = self._code
         launches = [each for each in instructions if isinstance(each, Launch)]
         most = max((len(c.inputs) + len(c.outputs) for c in launches), default=0)
         self._buffers = code.alloca(f"[{most} x ptr]")
         self._own_dims = code.alloca(f"[{len(self._positions)} x i64]")
         self._kernels = kernels
-        self._reserve(Place("slots", _ARENA), Value.of(arena_bytes))
-        self._arena = self._pointer(Place("slots", _ARENA))
-        fixed = [scratch for _, scratch in kernels if not scratch.symbols]
-        shared = max((ix.upper(each.shared) for each in fixed), default=0)
-        self._reserve_scratch(shared, max((each.per_thread for each in fixed), default=0))
+        self._queue = self._pointer(Place("slots", QUEUE_SLOT))
+        self._arenas: dict[bool, str] = {}
+        for on_gpu, size in arenas.items():
+            self._reserve(Place("slots", _ARENA, on_gpu), Value.of(size))
+            self._arenas[on_gpu] = self._pointer(Place("slots", _ARENA, on_gpu))
+            fixed = [k.scratch for k in kernels if k.on_gpu == on_gpu and not k.scratch.symbols]
+            shared = max((ix.upper(each.shared) for each in fixed), default=0)
+            own = max((each.per_thread for each in fixed), default=0)
+            self._reserve_scratch(shared, own, on_gpu)
         _emit_clock(code.module)
         code.do("call void @tw_clock(ptr %clocks, i64 0)")
         for instruction in instructions:
@@ -84,8 +96,12 @@ class Entry:
                 size, kept = tensor_type(source).nbytes, self._size(at)
                 self._reserve(self._place(target), self._size(at + size), kept.name)
                 end = code.element(self._pointer(target), "i8", kept.name)
-                args = f"ptr {end}", f"ptr {self._pointer(source)}", self._size(size), "i1 false"
-                code.call("void", "llvm.memcpy.p0.p0.i64", *args)
+                ends = f"ptr {end}", f"ptr {self._pointer(source)}"
+                if request := _COPIES.get((self._place(source).on_gpu, self._place(target).on_gpu)):
+                    addresses = (code.fresh(f"ptrtoint {each} to i64") for each in ends)
+                    self._ask(request, *addresses, self._size(size).name)
+                else:
+                    code.call("void", "llvm.memcpy.p0.p0.i64", *ends, self._size(size), "i1 false")
             case Bind(symbol, value, error):
                 if isinstance(value, Dim):
                     found = self._size(value).name
@@ -104,7 +120,7 @@ class Entry:
                 code.leave(code.fresh(f"icmp eq i8 {flag}, 0"), f"br label %{self._label(to)}")
 
     def _launch(self, call: Launch) -> None:
-        code, (kernel, needs) = self._code, self._kernels[call.kernel]
+        code, (kernel, needs, on_gpu) = self._code, self._kernels[call.kernel]
         for tensor in call.outputs:
             self._reserve(self._place(tensor), self._size(tensor_type(tensor).nbytes))
         for n, pointer in enumerate(map(self._pointer, (*call.inputs, *call.outputs))):
@@ -114,29 +130,45 @@ class Entry:
             at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
             code.do(f"store {self._size(symbol)}, ptr {at}")
         if call.symbols:
-            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread)
-        scratch = self._pointer(Place("slots", _SCRATCH))
-        args = "%pool", self._buffers, self._own_dims, scratch
+            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread, on_gpu)
+        scratch = self._pointer(Place("slots", _SCRATCH, on_gpu))
+        if on_gpu and call.error:  # it is found only when the host next waits for the GPU
+            word = code.element(self._queue, "i64", STATUS_AT)
+            code.do(f"store i64 {self._status(call.error)}, ptr {word}")
+        args = self._queue if on_gpu else "%pool", self._buffers, self._own_dims, scratch
         status = code.call("i32", kernel, *(f"ptr {arg}" for arg in args), pure=False)
-        if call.error:
+        if on_gpu:
+            self._pass_on(status)
+            with code.when(code.pure("icmp ne ptr %clocks, null")):
+                self._ask(_WAIT, "0", "0", "0")
+        elif call.error:
             self._fail_if(f"icmp ne i32 {status}, 0", call.error)
         self._launches += 1
         code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
         code.label(f"after{self._launches}")  # LLVM is slow on one long block
 
-    def _reserve_scratch(self, shared: Dim, per_thread: int) -> None:
+    def _reserve_scratch(self, shared: Dim, per_thread: int, on_gpu: bool) -> None:
         if shared != 0 or per_thread:
             code, most = self._code, min(per_thread, 1 << 50)  # more than any machine has
             own = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {most}")
             size = Value(code.fresh(f"add {self._size(shared)}, {own}"), "int64")
-            self._reserve(Place("slots", _SCRATCH), size)
+            self._reserve(Place("slots", _SCRATCH, on_gpu), size)
 
     def _label(self, label: Label) -> str:
         return self._labels.setdefault(label, f"label{len(self._labels)}")
 
     def _fail_if(self, test: str, error: str) -> None:
-        status = self._statuses.setdefault(error, len(self._statuses) + 1)
-        self._code.leave(self._code.fresh(test), f"ret i32 {status}")
+        self._code.leave(self._code.fresh(test), f"ret i32 {self._status(error)}")
+
+    def _status(self, error: str) -> int:
+        return self._statuses.setdefault(error, len(self._statuses) + 1)
+
+    def _ask(self, request: int, *words: str) -> None:
+        args = f"ptr {self._queue}", *(f"i64 {word}" for word in (request, *words))
+        self._pass_on(self._code.call("i32", "tw_queue_ask", *args, pure=False))
+
+    def _pass_on(self, status: str) -> None:
+        self._code.leave(self._code.fresh(f"icmp ne i32 {status}, 0"), f"ret i32 {status}")
 
     def _dim(self, symbol: Symbol) -> str:
         return self._code.element("%dims", "i64", self._positions[symbol])
@@ -149,20 +181,30 @@ class Entry:
         return indices.emit(size)
 
     def _slot(self, place: Place) -> str:
-        return self._code.fresh(f"getelementptr {ROOM}, ptr %{place.region}, i64 {place.at}")
+        slots = f"%{place.region}"
+        if place.on_gpu:
+            slots = self._code.element(self._queue, "i64", SLOTS_AT)
+        return self._code.fresh(f"getelementptr {ROOM}, ptr {slots}, i64 {place.at}")
 
     def _pointer(self, tensor: Tensor | Place) -> str:
         place = tensor if isinstance(tensor, Place) else self._place(tensor)
         if place.region in ("tensors", "slots"):
             return self._code.fresh(f"load ptr, ptr {self._slot(place)}")
-        base = self._arena if place.region == "arena" else "%weights"
+        base = self._arenas[place.on_gpu] if place.region == "arena" else "%weights"
+        if place.on_gpu and place.region == "weights":
+            word = self._code.element(self._queue, "i64", WEIGHTS_AT)
+            base = self._code.fresh(f"load ptr, ptr {word}")
         return self._code.fresh(f"getelementptr i8, ptr {base}, i64 {place.at}")
 
     def _reserve(self, place: Place, size: Value, kept: str = "0") -> None:
         if grow := {"slots": "tw_reserve", "tensors": "tw_supply"}.get(place.region):
             args = f"ptr {self._slot(place)}", size, f"i64 {kept}"
-            done = self._code.call("i1", grow, *args, pure=False)
-            self._fail_if(f"xor i1 {done}, true", NO_MEMORY)
+            if place.on_gpu:
+                queue = f"ptr {self._queue}"
+                self._pass_on(self._code.call("i32", "tw_queue_reserve", queue, *args, pure=False))
+            else:
+                done = self._code.call("i1", grow, *args, pure=False)
+                self._fail_if(f"xor i1 {done}, true", NO_MEMORY)
 
 
 def _emit_clock(module: Module) -> None:

@@ -8,6 +8,7 @@ from tilewright.codegen.text import Function, Value
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Checked
 from tilewright.ir.index import Apply, Dim, Index, Product, Symbol
+from tilewright.target import Gpu
 
 
 class Indices:
@@ -18,7 +19,7 @@ class Indices:
         self.values: dict[Symbol, Value] = {}
         self.fixed: dict[Any, Dim] = {}
         self._depth: dict[Symbol, int] = {}
-        self._checked = checked
+        self._checked, self._is_gpu = checked, isinstance(code.module.target, Gpu)
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         self.values[symbol] = value
@@ -86,7 +87,12 @@ class Indices:
         if ix.lower(atom.right) < 1:  # a free dimension of 0 must not trap
             right = self.math.apply("max", right, Value.of(1))
         if ix.lower(atom.left) >= 0:
-            return self.math.instruction("udiv" if atom.op == "//" else "urem", left, right)
+            operands, name = (left, right), "udiv" if atom.op == "//" else "urem"
+            # A GPU has no 64-bit arithmetic of its own.
+            if self._is_gpu and max(ix.upper(atom.left), ix.upper(atom.right)) < 2**31:
+                narrow = (self.math.cast(each, "uint32") for each in operands)
+                return self.math.cast(self.math.instruction(name, *narrow), "int64")
+            return self.math.instruction(name, *operands)
         # Rounding down: for negative x, x // d is ~(~x // d).
         sign = self.math.instruction("ashr", left, Value.of(63))
         size = self.math.instruction("udiv", self.math.instruction("xor", left, sign), right)

@@ -16,6 +16,7 @@ class Place:
 
     region: Literal["tensors", "slots", "weights", "arena"]
     at: int
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
     return size + -size % unit
 
 
-def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
+def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
     offsets: _Offsets = {Scope.SHARED: {}, Scope.THREAD: {}}
     sizes: dict[Scope, Dim] = dict.fromkeys(offsets, 0)
     for s in loops.statements(func.body):
@@ -49,8 +49,11 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
             offsets[s.scope][s.buffer] = sizes[s.scope]
             size = s.buffer.shape[0] * itemsize(s.buffer.dtype)
             sizes[s.scope] += ix.ceil_div(size, ALIGNMENT) * ALIGNMENT
-    scratch = Scratch(func.symbols, sizes[Scope.SHARED], ix.upper(sizes[Scope.THREAD]))
+    return offsets, Scratch(func.symbols, sizes[Scope.SHARED], ix.upper(sizes[Scope.THREAD]))
 
+
+def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
+    offsets, scratch = plan_scratch(func)
     code = Function(
         module, f"i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
     )
@@ -58,7 +61,7 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):
         code.do(f"store {value}, ptr {_field(code, frame, field)}")
     indices = load_dims(code, func.symbols, "%dims")
-    for number, nest in enumerate(_nests(loops.map_expressions(func.body, expand_math))):
+    for number, nest in enumerate(top_nests(loops.map_expressions(func.body, expand_math))):
         task = f"@{name}.{number}"
         _emit_task(module, func, nest, task, offsets, scratch)
         if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
@@ -81,10 +84,10 @@ def _field(code: Function, frame: str, field: int) -> str:
     return code.pure(f"getelementptr {_FRAME}, ptr {frame}, i32 0, i32 {field}")
 
 
-def _nests(body: Body) -> Iterator[loops.Statement]:
+def top_nests(body: Body) -> Iterator[loops.Statement]:
     for s in body:
         if isinstance(s, Alloc) and s.scope is Scope.SHARED:
-            yield from _nests(s.body)
+            yield from top_nests(s.body)
         else:
             yield s
 

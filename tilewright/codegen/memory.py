@@ -1,5 +1,6 @@
 """Loads and stores, in the cheapest form that touches nothing it should not."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.indices import Indices
@@ -8,6 +9,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
+from tilewright.target import Gpu
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Memory:
         self.padded: set[Buffer] = set()  # spare lanes may be read and overwritten
         self.stacked: set[Buffer] = set()  # spare lanes may be read, and written back
         self.read_only: set[Buffer] = set()
+        # Only a GPU needs to know: it moves a vector at once only if that is aligned.
+        self._alignments: dict[str, int] = {}
 
     def restrict(self, lanes: Lanes, condition: Value, fill: Const | None = None) -> Lanes:
         """The lanes in which a further condition holds."""
@@ -69,7 +73,11 @@ class Memory:
         kind, pointer = scalar_type(in_memory(buffer.dtype)), self.pointers[buffer]
         if terms:
             pointer = self.code.element(pointer, kind, self.indices.sum(terms).name)
-        return self.code.element(pointer, kind, constant)
+        pointer = self.code.element(pointer, kind, constant)
+        if isinstance(target := self.code.module.target, Gpu):
+            step = math.gcd(constant, *terms.values()) * itemsize(buffer.dtype)
+            self._alignments[pointer] = math.gcd(step, target.vector_bytes)
+        return pointer
 
     def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
         value = self._load(buffer, offset, lanes, in_memory(buffer.dtype))
@@ -116,7 +124,9 @@ class Memory:
             if condition is None:
                 return pointer
             spare = self.code.module.constant([fill.number or 0] * (lanes.width or 1), dtype)
-            return self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
+            either = self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
+            self._alignments[either] = self._alignment(pointer, dtype)
+            return either
 
         if lanes.lane is None or not lanes.varies(offset):
             if not lanes.varying:
@@ -160,10 +170,14 @@ class Memory:
 
     def _read(self, buffer: Buffer, pointer: str, like: Value) -> Value:
         emit = self.code.pure if buffer in self.read_only else self.code.fresh
-        return like.named(emit(f"load {like.type}, ptr {pointer}, align {itemsize(like.dtype)}"))
+        alignment = self._alignment(pointer, like.dtype)
+        return like.named(emit(f"load {like.type}, ptr {pointer}, align {alignment}"))
 
     def _write(self, value: Value, pointer: str) -> None:
-        self.code.do(f"store {value}, ptr {pointer}, align {itemsize(value.dtype)}")
+        self.code.do(f"store {value}, ptr {pointer}, align {self._alignment(pointer, value.dtype)}")
+
+    def _alignment(self, pointer: str, dtype: str) -> int:
+        return self._alignments.get(pointer) or itemsize(dtype)
 
     def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> tuple[str, str]:
         kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)

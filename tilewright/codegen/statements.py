@@ -59,6 +59,8 @@ class Emitter:
                         self.memory.pointers[buffer] = self.code.alloca(kind)
                         self.memory.stacked.add(buffer)
                     self.body(inner)
+                case loops.Barrier():
+                    self.code.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0")
                 case loops.Prefetch(target):
                     place = self.memory.address(target.buffer, self._offset(target))
                     to_level_2 = "i32 0", "i32 2", "i32 1"
@@ -157,6 +159,8 @@ class Emitter:
                 return self._guard(self.indices.resolve(index))
             case Op("select", (condition, then, otherwise)):
                 return self._select(self.value(condition), then, otherwise)
+            case Op("shuffle", (argument, Const(mask))):
+                return self.math.exchange(self.value(argument), int(mask))
             case Op("cast", (argument,), dtype):
                 return self.math.cast(self.value(argument), dtype)
             case Op("bitcast", (argument,), dtype):

@@ -1,4 +1,4 @@
-"""The support code that is written in LLVM's own language: the thread pool and the slots."""
+"""The support code that is written in LLVM's own language: thread pool, slots and queue."""
 
 import functools
 from importlib import resources
@@ -25,6 +25,7 @@ def support_code(target: Target) -> bytes:
     code.finish("ret void")
     private_anonymous_unreserved = 0x1042 if "darwin" in target.triple else 0x4022
     module.add(_source("slots.ll").replace("MAP_FLAGS", str(private_anonymous_unreserved)))
+    module.add(_source("queue.ll"))
     return machine.object_code(module)
 
 

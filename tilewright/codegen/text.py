@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.dtypes import HALVES, numpy_type
 from tilewright.ir.types import is_float, itemsize
-from tilewright.target import Target
+from tilewright.target import Gpu, Target
 
 T = TypeVar("T")
 
@@ -105,7 +105,9 @@ class Module:
         return name
 
     def __str__(self) -> str:
-        attributes = f'nounwind "tune-cpu"="{self.target.cpu}" "probe-stack"="inline-asm"'
+        attributes = "nounwind"
+        if not isinstance(self.target, Gpu):
+            attributes += f' "tune-cpu"="{self.target.cpu}" "probe-stack"="inline-asm"'
         head = [f'target triple = "{self.target.triple}"', f"attributes #0 = {{ {attributes} }}"]
         return "\n".join([*head, *self._parts, ""])
 

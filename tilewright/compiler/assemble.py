@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.codegen import machine
 from tilewright.codegen.arena import Life, plan_arena, plan_slots, spans
-from tilewright.codegen.entry import FIRST_FREE_SLOT, Callee, Entry, emit_shapes
+from tilewright.codegen.entry import FIRST_FREE_SLOT, QUEUE_SLOT, Callee, Entry, emit_shapes
 from tilewright.codegen.instructions import Bind, Launch, Place, Tensor
 from tilewright.codegen.kernel import aligned
 from tilewright.codegen.support import support_code
@@ -17,8 +17,8 @@ from tilewright.compiler.single import Compiled
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix
-from tilewright.ir.graph import tensor_type
-from tilewright.runtime.artifact import Artifact, KernelInfo, Manifest, TensorInfo
+from tilewright.ir.graph import is_on_gpu, tensor_type
+from tilewright.runtime.artifact import Artifact, GpuInfo, KernelInfo, Manifest, TensorInfo
 from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import sample_points, typical
 from tilewright.schedule.weights import Weight
@@ -29,7 +29,8 @@ from tilewright.tasks import Task
 class _Weights:
     """Gives each weight its offset at once, and its contents only when they are asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._offsets: dict[Hashable, int] = {}
         self._makers: list[tuple[int, Callable[[], np.ndarray]]] = []
         self.size = 0
@@ -39,14 +40,12 @@ class _Weights:
             self._offsets[key] = self.size
             self._makers.append((self.size, make))
             self.size += aligned(size)
-        return Place("weights", self._offsets[key])
+        return Place("weights", self._offsets[key], self._on_gpu)
 
-    def contents(self) -> np.ndarray:
-        memory = allocate(aligned(self.size, 4096))
+    def write(self, memory: np.ndarray) -> None:
         for offset, make in self._makers:
             data = make().ravel().view(np.uint8)
             memory[offset : offset + data.size] = data
-        return memory
 
 
 class Assembly:
@@ -58,20 +57,30 @@ class Assembly:
         tuned: Container[Task] = (),
     ) -> None:
         self.code = Module(settings.target)
-        self._weights = _Weights()
+        self._weights = {on_gpu: _Weights(on_gpu) for on_gpu in (False, True)}
         self._kernels = kernels
         run = Program(module, list(kernels), self._arguments)
-        callees = [Callee(kernel.symbol, kernel.scratch) for kernel in kernels.values()]
-        arena_bytes, slots = self._place_tensors(run)
+        callees = [Callee(k.symbol, k.scratch, task.on_gpu) for task, k in kernels.items()]
+        self._places = self._ends(run)
+        lives = spans(run.instructions)
+        devices = sorted({False, *map(is_on_gpu, lives)})
+        plans = {on_gpu: self._plan(lives, on_gpu) for on_gpu in devices}
+        arenas = {on_gpu: size for on_gpu, (size, _) in plans.items()}
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
         emit_shapes(self.code, free + found, [dim for kind in ends for dim in kind.shape])
         entry = Entry(self.code, free + found, self._place)
-        errors = entry.emit(run.instructions, arena_bytes, callees)
+        errors = entry.emit(run.instructions, arenas, callees)
+        gpu = None
+        if True in plans:
+            code = [kernel.ptx for kernel in kernels.values() if kernel.ptx]
+            checks = any(task.on_gpu and task.func.checks for task in kernels)
+            target, start = settings.of_device(True).target.cpu, self._weights[False].size
+            gpu = GpuInfo(target, code, start, *plans[True], QUEUE_SLOT, checks)
 
         def info(task: Task) -> KernelInfo:
             traffic = kernels[task].traffic
-            return KernelInfo(task.name, task.signature, task.flops, traffic, task in tuned)
+            return KernelInfo(task.name, task.signature, task.flops, traffic, task in tuned, task.on_gpu)
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
         outputs = ends[len(run.inputs) :]
@@ -88,47 +97,57 @@ class Assembly:
             inputs=[_described(var.name, tensor_type(var)) for var in run.inputs],
             outputs=[_described(*pair) for pair in zip(names, outputs, strict=True)],
             unforeseen=[n for n, t in enumerate(outputs) if set(ix.leaves(*t.shape)) - set(free)],
-            weight_bytes=self._weights.size,
-            arena_bytes=arena_bytes,
-            slots=slots,
+            weight_bytes=sum(weights.size for weights in self._weights.values()),
+            arena_bytes=arenas[False],
+            slots=plans[False][1],
             kernels=list(map(info, kernels)),
             calls=[each.kernel for each in run.instructions if isinstance(each, Launch)],
             errors=errors,
+            gpu=gpu,
         )
 
     def artifact(self) -> Artifact:
         kernels = (kernel.code for kernel in self._kernels.values())
         objects = machine.object_code(self.code), *kernels, support_code(self.code.target)
-        return Artifact(self._manifest, objects, self._weights.contents())
+        memory = allocate(aligned(self._manifest.weight_bytes, 4096))
+        self._weights[False].write(memory)
+        self._weights[True].write(memory[self._weights[False].size :])
+        return Artifact(self._manifest, objects, memory)
 
-    def _place_tensors(self, run: Program) -> tuple[int, int]:
-        """Kernels write the model's outputs in place. Returns the arena's size, and the slots."""
-        ends = enumerate([*run.inputs, *run.outputs])
-        self._places: dict[Tensor, Place] = {tensor: Place("tensors", n) for n, tensor in ends}
+    def _ends(self, run: Program) -> dict[Tensor, Place]:
+        """Kernels write the model's outputs in place."""
+        return {t: Place("tensors", n) for n, t in enumerate([*run.inputs, *run.outputs])}
+
+    def _plan(self, lives: Mapping[Tensor, tuple[int, int]], on_gpu: bool) -> tuple[int, int]:
+        """Places the tensors of one device. Returns the size of its arena, and its slots."""
         fixed: dict[Tensor, Life] = {}
         varying: dict[Tensor, Life] = {}
-        for tensor, span in spans(run.instructions).items():
-            if tensor not in self._places and not isinstance(tensor, Constant):
+        for tensor, span in lives.items():
+            is_own = is_on_gpu(tensor) == on_gpu and not isinstance(tensor, Constant)
+            if is_own and tensor not in self._places:
                 size = tensor_type(tensor).nbytes
                 (fixed if isinstance(size, int) else varying)[tensor] = Life(typical(size), *span)
         (offsets, arena_bytes), (numbers, count) = plan_arena(fixed), plan_slots(varying)
-        self._places |= {tensor: Place("arena", at) for tensor, at in offsets.items()}
-        self._places |= {t: Place("slots", FIRST_FREE_SLOT + n) for t, n in numbers.items()}
+        self._places |= {tensor: Place("arena", at, on_gpu) for tensor, at in offsets.items()}
+        self._places |= {t: Place("slots", FIRST_FREE_SLOT + n, on_gpu) for t, n in numbers.items()}
         return arena_bytes, FIRST_FREE_SLOT + count
 
-    def _place(self, tensor: Tensor) -> Place:
+    def _place(self, tensor: Tensor, on_gpu: bool = False) -> Place:
+        """A constant is stored on each device that reads it."""
         if isinstance(tensor, Constant):
-            return self._weights.place(tensor, tensor.data.nbytes, lambda: tensor.data)
+            return self._weights[on_gpu].place(tensor, tensor.data.nbytes, lambda: tensor.data)
         return self._places[tensor]
 
     def _arguments(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor | Place]:
-        def packed(need: Weight) -> Place:
+        def argument(need: int | Weight) -> Tensor | Place:
+            if isinstance(need, int):
+                given = inputs[need]
+                return self._place(given, task.on_gpu) if isinstance(given, Constant) else given
             sources = [c for n in need.sources if isinstance(c := inputs[n], Constant)]
             make = partial(_packed, need, [constant.data for constant in sources])
-            return self._weights.place((need, *sources), need.nbytes, make)
+            return self._weights[task.on_gpu].place((need, *sources), need.nbytes, make)
 
-        needs = self._kernels[task].arguments
-        return [inputs[n] if isinstance(n, int) else packed(n) for n in needs]
+        return list(map(argument, self._kernels[task].arguments))
 
 
 def _packed(weight: Weight, constants: list[np.ndarray]) -> np.ndarray:

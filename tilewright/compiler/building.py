@@ -1,18 +1,21 @@
 """`build`: the passes, then a schedule for each kernel, then the model."""
 
 import logging
+import warnings
 from collections.abc import Container, Mapping, Sequence
 
 from tilewright.compiler.assemble import Assembly
 from tilewright.compiler.choices import Choices, best_knobs
 from tilewright.compiler.single import Compiled, compile_kernel
 from tilewright.database.store import Database
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, TilewrightWarning
+from tilewright.ir.structure import gpu_obstacle
+from tilewright.runtime.cuda import UNTRIED
 from tilewright.files import PathLike
 from tilewright.ir import IRModule
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs, Space, replaying
-from tilewright.schedule.plan import Schedule
+from tilewright.schedule.lower import AnySchedule
 from tilewright.settings import Settings
 from tilewright.tasks import Task, extract_tasks
 from tilewright.transform.pipeline import optimize
@@ -28,16 +31,27 @@ def build(
     target: str = "host",
     math: str = "fast",
     strict: bool = False,
+    place: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile a module from the best records in `db`, or without one from analytic defaults.
 
     A kernel with no record for this many threads is a warning, or with `strict` an error.
+    `place` puts nodes, by name or operator type, on "cpu" or "cuda".
     """
-    settings = Settings.of(target, threads, math)
-    fused = optimize(module)
+    settings = Settings.of(target, threads, math, place)
+    fused = optimize(module, settings)
     tasks = extract_tasks(fused)
+    say_what_stays_on_the_cpu(tasks, settings)
     knobs, tuned = stored_knobs(db, tasks, settings, strict)
     return Model(assemble(fused, tasks, knobs, settings, tuned).artifact())
+
+
+def say_what_stays_on_the_cpu(tasks: Sequence[Task], settings: Settings) -> None:
+    if settings.gpu:
+        _log.warning(UNTRIED)
+        if stuck := [f"{t.name} ({why})" for t in tasks if (why := gpu_obstacle(t.func))]:
+            message = f"These kernels have no GPU rule, and run on the CPU: {', '.join(stuck)}."
+            warnings.warn(message, TilewrightWarning, stacklevel=3)
 
 
 def stored_knobs(
@@ -52,12 +66,12 @@ def stored_knobs(
     return Choices({}, ())
 
 
-def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> Schedule:
-    return task.rule.apply(task.func, Space(settings, replaying(knobs)))
+def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> AnySchedule:
+    return task.rule.apply(task.func, Space(task.own(settings), replaying(knobs)))
 
 
 def compile_task(task: Task, knobs: Knobs, settings: Settings) -> Compiled:
-    return compile_kernel(schedule_task(task, knobs, settings), settings.target)
+    return compile_kernel(schedule_task(task, knobs, settings), task.own(settings).target)
 
 
 def assemble(

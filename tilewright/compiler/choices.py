@@ -1,5 +1,6 @@
 """Finds the knobs to build each task with, and never falls back in silence."""
 
+import logging
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -14,10 +15,11 @@ from tilewright.schedule.departures import departing
 from tilewright.schedule.knobs import ALGORITHM, Knobs, Space, replaying
 from tilewright.schedule.strain import HOPELESS, strain_of
 from tilewright.settings import Settings
-from tilewright.tasks import Task
+from tilewright.tasks import Task, by_device
 
 _CLOSE_KIN = 0.75
 _REAL_GAIN = 0.97  # of the default's score
+_log = logging.getLogger(__name__)
 
 
 class Choices(NamedTuple):
@@ -34,11 +36,12 @@ def best_records(
 ) -> dict[Task, tuple[Record, Machine]]:
     """Each task's best record, from the nearest number of threads that has one."""
     found = {}
-    for machine in machines_like(database, machine_of(settings)):
-        for task in (task for task in tasks if task not in found):
-            records = database.best(task.key, machine, task.rule.version, settings.strict)
-            if record := _sound_winner(task, records, replace(settings, threads=machine.threads)):
-                found[task] = record, machine
+    for own, group in by_device(tasks, settings).items():
+        for machine in machines_like(database, machine_of(own)):
+            for task in (task for task in group if task not in found):
+                records = database.best(task.key, machine, task.rule.version, own.strict)
+                if record := _sound_winner(task, records, replace(own, threads=machine.threads)):
+                    found[task] = record, machine
     return found
 
 
@@ -68,17 +71,22 @@ def best_knobs(
         others = ", ".join(dict.fromkeys(machine.cpu for machine in database.machines()))
         raise NoRecords(
             f"The database {database.name} has no record for this model at these shapes, on "
-            f"{settings.target.cpu} with {settings.math} math (its CPUs: {others or 'none'}). "
+            f"{settings.target_name} with {settings.math} math (its targets: {others or 'none'}). "
             "Run `tune` with the same options first."
         )
     missing = [task for task in tasks if task not in found]
-    loans = _borrow(Kin(database, settings), missing, settings) if missing and not strict else {}
+    loans: dict[Task, Knobs] = {}
+    for own, group in by_device([] if strict else missing, settings).items():
+        loans |= _borrow(Kin(database, own), group, own)
+    if gpus := {machine.features: None for task, (_, machine) in found.items() if task.on_gpu}:
+        _log.info("Using the records of this GPU: %s.", ", ".join(gpus))
+    on_cpu = {task: machine for task, (_, machine) in found.items() if not task.on_gpu}
     problems = []
     if missing:
         problems.append(f"There is no record for these kernels: {listed(t.name for t in missing)}.")
         problems[0] += "" if strict else f" {_fallbacks(loans, len(missing))}"
-    if counts := {machine.threads for _, machine in found.values()} - {settings.threads}:
-        others = listed(task.name for task, (_, m) in found.items() if m.threads in counts)
+    if counts := {machine.threads for machine in on_cpu.values()} - {settings.threads}:
+        others = listed(task.name for task, m in on_cpu.items() if m.threads in counts)
         problems.append(
             f"These kernels were tuned for {' or '.join(map(str, sorted(counts)))} thread(s), "
             f"not {settings.threads}: {others}."

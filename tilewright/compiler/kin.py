@@ -7,6 +7,8 @@ from functools import cache
 
 from tilewright.database.records import Machine, Record, TaskEntry
 from tilewright.database.store import Database
+from tilewright.errors import TilewrightError
+from tilewright.runtime.cuda import open_device
 from tilewright.ir.printer import format_prim_func
 from tilewright.schedule.traits import distance
 from tilewright.settings import Settings
@@ -26,13 +28,24 @@ class Relative:
 
 
 def machine_of(settings: Settings) -> Machine:
+    """A GPU is known by its architecture, and has its name for its features."""
     return Machine(settings.target.cpu, " ".join(settings.target.features), settings.threads)
 
 
 def machines_like(database: Database, own: Machine) -> list[Machine]:
-    """The same CPU, the nearest number of threads first."""
+    """The same CPU, the nearest number of threads first. Any GPU of an architecture will do."""
+    if own.cpu.startswith("sm_") and not own.features:
+        gpus = [machine for machine in database.machines() if machine.cpu == own.cpu]
+        return sorted(gpus, key=lambda gpu: len(gpus) > 1 and gpu.features != _local_gpu())
     alike = [m for m in database.machines() if replace(m, threads=own.threads) == own]
     return sorted(alike, key=lambda m: abs(m.threads - own.threads))
+
+
+def _local_gpu() -> str | None:
+    try:
+        return open_device().label
+    except TilewrightError:
+        return None
 
 
 def entry_of(task: Task) -> TaskEntry:

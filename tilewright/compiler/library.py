@@ -40,6 +40,10 @@ class Linker:
         self._command = _find_compiler(arch)
 
     def write(self, artifact: Artifact) -> None:
+        if artifact.manifest.gpu:
+            raise TilewrightError(
+                "A C library cannot drive a GPU. Write a .tw file, or build for a CPU."
+            )
         header = self._header(artifact.manifest)
         exports = " ".join(f"{self._prefix}_{name};" for name in _FUNCTIONS)
         objects = {f"{n}.o": code for n, code in enumerate(artifact.objects)}

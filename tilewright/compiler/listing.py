@@ -2,7 +2,7 @@
 
 from tilewright.codegen import machine
 from tilewright.compiler.building import assemble, schedule_task, stored_knobs
-from tilewright.compiler.single import kernel_module, symbol_of
+from tilewright.compiler.single import kernel_modules, symbol_of
 from tilewright.errors import TilewrightError
 from tilewright.files import PathLike
 from tilewright.ir import IRModule
@@ -21,7 +21,7 @@ def listing(
         if name is not None:
             raise TilewrightError("The imported graph has no tasks yet. Use --stage fused.")
         return format_module(module)
-    fused = optimize(module)
+    fused = optimize(module, settings)
     tasks = extract_tasks(fused)
     if name is not None:
         tasks = [find_task(tasks, name)]
@@ -31,8 +31,10 @@ def listing(
     loops = (lower(schedule_task(task, knobs.get(task, {}), settings)) for task in tasks)
     if stage == "loops":
         return "\n\n".join(map(format_loops, loops, (task.name for task in tasks)))
-    symbols = (symbol_of(task.func) for task in tasks)
-    codes = [kernel_module(*pair, settings.target)[0] for pair in zip(loops, symbols, strict=True)]
+    codes = []
+    for task, func in zip(tasks, loops, strict=True):
+        target = task.own(settings).target
+        codes.append(kernel_modules(func, symbol_of(task.func, target), target)[0][-1])
     if name is None:
         codes.append(assemble(fused, tasks, knobs, settings).code)
     return "\n".join(map(str if stage == "llvm" else machine.assembly, codes))

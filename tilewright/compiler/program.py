@@ -1,6 +1,7 @@
 """An optimised graph as a flat list of instructions over tensors."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.codegen.instructions import (
@@ -27,10 +28,11 @@ from tilewright.ir.graph import (
     TupleGetItem,
     Value,
     While,
+    is_on_gpu,
     tensor_type,
 )
-from tilewright.ir.traverse import placed
-from tilewright.ir.types import TupleType, Type
+from tilewright.ir.traverse import device_map
+from tilewright.ir.types import ANY_DEVICE, TupleType, Type, VirtualDevice
 from tilewright.tasks import Task
 
 # Given a task and the tensors of one call, what its scheduled kernel takes.
@@ -40,21 +42,21 @@ Arguments = Callable[[Task, Sequence[Tensor]], Sequence[Tensor | Place]]
 class Program:
     def __init__(self, module: IRModule, tasks: Sequence[Task], arguments: Arguments) -> None:
         self._module, self._tasks, self._arguments = module, tasks, arguments
-        self._by_key = {task.key: n for n, task in enumerate(tasks)}
-        self._by_func = {task.func: n for n, task in enumerate(tasks)}
+        self._numbers = {(task.key, task.on_gpu): n for n, task in enumerate(tasks)}
+        self._keys = {task.func: task.key for task in tasks}
         self._aliases: dict[Value, Any] = {}  # a tensor, or a list for a tuple
-        for _, device in placed(module.main):
-            if device.kind not in (None, "cpu"):
-                raise TilewrightError(
-                    f"A value is placed on {device}, but only CPUs can be built for."
-                )
+        for device in set(device_map(module).values()):
+            _require_support(device)
         self.instructions: list[Instruction] = []
-        self.inputs = module.main.params
+        # The caller's arrays are in the host's memory, wherever the graph wants them.
+        self.inputs = [_on_host(p) if is_on_gpu(p) else p for p in module.main.params]
+        pairs = zip(self.inputs, module.main.params, strict=True)
+        self.instructions += [Copy(given, param) for given, param in pairs if given is not param]
         self.outputs: list[Tensor] = []  # each its own, even where the graph's repeat
         written: set[Tensor] = set(self.inputs)
         for tensor in _tensors(self._block(module.main.body)):
-            shared = tensor in written or not isinstance(tensor, Var)
-            self.outputs.append(self._copied(tensor) if shared else tensor)
+            shared = tensor in written or not isinstance(tensor, Var) or is_on_gpu(tensor)
+            self.outputs.append(self._copied(tensor, _on_host(tensor)) if shared else tensor)
             written.add(tensor)
 
     def _meant(self, value: Value) -> Any:
@@ -74,8 +76,8 @@ class Program:
                 error = _failure(node.attrs.get("problem") or outside, binding.origin)
                 self.instructions.append(Bind(symbol, self._meant(value), error))
                 return self._meant(value)
-            case Call(Intrinsic.ON_DEVICE | Intrinsic.DEVICE_COPY, (value,)):
-                return self._meant(value)
+            case Call(Intrinsic.DEVICE_COPY, (value,)):
+                return self._copied(self._meant(value), _fresh(binding.var.type))
             case Tuple(fields):
                 return list(map(self._meant, fields))
             case TupleGetItem(value, index):
@@ -86,9 +88,9 @@ class Program:
         return self._loop(node, binding)
 
     def _launch(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
-        if func not in self._by_func:
-            self._by_func[func] = self._by_key[structural_hash(func)]
-        number, result, error = self._by_func[func], _fresh(binding.var.type), None
+        key = self._keys[func] = self._keys.get(func) or structural_hash(func)
+        number = self._numbers[key, is_on_gpu(binding.var)]
+        result, error = _fresh(binding.var.type), None
         task, outputs = self._tasks[number], _tensors(result)
         if extents := dict.fromkeys(check.extent for check in func.checks):
             origin = binding.origin or (task.name,)
@@ -105,8 +107,7 @@ class Program:
         self.instructions.append(Launch(number, args, outputs, func.symbols, error))
         return result
 
-    def _copied(self, tensor: Tensor) -> Tensor:
-        copy = Var("copy", tensor.type)
+    def _copied(self, tensor: Tensor, copy: Tensor) -> Tensor:
         self.instructions.append(Copy(tensor, copy))
         return copy
 
@@ -114,7 +115,7 @@ class Program:
         """All at once: a source may be one of the targets."""
         old, new = _tensors(targets), _tensors(sources)
         pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not b]
-        safe = [self._copied(source) if source in old else source for _, source in pairs]
+        safe = [self._copied(b, _fresh(b.type)) if b in old else b for _, b in pairs]
         self.instructions += map(Copy, safe, (target for target, _ in pairs))
 
     def _branch(self, node: If, kind: Type) -> Any:
@@ -148,6 +149,19 @@ class Program:
             gap = at - tensor_type(stack).nbytes
             self.instructions += Require(gap, uneven), Require(-gap, uneven)
         return result
+
+
+def _require_support(device: VirtualDevice) -> None:
+    if device.kind not in (None, "cpu", "cuda") or device.index or device.scope:
+        raise TilewrightError(
+            f"A value is placed on {device}. A build can use the global memory of cpu:0 and "
+            "cuda:0. To choose another GPU, set CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _on_host(tensor: Tensor) -> Var:
+    name = tensor.name if isinstance(tensor, Var) else "copy"
+    return Var(name, replace(tensor_type(tensor), device=ANY_DEVICE))
 
 
 def _fresh(kind: Type) -> Any:

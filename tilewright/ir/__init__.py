@@ -10,6 +10,7 @@ from tilewright.ir.graph import Constant, IRModule, Var, call_tir, device_copy, 
 from tilewright.ir.index import Symbol
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.printer import structural_hash
+from tilewright.ir.traverse import device_map
 from tilewright.ir.types import TensorType, VirtualDevice
 from tilewright.ir.verifier import verify
 
@@ -24,6 +25,7 @@ __all__ = [
     "VirtualDevice",
     "call_tir",
     "device_copy",
+    "device_map",
     "evaluate",
     "on_device",
     "structural_hash",

@@ -21,7 +21,7 @@ from tilewright.ir.graph import (
 )
 from tilewright.ir.infer import Definition, infer_type, instantiate, result_type
 from tilewright.ir.prim import PrimFunc
-from tilewright.ir.types import ANY_DEVICE, TupleType, VirtualDevice
+from tilewright.ir.types import ANY_DEVICE, TupleType, VirtualDevice, located
 
 
 class BlockBuilder:
@@ -41,6 +41,8 @@ class BlockBuilder:
         self._bound: dict[Value, Binding] = {}
         self._next_suffix: dict[str, int] = {}
         self.origin: tuple[str, ...] = ()  # given to each binding emitted
+        self.device = ANY_DEVICE  # likewise, unless it has its own
+        self.operators = dict(module.operators) if module else {}
 
     @contextlib.contextmanager
     def function(
@@ -67,7 +69,9 @@ class BlockBuilder:
         return Block(tuple(bindings), result)
 
     def emit(self, node: Node, name: str = "v") -> Var:
-        return self.bind(Var(name, infer_type(node, self._functions)), node)
+        kind = infer_type(node, self._functions)
+        is_alias = isinstance(node, Tuple | TupleGetItem)
+        return self.bind(Var(name, kind if is_alias else located(kind, self.device)), node)
 
     def bind(self, var: Var, node: Node) -> Var:
         """Emit a node whose type is already known, as a pass does with one that it keeps."""
@@ -109,7 +113,7 @@ class BlockBuilder:
         return self._bound[value].origin if value in self._bound else ()
 
     def module(self, source: Source | None = None) -> IRModule:
-        return IRModule(dict(self._functions), source or self._source)
+        return IRModule(dict(self._functions), source or self._source, self.operators)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[Binding]]:

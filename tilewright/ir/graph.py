@@ -147,6 +147,7 @@ class IRModule:
 
     functions: Mapping[str, Function | PrimFunc]
     source: Source | None = None
+    operators: Mapping[str, str] = field(default_factory=dict)  # of the imported nodes, by name
 
     @property
     def main(self) -> Function:
@@ -175,12 +176,12 @@ def call_tir(func: GlobalVar, args: Sequence[Value], out_type: Type) -> Call:
 
 
 def on_device(value: Value, device: VirtualDevice) -> Call:
-    """Pin a value to a device."""
+    """Pin a value to a device. What is computed with it follows, as far as other pins allow."""
     return Call(Intrinsic.ON_DEVICE, (value,), {"device": device})
 
 
 def device_copy(value: Value, device: VirtualDevice) -> Call:
-    """Move a value to a device."""
+    """Move a value to a device. No pin reaches across a copy, and a needless one is dropped."""
     return Call(Intrinsic.DEVICE_COPY, (value,), {"device": device})
 
 
@@ -196,3 +197,8 @@ def tensor_type(value: Value) -> TensorType:
     if not isinstance(value.type, TensorType):
         raise TilewrightError("A tensor is needed here, not a tuple. Pick one of its fields.")
     return value.type
+
+
+def is_on_gpu(value: Value) -> bool:
+    """Once devices are planned."""
+    return value.type.device.kind == "cuda"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from tilewright.errors import TilewrightError
@@ -23,7 +22,7 @@ from tilewright.ir.graph import (
     tensor_type,
 )
 from tilewright.ir.prim import PrimFunc
-from tilewright.ir.types import ANY_DEVICE, TensorType, TupleType, Type, VirtualDevice
+from tilewright.ir.types import ANY_DEVICE, TensorType, TupleType, Type
 
 Functions = Mapping[str, Function | PrimFunc]
 Definition = Callable[..., te.Tensor | Sequence[te.Tensor]]
@@ -42,14 +41,10 @@ def instantiate(define: Definition, args: Sequence[Value], attrs: Mapping[str, A
     return te.prim_func(*_trace(define, args, attrs))
 
 
-def result_type(outputs: Sequence[Buffer], device: VirtualDevice = ANY_DEVICE) -> Type:
+def result_type(outputs: Sequence[Buffer]) -> Type:
     """One output is a tensor, and several are a tuple."""
-    types = tuple(TensorType(buffer.shape, buffer.dtype, device) for buffer in outputs)
+    types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in outputs)
     return types[0] if len(types) == 1 else TupleType(types)
-
-
-def common_device(args: Sequence[Value]) -> VirtualDevice:
-    return reduce(VirtualDevice.unify, (tensor_type(arg).device for arg in args), ANY_DEVICE)
 
 
 def infer_type(node: Node, functions: Functions) -> Type:
@@ -63,7 +58,7 @@ def infer_type(node: Node, functions: Functions) -> Type:
         case If(condition, then, otherwise):
             _expect(condition.type, TensorType((), "bool"), "The condition of If")
             _expect(otherwise.result.type, then.result.type, "The second branch of If")
-            return then.result.type
+            return _unplaced(then.result.type)
         case While(state, initial, condition, body, trips):
             _expect(condition.result.type, TensorType((), "bool"), "The condition of While")
             _expect(initial.type, state.type, "The first state of While")
@@ -72,7 +67,7 @@ def infer_type(node: Node, functions: Functions) -> Type:
                     _expect(following, state.type, "The next state of While")
                     each = (row for row in rows if isinstance(row, TensorType))
                     stacks = tuple(replace(row, shape=(trips, *row.shape)) for row in each)
-                    return TupleType((state.type, TupleType(stacks)))
+                    return _unplaced(TupleType((state.type, TupleType(stacks))))
             raise TilewrightError("The body of While must give (next state, tuple of rows).")
     return _call_type(node, functions)
 
@@ -81,13 +76,13 @@ def _call_type(call: Call, functions: Functions) -> Type:
     args, attrs = call.args, call.attrs
     match call.op:
         case Operator(_, define):
-            return result_type(_trace(define, args, attrs)[1], common_device(args))
+            return result_type(_trace(define, args, attrs)[1])
         case GlobalVar(name):
             function = functions.get(name)
             if not isinstance(function, Function):
                 raise TilewrightError(f"There is no graph function {name!r}. Define it first.")
             _expect_arguments(args, [param.type for param in function.params], name)
-            return function.body.result.type
+            return _unplaced(function.body.result.type)
         case Intrinsic.CALL_TIR:
             name = attrs["func"].name
             func = functions.get(name)
@@ -95,14 +90,21 @@ def _call_type(call: Call, functions: Functions) -> Type:
                 raise TilewrightError(f"There is no PrimFunc {name!r}. Add it with add_func.")
             _expect_arguments(args, [TensorType(b.shape, b.dtype) for b in func.inputs], name)
             _expect(attrs["out_type"], result_type(func.outputs), f"The result of {name}")
-            return result_type(func.outputs, common_device(args))
+            return result_type(func.outputs)
         case Intrinsic.ON_DEVICE:
             pinned = tensor_type(args[0])
             return replace(pinned, device=pinned.device.unify(attrs["device"]))
         case Intrinsic.DEVICE_COPY:
             return replace(tensor_type(args[0]), device=attrs["device"])
     _expect(args[0].type, TensorType((), "int64"), "The argument of bind_dim")
-    return args[0].type
+    return _unplaced(args[0].type)
+
+
+def _unplaced(kind: Type) -> Type:
+    """A device in a type is a pin, so only the planner carries one from value to value."""
+    if isinstance(kind, TupleType):
+        return TupleType(tuple(map(_unplaced, kind.fields)))
+    return replace(kind, device=ANY_DEVICE)
 
 
 def same_type(a: Type, b: Type) -> bool:

@@ -16,12 +16,15 @@ class Kind(enum.Enum):
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
     VECTOR = "vector"
+    BLOCK = "blocks"  # of a GPU's grid
+    THREAD = "threads"  # of one such block
 
 
 class Scope(enum.Enum):
     REGISTER = "register"  # small, and on the stack until LLVM lifts it
     THREAD = "thread"  # scratch memory of the running thread
     SHARED = "shared"  # scratch memory that all threads see
+    BLOCK = "block"  # what a GPU calls shared memory
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,12 @@ class Prefetch:
     target: Load
 
 
-Statement: TypeAlias = For | While | If | Let | Alloc | Store | Prefetch
+@dataclass(frozen=True)
+class Barrier:
+    """Every thread of a GPU block waits here for the others."""
+
+
+Statement: TypeAlias = For | While | If | Let | Alloc | Store | Prefetch | Barrier
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -96,7 +104,7 @@ class LoopFunc:
 def statements(body: Body) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if not isinstance(statement, Store | Prefetch):
+        if not isinstance(statement, Store | Prefetch | Barrier):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
@@ -129,6 +137,8 @@ def map_expressions(
         match s:
             case Store():
                 return Store(target(s.target), change(s.value), s.combine)
+            case Barrier():
+                return s
             case Prefetch():
                 return Prefetch(target(s.target))
             case If():

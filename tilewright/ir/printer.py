@@ -106,6 +106,8 @@ class Printer(dict[Any, str]):
                 case loops.Store(target, value, combine):
                     sign = _INFIX.get(combine or "", combine or "")
                     yield f"{self.expr(target)} {sign}= {self.expr(value)}"
+                case loops.Barrier():
+                    yield "barrier"
                 case loops.Prefetch(target):
                     yield f"prefetch {self.expr(target)}"
                 case loops.Let(var, index, inner):

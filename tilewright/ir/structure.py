@@ -6,7 +6,10 @@ from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr, Load, Op
 from tilewright.ir.index import Axis
-from tilewright.ir.prim import Stage
+from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.types import is_float
+
+_NEED_THE_C_LIBRARY = expr.FROM_LIBRARY | {"sin", "cos", "pow", "rem"}
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,15 @@ def reduces_rows(stage: Stage) -> bool:
     body, last = stage.reduction.body, stage.reduce_axes[-1]
     along = any(ix.stride(load.offset, last) == 1 for load in expr.loads(body))
     return along and not has_window(body, stage.reduce_axes)
+
+
+def gpu_obstacle(func: PrimFunc) -> str | None:
+    """What keeps a kernel off a GPU, if anything does."""
+    if not all(isinstance(stage, Stage) for stage in func.stages):
+        return "a kernel that works in sequence, such as a sort or a scatter"
+    for e in func.nodes:
+        if isinstance(e, Op) and is_float(e.dtype):
+            precise = e.dtype == "float64" and e.name in expr.TRANSCENDENTAL - {"sqrt"}
+            if precise or e.name in _NEED_THE_C_LIBRARY:
+                return f"{e.name} of {e.dtype}"
+    return None

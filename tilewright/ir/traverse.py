@@ -10,7 +10,10 @@ from tilewright.ir.graph import (
     Block,
     Call,
     Function,
+    GlobalVar,
     If,
+    Intrinsic,
+    Var,
     IRModule,
     Node,
     Tuple,
@@ -18,7 +21,7 @@ from tilewright.ir.graph import (
     Value,
     While,
 )
-from tilewright.ir.types import ANY_DEVICE, TensorType, VirtualDevice
+from tilewright.ir.types import ANY_DEVICE, VirtualDevice
 
 
 def arguments(node: Node) -> tuple[Value, ...]:
@@ -59,18 +62,39 @@ def bindings(block: Block) -> Iterator[Binding]:
 
 
 def placed(function: Function) -> Iterator[tuple[Binding, VirtualDevice]]:
-    """Every binding with its device: its own if it has one, else that of the enclosing scope."""
+    """Every binding with the device that its scope gives it, which may be open in part.
+
+    That is its type's, else an `on_device` of it, else the enclosing `If`, `While` or function's.
+    """
+    calls = (b.node for b in bindings(function.body) if isinstance(b.node, Call))
+    pins = {c.args[0]: c.attrs["device"] for c in calls if c.op is Intrinsic.ON_DEVICE}
 
     def visit(block: Block, scope: VirtualDevice) -> Iterator[tuple[Binding, VirtualDevice]]:
         for binding in block.bindings:
-            kind = binding.var.type
-            own = kind.device if isinstance(kind, TensorType) else ANY_DEVICE
-            device = scope if own == ANY_DEVICE else own
+            device = binding.var.type.device.filled(pins.get(binding.var, ANY_DEVICE)).filled(scope)
             for inner in blocks(binding.node):
                 yield from visit(inner, device)
             yield binding, device
 
     return visit(function.body, function.device)
+
+
+def device_map(module: IRModule) -> dict[Var | GlobalVar, VirtualDevice]:
+    """The device of every variable, and of each graph function's result. Kernels have no inside."""
+    devices: dict[Var | GlobalVar, VirtualDevice] = {}
+    functions = graph_functions(module)
+    for name, function in functions.items():
+        devices[GlobalVar(name)] = function.body.result.type.device.filled(function.device)
+    for function in functions.values():
+        devices |= {p: p.type.device.filled(function.device) for p in function.params}
+        for binding, device in placed(function):
+            match binding.node:
+                case While(state):
+                    devices[state] = state.type.device.filled(device)
+                case Call(GlobalVar() as callee):
+                    device = binding.var.type.device.filled(devices[callee]).filled(device)
+            devices[binding.var] = device
+    return devices
 
 
 def count_uses(block: Block) -> Counter[Value]:
@@ -103,17 +127,21 @@ def replay(builder: BlockBuilder, block: Block, rule: Rule, values: dict[Value, 
 
     for binding in block.bindings:
         node = map_node(binding.node, current, nested)
-        builder.origin = binding.origin
+        builder.origin, builder.device = binding.origin, binding.var.type.device
         replacement = rule(builder, Binding(binding.var, node, binding.origin))
         if replacement is None:
             builder.bind(binding.var, node)
         else:
             values[binding.var] = replacement
+    builder.device = ANY_DEVICE
     return current(block.result)
 
 
 def rewrite(module: IRModule, rule: Rule) -> IRModule:
-    """Offer each binding to `rule`, which returns a value to take its place, or None to keep it."""
+    """Offer each binding to `rule`, which returns a value to take its place, or None to keep it.
+
+    What the rule emits goes on that binding's device, which it finds in `builder.device`.
+    """
     builder = BlockBuilder(module)
     for name, function in graph_functions(module).items():
         with builder.function(name, function.params, function.device):

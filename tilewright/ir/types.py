@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.dtypes import DTYPES, FLOATS, numpy_type
@@ -27,17 +27,29 @@ class VirtualDevice:
     target: str | None = None
     scope: str | None = None
 
+    def admits(self, other: VirtualDevice) -> bool:
+        """Whether one device could meet the constraints of both."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return all(None in pair or pair[0] == pair[1] for pair in pairs)
+
     def unify(self, other: VirtualDevice) -> VirtualDevice:
         """The device that meets the constraints of both."""
-        merged = {}
-        for field in fields(self):
-            ours, theirs = getattr(self, field.name), getattr(other, field.name)
-            if None not in (ours, theirs) and ours != theirs:
-                raise TilewrightError(
-                    f"A value cannot be on both {self} and {other}. Move it with device_copy."
-                )
-            merged[field.name] = theirs if ours is None else ours
-        return VirtualDevice(**merged)
+        if not self.admits(other):
+            raise TilewrightError(
+                f"A value cannot be on both {self} and {other}. Move it with device_copy."
+            )
+        return self.filled(other)
+
+    def filled(self, other: VirtualDevice) -> VirtualDevice:
+        """With what it leaves open taken from another, unless that is of another kind."""
+        if None not in (self.kind, other.kind) and self.kind != other.kind:
+            return self
+        return replace(self, **{k: v for k, v in vars(other).items() if vars(self)[k] is None})
+
+    def completed(self) -> VirtualDevice:
+        """By default it is the first of its kind. Global memory goes without saying."""
+        scope = None if self.scope == "global" else self.scope
+        return replace(self, index=self.index or 0, scope=scope)
 
     def __str__(self) -> str:
         parts = ("?" if part is None else str(part) for part in vars(self).values())
@@ -45,6 +57,7 @@ class VirtualDevice:
 
 
 ANY_DEVICE = VirtualDevice()
+HOST = VirtualDevice("cpu", 0)
 
 
 @dataclass(frozen=True)
@@ -72,8 +85,23 @@ class TensorType:
 class TupleType:
     fields: tuple[Type, ...]
 
+    @property
+    def device(self) -> VirtualDevice:
+        """The one that all its fields are on, if there is one."""
+        devices = {field.device for field in self.fields}
+        return devices.pop() if len(devices) == 1 else ANY_DEVICE
+
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.fields))})"
 
 
 Type: TypeAlias = TensorType | TupleType
+
+
+def located(kind: Type, device: VirtualDevice) -> Type:
+    """With a device for each tensor that has none."""
+    if device == ANY_DEVICE:
+        return kind
+    if isinstance(kind, TupleType):
+        return TupleType(tuple(located(field, device) for field in kind.fields))
+    return replace(kind, device=kind.device.filled(device))

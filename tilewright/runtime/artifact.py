@@ -40,6 +40,18 @@ class KernelInfo:
     flops: int
     bytes: int  # read and written by one call, at least
     tuned: bool
+    on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    target: str
+    code: list[str]  # PTX
+    weights_at: int  # its weights follow the host's
+    arena_bytes: int
+    slots: int  # in its queue
+    queue_slot: int  # the slot of a context that holds the queue's address
+    checks: bool  # whether a kernel may fail
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ class Manifest:
     kernels: list[KernelInfo]
     calls: list[int]  # the kernel of each call
     errors: list[str]  # what each status from 1 on means
+    gpu: GpuInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,7 @@ def read_artifact(path: PathLike) -> Artifact:
     fields = json.loads(front[:code_at])
     for key, kind in (("inputs", TensorInfo), ("outputs", TensorInfo), ("kernels", KernelInfo)):
         fields[key] = [kind(**entry) for entry in fields[key]]
+    fields["gpu"] = fields.get("gpu") and GpuInfo(**fields["gpu"])
     pieces = fields.pop("pieces", [support_at - code_at])  # format 1 has one object for them all
     cuts = itertools.pairwise([*itertools.accumulate([code_at, *pieces]), end])
     return Artifact(Manifest(**fields), tuple(front[a:b] for a, b in cuts), weights)

@@ -14,6 +14,7 @@ from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.crew import crew_of
 from tilewright.runtime.native import INT32, INT64, POINTER, POOL_FUNCTIONS, Library, Signatures
+from tilewright.runtime.queue import Queue, Resident
 
 EXPORTS: Signatures = {
     **POOL_FUNCTIONS,
@@ -25,7 +26,7 @@ _free = ctypes.CFUNCTYPE(None, POINTER)(("free", ctypes.CDLL(None)))
 
 
 class Context:
-    def __init__(self, artifact: Artifact, library: Library, threads: int) -> None:
+    def __init__(self, artifact: Artifact, library: Library, threads: int, resident: Resident | None = None) -> None:
         manifest = self._manifest = artifact.manifest
         self._library, self._crew = library, crew_of(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]
@@ -34,6 +35,10 @@ class Context:
             for infos in (manifest.inputs, manifest.outputs)
         )
         slots = (INT64 * (2 * manifest.slots))()
+        self._infer = library["tw_infer"]
+        if resident and (gpu := manifest.gpu):
+            queue = Queue(resident, gpu.slots, gpu.checks)
+            slots[2 * gpu.queue_slot], self._infer = queue.address, queue.served(self._infer)
         self._tensors: Any = (INT64 * (2 * len(self._ends)))()
         self._dims: Any = (INT64 * (len(manifest.dims) + len(manifest.found)))()
         self._arguments = slots, self._tensors, self._dims, artifact.weights.ctypes.data
@@ -56,7 +61,7 @@ class Context:
             self._tensors[2 * (first + n) : 2 * (first + n + 1)] = 0, 0
         pool = self._crew.take()
         try:
-            if status := self._library["tw_infer"](pool.address, *self._arguments, clocks):
+            if status := self._infer(pool.address, *self._arguments, clocks):
                 raise TilewrightError(manifest.errors[status - 1])
             for n in manifest.unforeseen:
                 outputs[n] = np.empty(self._shapes()[first + n], outputs[n].dtype)

@@ -12,6 +12,7 @@ from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_art
 from tilewright.runtime.context import EXPORTS, Context
 from tilewright.runtime.feeds import by_position
 from tilewright.runtime.native import Library
+from tilewright.runtime.queue import Resident
 from tilewright.target import missing_on_host, resolve_threads
 
 
@@ -67,6 +68,13 @@ class Model:
             )
         return Library(self._artifact.objects, EXPORTS)
 
+    @cached_property
+    def _resident(self) -> Resident | None:
+        if (gpu := self._manifest.gpu) is None:
+            return None
+        weights = self._artifact.weights[gpu.weights_at : self._manifest.weight_bytes]
+        return Resident(gpu.target, gpu.code, weights)
+
     def _run(self, values: Sequence[Any], clocks: int | None = None) -> list[np.ndarray]:
         if len(values) != len(self._names):
             raise TilewrightError(
@@ -75,20 +83,17 @@ class Model:
         try:
             context = self._idle.pop()
         except IndexError:
-            context = self._new_context()
+            context = Context(self._artifact, self._library, self._threads, self._resident)
         try:
             return context.run(values, clocks)
         finally:
             self._idle.append(context)
 
-    def _new_context(self) -> Context:
-        return Context(self._artifact, self._library, self._threads)
-
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:
     """Open a `.tw` file. It holds native code, so trust it as you would a shared library."""
     model = Model(read_artifact(path), threads)
-    _ = model._library  # a build for another CPU fails here, not at the first run
+    _ = model._library, model._resident  # a build for another machine fails here, not at the first run
     return model
 
 
@@ -101,7 +106,8 @@ def profile(model: Model, inputs: Sequence[Any]) -> np.ndarray:
 
 def shapes_at(model: Model, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
     """Of the inputs and then the outputs, for these sizes of the free dimensions."""
-    return model._new_context().shapes_at([sizes[name] for name in model._manifest.dims])
+    context = Context(model._artifact, model._library, model.threads)
+    return context.shapes_at([sizes[name] for name in model._manifest.dims])
 
 
 def manifest_of(model: Model) -> Manifest:

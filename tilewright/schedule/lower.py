@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
+from typing import TypeAlias
 
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
@@ -11,6 +12,7 @@ from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
 from tilewright.ir.prim import Opaque, Stage, reads
 from tilewright.ir.types import itemsize
+from tilewright.schedule.gpu.plan import GpuSchedule
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule
 from tilewright.schedule.region import Range, Ranges, ranges_for, regions, whole_ranges
@@ -20,27 +22,36 @@ from tilewright.schedule.tile import Carry, Tile
 _STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
 
 
-def parameters(schedule: Schedule) -> list[Buffer]:
+AnySchedule: TypeAlias = Schedule | GpuSchedule
+
+
+def parameters(schedule: AnySchedule) -> list[Buffer]:
     """What the lowered kernel takes: inputs and prepared weights that it reads, then outputs."""
-    used = {b for root in schedule.nests for nest in root.walk() for b in reads(nest.stage)}
-    given = (*schedule.func.inputs, *(stage.buffer for stage in schedule.prepared))
+    given, used = (*schedule.func.inputs, *(s.buffer for s in schedule.prepared)), schedule.reads
     return [*(buffer for buffer in given if buffer in used), *schedule.func.outputs]
 
 
-def lower(schedule: Schedule) -> LoopFunc:
+def lower(schedule: AnySchedule) -> LoopFunc:
     func, storage = schedule.func, Storage(schedule.layouts)
-    given, made = parameters(schedule), (b for n in schedule.nests for b in n.stage.writes)
+    given, made = parameters(schedule), (b for b in schedule.writes if b not in func.outputs)
     params = [storage.place(b) if b in schedule.layouts else storage.flat(b) for b in given]
-    shared = [storage.place(buffer) for buffer in made if buffer not in func.outputs]
-    body: Body = ()
-    for nest in schedule.nests:
-        if isinstance(nest.stage, Opaque):
-            body += _opaque(nest, nest.stage, storage)
-        elif all(axis.extent != 0 for axis in nest.stage.axes):
-            body += _Cursor(nest, nest.stage, nest.loops, whole_ranges(nest.stage), storage).lower()
+    if isinstance(schedule, GpuSchedule):
+        shared = list(map(storage.flat, made))
+        body: Body = tuple(launch.lower(storage) for launch in schedule.launches)
+    else:
+        shared = list(map(storage.place, made))
+        body = tuple(statement for nest in schedule.nests for statement in _nest(nest, storage))
     for buffer in shared:
         body = (Alloc(buffer, Scope.SHARED, body),)
     return LoopFunc(tuple(params), func.symbols, body, frozenset(storage.padded))
+
+
+def _nest(nest: Nest, storage: Storage) -> Body:
+    if isinstance(nest.stage, Opaque):
+        return _opaque(nest, nest.stage, storage)
+    if any(axis.extent == 0 for axis in nest.stage.axes):
+        return ()
+    return _Cursor(nest, nest.stage, nest.loops, whole_ranges(nest.stage), storage).lower()
 
 
 def _opaque(nest: Nest, stage: Opaque, storage: Storage) -> Body:

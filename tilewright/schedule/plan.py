@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
-from tilewright.ir.prim import AnyStage, PrimFunc, Stage
+from tilewright.ir.prim import AnyStage, PrimFunc, Stage, reads
 from tilewright.ir.printer import Printer
 from tilewright.schedule.layout import Layout
 
@@ -71,6 +71,15 @@ class Schedule:
     nests: tuple[Nest, ...]
     prepared: tuple[Stage, ...] = ()
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {b for root in self.nests for nest in root.walk() for b in reads(nest.stage)}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        """Those that all threads see."""
+        return [buffer for nest in self.nests for buffer in nest.stage.writes]
 
     def fingerprint(self) -> str:
         """Equal for knobs that differ but come to the same code."""

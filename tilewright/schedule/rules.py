@@ -7,6 +7,8 @@ from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.structure import contraction, reduces_rows
 from tilewright.schedule.contraction import schedule_contraction
 from tilewright.schedule.draft import Draft
+from tilewright.schedule.gpu.rule import schedule_on_gpu
+from tilewright.schedule.lower import AnySchedule
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Nest, Schedule
 from tilewright.schedule.rows import schedule_rows, serial_nests
@@ -20,9 +22,9 @@ class Rule:
 
     name: str
     version: int
-    open: Callable[[Draft, Sequence[Stage], Space], Schedule]
+    open: Callable[[Draft, Sequence[Stage], Space], AnySchedule]
 
-    def apply(self, func: PrimFunc, space: Space) -> Schedule:
+    def apply(self, func: PrimFunc, space: Space) -> AnySchedule:
         return self.open(Draft(func), [s for s in func.stages if isinstance(s, Stage)], space)
 
 
@@ -45,7 +47,16 @@ ELEMENTWISE = Rule("elementwise", 1, schedule_rows)
 STAGES = Rule("stages", 1, _stage_by_stage)
 
 
-def rule_for(func: PrimFunc) -> Rule:
+# One function serves them all. Apart, they have their own versions, and their own kin.
+ON_GPU = {
+    rule: Rule(f"gpu-{rule.name}", 1, schedule_on_gpu)
+    for rule in (CONTRACTION, STENCIL, ATTENTION, ROWS, ELEMENTWISE, STAGES)
+}
+
+
+def rule_for(func: PrimFunc, on_gpu: bool = False) -> Rule:
+    if on_gpu:
+        return ON_GPU[rule_for(func)]
     stages = [stage for stage in func.stages if isinstance(stage, Stage)]
     if len(stages) < len(func.stages) or func.outputs != (stages[-1].buffer,):
         return STAGES

@@ -49,7 +49,7 @@ def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
     if vector is None:
         return Nest(stage, tuple(map(Loop, stage.reduce_axes)))
     lanes = space.lanes(stage.reduction.dtype, vector.extent)
-    stage = _pack_weights(stage, vector, lanes, draft)
+    stage = pack_weights(stage, vector, lanes, draft)
     rows = [axis for axis in stage.axes if axis is not vector]
     pixel = rows.pop() if rows else None
 
@@ -75,7 +75,7 @@ def stencil_nest(stage: Stage, space: Space, draft: Draft) -> Nest:
     return Nest(stage, (*outer, *inner, *taps), vector, lanes)
 
 
-def _pack_weights(stage: Stage, vector: ix.Axis, lanes: int, draft: Draft) -> Stage:
+def pack_weights(stage: Stage, vector: ix.Axis, lanes: int, draft: Draft) -> Stage:
     """Lay each weight out so that the taps of one vector of channels are neighbours."""
     assert stage.reduction is not None
     for load in expr.loads(stage.reduction.body):

@@ -50,6 +50,11 @@ class Storage:
             self.padded.add(window.flat)
         return window.flat
 
+    def keep(self, buffer: Buffer) -> Buffer:
+        """A buffer that is flat already, and that lowering must leave as it is."""
+        self._dense[buffer] = buffer
+        return buffer
+
     def flat(self, buffer: Buffer) -> Buffer:
         """The flat form of a buffer. One that was never placed is dense and row-major."""
         if buffer in self._windows:

@@ -16,7 +16,9 @@ from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.types import itemsize
 from tilewright.schedule.knobs import typical
-from tilewright.schedule.plan import Loop, Nest, Schedule
+from tilewright.schedule.plan import Loop, Nest
+from tilewright.schedule.gpu.plan import GpuSchedule
+from tilewright.schedule.lower import AnySchedule
 from tilewright.settings import Settings
 
 HOPELESS = 1.25  # times the strain of a schedule that is known to be fair
@@ -40,8 +42,10 @@ class Strain:
         return math.prod(astuple(self))
 
 
-def strain_of(schedule: Schedule, settings: Settings) -> Strain:
+def strain_of(schedule: AnySchedule, settings: Settings) -> Strain:
     """Of all the stages, each weighed by its work."""
+    if isinstance(schedule, GpuSchedule):  # its rule offers only what fits, and has a forecast
+        return Strain(shares=math.sqrt(schedule.delay))
     weights, rows = [1e-9], [astuple(Strain())]
     for root in schedule.nests:
         shares = _uneven(root, settings.threads)

@@ -11,7 +11,7 @@ from tilewright.ir.index import upper
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.lower import parameters
+from tilewright.schedule.lower import AnySchedule, parameters
 from tilewright.schedule.plan import Schedule
 
 
@@ -35,7 +35,7 @@ class Weight:
         return values.astype(self.recipe.outputs[0].dtype, copy=False)
 
 
-def arguments(schedule: Schedule) -> list[int | Weight]:
+def arguments(schedule: AnySchedule) -> list[int | Weight]:
     """For each parameter of the lowered kernel but its outputs, an input's position or a weight."""
     inputs, prepared = schedule.func.inputs, {stage.buffer: stage for stage in schedule.prepared}
 

@@ -1,4 +1,4 @@
-"""A run of kernel calls as one list of stages, which is the form that layout and fusion work on."""
+"""A run of kernel calls on one device as a list of stages, which layout and fusion work on."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from tilewright.ir.graph import (
 from tilewright.ir.infer import result_type
 from tilewright.ir.prim import AnyStage, Stage, reads, rebind
 from tilewright.ir.traverse import arguments, graph_functions, map_node, module_uses
-from tilewright.ir.types import TensorType
+from tilewright.ir.types import TensorType, VirtualDevice
 
 
 @dataclass
@@ -67,18 +67,20 @@ def regroup(module: IRModule, group: Grouping) -> IRModule:
                 emit_kernel(stages, outputs, flow)
         values.update((var, flow.sources[buffer]) for var, buffer in flow.results.items())
 
-    def is_fusable(binding: Binding) -> bool:
+    def run_of(binding: Binding) -> tuple[bool, VirtualDevice]:
         """A kernel with several outputs is kept as it was written."""
-        return bool(module.kernel(binding.node)) and isinstance(binding.var.type, TensorType)
+        kind = binding.var.type
+        return bool(module.kernel(binding.node)) and isinstance(kind, TensorType), kind.device
 
     def emit_block(block: Block) -> Value:
-        for is_run, bindings in groupby(block.bindings, is_fusable):
+        for (is_run, device), bindings in groupby(block.bindings, run_of):
             if is_run:
+                builder.device = device
                 emit_run(list(bindings))
                 continue
             for binding in bindings:
                 node = map_node(binding.node, current, nested)
-                builder.origin = binding.origin
+                builder.origin, builder.device = binding.origin, device
                 if func := module.kernel(node):
                     values[binding.var] = builder.emit_kernel(func, arguments(node), "kernel")
                 else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import machine
-from tilewright.compiler.single import Compiled, Loaded, kernel_module
+from tilewright.compiler.single import Compiled, Loaded, kernel_modules
 from tilewright.ir.expr import Buffer, Expr
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Alloc, Body, For, Kind, LoopFunc, Scope, Store
@@ -64,7 +64,7 @@ def _timer(threads: int, steps: int, streams: bool) -> Callable[[], float]:
         each(Store(sums[task * width + slot], acc[slot])),
     )
     loop = For(task, threads, (Alloc(acc, Scope.REGISTER, body),), Kind.PARALLEL)
-    module, scratch = kernel_module(LoopFunc((data, sums), (), (loop,)), "peak", host())
+    (module,), scratch = kernel_modules(LoopFunc((data, sums), (), (loop,)), "peak", host())
     kernel = Loaded(Compiled(machine.object_code(module), "peak", [], scratch), threads)
     arrays = [allocate(4 * threads * n * width).view(np.float32) for n in (share, 1)]
     arrays[0].fill(1e-3)

@@ -90,6 +90,8 @@ class _Scope:
         origin = self.emit.builder.origin
         for node in nodes:
             self.emit.builder.origin = origin if self.is_standard else (node_name(node),)
+            if not self.is_standard:
+                self.emit.builder.operators[node_name(node)] = node.op_type
             with blaming(f"Node {node_name(node)!r} ({node.op_type})"):
                 results = self._node(self._resolved(node))
                 if extra := [name for name in node.output[len(results) :] if name]:

@@ -131,6 +131,8 @@ def translate(emit: Emitter, graph: GraphModule, args: Sequence[Any]) -> list[An
             )
         elif node.op == "call_function":
             emit.builder.origin = (node.name,)
+            operator_name = getattr(node.target, "__name__", "").partition(".")[0]
+            emit.builder.operators[node.name] = operator_name.strip("_")
             own = Node(**vars(emit), fx=node, subgraph=lambda inner, xs: translate(emit, inner, xs))
             with blaming(f"{node.target}, at {_source_line(node)}"):
                 values[node] = _call(own, given, named)

@@ -1,0 +1,130 @@
+"""Serves the queue through which native code drives a GPU. `codegen/queue.ll` describes it.
+
+The launches between two transfers are recorded as one CUDA graph. When the same ones come again,
+with the same addresses and sizes, that graph is replayed.
+"""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import cachetools
+import numpy as np
+
+from tilewright.runtime.cuda import Code, Graph, Memory, Stream, open_device
+from tilewright.runtime.native import INT32, INT64
+
+_USED, _SLOTS = 2, 8
+_ROOM = 1 << 17  # words, for some ten thousand launches
+_GRAPHS = 64
+_FAULT = -1
+_Server = ctypes.CFUNCTYPE(INT32, *[INT64] * 4)
+
+
+class Resident:
+    """What a model keeps on the GPU, once for all its runs: code and weights."""
+
+    def __init__(self, target: str, code: Sequence[str], weights: np.ndarray) -> None:
+        self.device = open_device(target)
+        with self.device.current():
+            self.code, self.weights = Code(code), Memory(weights.size)
+            if weights.size:
+                Stream().upload(self.weights.address, weights.ctypes.data, weights.size)
+
+
+class Queue:
+    def __init__(self, resident: Resident, slots: int = 0, checks: bool = True) -> None:
+        """Unless the model has `checks`, no kernel can fail, and the flag is never read."""
+        self._resident, self._checks = resident, checks
+        with resident.device.current():
+            self.stream, self._flag = Stream(), Memory(8)
+            self._lower_flag()
+        self._graphs = cachetools.LRUCache[bytes, Graph](_GRAPHS)
+        self._memories: dict[int, Memory] = {}  # by the address of the slot
+        self._failure: BaseException | None = None
+        self._server = _Server(partial(Queue._serve, weakref.proxy(self)))
+        self._launches = np.zeros(_ROOM, np.int64)
+        self._words = np.zeros(_SLOTS + 2 * slots, np.uint64)
+        self._words[:2] = ctypes.cast(self._server, ctypes.c_void_p).value, self._launches.ctypes.data
+        self._words[3:7] = _ROOM, resident.weights.address, self._flag.address, 1
+        self.address: int = self._words.ctypes.data
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Round each native call. An exception cannot pass through that, so it is raised here."""
+        self._words[_USED], self._failure = 0, None
+        with self._resident.device.current():
+            if self._is_unchecked:  # the last run ended early, and may have left the flag raised
+                self._lower_flag()
+            yield
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+
+    def served(self, native: Callable[..., int]) -> Callable[..., int]:
+        def call(*args: object) -> int:
+            with self.serving():
+                return native(*args)
+
+        return call
+
+    def graph(self) -> Graph | None:
+        """Takes the launches that are waiting."""
+        words = self._launches[: self._words[_USED]]
+        self._words[_USED] = 0
+        if words.size and (key := words.tobytes()) not in self._graphs:
+            self._graphs[key] = self.stream.record(partial(self._launch, words))
+        return self._graphs[key] if words.size else None
+
+    def wait(self) -> int:
+        """For all that was queued. Gives the status of a kernel whose check failed, or 0."""
+        self._send()
+        if not self._checks:
+            self.stream.wait()
+            return 0
+        flag = np.zeros(1, np.int64)
+        self.stream.download(flag.ctypes.data, self._flag.address, flag.nbytes)
+        self._is_unchecked = bool(flag[0])
+        return int(flag[0])
+
+    def _serve(self, request: int, a: int, b: int, c: int) -> int:
+        try:
+            self._send()
+            if request == 0:
+                return self.wait()
+            if request == 1:
+                self._reserve(a, b, c)
+            elif c:
+                (self.stream.upload, self.stream.download, self.stream.copy)[request - 2](a, b, c)
+            return self.wait() if request == 3 else 0
+        except BaseException as error:
+            self._failure = error
+            return _FAULT
+
+    def _send(self) -> None:
+        if graph := self.graph():
+            self._is_unchecked = self._checks
+            self.stream.replay(graph)
+
+    def _launch(self, words: np.ndarray) -> None:
+        while words.size:
+            number, blocks, threads, count = words[:4].tolist()
+            args, words = words[4 : 4 + count], words[4 + count :]
+            if blocks > 0:
+                self.stream.launch(self._resident.code.launches[number], blocks, threads, args)
+
+    def _reserve(self, address: int, size: int, kept: int) -> None:
+        slot = (ctypes.c_uint64 * 2).from_address(address)
+        size = max(size, 2 * slot[1])  # so that a size that creeps up stays cheap
+        memory = Memory(size)
+        if kept:
+            self.stream.copy(memory.address, slot[0], kept)
+        self.stream.wait()  # before the old memory is freed
+        self._memories[address], slot[:] = memory, [memory.address, size]
+
+    def _lower_flag(self) -> None:
+        zero = np.zeros(1, np.int64)
+        self.stream.upload(self._flag.address, zero.ctypes.data, zero.nbytes)
+        self._is_unchecked = False

@@ -1,0 +1,189 @@
+"""The loops of a tiled matrix product.
+
+A block stages slices of both operands in shared memory, and each thread keeps a small tile of sums
+in registers. The next slice is fetched while this one is multiplied, so one barrier a slice does.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Load
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.loops import Barrier, Body, For, Let, Scope, Statement, Store
+from tilewright.ir.prim import Stage
+from tilewright.schedule.gpu import plan
+from tilewright.schedule.gpu.plan import VECTOR, WARP
+from tilewright.schedule.gpu.tiles import Tiles
+from tilewright.schedule.storage import Storage
+
+_WARP_ROWS, _WARP_COLUMNS = 4, 8  # in threads; a squarer warp reads less shared memory
+
+
+@dataclass(frozen=True)
+class Product:
+    result: Stage  # over batch, row and column
+    k: Axis
+    left: Expr
+    right: Expr
+    term: Expr
+    combine: str
+    holes: tuple[Buffer, Buffer, Buffer]  # the scalars that `term` reads, and the sum in `result`
+    tiles: Tiles
+    packed: bool  # whether the right operand is padded to whole tiles
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [load.buffer for load in expr.loads(self.left, self.right, self.result.value)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.result.buffer]
+
+    @property
+    def shape(self) -> object:
+        return self.tiles, self.k.high
+
+    def lower(self, storage: Storage) -> For:
+        tiles, (batch, row, column) = self.tiles, self.result.axes
+        down = Axis("down", ix.ceil_div(row.extent, tiles.rows))
+        along = Axis("along", ix.ceil_div(column.extent, tiles.columns))
+        (block, places), thread = plan.merged("block", [batch, down, along]), self._thread()
+        y, x = self._seat(thread)
+        left, right = (storage.lower(e, {}) for e in (self.left, self.right))
+        a = _Operand(left, row, self.k, down, tiles.rows, tiles.own_rows, y, False, tiles, thread)
+        sizes = tiles.columns, tiles.own_columns
+        b = _Operand(right, column, self.k, along, *sizes, x, self.packed, tiles, thread)
+        acc = storage.keep(Buffer("acc", (tiles.own_rows * tiles.own_columns,), self.term.dtype))
+
+        i, j, lane = Axis("i", tiles.own_rows), b.run, b.lane
+        sum_at = acc[i * tiles.own_columns + j * VECTOR + lane]
+
+        def each(*body: Statement) -> For:
+            return plan.unrolled(i, plan.unrolled(j, plan.across(lane, *body)))
+
+        slices = ix.ceil_div(self.k.extent, tiles.depth)
+        now, coming, step = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
+        parts = {self.holes[0]: a.fragment[i], self.holes[1]: b.fragment[j * VECTOR + lane]}
+        multiply = each(Store(sum_at, plan.substituted(self.term, parts), self.combine))
+        turn = (
+            Let(coming, ix.minimum(now + 1, slices - 1), (a.fetch(coming), b.fetch(coming))),
+            plan.unrolled(step, a.pick(now % 2, step), b.pick(now % 2, step), multiply),
+            a.stage((now + 1) % 2),
+            b.stage((now + 1) % 2),
+            Barrier(),
+        )
+        at_row = a.position(i // a.lane.extent, i % a.lane.extent)
+        body: Body = (
+            each(Store(sum_at, plan.start_of(self.combine, acc.dtype))),
+            *(a.fetch(0), b.fetch(0), a.stage(0), b.stage(0), Barrier()),
+            For(now, slices, turn),
+            each(*self._finish(sum_at, at_row, b.position(j, 0), lane, storage)),
+        )
+        own = [acc, a.fetched, b.fetched, a.fragment, b.fragment]
+        body = plan.held([a.shared, b.shared], Scope.BLOCK, plan.held(own, Scope.REGISTER, body))
+        for axis, place in places.items():
+            body = (Let(axis, place, body),)
+        return plan.grid(block, thread, body)
+
+    def _thread(self) -> Axis:
+        return Axis("thread", self.tiles.threads)
+
+    def _seat(self, thread: Axis) -> tuple[Dim, Dim]:
+        """A thread's row and column among the block's threads."""
+        width = self.tiles.columns // self.tiles.own_columns
+        if width % _WARP_COLUMNS or self.tiles.threads // width % _WARP_ROWS:
+            return thread // width, thread % width
+        warp, seat, warps = thread // WARP, thread % WARP, width // _WARP_COLUMNS
+        y = warp // warps * _WARP_ROWS + seat // _WARP_COLUMNS
+        return y, warp % warps * _WARP_COLUMNS + seat % _WARP_COLUMNS
+
+    def _finish(self, total: Load, i: Dim, j: Dim, lane: Axis, storage: Storage) -> Body:
+        _, row, column = self.result.axes
+        at: dict[Symbol, Dim] = {row: i, column: j + lane}
+        value = storage.lower(plan.substituted(self.result.value, {self.holes[2]: total}), at)
+        last = j + (VECTOR - 1 if column.extent % VECTOR == 0 else lane)
+        inside = expr.guard(row.extent - 1 - i, column.extent - 1 - last)
+        return plan.when(inside, *plan.stored(self.result, value, storage, at))
+
+
+class _Operand:
+    """One operand's way from global memory to registers, shared memory, and registers again.
+
+    Shared memory has a row for each step of the sum. A thread's elements come in runs of up to
+    four that lie far apart, so that a warp reads each run as one vector and without conflicts.
+    """
+
+    def __init__(
+        self,
+        value: Expr,
+        axis: Axis,
+        k: Axis,
+        tile: Axis,
+        size: int,
+        own: int,
+        seat: Dim,
+        padded: bool,
+        tiles: Tiles,
+        thread: Axis,
+    ) -> None:
+        self._value, self._axis, self._k, self._padded = value, axis, k, padded
+        self._start, self._seat, self._depth = tile * size, seat, tiles.depth
+        self._pitch, dtype = size + VECTOR, value.dtype
+        self.lane, self.run = Axis("lane", min(own, VECTOR)), Axis("run", -(-own // VECTOR))
+        self._gap = size // (self.run.high + 1)
+        self.shared = Buffer("staged", (2 * tiles.depth * self._pitch,), dtype)
+        self.fragment = Buffer("fragment", (own,), dtype)
+
+        vectors = size * tiles.depth // VECTOR
+        self._turn, self._lane = Axis("turn", -(-vectors // tiles.threads)), Axis("lane", VECTOR)
+        self.fetched = Buffer("fetched", ((self._turn.high + 1) * VECTOR,), dtype)
+        # With more threads than vectors, some do the same work twice.
+        vector = (self._turn * tiles.threads + thread) % vectors
+        self._along_k = not any(ix.stride(e.indices[0], axis) == 1 for e in expr.loads(value))
+        in_line = (tiles.depth if self._along_k else size) // VECTOR
+        slow, fast = vector // in_line, vector % in_line * VECTOR
+        self._corner = (slow, fast) if self._along_k else (fast, slow)
+
+    def position(self, run: Dim, lane: Dim) -> Dim:
+        return self._start + self._within(run, lane)
+
+    def fetch(self, number: Dim) -> For:
+        """Past the edge of the matrix it reads the edge again. Past the sum's end it gives zero."""
+        (i, step), lane, extent = self._corner, self._lane, self._axis.extent
+        i, k = self._start + i, number * self._depth + step
+        if self._along_k:
+            last = k + (VECTOR - 1 if self._k.extent % VECTOR == 0 else lane)
+            i, k = i if self._padded else ix.minimum(i, extent - 1), k + lane
+        elif self._padded:
+            i, last = i + lane, k
+        elif extent % VECTOR == 0:
+            i, last = ix.minimum(i // VECTOR, extent // VECTOR - 1) * VECTOR + lane, k
+        else:
+            i, last = ix.minimum(i + lane, extent - 1), k
+        value = expr.rewrite(self._value, {self._axis: i, self._k: k})
+        value = expr.select(expr.guard(self._k.extent - 1 - last), value, 0)
+        return self._each(Store(self._held, value))
+
+    def stage(self, half: Dim) -> For:
+        i, step = self._corner
+        i, step = (i, step + self._lane) if self._along_k else (i + self._lane, step)
+        return self._each(Store(self._shared_at(half, step, i), self._held))
+
+    def pick(self, half: Dim, step: Dim) -> For:
+        source = self._shared_at(half, step, self._within(self.run, self.lane))
+        copy = Store(self.fragment[self.run * VECTOR + self.lane], source)
+        return plan.unrolled(self.run, plan.across(self.lane, copy))
+
+    @property
+    def _held(self) -> Load:
+        return self.fetched[self._turn * VECTOR + self._lane]
+
+    def _each(self, store: Store) -> For:
+        return plan.unrolled(self._turn, plan.across(self._lane, store))
+
+    def _within(self, run: Dim, lane: Dim) -> Dim:
+        return run * self._gap + self._seat * self.lane.extent + lane
+
+    def _shared_at(self, half: Dim, step: Dim, i: Dim) -> Load:
+        return self.shared[(half * self._depth + step) * self._pitch + i]
