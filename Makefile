@@ -8,7 +8,7 @@ MODEL ?=
 ARGS ?=
 TRIALS ?= 500
 
-.PHONY: test demo bench
+.PHONY: test demo bench gpu-check
 
 test: .venv/has-test
 	$(BIN)/ruff check .
@@ -32,6 +32,13 @@ demo: .venv/has-demo
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# It installs nothing, so that it needs no network. It uses .venv if that is there.
+gpu-check: RUN = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m
+gpu-check:
+	$(RUN) benchmarks.gpu --probe
+	REAL_GPU=1 $(RUN) pytest -n auto --maxprocesses 8 tests/gpu
+	$(RUN) benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

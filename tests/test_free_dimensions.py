@@ -62,7 +62,7 @@ def test_a_candidate_is_timed_at_every_size_that_matters(monkeypatch):
 
     def in_turn(runner, base, best):
         seen.append(runner._sample.dims)
-        return {16: 1.0, 3: 2.0, 400: 8.0}[seen[-1][0]], 1.0
+        return measure.Timing({16: 1.0, 3: 2.0, 400: 8.0}[seen[-1][0]], 1.0, 0, 0)
 
     monkeypatch.setattr(measure, "_in_turn", in_turn)
     kernel = compile_kernel(task.rule.apply(task.func, Space(settings)), settings.target)

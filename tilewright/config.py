@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, Strict
 
 from tilewright.dims import Span, read_dim
 from tilewright.errors import TilewrightError, nearest
+from tilewright.settings import Settings
 from tilewright.units import parse_duration
 
 FORMAT_VERSION = 1
+_TABLES = ("shapes", "dims", "place")
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
@@ -55,18 +57,28 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     threads: Count | None = None
     target: str = "host"
     math: Literal["fast", "strict"] = "fast"
+    place: dict[str, Literal["cpu", "cuda"]] = {}
     trials: Count | None = None
     time: Duration | None = None
     seed: Size | None = None
     scheduler: str | None = None
     plugins: list[str] = []
 
+    @property
+    def settings(self) -> Settings:
+        return Settings.of(self.target, self.threads, self.math, self.place)
+
+    def tables_with(self, other: "Options") -> dict[str, Any]:
+        """A table is overruled entry by entry."""
+        return {key: getattr(self, key) | getattr(other, key) for key in _TABLES}
+
     def updated(self, other: "Options") -> "Options":
         """These options, overruled by all that the other says."""
         said = other.model_dump(exclude_unset=True)
-        merged = {"shapes": self.shapes | other.shapes, "dims": self.dims | other.dims}
         said["plugins"] = self.plugins + other.plugins
-        return Options.model_validate(self.model_dump(exclude_unset=True) | said | merged)
+        return Options.model_validate(
+            self.model_dump(exclude_unset=True) | said | self.tables_with(other)
+        )
 
 
 def read_options(path: Path) -> Options:

@@ -8,6 +8,10 @@ class TilewrightError(Exception):
     """Something the user can mend. The message names the cause and the remedy."""
 
 
+class DeviceFault(TilewrightError):
+    """A GPU's driver reported an error. After most, the process cannot use the GPU again."""
+
+
 class TilewrightWarning(UserWarning):
     """The work was done, but not quite as asked."""
 

@@ -39,6 +39,16 @@ class Settings:
         """As `--target` takes it, and the same on any machine."""
         return f"cuda:{self.gpu.cpu}" if self.gpu else self.target.cpu
 
+    @property
+    def options(self) -> dict[str, object]:
+        """As a config would say them."""
+        said = {"threads": self.threads, "target": self.target_name, "math": self.math}
+        return said | ({"place": dict(self.place)} if self.place else {})
+
+    def with_gpu_named(self, label: str) -> "Settings":
+        """Records are kept for each model of GPU, not only for its architecture."""
+        return replace(self, gpu=self.gpu and replace(self.gpu, features=(label,)))
+
     def of_device(self, is_gpu: bool) -> "Settings":
         """For the kernels of one device, which is then the `target`."""
         if not is_gpu:
@@ -50,13 +60,17 @@ class Settings:
         return Settings(self.gpu, 1, self.math, self.gpu)
 
 
+def parse_device(name: str) -> str:
+    if name not in ("cpu", "cuda"):
+        raise TilewrightError(f"There is no device {name!r}. Use 'cpu' or 'cuda'.")
+    return name
+
+
 def _pins(place: Mapping[str, str], gpu: Gpu | None) -> tuple[tuple[str, str], ...]:
     if not isinstance(place, Mapping):
         raise TilewrightError(f"place is {place!r}. Give a mapping like {{'Softmax': 'cpu'}}.")
     for key, device in place.items():
-        if device not in ("cpu", "cuda"):
-            raise TilewrightError(f"{key!r} is placed on {device!r}. Use 'cpu' or 'cuda'.")
-        if device == "cuda" and gpu is None:
+        if parse_device(device) == "cuda" and gpu is None:
             raise TilewrightError(
                 f"{key!r} is placed on a GPU, but the target is a CPU. Add --target cuda:sm_90."
             )

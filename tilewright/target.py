@@ -93,6 +93,11 @@ GPUS = {
 }
 
 
+def latest_gpu_target(capability: int) -> str:
+    """That a GPU can run, as 90 stands for sm_90."""
+    return max(name for name in GPUS if int(name.rpartition("_")[2]) <= capability)
+
+
 def resolve_target(name: str = "host") -> Target:
     if name in ("host", host().cpu):
         return host()

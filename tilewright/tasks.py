@@ -71,7 +71,9 @@ def extract_tasks(module: IRModule) -> list[Task]:
             key = keys[func] = keys.get(func) or structural_hash(func)
             if (key, on_gpu := is_on_gpu(binding.var)) not in tasks:
                 name = binding.node.attrs["func"].name
-                names.add(name := f"{name}_{'cuda' if on_gpu else 'cpu'}" if name in names else name)
+                names.add(
+                    name := f"{name}_{'cuda' if on_gpu else 'cpu'}" if name in names else name
+                )
                 tasks[key, on_gpu] = Task(name, key, func, rule_for(func, on_gpu), on_gpu)
             tasks[key, on_gpu].calls += times
             tasks[key, on_gpu].nodes += binding.origin

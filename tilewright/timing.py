@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tilewright.errors import TilewrightError
-from tilewright.runtime.cuda import DeviceFault
+from tilewright.errors import DeviceFault, TilewrightError
 from tilewright.runtime.model import Model, manifest_of, shapes_at
 
 _PAUSE = 0.12  # lets the last contender's threads stop spinning

@@ -54,11 +54,11 @@ def test_a_query_waits_for_a_server_that_comes_back(server):
 def test_trials_measured_during_an_outage_arrive_afterwards(server, caplog):
     caplog.set_level(logging.INFO, "tilewright")
     with filled(server.new_database()) as database:
-        with outbox.Outbox(database, MACHINE, [TaskEntry(TASK, "name", "definition")]) as box:
-            box.add(record(1))
+        with outbox.Outbox(database, {MACHINE: [TaskEntry(TASK, "name", "definition")]}) as box:
+            box.add(MACHINE, record(1))
             server.stop()
-            box.add(record(2))
-            box.add(record(3))
+            box.add(MACHINE, record(2))
+            box.add(MACHINE, record(3))
             server.start()
         assert [r.score for r in database.best(TASK, MACHINE, 1, False)] == [1, 2, 3]
     assert "trials wait in" in caplog.text
@@ -70,10 +70,10 @@ def test_trials_outlast_an_outage_that_outlasts_the_run(server, monkeypatch, tmp
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     place = server.new_database()
     with filled(place) as database:
-        box = outbox.Outbox(database, MACHINE, [TaskEntry(TASK, "name", "definition")])
+        box = outbox.Outbox(database, {MACHINE: [TaskEntry(TASK, "name", "definition")]})
         server.stop()
         with pytest.warns(match="db merge"), pytest.raises(tw.TilewrightError), box:
-            box.add(record(1))
+            box.add(MACHINE, record(1))
         server.start()
         (spare,) = tmp_path.glob("tilewright-unsaved-*.db")
         run(f"tilewright db merge {spare} --db {place}")

@@ -71,7 +71,7 @@ def test_a_damaged_line_is_named_and_nothing_is_imported(place, text, change, me
 
 
 def test_an_export_of_a_newer_format_says_so(text):
-    Path("a.jsonl").write_text(text.replace('"version":1', '"version":2', 1))
+    Path("a.jsonl").write_text(text.replace('"version":2', '"version":3', 1))
     with pytest.raises(tw.TilewrightError, match="newer Tilewright"):
         list(read_export(Path("a.jsonl")))
 

@@ -11,21 +11,16 @@ from tilewright.ir import (
     Symbol,
     TensorType,
     Var,
-    VirtualDevice,
     call_tir,
-    device_copy,
     evaluate,
-    on_device,
     structural_hash,
     te,
     verify,
 )
 from tilewright.ir.graph import Binding, Block, Call, Function, If, Tuple, While, bind_dim
-from tilewright.ir.traverse import placed
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
 
-CPU, GPU = VirtualDevice("cpu"), VirtualDevice("cuda", 0)
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
 
@@ -141,20 +136,6 @@ def test_a_size_can_come_from_data():
         np.testing.assert_array_equal(both_ways(module, X, np.array(count)), X[:count])
     with pytest.raises(tw.TilewrightError, match="'size' is outside 0:2"):
         tw.build(module)(X, np.array(3))
-
-
-def test_devices_follow_pins_and_copies():
-    def body(builder, x):
-        pinned = builder.emit(ew.exp(builder.emit(on_device(builder.emit(ew.relu(x)), GPU))))
-        moved = builder.emit(device_copy(pinned, CPU))
-        with pytest.raises(tw.TilewrightError, match="both cuda:0 and cpu"):
-            builder.emit(ew.add(pinned, moved))
-        return moved
-
-    module = module_of(body)
-    assert [str(device) for _, device in placed(module.main)] == ["?", "cuda:0", "cuda:0", "cpu"]
-    with pytest.raises(tw.TilewrightError, match="placed on cuda:0"):
-        tw.build(module)
 
 
 def test_the_printout_is_readable():

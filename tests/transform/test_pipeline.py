@@ -14,7 +14,8 @@ from tilewright.ir import evaluate, verify
 from tilewright.schedule.knobs import Space
 from tilewright.settings import Settings
 from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import PASSES, optimize
+from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS, optimize
+from tilewright.transform.plan_devices import plan_devices
 
 
 def rules(model):
@@ -27,7 +28,7 @@ def rules(model):
 def test_every_pass_keeps_the_meaning_and_a_valid_module(model):
     inputs, module = feeds(model), tw.from_onnx(model)
     expected = onnxruntime_outputs(model, inputs)
-    for run in PASSES:
+    for run in (*ON_OPERATORS, plan_devices, *ON_KERNELS):
         module = run(module)
         verify(module)
         assert_close(evaluate(module, *inputs.values()), expected)

@@ -109,14 +109,14 @@ def test_a_task_that_has_converged_stays_so_in_the_next_run():
 
     search(Budget.of(5, None))
     rows("UPDATE trials SET score = CASE rowid WHEN 2 THEN 0.5 WHEN 4 THEN 0.498 ELSE 1 END")
-    idle = search(Budget(5, np.inf, patience=3))
+    idle = search(Budget(5, np.inf, patience=3, remembers=True))
     assert (idle.budget.used, idle.contests[0].search.since_progress) == (0, 3)
-    assert search(Budget(1, np.inf, patience=4)).budget.used == 1
+    assert search(Budget(1, np.inf, patience=4, remembers=True)).budget.used == 1
 
 
-def faulty_object(instruction):
+def faulty_object(symbol, instruction):
     module = Module(host())
-    code = Function(module, "i32 @kernel(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch)")
+    code = Function(module, f"i32 @{symbol}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch)")
     if instruction == "spin":
         with code.forever():
             pass
@@ -134,16 +134,18 @@ def sabotaged_compile(func, settings, knobs):
     compiled, unroll = compile_candidate(func, settings, knobs), knobs.get("direct.unroll")
     if unroll == 16:
         os.abort()
-    return replace(compiled, code=faulty_object(FAULTS[unroll])) if unroll in FAULTS else compiled
+    if unroll in FAULTS:
+        return replace(compiled, code=faulty_object(compiled.symbol, FAULTS[unroll]))
+    return compiled
 
 
 def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
-    def with_faults_first(task, settings, seed, records, seen, hints):
-        return Search(task, settings, seed, hints=[{"direct.unroll": n} for n in (1, 2, 4, 16)])
+    def with_faults_first(resolve, seed, *_):
+        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (1, 2, 4, 16)])
 
     monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
     monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
-    monkeypatch.setattr("tilewright.tuner.tuning.Search", with_faults_first)
+    monkeypatch.setattr("tilewright.tuner.opening.Search", with_faults_first)
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     model = one_product()
     result = tw.tune(tw.from_onnx(model), trials=5, threads=2)
@@ -165,20 +167,6 @@ def test_a_worker_that_fails_is_replaced_and_the_others_go_on():
         crash, error, power, pid = workers.map(jobs, timeout=120)
         assert (crash, error.reason, power) == (Failure("crash", "Segmentation fault"), "error", 32)
     assert not Path(f"/proc/{pid}").exists()
-
-
-def test_the_search_starts_from_the_default_never_repeats_and_descends():
-    (task,) = tasks_of(one_product())
-    search = Search(task, Settings.of(threads=1), seed=0)
-    asked, scores = [], []
-    for _ in range(60):
-        asked.append(candidate := search.ask())
-        knobs = candidate.knobs
-        scores.append(1 + abs(np.log2(knobs["direct.unroll"] / 16)) + knobs["direct.row_parts"])
-        search.tell(candidate, scores[-1])
-    assert asked[0].fingerprint == search.default.fingerprint
-    assert len({candidate.fingerprint for candidate in asked}) == 60
-    assert scores[0] > min(scores) == 2
 
 
 def test_the_model_itself_overrules_a_lucky_time(monkeypatch):

@@ -1,7 +1,7 @@
 """What `bench` measures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -32,8 +32,8 @@ class KernelTime:
     share: float
     gflops: float  # of the definition's arithmetic, so a fast algorithm can pass the peak
     gbytes: float
-    of_peak_flops: float
-    of_peak_bytes: float
+    of_peak_flops: float | None = None  # the peaks are the CPU's, so not for a kernel on a GPU
+    of_peak_bytes: float | None = None
 
 
 def compare(model: Model, feeds: Feeds, peers: Sequence[str], rounds: int = 7) -> list[Latency]:
@@ -58,6 +58,8 @@ def per_kernel(model: Model, feeds: Feeds, peaks: Peaks, runs: int = 15) -> list
         seconds = max(float(own.sum()), 1e-9)
         flops, moved = (amount * own.size / seconds for amount in (kernel.flops, kernel.bytes))
         time = 1e3 * seconds, seconds / max(float(each_call.sum()), 1e-9)
-        rates = flops / 1e9, moved / 1e9, flops / peaks.flops, moved / peaks.bytes
-        rows.append(KernelTime(kernel.name, kernel.signature, own.size, *time, *rates))
+        row = KernelTime(kernel.name, kernel.signature, own.size, *time, flops / 1e9, moved / 1e9)
+        if not kernel.on_gpu:
+            row = replace(row, of_peak_flops=flops / peaks.flops, of_peak_bytes=moved / peaks.bytes)
+        rows.append(row)
     return sorted(rows, key=lambda row: -row.ms)

@@ -24,6 +24,8 @@ def tasks(
     shape: opt.Shape = None,
     dim: opt.Dim = None,
     plugin: opt.Plugin = None,
+    target: opt.Target = None,
+    place: opt.Place = None,
     config: opt.Config = None,
     json: opt.Json = False,
 ) -> None:
@@ -31,9 +33,9 @@ def tasks(
     from tilewright.tasks import extract_tasks
     from tilewright.transform.pipeline import optimize
 
-    found = extract_tasks(
-        optimize(opt.import_model(model, opt.gather(config, shape, dim, plugins=plugin)))
-    )
+    options = opt.gather(config, shape, dim, plugins=plugin, target=target, place=place)
+    settings = options.settings
+    found = extract_tasks(optimize(opt.import_model(model, options), settings))
     if json:
         keys = ("name", "key", "calls", "flops", "signature", "nodes")
         rows = [{"rule": t.rule.name} | {key: getattr(t, key) for key in keys} for t in found]
@@ -63,6 +65,7 @@ def show(
     plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
+    place: opt.Place = None,
     math: opt.MathMode = None,
     config: opt.Config = None,
     json: opt.Json = False,
@@ -71,9 +74,17 @@ def show(
     from tilewright.compiler.listing import listing
 
     options = opt.gather(
-        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+        config,
+        shape,
+        dim,
+        plugins=plugin,
+        db=db,
+        threads=threads,
+        target=target,
+        place=place,
+        math=math,
     )
-    settings, module = opt.settings_of(options), opt.import_model(model, options)
+    settings, module = options.settings, opt.import_model(model, options)
     text = listing(module, stage.value, task, settings, opt.records(options, from_db))
     if json:
         return say_json({"stage": stage.value, "text": text})

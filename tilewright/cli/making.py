@@ -35,6 +35,7 @@ def tune(
     plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
+    place: opt.Place = None,
     math: opt.MathMode = None,
     config: opt.Config = None,
     json: opt.Json = False,
@@ -56,20 +57,22 @@ def tune(
         db=db,
         threads=threads,
         target=target,
+        place=place,
         math=math,
     )
-    settings, budget = opt.settings_of(options), Budget.of(options.trials, options.time)
+    settings, budget = options.settings, Budget.of(options.trials, options.time)
     module = opt.import_model(model, options)
     with watching() as watch:
         db = options.db or default_database()
         result = run_tuning(module, settings, budget, db, options.seed, watch, options.scheduler)
     if json:
         return say_json(asdict(result))
+    where = settings.target_name if settings.gpu else f"{settings.threads} thread(s)"
     return say(
         f"{result.trials} trials ({result.failed} failed) on {result.tasks} tasks "
         f"in {format_duration(result.seconds)}.\n"
         f"Default {result.default_ms:.3f} ms, tuned {result.tuned_ms:.3f} ms "
-        f"({result.default_ms / (result.tuned_ms or 1):.2f}×) on {settings.threads} thread(s)."
+        f"({result.default_ms / (result.tuned_ms or 1):.2f}×) on {where}."
     )
 
 
@@ -98,6 +101,7 @@ def build(
     plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
+    place: opt.Place = None,
     math: opt.MathMode = None,
     config: opt.Config = None,
     json: opt.Json = False,
@@ -107,7 +111,15 @@ def build(
     from tilewright.compiler.remembered import recall
 
     options = opt.gather(
-        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+        config,
+        shape,
+        dim,
+        plugins=plugin,
+        db=db,
+        threads=threads,
+        target=target,
+        place=place,
+        math=math,
     )
     if database := opt.records(options, from_db):
         module, options = recall(database, model, options)
@@ -119,7 +131,7 @@ def build(
     output = output or Path("libmodel.so" if is_library else "model.tw")
     for written in [output, *[header_of(output)] * is_library]:
         opt.protect(written, module.source.path if module.source else None, database, config)
-    linker = Linker(output, opt.settings_of(options).target.arch) if is_library else None
+    linker = Linker(output, options.settings.target.arch) if is_library else None
     built = opt.build_model(module, options, database, strict)
     if linker:
         linker.write(artifact_of(built))
@@ -131,7 +143,11 @@ def build(
     if json:
         counts = {"kernels": kernels, "tuned": tuned, "missing": kernels - tuned, "bytes": size}
         return say_json({"output": str(output), **counts})
+    on_gpu = sum(kernel.on_gpu for kernel in manifest.kernels)
+    shared = (
+        f"{on_gpu} of them for cuda:{manifest.gpu.target}, and the rest " if manifest.gpu else ""
+    )
     return say(
         f"Wrote {output}: {format_size(size)}, {kernels} kernels ({tuned} tuned), "
-        f"for {manifest.cpu} on {manifest.threads} thread(s)."
+        f"{shared}for {manifest.cpu} on {manifest.threads} thread(s)."
     )

@@ -59,6 +59,7 @@ def report(
     plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
+    place: opt.Place = None,
     math: opt.MathMode = None,
     config: opt.Config = None,
     json: opt.Json = False,
@@ -69,7 +70,15 @@ def report(
     from tilewright.report.survey import survey
 
     options = opt.gather(
-        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+        config,
+        shape,
+        dim,
+        plugins=plugin,
+        db=db,
+        threads=threads,
+        target=target,
+        place=place,
+        math=math,
     )
     with Database(options.db or default_database()) as database:
         sections = survey(database, model, options)

@@ -12,7 +12,7 @@ from tilewright.config import Options, parse_dim, parse_shape, read_options
 from tilewright.errors import TilewrightError
 from tilewright.files import default_database
 from tilewright.ir import IRModule
-from tilewright.settings import Settings
+from tilewright.settings import parse_device
 from tilewright.units import parse_duration
 
 T = TypeVar("T")
@@ -39,7 +39,13 @@ Dim = Annotated[
     _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[@16,128]"),
 ]
 Threads = Annotated[int | None, _option("--threads", "Default: the usable cores.", "N", min=1)]
-Target = Annotated[str | None, _option("--target", "host (default), or an LLVM CPU name.", "NAME")]
+Target = Annotated[
+    str | None, _option("--target", "host (default), an LLVM CPU name, or cuda:sm_90.", "NAME")
+]
+Place = Annotated[
+    list[str] | None,
+    _option("--place", "Put a node, an operator type or * on a device.", "NAME=cpu|cuda"),
+]
 MathMode = Annotated[
     Math | None, _option("--math", "fast (default) admits algorithms that round differently.")
 ]
@@ -55,11 +61,13 @@ def gather(
     shape: list[str] | None = None,
     dim: list[str] | None = None,
     time: str | None = None,
+    place: list[str] | None = None,
     **flags: Any,
 ) -> Options:
     """The config's options, overruled by the flags that were given."""
     flags["shapes"] = _pairs("--shape", shape, parse_shape)
     flags["dims"] = _pairs("--dim", dim, parse_dim)
+    flags["place"] = _pairs("--place", place, parse_device)
     flags["time"] = None if time is None else _parsed("--time", time, parse_duration)
     if flags["time"] == 0:
         raise typer.BadParameter("Give a time above zero.", param_hint="--time")
@@ -88,10 +96,6 @@ def _pairs(flag: str, given: list[str] | None, parse: Callable[[str], T]) -> dic
     return pairs
 
 
-def settings_of(options: Options) -> Settings:
-    return Settings.of(options.target, options.threads, options.math)
-
-
 def import_model(path: Path, options: Options) -> IRModule:
     from tilewright.frontend import loading
 
@@ -108,6 +112,7 @@ def build_model(
         target=options.target,
         math=options.math,
         strict=strict,
+        place=options.place,
     )
 
 

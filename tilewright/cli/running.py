@@ -49,6 +49,7 @@ def bench(
     plugin: opt.Plugin = None,
     threads: opt.Threads = None,
     target: opt.Target = None,
+    place: opt.Place = None,
     math: opt.MathMode = None,
     config: opt.Config = None,
     json: opt.Json = False,
@@ -59,10 +60,18 @@ def bench(
     from tilewright.tuner import peaks
 
     options = opt.gather(
-        config, shape, dim, plugins=plugin, db=db, threads=threads, target=target, math=math
+        config,
+        shape,
+        dim,
+        plugins=plugin,
+        db=db,
+        threads=threads,
+        target=target,
+        place=place,
+        math=math,
     )
     if model.suffix == ".tw" or is_artifact(model):
-        if any((from_db, db, shape, dim, target, math)):
+        if any((from_db, db, shape, dim, target, place, math)):
             raise typer.BadParameter("A built model is fixed: only --threads can change it.")
         built = tw.load(model, threads=options.threads)
     else:
@@ -107,8 +116,14 @@ def _say_kernels(result: dict[str, Any]) -> None:
         ">calls": "{calls}",
         ">ms": "{ms:.3f}",
         ">share": "{share:.1%}",
-        ">GFLOP/s (of peak)": "{gflops:.1f} {of_peak_flops:>5.0%}",
-        ">GB/s (of peak)": "{gbytes:.1f} {of_peak_bytes:>5.0%}",
+        ">GFLOP/s (of peak)": "{gflops:.1f} {of_flops}",
+        ">GB/s (of peak)": "{gbytes:.1f} {of_bytes}",
         "shapes": "{signature}",
     }
-    say_table(list(columns), ([c.format(**k) for c in columns.values()] for k in result["kernels"]))
+
+    def row(kernel: dict[str, Any]) -> list[str]:
+        shares = {f"of_{kind}": kernel[f"of_peak_{kind}"] for kind in ("flops", "bytes")}
+        shown = {key: "  GPU" if part is None else f"{part:>5.0%}" for key, part in shares.items()}
+        return [column.format(**kernel, **shown) for column in columns.values()]
+
+    say_table(list(columns), map(row, result["kernels"]))

@@ -59,7 +59,10 @@ class Entry:
         self._launches = 0
 
     def emit(
-        self, instructions: Sequence[Instruction], arenas: Mapping[bool, int], kernels: Sequence[Callee]
+        self,
+        instructions: Sequence[Instruction],
+        arenas: Mapping[bool, int],
+        kernels: Sequence[Callee],
     ) -> list[str]:
         """Writes the function, and returns the messages of its errors.
 

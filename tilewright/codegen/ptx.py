@@ -33,7 +33,9 @@ def emit_gpu_kernel(host: Module, device: Module, func: LoopFunc, name: str) -> 
     for buffer, offset in offsets[Scope.SHARED].items():
         addresses[buffer] = code.pure(f"add i64 {base}, {sizes.emit(offset).name}")
     for n, launch in enumerate(top_nests(loops.map_expressions(func.body, expand_math))):
-        assert isinstance(launch, For) and isinstance(threads := launch.body[0], For)
+        assert isinstance(launch, For)
+        (threads,) = launch.body
+        assert isinstance(threads, For)
         used = {load.buffer for load in expr.loads(*loops.expressions(threads.body))}
         buffers = [buffer for buffer in addresses if buffer in used]
         number = int(hashlib.sha256(f"{name} {n}".encode()).hexdigest()[:15], 16)

@@ -6,6 +6,7 @@
 ; The words of a queue: 0 the server, 1 the launches' words, 2 how many are used, 3 how many fit,
 ; 4 the weights, 5 the flag of failed checks, 6 the status of the call being queued, 8 on the slots.
 ; The server takes a request and three words, and gives a status, which is negative for a fault.
+; The requests: 0 wait, 1 reserve, 2 upload, 3 download, 4 copy on the device.
 
 define i32 @tw_queue_ask(ptr %queue, i64 %request, i64 %a, i64 %b, i64 %c) noinline #0 {
   %server = load ptr, ptr %queue

@@ -80,7 +80,9 @@ class Assembly:
 
         def info(task: Task) -> KernelInfo:
             traffic = kernels[task].traffic
-            return KernelInfo(task.name, task.signature, task.flops, traffic, task in tuned, task.on_gpu)
+            return KernelInfo(
+                task.name, task.signature, task.flops, traffic, task in tuned, task.on_gpu
+            )
 
         names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
         outputs = ends[len(run.inputs) :]

@@ -9,10 +9,10 @@ from tilewright.compiler.choices import Choices, best_knobs
 from tilewright.compiler.single import Compiled, compile_kernel
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError, TilewrightWarning
-from tilewright.ir.structure import gpu_obstacle
-from tilewright.runtime.cuda import UNTRIED
 from tilewright.files import PathLike
 from tilewright.ir import IRModule
+from tilewright.ir.structure import gpu_obstacle
+from tilewright.runtime.cuda import UNTRIED
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs, Space, replaying
 from tilewright.schedule.lower import AnySchedule

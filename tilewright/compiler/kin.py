@@ -8,8 +8,8 @@ from functools import cache
 from tilewright.database.records import Machine, Record, TaskEntry
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
-from tilewright.runtime.cuda import open_device
 from tilewright.ir.printer import format_prim_func
+from tilewright.runtime.cuda import open_device
 from tilewright.schedule.traits import distance
 from tilewright.settings import Settings
 from tilewright.tasks import Task
@@ -33,17 +33,24 @@ def machine_of(settings: Settings) -> Machine:
 
 
 def machines_like(database: Database, own: Machine) -> list[Machine]:
-    """The same CPU, the nearest number of threads first. Any GPU of an architecture will do."""
+    """The same CPU, the nearest number of threads first. For an unnamed GPU, this one first."""
     if own.cpu.startswith("sm_") and not own.features:
         gpus = [machine for machine in database.machines() if machine.cpu == own.cpu]
-        return sorted(gpus, key=lambda gpu: len(gpus) > 1 and gpu.features != _local_gpu())
+        return sorted(gpus, key=lambda gpu: len(gpus) > 1 and gpu.features != local_gpu(own.cpu))
     alike = [m for m in database.machines() if replace(m, threads=own.threads) == own]
     return sorted(alike, key=lambda m: abs(m.threads - own.threads))
 
 
-def _local_gpu() -> str | None:
+def on_this_machine(settings: Settings) -> Settings:
+    """With the GPU that is here, if they are for one. It is an error if there is none."""
+    return (
+        settings.with_gpu_named(open_device(settings.gpu.cpu).label) if settings.gpu else settings
+    )
+
+
+def local_gpu(target: str) -> str | None:
     try:
-        return open_device().label
+        return open_device(target).label
     except TilewrightError:
         return None
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.codegen.ptx import emit_gpu_kernel
-from tilewright.runtime.queue import Queue, Resident
 from tilewright.codegen import machine
 from tilewright.codegen.kernel import Scratch, emit_kernel
+from tilewright.codegen.ptx import emit_gpu_kernel
 from tilewright.codegen.support import support_code
 from tilewright.codegen.text import Module
 from tilewright.ir import PrimFunc, structural_hash
@@ -19,9 +18,9 @@ from tilewright.ir.expr import Load, children
 from tilewright.ir.loops import LoopFunc
 from tilewright.ir.types import itemsize
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
+from tilewright.runtime.queue import Queue, Resident
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.lower import AnySchedule, lower, parameters
-from tilewright.schedule.plan import Schedule
 from tilewright.schedule.weights import Weight, arguments
 from tilewright.target import Gpu, Target, host
 

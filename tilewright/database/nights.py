@@ -58,16 +58,21 @@ _OUTCOME = pydantic.TypeAdapter(Outcome)
 class Scope:
     """The trials that a model can be built from."""
 
-    versions: Mapping[str, int]  # for each task's key, the version of its rule
-    machine: Machine
+    versions: Mapping[Machine, Mapping[str, int]]  # for each task's key, the version of its rule
     strict: bool
 
+    @property
+    def tasks(self) -> int:
+        return len({key for versions in self.versions.values() for key in versions})
+
     def select(self, *columns: Any) -> Any:
-        query = sa.select(*columns).where(
-            trials.c.task.in_(self.versions),
-            trials.c.target == self.machine.id,
-            trials.c.rule_version == sa.case({"": 0, **self.versions}, value=trials.c.task),
+        each = (
+            trials.c.task.in_(versions)
+            & (trials.c.target == machine.id)
+            & (trials.c.rule_version == sa.case(versions, value=trials.c.task))
+            for machine, versions in self.versions.items()
         )
+        query = sa.select(*columns).where(sa.or_(sa.false(), *each))
         return query.where(trials.c.strict) if self.strict else query
 
 

@@ -9,7 +9,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -24,12 +24,12 @@ _log = logging.getLogger(__name__)
 
 
 class Outbox:
-    def __init__(self, database: Database, machine: Machine, tasks: Sequence[TaskEntry]) -> None:
-        """For the trials of one machine."""
-        self._database, self._machine, self._tasks = database, machine, tasks
+    def __init__(self, database: Database, tasks: Mapping[Machine, Sequence[TaskEntry]]) -> None:
+        """For the trials of these tasks."""
+        self._database, self._tasks = database, tasks
         self._spare: Database | None = None
         self._next_attempt = 0.0
-        database.register(machine, tasks)
+        self._register(database)
 
     def __enter__(self) -> Self:
         return self
@@ -49,28 +49,32 @@ class Outbox:
                     stacklevel=2,
                 )
 
-    def add(self, record: Record) -> None:
+    def add(self, machine: Machine, record: Record) -> None:
         if time.monotonic() >= self._next_attempt:
             try:
-                return self._deliver(record)
+                return self._deliver(machine, record)
             except Unavailable as error:
                 self._next_attempt = time.monotonic() + PAUSE
                 self._spare = self._spare or self._open_spare(error)
         assert self._spare is not None
-        return self._spare.add(self._machine, record)
+        return self._spare.add(machine, record)
 
-    def _deliver(self, record: Record) -> None:
+    def _register(self, database: Database) -> None:
+        for machine, tasks in self._tasks.items():
+            database.register(machine, tasks)
+
+    def _deliver(self, machine: Machine, record: Record) -> None:
         with self._database.transaction(writes=True) as connection:
             for table, row in contents(self._spare) if self._spare else ():
                 insert_new(connection, table, row)
-            insert_trial(connection, self._machine, record)
+            insert_trial(connection, machine, record)
         self._discard_spare()
 
     def _open_spare(self, cause: Unavailable) -> Database:
         handle, path = tempfile.mkstemp(prefix="tilewright-unsaved-", suffix=".db")
         os.close(handle)
         spare = Database(path, create=True)
-        spare.register(self._machine, self._tasks)
+        self._register(spare)
         _log.info("%s Tuning goes on, and its trials wait in %s.", cause, path)
         return spare
 

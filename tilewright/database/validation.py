@@ -38,7 +38,7 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
 
 def _tuned_for(options: dict[str, Any]) -> dict[str, Any]:
     """Only what describes the model: a record must not point a build at a server."""
-    if others := options.keys() - {"shapes", "dims", "threads", "target", "math"}:
+    if others := options.keys() - {"shapes", "dims", "threads", "target", "math", "place"}:
         raise ValueError(f"there is no option {listed(sorted(others))}")
     return Options.model_validate(options).model_dump(exclude_unset=True)
 

@@ -13,12 +13,12 @@ from tilewright.ir.graph import (
     GlobalVar,
     If,
     Intrinsic,
-    Var,
     IRModule,
     Node,
     Tuple,
     TupleGetItem,
     Value,
+    Var,
     While,
 )
 from tilewright.ir.types import ANY_DEVICE, VirtualDevice

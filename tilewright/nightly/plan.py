@@ -83,10 +83,6 @@ class Entry(_Tuned, frozen=True):
     def _has_no_database(cls, _: str) -> str:
         raise ValueError("the models share one database. Move it above the first [[model]]")
 
-    @property
-    def settings(self) -> Settings:
-        return Settings.of(self.target, self.threads, self.math)
-
 
 class Plan(_Tuned, frozen=True):
     """The whole file. An option above the first [[model]] is a default for them all."""
@@ -135,11 +131,9 @@ def read_plan(path: Path, flags: Options) -> Plan:
     defaults = plan.model_dump(exclude_unset=True, include=set(_Tuned.model_fields) - {"time"})
 
     def completed(entry: Entry) -> Entry:
-        sizes = {"shapes": plan.shapes | entry.shapes, "dims": plan.dims | entry.dims}
+        own = entry.model_dump(exclude_unset=True) | plan.tables_with(entry)
         paths = {"path": beside(entry.path), "inputs": entry.inputs and beside(entry.inputs)}
         code = {"plugins": list(map(beside, plan.plugins + entry.plugins))}
-        return entry.model_copy(
-            update=defaults | entry.model_dump(exclude_unset=True) | sizes | paths | code
-        )
+        return entry.model_copy(update=defaults | own | paths | code)
 
     return plan.model_copy(update={"model": list(map(completed, plan.model))})

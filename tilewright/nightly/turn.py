@@ -85,7 +85,7 @@ class Turn:
         """Tonight's trials of a task count for every model with it. Other tasks keep a share."""
         wanted = self.entry.trials or DEFAULT_TRIALS
         shared = [count for count, _ in recent_trials(self.database, scope, dusk)]
-        own = 1 - len(shared) / max(len(scope.versions), 1)
+        own = 1 - len(shared) / max(scope.tasks, 1)
         return max(wanted - sum(shared), math.ceil(wanted * own))
 
     def _deliver(self, limit: float) -> None:

@@ -13,8 +13,9 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.compiler.building import assemble
+from tilewright.compiler.building import assemble, say_what_stays_on_the_cpu
 from tilewright.compiler.choices import best_records
+from tilewright.compiler.kin import on_this_machine
 from tilewright.database.nights import Outcome, Scope
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
@@ -44,7 +45,7 @@ class Rehearsal:
 
 class Workshop:
     def __init__(self, entry: Entry, draft: Path) -> None:
-        self.entry, self.draft, self.settings = entry, draft, entry.settings
+        self.entry, self.draft, self.settings = entry, draft, on_this_machine(entry.settings)
         target = self.settings.target
         if missing := missing_on_host(target.arch, target.features):
             raise TilewrightError(
@@ -52,8 +53,9 @@ class Workshop:
                 f"{', '.join(missing)}. Run this model's night on a machine of that kind."
             )
         self.module = import_model(entry.path, entry)
-        self.fused = optimize(self.module)
+        self.fused = optimize(self.module, self.settings)
         self.tasks = extract_tasks(self.fused)
+        say_what_stays_on_the_cpu(self.tasks, self.settings)
         self._reference: Reference | None = None
 
     def rehearse(self) -> Rehearsal:

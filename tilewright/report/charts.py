@@ -64,9 +64,9 @@ def best_against_trials(portrait: Portrait) -> Chart | None:
 
 
 def roofline(portrait: Portrait) -> Chart | None:
-    """Of the kernels that do arithmetic. A dot's area grows with its share of the time."""
+    """Of the CPU's kernels that do arithmetic. A dot's area grows with its share of the time."""
     timed = [(rank, k.time) for rank, k in enumerate(portrait.kernels, 1) if k.time]
-    timed = [(rank, time) for rank, time in timed if time.gflops and time.gbytes]
+    timed = [(rank, time) for rank, time in timed if time.of_peak_flops and time.gbytes]
     if not (timed and portrait.peaks):
         return None
     points = [(time.gflops / time.gbytes, time.gflops) for _, time in timed]

@@ -19,7 +19,7 @@ from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs, Space, replaying
 from tilewright.schedule.lower import lower
 from tilewright.settings import Settings
-from tilewright.tasks import Task
+from tilewright.tasks import Task, by_device
 from tilewright.tuner.peaks import Peaks, measure_peaks
 
 _peaks = functools.cache(measure_peaks)
@@ -53,14 +53,13 @@ class Portrait:
 
 def recipe(options: Options) -> dict[str, Any]:
     """The options that decide what is built, said so that they mean the same on any machine."""
-    settings = Settings.of(options.target, options.threads, options.math)
-    machine = {"threads": settings.threads, "target": settings.target.cpu}
-    return options.model_dump(include={"shapes", "dims", "math"}) | machine
+    return options.model_dump(include={"shapes", "dims"}) | options.settings.options
 
 
 def scope_of(tasks: Sequence[Task], settings: Settings) -> nights.Scope:
-    versions = {task.key: task.rule.version for task in tasks}
-    return nights.Scope(versions, machine_of(settings), settings.strict)
+    groups = by_device(tasks, settings).items()
+    versions = {machine_of(own): {t.key: t.rule.version for t in group} for own, group in groups}
+    return nights.Scope(versions, settings.strict)
 
 
 def portray(
@@ -73,14 +72,15 @@ def portray(
     """`running` is the model as built from these knobs, and inputs for it."""
     scope = scope_of(tasks, settings)
     gains, counts = nights.gains(database, scope)
-    leaders = {t: database.best(t.key, scope.machine, t.rule.version, scope.strict) for t in tasks}
+    homes = {t: (t.key, machine_of(t.own(settings)), t.rule.version) for t in tasks}
+    leaders = {task: database.best(*home, scope.strict) for task, home in homes.items()}
     peaks, times = None, {}
     if running:
         peaks = _peaks(settings.threads)
         times = {row.name: row for row in per_kernel(*running, peaks)}
 
     def kernel(task: Task) -> Kernel:
-        space = Space(settings, replaying(knobs.get(task, {})))
+        space = Space(task.own(settings), replaying(knobs.get(task, {})))
         loops = format_loops(lower(task.rule.apply(task.func, space)), task.name)
         identity = task.name, task.signature, task.calls, task.nodes
         schedule = space.chosen, space.defaults, loops
@@ -88,7 +88,7 @@ def portray(
 
     def speedup(task: Task) -> float | None:
         fingerprint = schedule_task(task, {}, settings).fingerprint()
-        default = database.find(task.key, scope.machine, task.rule.version, fingerprint)
+        default = database.find(*homes[task], fingerprint)
         best = winner(leaders[task])
         return (
             default.score / best.score

@@ -9,6 +9,7 @@ import pydantic
 
 from tilewright.compiler.building import assemble
 from tilewright.compiler.choices import best_records
+from tilewright.compiler.kin import local_gpu
 from tilewright.config import Options
 from tilewright.database.nights import histories
 from tilewright.database.store import Database
@@ -17,7 +18,6 @@ from tilewright.frontend.loading import import_model
 from tilewright.report.page import Section
 from tilewright.report.portrait import portray, recipe
 from tilewright.runtime.model import Model
-from tilewright.settings import Settings
 from tilewright.target import missing_on_host
 from tilewright.tasks import extract_tasks
 from tilewright.timing import sample_inputs
@@ -67,13 +67,17 @@ def _portrayed(section: Section, database: Database, flags: Options) -> Section:
         raise TilewrightError(
             f"The database holds options for {section.path} that cannot be used. Tune it again."
         ) from error
-    settings = Settings.of(options.target, options.threads, options.math)
+    settings = options.settings
     _log.info("Profiling %s.", section.name)
-    fused = optimize(import_model(section.path, options))
+    fused = optimize(import_model(section.path, options), settings)
     tasks = extract_tasks(fused)
-    knobs = {task: r.knobs for task, (r, _) in best_records(database, tasks, settings).items()}
+    found = best_records(database, tasks, settings)
+    knobs = {task: record.knobs for task, (record, _) in found.items()}
+    if gpus := [machine.features for task, (_, machine) in found.items() if task.on_gpu]:
+        settings = settings.with_gpu_named(gpus[0])
     running = None
-    if not missing_on_host(settings.target.arch, settings.target.features):
+    lacks_gpu = settings.gpu and local_gpu(settings.gpu.cpu) is None
+    if not (lacks_gpu or missing_on_host(settings.target.arch, settings.target.features)):
         model = Model(assemble(fused, tasks, knobs, settings).artifact())
         running = model, sample_inputs(model)
     portrait = portray(database, tasks, knobs, settings, running)

@@ -26,7 +26,9 @@ _free = ctypes.CFUNCTYPE(None, POINTER)(("free", ctypes.CDLL(None)))
 
 
 class Context:
-    def __init__(self, artifact: Artifact, library: Library, threads: int, resident: Resident | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, library: Library, threads: int, resident: Resident | None = None
+    ) -> None:
         manifest = self._manifest = artifact.manifest
         self._library, self._crew = library, crew_of(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]

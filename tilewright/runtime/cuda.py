@@ -9,15 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import DeviceFault, TilewrightError
 
 # Until `make gpu-check` has passed on a GPU.
 UNTRIED = "The CUDA target has been assembled and simulated, but not yet run on a real GPU."
 _NO_GPU = "Use a machine with an NVIDIA GPU and its driver, or build with --target host."
-
-
-class DeviceFault(TilewrightError):
-    """After most of these, the process cannot use the GPU again."""
 
 
 @functools.cache
@@ -84,10 +80,10 @@ class Device:
 _device = functools.cache(Device)
 
 
-def open_device(target: str | None = None) -> Device:
+def open_device(target: str) -> Device:
     """PTX for a target such as sm_80 runs on that GPU and on later ones."""
     device = _device()
-    if target and device.capability < int(target.removeprefix("sm_")):
+    if device.capability < int(target.removeprefix("sm_")):
         raise TilewrightError(
             f"The code is for cuda:{target}, and this GPU ({device.name}) is the older "
             f"sm_{device.capability}. Use an older --target, or a newer GPU."

@@ -93,7 +93,8 @@ class Model:
 def load(path: PathLike, *, threads: int | None = None) -> Model:
     """Open a `.tw` file. It holds native code, so trust it as you would a shared library."""
     model = Model(read_artifact(path), threads)
-    _ = model._library, model._resident  # a build for another machine fails here, not at the first run
+    # A build for another machine fails here, not at the first run.
+    _ = model._library, model._resident
     return model
 
 

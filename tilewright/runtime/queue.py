@@ -8,9 +8,8 @@ import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
-import cachetools
 import numpy as np
 
 from tilewright.runtime.cuda import Code, Graph, Memory, Stream, open_device
@@ -19,6 +18,7 @@ from tilewright.runtime.native import INT32, INT64
 _USED, _SLOTS = 2, 8
 _ROOM = 1 << 17  # words, for some ten thousand launches
 _GRAPHS = 64
+_WAIT, _RESERVE, _UPLOAD, _DOWNLOAD, _COPY = range(5)
 _FAULT = -1
 _Server = ctypes.CFUNCTYPE(INT32, *[INT64] * 4)
 
@@ -30,8 +30,7 @@ class Resident:
         self.device = open_device(target)
         with self.device.current():
             self.code, self.weights = Code(code), Memory(weights.size)
-            if weights.size:
-                Stream().upload(self.weights.address, weights.ctypes.data, weights.size)
+            Stream().upload(self.weights.address, weights.ctypes.data, weights.size)
 
 
 class Queue:
@@ -41,13 +40,16 @@ class Queue:
         with resident.device.current():
             self.stream, self._flag = Stream(), Memory(8)
             self._lower_flag()
-        self._graphs = cachetools.LRUCache[bytes, Graph](_GRAPHS)
+        self._recorded = lru_cache(_GRAPHS)(partial(_record, self.stream, resident.code))
         self._memories: dict[int, Memory] = {}  # by the address of the slot
         self._failure: BaseException | None = None
         self._server = _Server(partial(Queue._serve, weakref.proxy(self)))
         self._launches = np.zeros(_ROOM, np.int64)
         self._words = np.zeros(_SLOTS + 2 * slots, np.uint64)
-        self._words[:2] = ctypes.cast(self._server, ctypes.c_void_p).value, self._launches.ctypes.data
+        self._words[:2] = (
+            ctypes.cast(self._server, ctypes.c_void_p).value or 0,
+            self._launches.ctypes.data,
+        )
         self._words[3:7] = _ROOM, resident.weights.address, self._flag.address, 1
         self.address: int = self._words.ctypes.data
 
@@ -72,11 +74,9 @@ class Queue:
 
     def graph(self) -> Graph | None:
         """Takes the launches that are waiting."""
-        words = self._launches[: self._words[_USED]]
+        launches = self._launches[: self._words[_USED]].tobytes()
         self._words[_USED] = 0
-        if words.size and (key := words.tobytes()) not in self._graphs:
-            self._graphs[key] = self.stream.record(partial(self._launch, words))
-        return self._graphs[key] if words.size else None
+        return self._recorded(launches) if launches else None
 
     def wait(self) -> int:
         """For all that was queued. Gives the status of a kernel whose check failed, or 0."""
@@ -92,13 +92,13 @@ class Queue:
     def _serve(self, request: int, a: int, b: int, c: int) -> int:
         try:
             self._send()
-            if request == 0:
-                return self.wait()
-            if request == 1:
+            if request == _RESERVE:
                 self._reserve(a, b, c)
-            elif c:
-                (self.stream.upload, self.stream.download, self.stream.copy)[request - 2](a, b, c)
-            return self.wait() if request == 3 else 0
+            elif request != _WAIT and c:
+                stream = self.stream
+                copies = {_UPLOAD: stream.upload, _DOWNLOAD: stream.download, _COPY: stream.copy}
+                copies[request](a, b, c)
+            return self.wait() if request in (_WAIT, _DOWNLOAD) else 0
         except BaseException as error:
             self._failure = error
             return _FAULT
@@ -107,13 +107,6 @@ class Queue:
         if graph := self.graph():
             self._is_unchecked = self._checks
             self.stream.replay(graph)
-
-    def _launch(self, words: np.ndarray) -> None:
-        while words.size:
-            number, blocks, threads, count = words[:4].tolist()
-            args, words = words[4 : 4 + count], words[4 + count :]
-            if blocks > 0:
-                self.stream.launch(self._resident.code.launches[number], blocks, threads, args)
 
     def _reserve(self, address: int, size: int, kept: int) -> None:
         slot = (ctypes.c_uint64 * 2).from_address(address)
@@ -128,3 +121,15 @@ class Queue:
         zero = np.zeros(1, np.int64)
         self.stream.upload(self._flag.address, zero.ctypes.data, zero.nbytes)
         self._is_unchecked = False
+
+
+def _record(stream: Stream, code: Code, launches: bytes) -> Graph:
+    def launch_all() -> None:
+        words = np.frombuffer(launches, np.int64)
+        while words.size:
+            number, blocks, threads, count = words[:4].tolist()
+            args, words = words[4 : 4 + count], words[4 + count :]
+            if blocks > 0:
+                stream.launch(code.launches[number], blocks, threads, args)
+
+    return stream.record(launch_all)

@@ -10,7 +10,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Guard, IndexValue
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
-from tilewright.ir.prim import Opaque, Stage, reads
+from tilewright.ir.prim import Opaque, Stage
 from tilewright.ir.types import itemsize
 from tilewright.schedule.gpu.plan import GpuSchedule
 from tilewright.schedule.layout import Layout

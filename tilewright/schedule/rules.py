@@ -8,8 +8,8 @@ from tilewright.ir.structure import contraction, reduces_rows
 from tilewright.schedule.contraction import schedule_contraction
 from tilewright.schedule.draft import Draft
 from tilewright.schedule.gpu.rule import schedule_on_gpu
-from tilewright.schedule.lower import AnySchedule
 from tilewright.schedule.knobs import Space
+from tilewright.schedule.lower import AnySchedule
 from tilewright.schedule.plan import Nest, Schedule
 from tilewright.schedule.rows import schedule_rows, serial_nests
 from tilewright.schedule.simple import sharing, spread

@@ -15,10 +15,10 @@ from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.types import itemsize
-from tilewright.schedule.knobs import typical
-from tilewright.schedule.plan import Loop, Nest
 from tilewright.schedule.gpu.plan import GpuSchedule
+from tilewright.schedule.knobs import typical
 from tilewright.schedule.lower import AnySchedule
+from tilewright.schedule.plan import Loop, Nest
 from tilewright.settings import Settings
 
 HOPELESS = 1.25  # times the strain of a schedule that is known to be fair

@@ -12,7 +12,6 @@ from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lower import AnySchedule, parameters
-from tilewright.schedule.plan import Schedule
 
 
 @dataclass(frozen=True)

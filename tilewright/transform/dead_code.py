@@ -17,6 +17,11 @@ def _binds_sizes(node: Node) -> bool:
     )
 
 
+def _is_pin(node: Node) -> bool:
+    """It holds for its argument, whoever reads it. Planning removes it."""
+    return isinstance(node, Call) and node.op is Intrinsic.ON_DEVICE
+
+
 def remove_dead_code(module: IRModule) -> IRModule:
     live: set[Value] = set()
     wanted = ["main"]
@@ -26,7 +31,7 @@ def remove_dead_code(module: IRModule) -> IRModule:
         kept = []
         for binding in reversed(block.bindings):
             node = binding.node
-            if binding.var in live or _binds_sizes(node):
+            if binding.var in live or _binds_sizes(node) or _is_pin(node):
                 live.update(arguments(node))
                 kept.append(replace(binding, node=map_node(node, lambda value: value, prune)))
                 if isinstance(node, Call):

@@ -19,7 +19,7 @@ class Pin:
 class Domain:
     """A node of a union-find forest. Only a root's fields count."""
 
-    fallback: VirtualDevice = ANY_DEVICE  # for what the pins leave open
+    fallback: VirtualDevice = ANY_DEVICE  # that of the enclosing scope, for what pins leave open
     _pins: dict[VirtualDevice, str] = field(default_factory=dict)
     _device: VirtualDevice = ANY_DEVICE
     _spreads: bool = True
@@ -56,7 +56,8 @@ class Domain:
     def attract(self, other: Domain) -> None:
         """One is read where the other is. They join if they can, and else a copy is needed."""
         ours, theirs = self._root(), other._root()
-        if ours._spreads and theirs._spreads and ours._device.admits(theirs._device):
+        agree = ours.settled(ANY_DEVICE).admits(theirs.settled(ANY_DEVICE))
+        if ours._spreads and theirs._spreads and agree:
             ours.join(theirs)
 
     def _root(self) -> Domain:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
+from tilewright.settings import Settings
 from tilewright.transform.canonical import canonicalize
 from tilewright.transform.channels_last import channels_last
 from tilewright.transform.dead_code import remove_dead_code
@@ -15,7 +16,6 @@ from tilewright.transform.inline_functions import inline_functions
 from tilewright.transform.legalize import legalize
 from tilewright.transform.merge_matmuls import merge_matmuls
 from tilewright.transform.pair_integers import pair_integers
-from tilewright.settings import Settings
 from tilewright.transform.placement import default_device, node_pins
 from tilewright.transform.plan_devices import mentions_devices, plan_devices
 from tilewright.transform.reciprocals import use_reciprocals

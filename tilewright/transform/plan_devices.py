@@ -181,7 +181,9 @@ class _Placer:
                 result = self._block(function.body, self._solved.results[name])
                 self._builder.output(result, function.output_names)
         new = self._builder.module()
-        early = {n: replace(f, body=_copying_early(f.body)) for n, f in graph_functions(new).items()}
+        early = {
+            n: replace(f, body=_copying_early(f.body)) for n, f in graph_functions(new).items()
+        }
         return replace(new, functions={**new.functions, **early})
 
     def _device(self, domain: Domain) -> VirtualDevice:

@@ -5,8 +5,9 @@ import statistics
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilewright.compiler.kin import machine_of
 from tilewright.compiler.single import Compiled
-from tilewright.database.records import Record, winner
+from tilewright.database.records import Machine, Record, winner
 from tilewright.tasks import Task
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.measure import Bench
@@ -32,6 +33,10 @@ class Contest:
     trials: int = 0  # in this run
     costs: list[float] = field(default_factory=list)
     _defended: dict[str, int] = field(default_factory=dict)  # after how many trials, by record
+
+    @property
+    def machine(self) -> Machine:
+        return machine_of(self.bench.settings)
 
     @property
     def best_score(self) -> float:

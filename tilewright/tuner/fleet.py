@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from tilewright.compiler.kin import on_this_machine
 from tilewright.errors import TilewrightError
 from tilewright.settings import Settings
 from tilewright.target import missing_on_host, usable_cores
@@ -88,6 +89,10 @@ class ThisMachine:
 
 @contextlib.contextmanager
 def open_fleet(settings: Settings, scheduler: str | None) -> Iterator[Fleet]:
+    if scheduler and settings.gpu:
+        raise TilewrightError(
+            "A cluster measures only for CPUs. Drop --scheduler, and tune on the GPU's machine."
+        )
     if scheduler:
         try:
             from tilewright.tuner.cluster import Cluster
@@ -103,5 +108,6 @@ def open_fleet(settings: Settings, scheduler: str | None) -> Iterator[Fleet]:
             "Tune on a machine of that kind, or reach one with --scheduler."
         )
     else:
+        settings = on_this_machine(settings)
         with Workers(worker_count()) as workers:
             yield ThisMachine(settings, workers, usable_cores())

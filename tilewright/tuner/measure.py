@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -11,16 +11,16 @@ from typing import Any
 import cachetools
 import numpy as np
 
-from tilewright.compiler.single import Compiled, Loaded, compile_kernel
+from tilewright.compiler.single import Compiled, compile_kernel
 from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
-from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_points
 from tilewright.schedule.rules import rule_for
 from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
 from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
 from tilewright.tuner.peaks import Gauge, Peaks
+from tilewright.tuner.runners import GpuRunner, HostRunner, Runner
 from tilewright.tuner.sample import ERROR_BUDGET, Sample
 from tilewright.tuner.workers import Failure
 
@@ -30,11 +30,12 @@ _SETTLING, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
 _SECONDS = 0.04  # of timing for a candidate that may lead
 _LOSING = 0.12  # a candidate is dropped once it trails by this, over the root of its turns
 _cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(1 << 30, lambda v: v.nbytes + 1)
+_gauge = cache(partial(Gauge, spins=1 << 17, caches=2))
 
 
 @dataclass(frozen=True)
 class Bench:
-    """How to measure one task."""
+    """How to measure one task. The settings are those of its device."""
 
     key: str
     func: PrimFunc
@@ -52,7 +53,7 @@ class Timing:
 
 
 def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compiled:
-    schedule = rule_for(func).apply(func, Space(settings, replaying(knobs)))
+    schedule = rule_for(func, bool(settings.gpu)).apply(func, Space(settings, replaying(knobs)))
     return compile_kernel(schedule, settings.target)
 
 
@@ -61,7 +62,7 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
 
     A kernel with free dimensions is taken through all their sample points.
     """
-    kernel, timings = Loaded(candidate, bench.settings.threads), list[Timing]()
+    timings = list[Timing]()
     for point in sample_points(bench.func.symbols):
         key = bench.key, *point.values()
         try:
@@ -70,22 +71,23 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
             if timings:
                 continue
             raise
-        runner = _Runner(bench, key, sample, candidate, kernel)
+        runner = runner_of(bench, key, sample, candidate)
         if (error := runner.error()) > ERROR_BUDGET:
             return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
-        base = _cached((key, "baseline"), partial(_Runner, bench, key, sample, baseline))
+        base = _cached((key, "baseline"), partial(runner_of, bench, key, sample, baseline))
         with a_core_each():
             timings.append(replace(_in_turn(runner, base, best), error=error))
     score, waited = blended([t.score for t in timings]), max(t.waited for t in timings)
-    peaks = _gauge(bench.settings.threads).read(2) if score < best and waited < CROWDED else None
+    gauged = score < best and waited < CROWDED and not bench.settings.gpu
+    peaks = _gauge(bench.settings.threads).read(2) if gauged else None
     return Timing(score, timings[0].baseline_seconds, max(t.error for t in timings), waited, peaks)
 
 
-def _in_turn(runner: "_Runner", base: "_Runner", best: float) -> Timing:
+def _in_turn(runner: Runner, base: Runner, best: float) -> Timing:
     once = min(base.time(1) for _ in range(2))
     settling, repeats = (math.ceil(seconds / once) for seconds in (_SETTLING, _SHORTEST_TURN))
 
-    def turn(whose: _Runner) -> float:
+    def turn(whose: Runner) -> float:
         if once < _LONG_KERNEL:
             whose.time(settling)
         return whose.time(repeats)
@@ -116,86 +118,13 @@ def _cached(key: Hashable, make: Callable[[], Any]) -> Any:
     return value
 
 
-class _ColdWeights:
-    """Plausible floats, more than the cache holds. Each call reads the least recently used."""
+def runner_of(bench: Bench, key: Hashable, sample: Sample, compiled: Compiled) -> Runner:
+    def argument(need: int | Weight) -> np.ndarray:
+        if isinstance(need, int):
+            return sample.inputs[need]
+        own = key, structural_hash(need.recipe), need.sources
+        values = _cached(own, lambda: need.compute([sample.inputs[n] for n in need.sources]))
+        return need.layout.arrange(values)
 
-    def __init__(self, cache_bytes: int) -> None:
-        self.memory = allocate(min(max(3 * cache_bytes, 64 << 20), 512 << 20))
-        floats = self.memory.view(np.float32)
-        floats[:] = np.resize(
-            np.random.default_rng(0).normal(0, 0.03, 4099).astype("f"), floats.size
-        )
-        self._next = 0
-
-    def take(self, size: int) -> int:
-        if self._next + size > self.memory.size:
-            self._next = 0
-        start, self._next = self._next, self._next + size + -size % 64
-        return int(self.memory.ctypes.data) + start
-
-
-_cold_weights = cache(_ColdWeights)
-_gauge = cache(partial(Gauge, spins=1 << 17, caches=2))
-
-
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-class _Runner:
-    def __init__(
-        self,
-        bench: Bench,
-        key: Hashable,
-        sample: Sample,
-        compiled: Compiled,
-        kernel: Loaded | None = None,
-    ) -> None:
-        def argument(need: int | Weight) -> np.ndarray:
-            if isinstance(need, int):
-                return sample.inputs[need]
-            own = key, structural_hash(need.recipe), need.sources
-            values = _cached(own, lambda: need.compute([sample.inputs[n] for n in need.sources]))
-            return need.layout.arrange(values)
-
-        threads, self._sample = bench.settings.threads, sample
-        self._kernel = kernel or Loaded(compiled, threads)
-        self._arrays = [_aligned_copy(argument(need)) for need in compiled.arguments]
-        # An element that the kernel fails to write must not pass for right.
-        self._outputs = [allocate(e.nbytes).view(e.dtype).reshape(e.shape) for e in sample.expected]
-        for output in self._outputs:
-            output.reshape(-1).view(np.uint8)[:] = 0xFE
-        self._scratch = allocate(compiled.scratch.size(threads, sample.dims))
-        self._addresses = [int(array.ctypes.data) for array in self._arrays + self._outputs]
-        self.nbytes = sum(a.nbytes for a in (*self._arrays, *self._outputs, self._scratch))
-        self._cold = _cold_weights(bench.settings.target.l3_bytes) if bench.cold else None
-        self._packed = [n for n, need in enumerate(compiled.arguments) if isinstance(need, Weight)]
-
-    def error(self) -> float:
-        status = self._call(self._addresses)()
-        return float("inf") if status else self._sample.error(self._outputs)
-
-    def time(self, repeats: int) -> float:
-        calls = [self._call(self._next_addresses()) for _ in range(repeats)]
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        return (time.perf_counter() - start) / repeats
-
-    def _call(self, addresses: Sequence[int]) -> Any:
-        return self._kernel.bind(addresses, self._sample.dims, self._scratch.ctypes.data)
-
-    def _next_addresses(self) -> list[int]:
-        """Timing needs no particular weights, so cold ones can stand in for the real."""
-        addresses = list(self._addresses)
-        for n in self._packed:
-            weight = self._arrays[n]
-            if (
-                self._cold
-                and weight.dtype == np.float32
-                and weight.nbytes <= self._cold.memory.size
-            ):
-                addresses[n] = self._cold.take(weight.nbytes)
-        return addresses
+    given = compiled, list(map(argument, compiled.arguments)), sample, bench.settings
+    return GpuRunner(*given) if bench.settings.gpu else HostRunner(*given, bench.cold)

@@ -12,7 +12,7 @@ from tilewright.ir.types import TensorType
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, typical
 from tilewright.schedule.traits import distance
 from tilewright.settings import Settings
-from tilewright.tasks import Task
+from tilewright.tasks import Task, by_device
 from tilewright.tuner.candidates import resolve
 from tilewright.tuner.contest import Contest
 from tilewright.tuner.forecast import Experience, Point, likeness
@@ -24,13 +24,21 @@ _RECALLED = 96
 
 
 def is_cold(tasks: Sequence[Task], settings: Settings) -> bool:
-    """Whether a model's weights outgrow their part of the cache."""
+    """Whether a model's weights outgrow their part of a CPU's cache."""
     constants = ((b, task.calls) for task in tasks for b in task.func.inputs if b.constant)
     weights = sum(typical(TensorType(b.shape, b.dtype).nbytes) * calls for b, calls in constants)
-    return weights > settings.target.l3_bytes / 4  # activations, and other cores, take the rest
+    room = settings.target.l3_bytes / 4  # activations, and other cores, take the rest
+    return weights > room and not settings.gpu
 
 
 def open_contests(
+    database: Database, tasks: Sequence[Task], settings: Settings, seed: int
+) -> list[Contest]:
+    groups = by_device(tasks, settings).items()
+    return [c for own, group in groups for c in _on_one_device(database, group, own, seed)]
+
+
+def _on_one_device(
     database: Database, tasks: Sequence[Task], settings: Settings, seed: int
 ) -> list[Contest]:
     machine, cold, kin = machine_of(settings), is_cold(tasks, settings), Kin(database, settings)

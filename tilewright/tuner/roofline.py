@@ -1,8 +1,9 @@
-"""The least time that any schedule of a task could take."""
+"""The least time that any schedule of a task could take on a CPU."""
 
 from tilewright.compiler.building import schedule_task
 from tilewright.ir.prim import Stage
 from tilewright.schedule.knobs import ALGORITHM, Space
+from tilewright.schedule.plan import Schedule
 from tilewright.schedule.strain import points
 from tilewright.settings import Settings
 from tilewright.tasks import Task
@@ -17,8 +18,9 @@ def fewest_flops(task: Task, settings: Settings) -> int:
     task.rule.apply(task.func, space)
 
     def heaviest(algorithm: object) -> int:
-        roots = schedule_task(task, {ALGORITHM: str(algorithm)}, settings).nests
-        stages = (nest.stage for root in roots for nest in root.walk())
+        schedule = schedule_task(task, {ALGORITHM: str(algorithm)}, settings)
+        assert isinstance(schedule, Schedule)
+        stages = (nest.stage for root in schedule.nests for nest in root.walk())
         return max((points(stage) for stage in stages if isinstance(stage, Stage)), default=0)
 
     return 2 * min(map(heaviest, space.options.get(ALGORITHM, [None])))

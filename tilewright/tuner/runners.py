@@ -121,7 +121,10 @@ class GpuRunner:
             for memory, array in zip(self._memories, given, strict=True):
                 self._queue.stream.upload(memory.address, array.ctypes.data, array.nbytes)
         addresses = [memory.address for memory in self._memories]
-        self._kernel, self._call = kernel, kernel.bind(addresses, sample.dims, self._scratch.address)
+        self._kernel, self._call = (
+            kernel,
+            kernel.bind(addresses, sample.dims, self._scratch.address),
+        )
         self.nbytes = scratch_bytes + sum(array.nbytes for array in given)
 
     def outputs(self) -> list[np.ndarray] | None:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.compiler.single import Compiled
-from tilewright.database.records import Record
+from tilewright.database.records import Machine, Record
 from tilewright.errors import TilewrightError
 from tilewright.schedule.knobs import DIRECT, replaying, sampled
 from tilewright.tuner.budget import Budget
@@ -24,6 +24,7 @@ COMPILE_TIMEOUT = 120.0
 MEASURE_TIMEOUT = 20.0  # and more for a large kernel
 _JOBS_PER_WORKER = 3
 _SLOWEST_FLOPS = 2e8  # the evaluator's, on a busy machine
+_Result: TypeAlias = tuple[Machine, Record]
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Trials:
         self._measuring: dict[Errand, _Trial] = {}
         self._lookout, self._peaks = Lookout(), Peaks(0, 0)
 
-    def run(self) -> Iterator[Record]:
+    def run(self) -> Iterator[_Result]:
         """Each trial as it ends, and again with any later score, while there are trials to make."""
         while not self._budget.is_spent:
             while errand := self._next_errand():
@@ -109,7 +110,7 @@ class Trials:
 
     def _take_kernels(
         self, new: list[Contest], batch: list[_Trial], kernels: list[Any]
-    ) -> Iterator[Record]:
+    ) -> Iterator[_Result]:
         compiled = list(zip(batch, kernels[len(new) :], strict=True))
         baselines = [(trial.contest, kernel) for trial, kernel in compiled if _is_baseline(trial)]
         for contest, kernel in (*zip(new, kernels, strict=False), *baselines):
@@ -135,7 +136,7 @@ class Trials:
         self._measuring[errand] = trial
         return errand
 
-    def _conclude(self, trial: _Trial, result: Timing | Failure) -> Iterator[Record]:
+    def _conclude(self, trial: _Trial, result: Timing | Failure) -> Iterator[_Result]:
         contest = trial.contest
         if isinstance(result, Timing):
             self._observe(contest, result)
@@ -151,7 +152,7 @@ class Trials:
             return
         contest.search.tell(trial.candidate, record.score)
         contest.keep(record, trial.kernel)
-        yield record
+        yield contest.machine, record
 
     def _observe(self, contest: Contest, timing: Timing) -> None:
         self._lookout.note(contest, timing.baseline_seconds, timing.waited)

@@ -13,7 +13,7 @@ import optuna
 import threadpoolctl
 
 from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.building import compile_task
+from tilewright.compiler.building import compile_task, say_what_stays_on_the_cpu
 from tilewright.compiler.choices import best_records
 from tilewright.compiler.kin import entry_of, machine_of
 from tilewright.compiler.single import Compiled
@@ -25,7 +25,7 @@ from tilewright.ir import IRModule
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
 from tilewright.settings import Settings
-from tilewright.tasks import Task, extract_tasks
+from tilewright.tasks import Task, by_device, extract_tasks
 from tilewright.timing import race, runs_on_samples, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
@@ -77,9 +77,10 @@ def tune(
     math: str = "fast",
     seed: int | None = None,
     scheduler: str | None = None,
+    place: Mapping[str, str] | None = None,
 ) -> TuneResult:
     """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m"."""
-    settings, budget = Settings.of(target, threads, math), Budget.of(trials, time)
+    settings, budget = Settings.of(target, threads, math, place), Budget.of(trials, time)
     return run_tuning(module, settings, budget, db or default_database(), seed, scheduler=scheduler)
 
 
@@ -92,8 +93,9 @@ def run_tuning(
     watch: Callable[[Progress], None] = lambda progress: None,
     scheduler: str | None = None,
 ) -> TuneResult:
-    fused = optimize(module)
+    fused = optimize(module, settings)
     tasks = extract_tasks(fused)
+    say_what_stays_on_the_cpu(tasks, settings)
     with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
         searched, build = _search(fused, tasks, fleet, budget, database, seed, watch)
         watch(replace(searched, phase="timing the whole model"))
@@ -132,15 +134,17 @@ def _search(
     seed: int | None,
     watch: Callable[[Progress], None],
 ) -> tuple[Progress, Build]:
-    settings, machine, failed = fleet.settings, machine_of(fleet.settings), 0
-    with Outbox(database, machine, list(map(entry_of, tasks))) as outbox, _discreetly():
+    settings, failed = fleet.settings, 0
+    groups = by_device(tasks, settings).items()
+    entries = {machine_of(own): list(map(entry_of, group)) for own, group in groups}
+    with Outbox(database, entries) as outbox, _discreetly():
         _remember_model(database, fused, settings)
         seed = secrets.randbits(32) if seed is None else seed
         contests = open_contests(database, tasks, settings, seed)
         champions = {contest: winner(contest.records) for contest in contests}
         watch(Progress("searching", budget, failed, contests))
-        for record in Trials(fleet, contests, budget).run():
-            outbox.add(record)
+        for machine, record in Trials(fleet, contests, budget).run():
+            outbox.add(machine, record)
             failed += record.failure is not None
             watch(Progress("searching", budget, failed, contests))
         if not budget.is_spent:
@@ -148,8 +152,10 @@ def _search(
     watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
     build = _Builder(fused, contests, settings)
     if budget.used:
-        entrants = {c.task: _finalists(c, champions[c], database, settings) for c in contests}
-        database.rescore(machine, fleet.call(partial(hold_finals, entrants, build)))
+        # Inside a model, a GPU's kernels could be timed only by the host's clock, which is coarser.
+        on_cpu = (contest for contest in contests if not contest.task.on_gpu)
+        entrants = {c.task: _finalists(c, champions[c], database) for c in on_cpu}
+        database.rescore(machine_of(settings), fleet.call(partial(hold_finals, entrants, build)))
     return progress, build
 
 
@@ -202,25 +208,17 @@ def _sums_of_kernels(contests: Sequence[Contest]) -> list[float]:
 
 def _remember_model(database: Database, module: IRModule, settings: Settings) -> None:
     if source := module.source:
-        options = {
-            "shapes": source.shapes,
-            "dims": source.dims,
-            "threads": settings.threads,
-            "target": settings.target.cpu,
-            "math": settings.math,
-        }
+        options = {"shapes": source.shapes, "dims": source.dims, **settings.options}
         database.remember_model(ModelEntry(source.path, source.digest, options))
 
 
-def _finalists(
-    contest: Contest, champion: Record | None, database: Database, settings: Settings
-) -> list[Record]:
+def _finalists(contest: Contest, champion: Record | None, database: Database) -> list[Record]:
     """From the database, which other tuners may have added to. Each schedule enters once."""
     task, default = contest.task, contest.search.default
-    where = task.key, machine_of(settings), task.rule.version
+    where = task.key, contest.machine, task.rule.version
     own = database.find(*where, default.fingerprint)
     distinct: dict[str, Record] = {}
-    for record in database.best(*where, settings.strict):
+    for record in database.best(*where, contest.bench.settings.strict):
         distinct.setdefault(record.fingerprint, record)
     return finalists(list(distinct.values()), distinct.get(default.fingerprint, own), champion)
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar
 
+from tilewright.errors import DeviceFault
+
 T = TypeVar("T")
 
 # BLAS threads that spin after the evaluator has run would disturb the timing.
@@ -110,9 +112,12 @@ class Workers:
 
     def _receive(self, n: int) -> Any:
         try:
-            return self._workers[n].connection.recv()
+            result = self._workers[n].connection.recv()
         except (EOFError, OSError):
             return Failure("crash", self._replace(n))
+        if isinstance(result, Failure) and result.reason == "crash":  # it lives, but not its GPU
+            self._replace(n)
+        return result
 
     def _replace(self, n: int) -> str:
         ending = self._workers[n].stop()
@@ -133,7 +138,8 @@ def _serve(connection: Connection) -> None:
             try:
                 result = job()
             except Exception as error:
-                result = Failure("error", f"{type(error).__name__}: {error}"[:2000])
+                reason = "crash" if isinstance(error, DeviceFault) else "error"
+                result = Failure(reason, f"{type(error).__name__}: {error}"[:2000])
             connection.send(result)
 
 

@@ -57,7 +57,7 @@ def contraction_launches(
 
     sizes = [max(typical(axis.extent), 1) for axis in axes]
     cuts = [n for n in _PARTS if n == 1 or (k.extent % (n * 32) == 0 and sizes[-1] >= 64 * n)]
-    times = {t: {n: t.cycles(gpu, *sizes, n) for n in cuts} for t in fitting(gpu)}  # type: ignore[call-arg]
+    times = {t: {n: t.cycles(gpu, sizes, n) for n in cuts} for t in fitting(gpu)}
     ranked = sorted(times, key=lambda t: min(times[t].values()))[:_MOST_TILES]
     names = {str(tiles): tiles for tiles in ranked}
     tiles = names[space.choose("tiles", list(names), next(iter(names)))]

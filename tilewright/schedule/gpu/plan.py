@@ -76,16 +76,13 @@ def across(lane: Axis, *body: loops.Statement) -> For:
     """Over a few neighbouring elements: as one vector, unless they may part ways."""
     nodes = expr.nodes(*loops.expressions(body))
     tests = [s.condition for s in loops.statements(body) if isinstance(s, If)]
-    tests += [e.args[0] for e in nodes if _is_select(e) and expr.loads(*expr.children(e)[1:])]
+    selects = (e.args for e in nodes if isinstance(e, Op) and e.name == "select")
+    tests += [test for test, *sides in selects if expr.loads(*sides)]
     checked = any(isinstance(symbol, Checked) for symbol in expr.symbols(*nodes))
     words = all(itemsize(e.dtype) == 4 for e in nodes if isinstance(e, Load))
     if lane.high == 0 or checked or not words or lane in expr.symbols(*tests):
         return unrolled(lane, *body)
     return For(lane, lane.extent, body, Kind.VECTOR, lane.high + 1)
-
-
-def _is_select(e: Expr) -> bool:
-    return isinstance(e, Op) and e.name == "select"
 
 
 def when(condition: Expr, *body: loops.Statement) -> Body:

@@ -1,6 +1,6 @@
 """The sizes of a contraction's tiles: which fit a GPU, and which should be fast."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -47,8 +47,9 @@ class Tiles:
             and self.registers <= min(gpu.registers, gpu.block_registers // self.threads)
         )
 
-    def cycles(self, gpu: Gpu, batch: int, rows: int, columns: int, depth: int, parts: int) -> float:
+    def cycles(self, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
         """With the sum cut into `parts`, which a second launch adds up."""
+        batch, rows, columns, depth = sizes
         blocks = batch * parts * -(-rows // self.rows) * -(-columns // self.columns)
         turns = -(-blocks // gpu.multiprocessors)
         products = self.own_rows * self.own_columns

@@ -1,0 +1,42 @@
+"""ResNet-50 and MiniLM with blank weights. A kernel depends on shapes, and not on values."""
+
+import numpy as np
+
+from tests.networks import Net
+
+
+class Blank(Net):
+    def weight(self, *shape, fan_in=1):
+        values = np.zeros(shape, "float32")
+        values.flat[0] = 2 + len(self.constants)  # so that no two are taken for one
+        return values
+
+
+def resnet50():
+    net = Blank()
+    x = net.Relu(net.conv(net.input(1, 3, 224, 224), 3, 64, 7, 7, strides=[2, 2], pads=[3] * 4))
+    x, channels = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            strides = [2 if width > 64 and not block else 1] * 2
+            y = net.Relu(net.conv(x, channels, width, 1, 1))
+            y = net.Relu(net.conv(y, width, width, 3, 3, strides=strides, pads=[1] * 4))
+            y = net.conv(y, width, 4 * width, 1, 1)
+            x = x if block else net.conv(x, channels, 4 * width, 1, 1, strides=strides)
+            x, channels = net.Relu(net.Add(y, x)), 4 * width
+    pooled = net.Flatten(net.GlobalAveragePool(x))
+    return net.model(net.Gemm(pooled, net.weight(1000, 2048), net.weight(1000), transB=1))
+
+
+def minilm(tokens=128, width=384):
+    net = Blank()
+    ids, mask, kinds = (net.input(1, tokens, dtype="int64") for _ in range(3))
+    mask = net.Mul(net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2]), to=1)), -3.4e38)
+    x = net.Add(net.Gather(net.weight(30522, width), ids), net.Gather(net.weight(2, width), kinds))
+    x = net.spelled_layer_norm(net.Add(x, net.weight(1, tokens, width)), width)
+    for _ in range(6):
+        mixed = net.attention(*(net.linear(x, width, width) for _ in "qkv"), 12, 32, mask)
+        x = net.spelled_layer_norm(net.Add(net.linear(mixed, width, width), x), width)
+        hidden = net.gelu(net.linear(x, width, 4 * width))
+        x = net.spelled_layer_norm(net.Add(net.linear(hidden, 4 * width, width), x), width)
+    return net.model(x)

@@ -1,0 +1,116 @@
+"""Whole models on a GPU, and across it and the CPU, against the CPU's build."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests import networks
+from tests.gpu.device import tally
+from tests.networks import Net, assert_close, feeds
+from tests.transform.test_devices import X, with_a_function_on_the_gpu
+from tilewright.runtime.model import manifest_of, profile
+
+
+def agreeing(model, *inputs, dims=None, **options):
+    module = tw.from_onnx(model, dims=dims)
+    built, on_cpu = tw.build(module, **options), tw.build(module)
+    for given in inputs or [feeds(model), feeds(model, seed=1)]:
+        assert_close(built.run(given), on_cpu.run(given))
+    return built
+
+
+def devices(model):
+    return {kernel.on_gpu for kernel in manifest_of(model).kernels}
+
+
+@pytest.mark.parametrize(
+    ("model", "place"),
+    [
+        (networks.encoder(batch=2), {}),
+        (networks.encoder(batch=2), {"Softmax": "cpu", "Gather": "cpu"}),
+        (networks.cnn(), {}),
+        (networks.cnn(), {"*": "cpu", "Conv": "cuda"}),
+    ],
+    ids=["encoder", "split encoder", "cnn", "split cnn"],
+)
+def test_a_model_gives_what_the_cpu_build_gives(gpu, model, place):
+    built = agreeing(model, target=gpu, place=place)
+    assert devices(built) == ({True, False} if place else {True})
+    assert (manifest_of(built).arena_bytes > 0) == bool(place)
+    assert manifest_of(built).gpu.arena_bytes > 0
+
+
+def test_one_build_serves_every_length_and_batch(gpu):
+    model = networks.encoder("batch", "tokens")
+    sizes = [(1, 1), (3, 7), (2, 64), (1, 13)]
+    inputs = [feeds(model, batch=batch, tokens=tokens) for batch, tokens in sizes]
+    agreeing(model, *inputs, dims={"batch": (1, 4), "tokens": (1, 64)}, target=gpu)
+
+
+def test_a_loop_with_a_growing_state_runs_inside_a_branch(gpu):
+    net = Net()
+    x, count = net.input(1, 8), net.input(dtype="int64")
+
+    def step(turn, going, seen):
+        row = net.Tanh(net.linear(net.ReduceSum(seen, [0]), 8, 8))
+        return net.Less(turn, 4), net.Concat(seen, row, axis=0), net.Add(row, x)
+
+    body = net.graph(step, "int64", "bool", "float32")
+    then = net.graph(lambda: net.Loop(count, True, x, body=body, outputs=2))
+    otherwise = net.graph(lambda: [net.Neg(x), net.weight(1, 1, 8)])
+    model = net.model(
+        *net.If(net.Less(0, count), then_branch=then, else_branch=otherwise, outputs=2)
+    )
+    agreeing(model, *(feeds(model) | {"y": np.array(n)} for n in (1, 0, 99, 3)), target=gpu)
+
+
+def test_pins_in_python_hold_with_a_kernel_that_has_no_gpu_rule(gpu):
+    module = with_a_function_on_the_gpu()
+    assert_close(tw.build(module, target=gpu)(X), [np.exp(X * X)])
+    net = Net()
+    model = net.model(net.Exp(net.CumSum(net.Sin(net.Relu(net.input(4, 9))), 1)))
+    with pytest.warns(tw.TilewrightWarning, match="no GPU rule"):
+        assert devices(agreeing(model, target=gpu)) == {True, False}
+
+
+def test_a_bad_index_is_an_error_and_the_next_run_is_right(gpu):
+    model = networks.encoder()
+    built, inputs = tw.build(tw.from_onnx(model), target=gpu), feeds(model)
+    expected = built.run(inputs)
+    with pytest.raises(tw.TilewrightError, match=r"index is out of range.*Gather"):
+        built.run(inputs | {"ids": inputs["ids"] + 50})
+    np.testing.assert_equal(built.run(inputs), expected)
+
+
+def test_a_saved_build_runs_from_several_threads_and_can_be_profiled(gpu):
+    model = networks.mlp()
+    tw.build(tw.from_onnx(model), target="cuda:sm_80").save("a.tw")
+    loaded, inputs = tw.load("a.tw"), [feeds(model, seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        for given, found in zip(inputs, pool.map(loaded.run, inputs), strict=True):
+            assert_close(found, networks.onnxruntime_outputs(model, given))
+    assert (profile(loaded, list(inputs[0].values())) > 0).tolist() == [True] * 3
+
+
+def test_weights_are_uploaded_once_and_a_run_replays_one_graph(simulated):
+    model = networks.mlp()
+    built, inputs = tw.build(tw.from_onnx(model), target=simulated), feeds(model)
+    built.run(inputs)
+    names = "uploaded bytes", "recorded graphs", "replayed graphs"
+    before = np.array(list(map(tally, names)))
+    built.run(inputs)
+    assert (np.array(list(map(tally, names))) - before).tolist() == [inputs["x"].nbytes, 0, 1]
+
+
+def test_running_out_of_memory_is_an_error_that_passes(gpu):
+    net = Net()
+    x = net.input("n", 1)
+    square = net.Softmax(net.MatMul(x, net.Transpose(x)))
+    model = net.model(net.ReduceMax(net.MatMul(square, square), [1]))
+    built = tw.build(tw.from_onnx(model, dims={"n": (1, 400_000)}), target=gpu)
+    with pytest.raises(tw.TilewrightError, match="GPU is out of memory"):
+        built.run(feeds(model, n=400_000))
+    small = feeds(model, n=5)
+    assert_close(built.run(small), networks.onnxruntime_outputs(model, small))
