@@ -52,9 +52,9 @@ class Net:
     def gelu(self, x):
         return self.Mul(self.Mul(x, self.Add(self.Erf(self.Div(x, 2**0.5)), 1.0)), 0.5)
 
-    def spelled_layer_norm(self, x, width):
+    def spelled_layer_norm(self, x, width, epsilon=1e-5):
         centred = self.Sub(x, self.ReduceMean(x, [-1]))
-        spread = self.Sqrt(self.Add(self.ReduceMean(self.Pow(centred, 2.0), [-1]), 1e-5))
+        spread = self.Sqrt(self.Add(self.ReduceMean(self.Pow(centred, 2.0), [-1]), epsilon))
         return self.Add(self.Mul(self.Div(centred, spread), self.weight(width)), self.weight(width))
 
     def attention(self, q, k, v, heads, depth, mask=None, scale="scores"):

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 import tilewright as tw
 from tests.database.records import MACHINE, TASK, filled, record
 from tilewright.database import tables
-from tilewright.database.records import Machine, ModelEntry, winner
+from tilewright.database.records import Machine, ModelEntry, TaskEntry, winner
 from tilewright.database.store import Database
 
 
@@ -19,6 +19,20 @@ def test_the_migrations_make_the_schema_that_the_code_expects(place):
         context = MigrationContext.configure(connection, opts=options)
         assert context.get_current_revision() == tables.REVISION
         assert compare_metadata(context, tables.metadata) == []
+
+
+def test_a_database_of_the_first_schema_is_upgraded_whole(place):
+    with filled(place, old := record(0.5)) as database, database.transaction(True) as connection:
+        for statement in (
+            "ALTER TABLE tasks DROP COLUMN traits",
+            "ALTER TABLE trials DROP COLUMN departures",
+            f"UPDATE {tables.VERSION_TABLE} SET version_num = '0001'",
+        ):
+            connection.execute(sa.text(statement))
+    with Database(place) as database:
+        assert database.best(TASK, MACHINE, 1, strict=True) == [old]
+        database.register(MACHINE, [TaskEntry(TASK, "name", "definition", {"rows": 3})])
+        assert [task.traits for task in database.tasks()] == [{"rows": 3}]
 
 
 def test_only_working_records_of_this_rule_version_and_math_are_best(place):

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +69,15 @@ def test_a_damaged_line_is_named_and_nothing_is_imported(place, text, change, me
         with pytest.raises(tw.TilewrightError, match=f"line {len(good) + 1}: .*{message}"):
             imported(database)
         assert list(contents(database)) == []
+
+
+def test_an_export_of_the_first_format_is_imported_whole(text):
+    first = re.sub(',"(traits|departures)":null', "", text.replace('"version":2', '"version":1'))
+    assert len(first) < len(text)
+    Path("a.jsonl").write_text(first)
+    with Database("a.db", create=True) as database:
+        imported(database)
+        assert exported(database) == text
 
 
 def test_an_export_of_a_newer_format_says_so(text):

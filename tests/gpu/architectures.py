@@ -1,4 +1,6 @@
-"""ResNet-50 and MiniLM with blank weights. A kernel depends on shapes, and not on values."""
+"""ResNet-50 and MiniLM with blank weights. Their kernels are those of the published models."""
+
+from functools import partial
 
 import numpy as np
 
@@ -30,13 +32,16 @@ def resnet50():
 
 def minilm(tokens=128, width=384):
     net = Blank()
+    norm = partial(net.spelled_layer_norm, width=width, epsilon=1e-12)
     ids, mask, kinds = (net.input(1, tokens, dtype="int64") for _ in range(3))
-    mask = net.Mul(net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2]), to=1)), -3.4e38)
+    mask = net.Mul(
+        net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2]), to=1)), np.finfo("float32").min
+    )
     x = net.Add(net.Gather(net.weight(30522, width), ids), net.Gather(net.weight(2, width), kinds))
-    x = net.spelled_layer_norm(net.Add(x, net.weight(1, tokens, width)), width)
+    x = norm(net.Add(x, net.weight(1, tokens, width)))
     for _ in range(6):
         mixed = net.attention(*(net.linear(x, width, width) for _ in "qkv"), 12, 32, mask)
-        x = net.spelled_layer_norm(net.Add(net.linear(mixed, width, width), x), width)
+        x = norm(net.Add(net.linear(mixed, width, width), x))
         hidden = net.gelu(net.linear(x, width, 4 * width))
-        x = net.spelled_layer_norm(net.Add(net.linear(hidden, 4 * width, width), x), width)
+        x = norm(net.Add(net.linear(hidden, 4 * width, width), x))
     return net.model(x)

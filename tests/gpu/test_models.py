@@ -1,5 +1,6 @@
 """Whole models on a GPU, and across it and the CPU, against the CPU's build."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,9 @@ from tests import networks
 from tests.gpu.device import tally
 from tests.networks import Net, assert_close, feeds
 from tests.transform.test_devices import X, with_a_function_on_the_gpu
+from tests.transform.test_pipeline import GRAPH_SEEDS, on_random_schedules, random_graph
 from tilewright.runtime.model import manifest_of, profile
+from tilewright.settings import Settings
 
 
 def agreeing(model, *inputs, dims=None, **options):
@@ -40,6 +43,20 @@ def test_a_model_gives_what_the_cpu_build_gives(gpu, model, place):
     assert devices(built) == ({True, False} if place else {True})
     assert (manifest_of(built).arena_bytes > 0) == bool(place)
     assert manifest_of(built).gpu.arena_bytes > 0
+
+
+@pytest.mark.parametrize("seed", GRAPH_SEEDS[: len(GRAPH_SEEDS) // 2])
+def test_a_random_graph_is_right_wherever_its_nodes_are(gpu, seed):
+    model, rng = random_graph(seed), random.Random(seed)
+    place = {node.name: "cpu" for node in model.graph.node if rng.random() < seed % 2 / 4}
+    built = on_random_schedules(model, Settings.of(gpu, place=place), rng)
+    assert_close(built.run(feeds(model)), networks.onnxruntime_outputs(model, feeds(model)))
+
+
+def test_a_reduction_may_decide_an_index(gpu):
+    net = Net()
+    window = {"kernel_shape": [2, 2], "strides": [2, 2], "storage_order": 1}
+    agreeing(net.model(*net.MaxPool(net.input(1, 1, 5, 5), **window, outputs=2)), target=gpu)
 
 
 def test_one_build_serves_every_length_and_batch(gpu):

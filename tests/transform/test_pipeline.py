@@ -146,16 +146,23 @@ def random_graph(seed):
     return net.model(*dict.fromkeys([values[-1][0], rng.choice(values[1:])[0]]))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "40"))))
-def test_a_random_graph_on_random_schedules_agrees_with_both_references(seed):
-    model, rng = random_graph(seed), random.Random(seed)
-    fused, inputs, settings = optimize(tw.from_onnx(model)), feeds(model), Settings.of(threads=2)
+GRAPH_SEEDS = range(int(os.environ.get("GRAPH_SEEDS", "40")))
+
+
+def on_random_schedules(model, settings, rng):
+    fused = optimize(tw.from_onnx(model), settings)
     tasks, knobs = extract_tasks(fused), {}
     for task in tasks:
-        space = Space(settings, lambda name, options, default: rng.choice(options))
+        space = Space(task.own(settings), lambda name, options, default: rng.choice(options))
         task.rule.apply(task.func, space)
         knobs[task] = space.chosen
-    found = tw.Model(assemble(fused, tasks, knobs, settings).artifact()).run(inputs)
+    return tw.Model(assemble(fused, tasks, knobs, settings).artifact())
+
+
+@pytest.mark.parametrize("seed", GRAPH_SEEDS)
+def test_a_random_graph_on_random_schedules_agrees_with_both_references(seed):
+    inputs = feeds(model := random_graph(seed))
+    found = on_random_schedules(model, Settings.of(threads=2), random.Random(seed)).run(inputs)
     assert_close(found, onnxruntime_outputs(model, inputs))
     assert_close(found, ReferenceEvaluator(model).run(None, inputs))
 

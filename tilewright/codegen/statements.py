@@ -1,5 +1,7 @@
 """Loops and expressions as LLVM instructions. We unroll and vectorise, not LLVM."""
 
+from dataclasses import replace
+
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.memory import Lanes, Memory
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
@@ -208,7 +210,8 @@ class Emitter:
         return not unread[e]
 
     def _checked(self, index: Checked) -> Value:
-        value = self.value(index.value)
+        lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # that is for the element
+        value, self.lanes = self.value(index.value), lanes
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))
         wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
         before = Value(self.code.fresh(f"load i1, ptr {self.failed}"), "bool")

@@ -78,7 +78,7 @@ def contraction_launches(
             right = copy.buffer[copy.axes]
     a, b, total = (Buffer("hole", (), e.dtype) for e in (left, right, reduction))
     term = expr.swap(expr.swap(reduction.body, form.right, b[()]), form.left, a[()])
-    result = plan.over(stage, (batch, row, column), at, plan.without_reduction(stage, total))
+    result = plan.over(stage, (batch, row, column), at, plan.epilogue(stage.value, total[()]))
     product = Product(result, k, left, right, term, reduction.combine, (a, b, total), tiles, packed)
     if parts == 1:
         return [product], delay

@@ -121,7 +121,6 @@ def over(stage: Stage, axes: Sequence[Axis], values: Mapping[Symbol, Dim], value
     return Stage(stage.buffer, tuple(axes), store, expr.rewrite(value, values))
 
 
-def without_reduction(stage: Stage, total: Buffer) -> Expr:
-    """A stage's epilogue, which reads the scalar `total`."""
-    assert stage.reduction is not None
-    return expr.swap(stage.value, stage.reduction, total[()])
+def epilogue(value: Expr, total: Expr) -> Expr:
+    """With `total` for the reduction, even where that decides an index."""
+    return expr.rewrite(value, None, lambda e: total if isinstance(e, expr.Reduce) else e)

@@ -71,7 +71,7 @@ def _element(stage: Stage, lane: Axis, storage: Storage) -> Body:
         whole = fixed and math.prod(each.high + 1 for each in inner) <= _MOST_UNROLLED
         feed = For(axis, axis.extent, (feed,), Kind.UNROLLED if whole else Kind.SERIAL)
     clear = plan.across(lane, Store(acc[lane], plan.start_of(reduction.combine, acc.dtype)))
-    finish = plan.stored(stage, expr.swap(value, reduction, acc[lane]), storage, {})
+    finish = plan.stored(stage, plan.epilogue(value, acc[lane]), storage, {})
     return plan.held([acc], Scope.REGISTER, (clear, feed, plan.across(lane, *finish)))
 
 

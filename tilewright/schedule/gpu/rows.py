@@ -127,7 +127,7 @@ class _Team:
                 *self._along(column, (Store(acc, reduction.body, reduction.combine),)),
                 *self._combined(acc, reduction.combine),
             )
-            value = expr.swap(value, reduction, acc)
+            value = plan.epilogue(value, acc)
         slot = self._kept[stage.buffer] = self._register(stage.buffer, 1)[0]
         out = plan.stored(stage, slot, storage, {}) if stage.buffer in rows.wanted else ()
         return (*body, Store(slot, value), *plan.when(expr.guard(-self._rank), *out) * bool(out))
