@@ -76,9 +76,3 @@ def test_a_long_chain_is_ordinary_input():
         x = net.Add(net.Neg(x), 0.25)
     inputs = {"x": np.arange(8, dtype="float32")}
     np.testing.assert_array_equal(tw.build(tw.from_onnx(net.model(x))).run(inputs)[0], inputs["x"])
-
-
-def test_the_padding_round_a_gather_is_not_taken_for_an_index():
-    net = Net()
-    picked = net.Gather(net.input(50, 3), net.input(4, dtype="int64"))
-    networks.assert_agrees(net.model(net.Pad(picked, [1, 0, 2, 0], -np.inf)))

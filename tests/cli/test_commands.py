@@ -32,7 +32,8 @@ def test_the_main_job_from_tuning_to_running():
     model = networks.encoder("batch", "seq")
     onnx.save(model, "model.onnx")
     tuned = result("tune model.onnx --trials 10 --dim seq=9 --threads 3")
-    assert tuned.keys() == {"tasks", "trials", "failed", "seconds", "default_ms", "tuned_ms"}
+    times = {"seconds", "default_ms", "tuned_ms", "kernels_ms"}
+    assert tuned.keys() == {"tasks", "trials", "failed", *times}
     assert (tuned["tasks"], tuned["trials"], tuned["failed"]) == (7, 10, 0)
     assert (
         result("build --from-db --strict").items()

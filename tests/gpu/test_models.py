@@ -59,6 +59,12 @@ def test_a_reduction_may_decide_an_index(gpu):
     agreeing(net.model(*net.MaxPool(net.input(1, 1, 5, 5), **window, outputs=2)), target=gpu)
 
 
+def test_the_padding_round_a_gather_is_not_taken_for_an_index(gpu):
+    net = Net()
+    picked = net.Gather(net.input(1, 2, 5, 5), [4, 0, 2], axis=2)
+    agreeing(net.model(net.MaxPool(picked, kernel_shape=[3, 3], pads=[1] * 4)), target=gpu)
+
+
 def test_one_build_serves_every_length_and_batch(gpu):
     model = networks.encoder("batch", "tokens")
     sizes = [(1, 1), (3, 7), (2, 64), (1, 13)]
