@@ -14,20 +14,26 @@ import contextlib
 import json
 import math
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import CACHE, MODELS, example
+from tilewright.compiler.building import compile_task, stored_knobs
 from tilewright.settings import Settings
 from tilewright.tasks import extract_tasks
-from tilewright.timing import race
+from tilewright.timing import in_lockstep
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
+from tilewright.tuner.measure import Bench, runner_of
+from tilewright.tuner.opening import is_cold
+from tilewright.tuner.sample import Sample
 from tilewright.tuner.tuning import run_search
 
 _TEACHERS, _PUPIL = ("resnet18", "minilm"), "resnet50"
@@ -71,22 +77,45 @@ def _run(name: str, label: str, db: Path) -> dict[str, object]:
         return _tune(name, 500, db)
 
 
-def _report(name: str, folder: Path, rounds: int) -> None:
+def _kernels_over_model(name: str, db: Path, model: Callable[[], object]) -> float:
+    """Each of a build's kernels is timed alone, as a trial is, and in turn with the whole."""
+    settings, tasks = Settings.of(), extract_tasks(optimize(_module(name)))
+    knobs, cold = stored_knobs(db, tasks, settings).knobs, is_cold(tasks, settings)
+    alone = {
+        task: runner_of(
+            Bench(task.key, task.func, settings, cold),
+            task.key,
+            Sample.of(task.func),
+            compile_task(task, knobs[task], settings),
+        )
+        for task in tasks
+    }
+
+    def ratio() -> float:
+        kernels = sum(task.calls * [r.time(3), r.time(3)][-1] for task, r in alone.items())
+        return kernels / timeit.repeat(model, number=1, repeat=3)[-1]
+
+    return statistics.median(ratio() for _ in range(40))
+
+
+def _report(name: str, folder: Path, seconds: float) -> None:
     runs = {p.stem.partition(".")[2]: p for p in sorted(folder.glob(f"{name}.*.json"))}
     module = _module(name)
     builds = {label: tw.build(module, db=path.with_suffix(".db")) for label, path in runs.items()}
-    builds["untuned"] = untuned = tw.build(module)
-    feeds = {info.name: example(info.name, tuple(info.shape)) for info in untuned.inputs}
+    builds |= {label: tw.build(module) for label in ("untuned", "untuned again")}
+    feeds = {info.name: example(info.name, tuple(info.shape)) for info in builds["untuned"].inputs}
     runners = {label: partial(model.run, feeds) for label, model in builds.items()}
-    times = race(runners, rounds, threads=1)  # they share one pool, so no pause is needed
-    print(f"\n| {name} | trials | seconds | ms | against untuned | kernels / model | notes |")
+    times = in_lockstep(runners, seconds)
+    print(f"\n| {name} | trials | seconds | ms | over untuned | tune's kernels / model | notes |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for label, seconds in times.items():
+    for label, own in times.items():
         run = json.loads(runs[label].read_text()) if label in runs else {}
         sums = f"{run['kernels_ms'] / run['tuned_ms']:.3f}" if "tuned_ms" in run else ""
-        cells = run.get("trials", 0), f"{run.get('wall', 0):.0f}", f"{1e3 * seconds:.3f}"
-        ratio, notes = f"{seconds / times['untuned']:.3f}", " ".join(run.get("notes", ()))
-        print("|", " | ".join(map(str, (label, *cells, ratio, sums, notes))), "|", flush=True)
+        cells = run.get("trials", 0), f"{run.get('wall', 0):.0f}", f"{1e3 * own:.3f}"
+        ratio, notes = f"{own / times['untuned']:.3f}", " ".join(run.get("notes", ()))
+        print("|", " | ".join(map(str, (label, *cells, ratio, sums, notes))), "|")
+    ratio = _kernels_over_model(name, runs["run 1"].with_suffix(".db"), runners["run 1"])
+    print(f"\nRun 1's kernels over its model, timed in turn: {ratio:.3f}", flush=True)
 
 
 def main() -> None:
@@ -96,7 +125,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["mobilenetv2", "resnet50", "minilm"])
     parser.add_argument("--parts", nargs="*", default=["repeat", "long", "transfer"])
     parser.add_argument("--folder", type=Path, default=CACHE / "search")
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--seconds", type=float, default=45, help="for the builds' turns")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.names:
@@ -110,7 +139,7 @@ def main() -> None:
             if not db.with_suffix(".json").exists():
                 db.unlink(missing_ok=True)
                 db.with_suffix(".json").write_text(json.dumps(_run(name, label, db)))
-        _report(name, args.folder, args.rounds)
+        _report(name, args.folder, args.seconds)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,7 @@ from tilewright.runtime.model import Model, manifest_of, shapes_at
 
 _PAUSE = 0.12  # lets the last contender's threads stop spinning
 _TURN = 0.15
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
 
 
 def sample_inputs(model: Model, seed: int = 0, point: int = 0) -> dict[str, np.ndarray]:
@@ -56,3 +58,17 @@ def race(
                 turn.append(time.perf_counter() - start)
             times[name] += turn
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def in_lockstep(builds: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """As `race`, for our own builds, which share their threads and so need no pause.
+
+    A turn is one timed run, and is compared only with the others of its round. That tells apart
+    builds that differ by a hundredth, on a machine whose speed swings by a third.
+    """
+    rounds, end = list[list[float]](), time.monotonic() + seconds
+    while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
+        rounds.append([timeit.repeat(run, number=1, repeat=2)[-1] for run in builds.values()])
+    usual = np.median(rounds, axis=1, keepdims=True)
+    times = np.median(rounds / usual, axis=0) * np.median(usual)
+    return dict(zip(builds, times.tolist(), strict=True))

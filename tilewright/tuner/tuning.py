@@ -26,7 +26,7 @@ from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
 from tilewright.settings import Settings
 from tilewright.tasks import Task, by_device, extract_tasks
-from tilewright.timing import race, runs_on_samples, sample_inputs
+from tilewright.timing import in_lockstep, runs_on_samples, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.contest import Contest
@@ -198,7 +198,7 @@ def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
         return []
     feeds = sample_inputs(models["default"])
     contenders = {name: partial(model.run, feeds) for name, model in models.items()}
-    return [1e3 * seconds for seconds in race(contenders, 5, models["tuned"].threads).values()]
+    return [1e3 * seconds for seconds in in_lockstep(contenders, 2).values()]
 
 
 def _sums_of_kernels(contests: Sequence[Contest]) -> list[float]:
