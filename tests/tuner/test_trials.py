@@ -1,6 +1,8 @@
 """How trials are run and ended, with made-up times."""
 
+import itertools
 import logging
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,7 +33,7 @@ class Scripted:
     def start(self, errand):
         self.errands.append(errand)
 
-    def collect(self):
+    def collect(self, waits):
         errand = self.errands.pop()
         if errand.timed:
             return [(errand, [self.timing(errand.jobs[0].args[2])])]
@@ -106,7 +108,7 @@ class Recording(list):
     def start(self, worker, job, timeout):
         self.busy[worker] = job
 
-    def finished(self):
+    def finished(self, waits):
         self.together.append(sorted(self.busy.values()))
         return [self.busy.popitem()]
 
@@ -121,3 +123,10 @@ def test_only_cores_that_the_measurement_leaves_compile_meanwhile(threads, besid
         machine.start(Errand(["compile"] * 6, 1))
         machine.collect()
         assert workers.together[0] == [*["compile"] * beside, "measure"]
+
+
+def test_on_a_busy_machine_the_least_disturbed_turns_decide(monkeypatch):
+    monkeypatch.setattr(measure, "CROWDED", -1)
+    ours, theirs = (itertools.cycle(times) for times in ([4, 4, 0.9, 4, 4], [3, 3, 1, 3, 3]))
+    runners = (SimpleNamespace(time=lambda _, each=each: next(each)) for each in (ours, theirs))
+    assert measure._in_turn(*runners, 1).score == 0.9

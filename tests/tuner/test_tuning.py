@@ -184,6 +184,15 @@ def test_the_model_itself_overrules_a_lucky_time(monkeypatch):
     assert [r.score for r in revised] == pytest.approx([0.8 * 10 / 9, 0.8 * 12 / 9, 0.8])
 
 
+def test_the_best_of_another_algorithm_is_a_finalist_from_further_behind():
+    scores = [("strassen", 0.8), ("strassen", 0.81), ("direct", 0.9), ("direct", 0.91), ("far", 1)]
+    first, second, rival, *_ = records = [
+        Record("task", "contraction", 1, {"algorithm": name}, str(score), True, score=score)
+        for name, score in scores
+    ]
+    assert finals.finalists(records, None) == [first, rival, second]
+
+
 def test_trials_go_where_they_should_save_most():
     usual = promise(1.0, trials=10, since_progress=3, trial_cost=0.1)
     assert (

@@ -39,7 +39,7 @@ class Strain:
 
     @property
     def total(self) -> float:
-        return math.prod(astuple(self))
+        return self.registers * self.cache * self.lanes * self.shares
 
 
 def strain_of(schedule: AnySchedule, settings: Settings) -> Strain:

@@ -71,9 +71,10 @@ class Cluster:
         with self._connected():
             self._dispatch()
 
-    def collect(self) -> list[tuple[Errand, list[Any]]]:
+    def collect(self, waits: bool = True) -> list[tuple[Errand, list[Any]]]:
         with self._connected():
-            self._wait()
+            if waits:
+                self._wait()
             over = self._finished()
             self._call_roll()
             self._dispatch()
@@ -103,7 +104,8 @@ class Cluster:
         while not self._stations:
             if not self._asked or time.monotonic() > deadline:
                 raise self._nobody()
-            self._wait()
+            if waits:
+                self._wait()
             self._call_roll()
         self._staffed_at = time.monotonic()
         # Default schedules follow the sizes of the caches, and are what scores are relative to.

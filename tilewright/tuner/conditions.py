@@ -7,7 +7,7 @@ import statistics
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 
 from tilewright.target import own_cores
@@ -22,29 +22,37 @@ class Queueing:
     """How long this process's threads have waited for a core. Only Linux tells."""
 
     def __init__(self) -> None:
-        self._start, self._before = time.perf_counter(), _waited()
+        self._start, self._before = time.perf_counter(), _accounts()
 
     @property
     def share(self) -> float:
-        return (_waited() - self._before) / (time.perf_counter() - self._start)
+        now, before = (sum(waited for _, waited in a.values()) for a in (_accounts(), self._before))
+        return (now - before) * 1e-9 / (time.perf_counter() - self._start)
+
+    @property
+    def sleepers(self) -> set[int]:
+        """The threads that have not run at all, such as those of BLAS."""
+        return {thread for thread, now in _accounts().items() if now == self._before.get(thread)}
 
 
-def _waited() -> float:
-    nanoseconds = 0
+def _accounts() -> dict[int, tuple[int, int]]:
+    """For each thread, the nanoseconds that it has run, and that it has waited to."""
+    accounts = {}
     for thread in _THREADS.glob("*"):
         with contextlib.suppress(OSError):
-            nanoseconds += int((thread / "schedstat").read_text().split()[1])
-    return nanoseconds * 1e-9
+            ran, waited = (thread / "schedstat").read_text().split()[:2]
+            accounts[int(thread.name)] = int(ran), int(waited)
+    return accounts
 
 
 @contextlib.contextmanager
-def a_core_each() -> Iterator[None]:
+def a_core_each(sleepers: Collection[int] = ()) -> Iterator[None]:
     """If this thread and the pool's need every core, keep them apart.
 
     Beside a busy program Linux puts them on one, and a kernel is then timed as if it were serial.
     """
-    pythons = {thread.native_id for thread in threading.enumerate()}
-    pool = [int(path.name) for path in _THREADS.glob("*") if int(path.name) not in pythons]
+    others = {*sleepers, *(thread.native_id for thread in threading.enumerate())}
+    pool = [int(path.name) for path in _THREADS.glob("*") if int(path.name) not in others]
     threads, cores = [0, *pool], own_cores()
     if not pool or len(threads) != len(cores):
         yield

@@ -5,7 +5,6 @@ between its neighbours. So a few builds, each with another finalist of every tas
 """
 
 import itertools
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,23 +14,31 @@ import numpy as np
 
 from tilewright.database.records import Record, winner
 from tilewright.runtime.model import Model, manifest_of, profile
-from tilewright.schedule.knobs import Knobs, blended
+from tilewright.schedule.knobs import ALGORITHM, Knobs, blended
 from tilewright.tasks import Task
 from tilewright.timing import runs_on_samples, sample_inputs
-from tilewright.tuner.conditions import CROWDED, Queueing
+from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
 
-_FINALISTS, _MARGIN = 4, 1.05
+_FINALISTS, _MARGIN, _RIVAL_MARGIN = 4, 1.05, 1.2
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
 _QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
-_log = logging.getLogger(__name__)
 
 
 def finalists(
     records: Sequence[Record], default: Record | None, champion: Record | None = None
 ) -> list[Record]:
-    """From a task's best records, best first. The default and the last winner have places."""
-    close = [r for r in records if (r.score or 0) <= (records[0].score or 0) * _MARGIN]
-    entrants = {r.fingerprint: r for r in (default, champion, winner(records), *close) if r}
+    """From a task's best records, best first. The default and the last winner have places.
+
+    So has another algorithm, whose weights may cost more or less inside a model than alone.
+    """
+
+    def within(margin: float) -> list[Record]:
+        return [r for r in records if (r.score or 0) <= (records[0].score or 0) * margin]
+
+    seeded = [record for record in (default, champion, winner(records)) if record]
+    leading = seeded[-1].knobs.get(ALGORITHM) if seeded else None
+    rivals = [r for r in within(_RIVAL_MARGIN) if r.knobs.get(ALGORITHM) != leading]
+    entrants = {r.fingerprint: r for r in (*seeded, *rivals[:1], *within(_MARGIN))}
     return list(entrants.values())[:_FINALISTS]
 
 
@@ -46,16 +53,11 @@ def hold_finals(
         {task: each[n % len(each)] for task, each in entrants.items() if each} for n in range(count)
     ]
     models = [build({task: record.knobs for task, record in team.items()}) for team in teams]
-    points = [
-        p for p, _ in enumerate(manifest_of(models[0]).samples) if runs_on_samples(models[0], p)
-    ]
-    if not points:
+    queueing, samples = Queueing(), manifest_of(models[0]).samples
+    if not (points := [p for p, _ in enumerate(samples) if runs_on_samples(models[0], p)]):
         return []
-    queueing = Queueing()
-    turns = {point: _take_turns(models, point, _SECONDS / len(points)) for point in points}
-    if queueing.share > CROWDED:  # a whole model is never undisturbed, as a kernel can be
-        _log.warning("The machine is too busy to confirm the winners inside the whole model.")
-        return []
+    with a_core_each(queueing.sleepers):
+        turns = {point: _take_turns(models, point, _SECONDS / len(points)) for point in points}
     times: defaultdict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
     for number, (team, model) in enumerate(zip(teams, models, strict=True)):
         manifest = manifest_of(model)
@@ -81,8 +83,15 @@ def _take_turns(models: Sequence[Model], point: int, seconds: float) -> list[np.
     """For each model, the seconds of each call in each round."""
     inputs = list(sample_inputs(models[0], point=point).values())
     quick = min(profile(model, inputs).sum() for model in models) < _QUICK
-    rounds: list[list[np.ndarray]] = []
-    end = time.monotonic() + seconds
-    while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
-        rounds.append([[profile(model, inputs) for _ in range(1 + quick)][-1] for model in models])
+
+    def take() -> list[list[np.ndarray]]:
+        rounds: list[list[np.ndarray]] = []
+        end = time.monotonic() + seconds
+        while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
+            rounds.append([[profile(m, inputs) for _ in range(1 + quick)][-1] for m in models])
+        return rounds
+
+    queueing, rounds = Queueing(), take()
+    if queueing.share > CROWDED:  # no whole run escapes another program, but each call does in time
+        rounds = [np.min(rounds + take(), axis=0)]
     return list(np.transpose(rounds, (1, 0, 2)))

@@ -34,8 +34,8 @@ class Fleet(Protocol):
     def start(self, errand: Errand) -> None:
         """Give an errand to a free machine."""
 
-    def collect(self) -> list[tuple[Errand, list[Any]]]:
-        """Wait briefly for errands to end. Each comes with a result or a `Failure` per job."""
+    def collect(self, waits: bool = True) -> list[tuple[Errand, list[Any]]]:
+        """The errands that end, if it `waits` briefly. Each has a result or `Failure` per job."""
 
     def call(self, job: Callable[[], T]) -> T:
         """Run a job that builds and times whole models. It ends all errands, for good."""
@@ -63,12 +63,13 @@ class ThisMachine:
         self._results[errand] = {}
         self._waiting += [(errand, number) for number in range(len(errand.jobs))]
 
-    def collect(self) -> list[tuple[Errand, list[Any]]]:
-        while not (over := [e for e, done in self._results.items() if len(done) == len(e.jobs)]):
-            self._dispatch()
-            for worker, result in self._workers.finished():
-                errand, number = self._running.pop(worker)
-                self._results[errand][number] = result
+    def collect(self, waits: bool = True) -> list[tuple[Errand, list[Any]]]:
+        self._dispatch()
+        for worker, result in self._workers.finished(waits):
+            errand, number = self._running.pop(worker)
+            self._results[errand][number] = result
+        self._dispatch()
+        over = [errand for errand, done in self._results.items() if len(done) == len(errand.jobs)]
         return [(e, [result for _, result in sorted(self._results.pop(e).items())]) for e in over]
 
     def _dispatch(self) -> None:

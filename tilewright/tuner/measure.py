@@ -93,20 +93,25 @@ def _in_turn(runner: Runner, base: Runner, best: float) -> Timing:
         return whose.time(repeats)
 
     pairs: list[tuple[float, float]] = []
-    queueing, start, span = Queueing(), time.perf_counter(), _SECONDS
+    queueing, start = Queueing(), time.perf_counter()
+
+    def has_lasted(seconds: float) -> bool:
+        return len(pairs) >= 4 and time.perf_counter() > start + seconds
+
     while True:
         pairs += [(turn(runner), turn(base)) for _ in range(1 + 2 * (not pairs))]
         score = statistics.median(ours / theirs for ours, theirs in pairs)
-        losing = score > best * (1 + _LOSING / len(pairs) ** 0.5) and span == _SECONDS
-        if losing or (len(pairs) >= 4 and time.perf_counter() > start + span):
-            waited = queueing.share
-            if waited < CROWDED or span > _SECONDS:
-                break
-            span *= 3
-    if span > _SECONDS:  # another program had a core for most turns, but not for the quickest
-        pairs = sorted(pairs, key=math.prod)[: max(len(pairs) // 4, 3)]
-        score = statistics.median(ours / theirs for ours, theirs in pairs)
-    return Timing(score, statistics.median(theirs for _, theirs in pairs), 0, waited)
+        if has_lasted(_SECONDS) or score > best * (1 + _LOSING / len(pairs) ** 0.5):
+            break
+    if (waited := queueing.share) < CROWDED:
+        return Timing(score, statistics.median(theirs for _, theirs in pairs), 0, waited)
+    # Another program has a core for most turns. Only short ones escape it, and seldom two in a row.
+    while not has_lasted(3 * _SECONDS):
+        pairs += zip(
+            *([each.time(settling) for _ in range(3)][1:] for each in (runner, base)), strict=True
+        )
+    ours, theirs = map(min, zip(*pairs, strict=True))
+    return Timing(ours / theirs, theirs, 0, waited)
 
 
 def _cached(key: Hashable, make: Callable[[], Any]) -> Any:

@@ -40,6 +40,7 @@ class Trials:
     def __init__(self, fleet: Fleet, contests: Sequence[Contest], budget: Budget) -> None:
         self._fleet, self._contests, self._budget = fleet, contests, budget
         self._allowed = budget.trials - budget.used
+        self._drawn: list[_Trial] = []
         self._compiling: dict[Errand, tuple[list[Contest], list[_Trial]]] = {}
         self._compiled: list[_Trial] = []
         self._measuring: dict[Errand, _Trial] = {}
@@ -53,7 +54,7 @@ class Trials:
             # A cluster may have no room for a while, with nothing under way.
             if self._fleet.room(timed=False) and not (self._compiling or self._measuring):
                 return
-            for errand, results in self._fleet.collect():
+            for errand, results in self._fleet.collect(waits=not self._draw_ahead()):
                 if errand in self._measuring:
                     yield from self._conclude(self._measuring.pop(errand), *results)
                 else:
@@ -63,8 +64,17 @@ class Trials:
         size = _JOBS_PER_WORKER * self._fleet.room(timed=False)
         if self._compiled and self._fleet.room(timed=True):
             return self._measure(self._compiled.pop(0))
-        batch = self._draw(size) if len(self._compiled) < 2 * size else []
+        if len(self._compiled) >= 2 * size:
+            return None
+        batch, self._drawn = self._drawn + self._draw(size - len(self._drawn)), []
         return self._compile(batch) if batch else None
+
+    def _draw_ahead(self) -> bool:
+        """Choosing a trial takes a core, so the next batch is chosen while this one compiles."""
+        wanted = max((len(batch) for _, batch in self._compiling.values()), default=0)
+        drawn = self._draw(1) if len(self._drawn) < wanted and not self._measuring else []
+        self._drawn += drawn
+        return bool(drawn)
 
     def _draw(self, size: int) -> list[_Trial]:
         batch: list[_Trial] = []

@@ -218,7 +218,7 @@ def _finalists(contest: Contest, champion: Record | None, database: Database) ->
     where = task.key, contest.machine, task.rule.version
     own = database.find(*where, default.fingerprint)
     distinct: dict[str, Record] = {}
-    for record in database.best(*where, contest.bench.settings.strict):
+    for record in database.best(*where, contest.bench.settings.strict, limit=96):
         distinct.setdefault(record.fingerprint, record)
     return finalists(list(distinct.values()), distinct.get(default.fingerprint, own), champion)
 

@@ -89,10 +89,10 @@ class Workers:
         self._send(n, job)
         self._busy[n] = timeout, time.monotonic() + timeout
 
-    def finished(self) -> list[tuple[int, Any]]:
+    def finished(self, waits: bool = True) -> list[tuple[int, Any]]:
         """Wait for jobs to end. Gives each one's worker, and its result or `Failure`."""
         patience = min(deadline for _, deadline in self._busy.values()) - time.monotonic()
-        ready = wait([self._workers[n].connection for n in self._busy], max(patience, 0))
+        ready = wait([self._workers[n].connection for n in self._busy], max(patience, 0) * waits)
         results = {}
         for n, (timeout, deadline) in self._busy.items():
             if self._workers[n].connection in ready:
