@@ -68,7 +68,8 @@ def test_a_task_is_left_at_its_roofline_or_when_it_no_longer_improves():
     for peak, ending in [(flops / 0.99e-3, AT_ROOFLINE), (flops / 0.5e-3, CONVERGED)]:
         timing, budget = Timing(1, 1e-3, 0, 0, Peaks(peak, 1e12)), Budget(100, 1e9, patience=10)
         assert contest_after(lambda _, same=timing: same, budget)[0].ending == ending
-        assert budget.used <= (3 if ending == AT_ROOFLINE else 16)
+        under_way = 6  # a batch, and the next that was chosen meanwhile
+        assert budget.used <= under_way + (ending == CONVERGED) * budget.patience
 
 
 class Steady:

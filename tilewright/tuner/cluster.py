@@ -104,8 +104,7 @@ class Cluster:
         while not self._stations:
             if not self._asked or time.monotonic() > deadline:
                 raise self._nobody()
-            if waits:
-                self._wait()
+            self._wait()
             self._call_roll()
         self._staffed_at = time.monotonic()
         # Default schedules follow the sizes of the caches, and are what scores are relative to.
