@@ -46,11 +46,9 @@ class Queue:
         self._server = _Server(partial(Queue._serve, weakref.proxy(self)))
         self._launches = np.zeros(_ROOM, np.int64)
         self._words = np.zeros(_SLOTS + 2 * slots, np.uint64)
-        self._words[:2] = (
-            ctypes.cast(self._server, ctypes.c_void_p).value or 0,
-            self._launches.ctypes.data,
-        )
-        self._words[3:7] = _ROOM, resident.weights.address, self._flag.address, 1
+        self._words[0] = ctypes.cast(self._server, ctypes.c_void_p).value or 0
+        self._words[1:4] = self._launches.ctypes.data, 0, _ROOM
+        self._words[4:7] = resident.weights.address, self._flag.address, 1
         self.address: int = self._words.ctypes.data
 
     @contextlib.contextmanager

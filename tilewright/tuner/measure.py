@@ -105,11 +105,13 @@ def _in_turn(runner: Runner, base: Runner, best: float) -> Timing:
             break
     if (waited := queueing.share) < CROWDED:
         return Timing(score, statistics.median(theirs for _, theirs in pairs), 0, waited)
-    # Another program has a core for most turns. Only short ones escape it, and seldom two in a row.
+
+    def brief_turns(whose: Runner) -> list[float]:
+        return [whose.time(settling) for _ in range(3)][1:]
+
+    # Another program has a core for most turns. Only short ones escape it, and seldom a whole pair.
     while not has_lasted(3 * _SECONDS):
-        pairs += zip(
-            *([each.time(settling) for _ in range(3)][1:] for each in (runner, base)), strict=True
-        )
+        pairs += zip(brief_turns(runner), brief_turns(base), strict=True)
     ours, theirs = map(min, zip(*pairs, strict=True))
     return Timing(ours / theirs, theirs, 0, waited)
 
