@@ -72,6 +72,15 @@ def test_a_task_is_left_at_its_roofline_or_when_it_no_longer_improves():
         assert budget.used <= under_way + (ending == CONVERGED) * budget.patience
 
 
+def test_a_task_opens_again_when_the_peak_was_gauged_too_low():
+    peaks = itertools.chain([0.99e-3], itertools.repeat(0.5e-3))
+
+    def timing(_):
+        return Timing(1, 1e-3, 0, 0, Peaks(2 * 40 * 64 * 96 / next(peaks), 1e12))
+
+    assert contest_after(timing, Budget(100, 1e9, patience=10))[0].ending == CONVERGED
+
+
 class Steady:
     def __init__(self, seconds):
         self.seconds, self.turns = seconds, 0

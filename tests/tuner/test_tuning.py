@@ -181,7 +181,9 @@ def test_the_model_itself_overrules_a_lucky_time(monkeypatch):
     monkeypatch.setattr(finals, "_take_turns", lambda *_: [np.full((5, 1), t) for t in (10, 12, 9)])
     revised = finals.hold_finals({task: entrants}, lambda _: tw.build(module))
     assert winner([*revised, slow]).fingerprint == "steady"
-    assert [r.score for r in revised] == pytest.approx([0.8 * 10 / 9, 0.8 * 12 / 9, 0.8])
+    assert [r.score for r in revised] == pytest.approx([0.8 / 0.9 / 1.02, 0.8 * 12 / 9, 0.8])
+    entrants = [default, lucky, replace(steady, score=1.01)]  # it wins in the model, but not alone
+    assert winner(finals.hold_finals({task: entrants}, lambda _: tw.build(module))).id == default.id
 
 
 def test_the_best_of_another_algorithm_is_a_finalist_from_further_behind():

@@ -31,6 +31,7 @@ class Contest:
     kernels: dict[str, Compiled] = field(default_factory=dict)  # of those records, by fingerprint
     ending: str | None = None  # why it gets no more trials
     trials: int = 0  # in this run
+    gauged_seconds: float = 0  # of its latest leader
     costs: list[float] = field(default_factory=list)
     _defended: dict[str, int] = field(default_factory=dict)  # after how many trials, by record
 
@@ -64,7 +65,12 @@ class Contest:
         fruitless = self.search.since_progress
         return (fruitless if budget.remembers else min(fruitless, self.trials)) >= budget.patience
 
-    def is_at_roofline(self, seconds: float, peaks: Peaks) -> bool:
+    def hold_against(self, peaks: Peaks) -> None:
+        """It ends at the roofline, and opens again if the peaks prove to be higher."""
+        if self.ending in (None, AT_ROOFLINE) and self.gauged_seconds:
+            self.ending = AT_ROOFLINE if self._is_at_roofline(self.gauged_seconds, peaks) else None
+
+    def _is_at_roofline(self, seconds: float, peaks: Peaks) -> bool:
         """A free dimension has other sizes, at which there may be more to gain."""
         cold_bytes = self.baseline.weight_bytes if self.baseline and self.bench.cold else 0
         least = least_seconds(self._fewest_flops, cold_bytes, peaks)

@@ -21,6 +21,7 @@ from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
 
 _FINALISTS, _MARGIN, _RIVAL_MARGIN = 4, 1.05, 1.2
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
+_HANDICAP = 1.02
 _QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
 
 
@@ -45,7 +46,7 @@ def finalists(
 def hold_finals(
     entrants: Mapping[Task, Sequence[Record]], build: Callable[[Mapping[Task, Knobs]], Model]
 ) -> list[Record]:
-    """The finalists of each task, with scores in the proportion of their times in the model."""
+    """The finalists of each task with new scores. The first stays unless it is beaten twice over."""
     count = max(map(len, entrants.values()), default=0)
     if count < 2:
         return []
@@ -70,9 +71,15 @@ def hold_finals(
         ours, theirs = (np.mean(times[r.id, point], axis=0) for r in (record, first))
         return float(np.median(ours / theirs))
 
+    def standing(record: Record, first: Record) -> float:
+        """A machine has moods that outlast the finals, so the trials must agree with them."""
+        in_model = blended([ratio(record, first, point) for point in points])
+        alone = (record.score or 0) / (first.score or 1)
+        return 1 if record is first else _HANDICAP * max(in_model, alone)
+
     revised = []
     for each in (each for each in entrants.values() if len(each) > 1):
-        ratios = [blended([ratio(record, each[0], point) for point in points]) for record in each]
+        ratios = [standing(record, each[0]) for record in each]
         # The winner takes the best score, which keeps it ahead of those that were not timed again.
         scale = min(record.score or 0 for record in each) / min(ratios)
         revised += [replace(r, score=scale * own) for r, own in zip(each, ratios, strict=True)]

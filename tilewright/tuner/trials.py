@@ -14,7 +14,7 @@ from tilewright.schedule.knobs import DIRECT, replaying, sampled
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.candidates import Candidate
 from tilewright.tuner.conditions import Lookout
-from tilewright.tuner.contest import AT_ROOFLINE, CONVERGED, EXHAUSTED, Contest
+from tilewright.tuner.contest import CONVERGED, EXHAUSTED, Contest
 from tilewright.tuner.fleet import Errand, Fleet
 from tilewright.tuner.measure import Timing, compile_candidate, measure
 from tilewright.tuner.peaks import Peaks
@@ -168,8 +168,9 @@ class Trials:
         self._lookout.note(contest, timing.baseline_seconds, timing.waited)
         if timing.peaks:
             self._peaks = self._peaks.raised(timing.peaks)
-            if contest.is_at_roofline(timing.score * timing.baseline_seconds, self._peaks):
-                contest.ending = AT_ROOFLINE
+            contest.gauged_seconds = timing.score * timing.baseline_seconds
+            for each in self._contests:
+                each.hold_against(self._peaks)
 
 
 def _is_baseline(trial: _Trial) -> bool:
