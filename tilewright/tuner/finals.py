@@ -46,7 +46,7 @@ def finalists(
 def hold_finals(
     entrants: Mapping[Task, Sequence[Record]], build: Callable[[Mapping[Task, Knobs]], Model]
 ) -> list[Record]:
-    """The finalists of each task with new scores. The first stays unless it is beaten twice over."""
+    """The finalists of each task, with new scores. The first stays unless it is clearly beaten."""
     count = max(map(len, entrants.values()), default=0)
     if count < 2:
         return []
