@@ -1,6 +1,6 @@
 """Records tables of real tasks.
 
-    python -m benchmarks.yardstick.record [MODEL.TASK ...] [--rows 400] [--threads N]
+    python -m benchmarks.yardstick.record [MODEL.TASK ...] [--rows 300] [--threads N]
 
 A third of each table is drawn evenly from the whole space. The rest are random changes to the best
 rows so far and to each algorithm's default, so that a table's best is close to its task's.
@@ -87,7 +87,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", default=[*TRAINING, *HELD_OUT])
-    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--rows", type=int, default=300)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
