@@ -4,13 +4,13 @@
 
 A third of each table is drawn evenly from the whole space. The rest are random changes to the best
 rows so far and to each algorithm's default, so that a table's best is close to its task's.
+Rows are timed three times, minutes apart, and the median counts.
 """
 
 import argparse
 import random
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
@@ -28,7 +28,7 @@ from tilewright.tuner.opening import is_cold
 from tilewright.tuner.workers import Failure, Workers
 
 _BATCH, _TIMEOUT = 20, 120
-_RETIMED = (1.08, 1.05)  # rows this close to the best are timed a second time, and a third
+_HOPEFUL = 1.5  # times the default; a slower row is timed only once
 
 
 @cache
@@ -54,32 +54,37 @@ def _draws(table: Table, resolver: Resolver, rows: int) -> Iterator[Candidate]:
         yield resolver(replaying(knobs))
 
 
-def record(name: str, rows: int, settings: Settings, workers: Workers) -> Table:
-    model, _, task_name = name.partition(".")
-    task = find_task(_tasks(model), task_name)
-    table, kernels = Table(name, task.traits, [], {}), {}
-    bench = Bench(task.key, task.func, settings, is_cold(_tasks(model), settings))
-    baseline = compile_candidate(task.func, replace(settings, math="strict"), {})
+class _Recording:
+    def __init__(self, name: str, settings: Settings, workers: Workers) -> None:
+        model, _, task_name = name.partition(".")
+        task = self._task = find_task(_tasks(model), task_name)
+        self.table, self._workers, self._kernels = Table(name, task.traits, [], {}), workers, {}
+        self._bench = Bench(task.key, task.func, settings, is_cold(_tasks(model), settings))
+        self._default = compile_candidate(task.func, settings, {})
 
-    def time(candidate: Candidate, to_beat: float) -> None:
-        job = partial(measure, bench, baseline, kernels[candidate.fingerprint], to_beat)
-        if isinstance(timing := workers.map([job], _TIMEOUT)[0], Timing):
-            table.add(candidate, timing.score)
+    def draw(self, rows: int) -> None:
+        table, kernels, settings = self.table, self._kernels, self._bench.settings
+        draws = _draws(table, partial(resolve, self._task, settings), rows)
+        fresh = (c for c in draws if kernels.setdefault(c.fingerprint, c) is c)
+        while batch := list(islice(fresh, min(_BATCH, rows - len(table.candidates)))):
+            jobs = [partial(compile_candidate, self._task.func, settings, c.knobs) for c in batch]
+            for candidate, kernel in zip(batch, self._workers.map(jobs, _TIMEOUT), strict=True):
+                if not isinstance(kernel, Failure):
+                    kernels[candidate.fingerprint] = kernel
+                    self._time(candidate, table.best())
 
-    draws = _draws(table, partial(resolve, task, settings), rows)
-    fresh = (c for c in draws if kernels.setdefault(c.fingerprint, c) is c)
-    while batch := list(islice(fresh, min(_BATCH, rows - len(table.candidates)))):
-        jobs = [partial(compile_candidate, task.func, settings, c.knobs) for c in batch]
-        for candidate, kernel in zip(batch, workers.map(jobs, _TIMEOUT), strict=True):
-            if not isinstance(kernel, Failure):
-                kernels[candidate.fingerprint] = kernel
-                time(candidate, table.best())
-    for margin in _RETIMED:
-        close = sorted(table.candidates, key=table.score)[: rows // 5]
-        limit = margin * table.best()
-        for candidate in {table.candidates[0], *(c for c in close if table.score(c) < limit)}:
-            time(candidate, float("inf"))
-    return table
+    def time_again(self) -> None:
+        """In another order, so that rows that are alike do not share the machine's moods."""
+        rows, best = self.table.candidates, self.table.best()
+        for candidate in random.sample(rows, len(rows)):
+            if self.table.score(candidate) < _HOPEFUL:
+                self._time(candidate, best)
+
+    def _time(self, candidate: Candidate, to_beat: float) -> None:
+        kernel = self._kernels[candidate.fingerprint]
+        job = partial(measure, self._bench, self._default, kernel, to_beat)
+        if isinstance(timing := self._workers.map([job], _TIMEOUT)[0], Timing):
+            self.table.add(candidate, timing.score)
 
 
 def main() -> None:
@@ -92,12 +97,16 @@ def main() -> None:
     args = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
     with Workers(worker_count()) as workers:
-        for name in args.names:
-            table = record(name, args.rows, Settings.of(threads=args.threads), workers)
-            table.save()
-            gap = table.score(table.candidates[0]) / table.best() - 1
-            rows = len(table.candidates)
-            print(f"{name}: {rows} rows; the default is {gap:.1%} off the best", file=sys.stderr)
+        settings = Settings.of(threads=args.threads)
+        recordings = [_Recording(name, settings, workers) for name in args.names]
+        for recording in recordings:
+            recording.draw(args.rows)
+        for recording in recordings * 2:
+            recording.time_again()
+    for table in (recording.table for recording in recordings):
+        table.save()
+        gap, rows = table.score(table.candidates[0]) / table.best() - 1, len(table.candidates)
+        print(f"{table.name}: {rows} rows; the default is {gap:.1%} off the best", file=sys.stderr)
 
 
 if __name__ == "__main__":

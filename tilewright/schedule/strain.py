@@ -24,7 +24,8 @@ from tilewright.settings import Settings
 HOPELESS = 1.25  # times the strain of a schedule that is known to be fair
 _CHAINS = 8  # accumulators that keep the arithmetic units busy through a long sum
 _LONG_SUM = 32
-_BYTES_PER_OPERATION = 4  # that arrive from beyond the second-level cache, for each on vectors
+# That arrive from beyond the second-level cache, for each on vectors. Most of the wait is hidden.
+_BYTES_PER_OPERATION = 32
 _Pieces = dict[Axis, Counter[int]]  # for each axis, how many pieces there are of each size
 
 
