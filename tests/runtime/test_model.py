@@ -1,5 +1,7 @@
 import gc
+import gzip
 import os
+import platform
 import struct
 import subprocess
 import sys
@@ -114,6 +116,18 @@ def test_a_file_of_a_newer_format_says_so(saved):
     saved.write_bytes(data[:12] + struct.pack("<I", 99) + data[16:])
     with pytest.raises(tw.TilewrightError, match=r"format 99.*Upgrade"):
         tw.load(saved)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
+def test_a_file_of_format_1_runs_and_can_be_saved_again():
+    """It was built by the last commit that wrote that format."""
+    packed = Path(__file__).with_name("format1.tw.gz").read_bytes()
+    Path("old.tw").write_bytes(gzip.decompress(packed))
+    tw.load("old.tw").save("new.tw")
+    x = np.linspace(-1, 1, 16, dtype="float32").reshape(2, 8)
+    powers = np.exp(x * np.arange(8))
+    for name in ("old.tw", "new.tw"):
+        np.testing.assert_allclose(tw.load(name)(x)[0], powers / powers.sum(1)[:, None], rtol=1e-5)
 
 
 def test_a_failed_save_leaves_the_old_file_and_no_draft(model, monkeypatch):
