@@ -9,6 +9,7 @@ from tilewright.ir import IRModule, PrimFunc, structural_hash
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Block, Call, While, is_on_gpu
 from tilewright.ir.traverse import blocks
+from tilewright.ir.types import TensorType
 from tilewright.schedule.knobs import typical
 from tilewright.schedule.rules import Rule, rule_for
 from tilewright.schedule.traits import Traits, traits_of
@@ -30,6 +31,11 @@ class Task:
     @property
     def flops(self) -> int:
         return typical(self.func.flops)
+
+    @property
+    def constant_bytes(self) -> int:
+        constants = (buffer for buffer in self.func.inputs if buffer.constant)
+        return sum(typical(TensorType(b.shape, b.dtype).nbytes) for b in constants)
 
     def own(self, settings: Settings) -> Settings:
         """Those of its device."""

@@ -5,15 +5,18 @@ import time
 import timeit
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from tilewright.errors import DeviceFault, TilewrightError
 from tilewright.runtime.model import Model, manifest_of, shapes_at
 
+T = TypeVar("T")
+
 _PAUSE = 0.12  # lets the last contender's threads stop spinning
 _TURN = 0.15
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
+_FEWEST_ROUNDS = 6
 
 
 def sample_inputs(model: Model, seed: int = 0, point: int = 0) -> dict[str, np.ndarray]:
@@ -60,15 +63,22 @@ def race(
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def repeated(one_round: Callable[[], T], seconds: float, most: int = 1000) -> list[T]:
+    """For so long, but a few times at least."""
+    rounds, end = list[T](), time.monotonic() + seconds
+    while len(rounds) < (most if time.monotonic() < end else _FEWEST_ROUNDS):
+        rounds.append(one_round())
+    return rounds
+
+
 def in_lockstep(builds: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
     """As `race`, for our own builds, which share their threads and so need no pause.
 
     A turn is one timed run, and is compared only with the others of its round. That tells apart
     builds that differ by a hundredth, on a machine whose speed swings by a third.
     """
-    rounds, end = list[list[float]](), time.monotonic() + seconds
-    while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
-        rounds.append([timeit.repeat(run, number=1, repeat=2)[-1] for run in builds.values()])
+    runs = builds.values()
+    rounds = repeated(lambda: [timeit.repeat(r, number=1, repeat=2)[-1] for r in runs], seconds)
     usual = np.median(rounds, axis=1, keepdims=True)
     times = np.median(rounds / usual, axis=0) * np.median(usual)
     return dict(zip(builds, times.tolist(), strict=True))

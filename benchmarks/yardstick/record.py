@@ -4,7 +4,7 @@
 
 A third of each table is drawn evenly from the whole space. The rest are random changes to the best
 rows so far and to each algorithm's default, so that a table's best is close to its task's.
-Rows are timed three times, minutes apart, and the median counts.
+The better rows are timed up to nine times, minutes apart, and the median counts.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, product
 
 import tilewright as tw
 from benchmarks.models import MODELS
@@ -22,13 +22,16 @@ from tilewright.settings import Settings
 from tilewright.tasks import Task, extract_tasks, find_task
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.candidates import Candidate, Resolver, resolve
+from tilewright.tuner.conditions import CROWDED
 from tilewright.tuner.fleet import worker_count
-from tilewright.tuner.measure import Bench, Timing, compile_candidate, measure
+from tilewright.tuner.measure import Bench, compile_candidate, measure
 from tilewright.tuner.opening import is_cold
 from tilewright.tuner.workers import Failure, Workers
 
 _BATCH, _TIMEOUT = 20, 120
-_HOPEFUL = 1.5  # times the default; a slower row is timed only once
+_ATTEMPTS = 2  # at a timing that nothing disturbs
+# In each further pass, rows this close to the best are timed again. Else the best is the luckiest.
+_PASSES = (1.3, 1.3, 1.12, 1.12, 1.06, 1.06, 1.06, 1.06)
 
 
 @cache
@@ -73,18 +76,23 @@ class _Recording:
                     kernels[candidate.fingerprint] = kernel
                     self._time(candidate, table.best())
 
-    def time_again(self) -> None:
+    def time_again(self, margin: float) -> None:
         """In another order, so that rows that are alike do not share the machine's moods."""
         rows, best = self.table.candidates, self.table.best()
         for candidate in random.sample(rows, len(rows)):
-            if self.table.score(candidate) < _HOPEFUL:
-                self._time(candidate, best)
+            if self.table.score(candidate) < margin * best or candidate is rows[0]:
+                self._time(candidate, 1.1 * best)
 
     def _time(self, candidate: Candidate, to_beat: float) -> None:
         kernel = self._kernels[candidate.fingerprint]
         job = partial(measure, self._bench, self._default, kernel, to_beat)
-        if isinstance(timing := self._workers.map([job], _TIMEOUT)[0], Timing):
-            self.table.add(candidate, timing.score)
+        for _ in range(_ATTEMPTS):
+            (timing,) = self._workers.map([job], _TIMEOUT)
+            if isinstance(timing, Failure):
+                return
+            if timing.waited < CROWDED:
+                break
+        self.table.add(candidate, timing.score)
 
 
 def main() -> None:
@@ -101,8 +109,8 @@ def main() -> None:
         recordings = [_Recording(name, settings, workers) for name in args.names]
         for recording in recordings:
             recording.draw(args.rows)
-        for recording in recordings * 2:
-            recording.time_again()
+        for margin, recording in product(_PASSES, recordings):
+            recording.time_again(margin)
     for table in (recording.table for recording in recordings):
         table.save()
         gap, rows = table.score(table.candidates[0]) / table.best() - 1, len(table.candidates)

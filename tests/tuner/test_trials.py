@@ -8,6 +8,8 @@ import pytest
 
 from tests.kernels import tasks_of
 from tests.tuner.test_search import product
+from tilewright.compiler.kin import entry_of
+from tilewright.database.outbox import Outbox
 from tilewright.database.store import Database
 from tilewright.settings import Settings
 from tilewright.tuner import measure
@@ -61,6 +63,23 @@ def test_one_lucky_time_loses_first_place_and_timing_it_again_is_not_counted():
     contest, records = contest_after(timing, budget := Budget.of(12, None))
     assert [r.score for r in records if r.id == records[1].id] == [0.9, pytest.approx(1.05)]
     assert (contest.best_score, budget.used, len({r.id for r in records})) == (1, 12, 12)
+
+
+def test_candidates_take_turns_with_the_default_and_are_scored_against_the_baseline():
+    ratios = itertools.chain([0.5], itertools.repeat(1.2))
+    for _ in ("from nothing", "from the database"):
+        fleet = Scripted(lambda _: Timing(next(ratios), 1e-3, 0, 0))
+        with Database("a.db", create=True) as database:
+            tasks, settings = tasks_of(product()), Settings.of(threads=1)
+            (contest,) = open_contests(database, tasks, settings, seed=0)
+            results = list(Trials(fleet, [contest], Budget.of(4, None)).run())
+            with Outbox(database, {contest.machine: [entry_of(contest.task)]}) as outbox:
+                for result in results:
+                    outbox.add(*result)
+        later = [(r.score, r.baseline_seconds) for _, r in results if r.departures]
+        assert len(later) >= 3 and set(later) == {(0.6, 2e-3)}
+        assert contest.pacer in ({}, contest.search.default.knobs)
+        assert not contest.pacer_settings.strict
 
 
 def test_a_task_is_left_at_its_roofline_or_when_it_no_longer_improves():
@@ -135,8 +154,13 @@ def test_only_cores_that_the_measurement_leaves_compile_meanwhile(threads, besid
         assert workers.together[0] == [*["compile"] * beside, "measure"]
 
 
-def test_on_a_busy_machine_the_least_disturbed_turns_decide(monkeypatch):
-    monkeypatch.setattr(measure, "CROWDED", -1)
-    ours, theirs = (itertools.cycle(times) for times in ([4, 4, 0.9, 4, 4], [3, 3, 1, 3, 3]))
+@pytest.mark.parametrize(
+    ("queued", "times"),
+    [(0.5, ([4, 4, 0.9, 4, 4], [3, 3, 1, 3, 3])), (0, ([4, 4, 0.9], [1, 1, 1]))],
+    ids=["another program", "a virtual machine's host"],
+)
+def test_on_a_busy_machine_the_least_disturbed_turns_decide(monkeypatch, queued, times):
+    monkeypatch.setattr(measure, "Queueing", lambda: SimpleNamespace(share=queued))
+    ours, theirs = map(itertools.cycle, times)
     runners = (SimpleNamespace(time=lambda _, each=each: next(each)) for each in (ours, theirs))
     assert measure._in_turn(*runners, 1).score == 0.9

@@ -40,8 +40,8 @@ class TaskEntry:
 class Record:
     """One trial.
 
-    Each candidate is timed in turn with its task's baseline, the default schedule under strict
-    math. `score` is the ratio of the two, which holds however the machine's speed drifts. It is
+    `score` is its time over that of its task's baseline, the default schedule under strict math.
+    It comes from kernels that were timed in turn, so it holds as the machine's speed drifts. It is
     revised for leaders and finalists, which are timed again, and is None for a failure.
     """
 

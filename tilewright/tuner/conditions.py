@@ -10,10 +10,13 @@ from collections import deque
 from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from tilewright.target import own_cores
 
 CROWDED = 0.1  # the share of the time that threads may wait for a core
-_DRIFT = 1.25
+_DRIFT, _STALL = 1.25, 1.5
 _THREADS = Path("/proc/self/task")
 _log = logging.getLogger(__name__)
 
@@ -33,6 +36,16 @@ class Queueing:
     def sleepers(self) -> set[int]:
         """The threads that have not run at all, such as those of BLAS."""
         return {thread for thread, now in _accounts().items() if now == self._before.get(thread)}
+
+
+def stalled(rounds: ArrayLike) -> float:
+    """The share of the time that was lost in stalls, from each contender's seconds in each round.
+
+    When a virtual machine's host takes a core away, no thread is seen to wait for it.
+    """
+    seconds = np.asarray(rounds)
+    usual = np.quantile(seconds, 0.25, axis=0, method="lower")
+    return float(np.maximum(seconds - _STALL * usual, 0).sum() / seconds.sum())
 
 
 def _accounts() -> dict[int, tuple[int, int]]:
@@ -68,7 +81,7 @@ def a_core_each(sleepers: Collection[int] = ()) -> Iterator[None]:
 
 
 class Lookout:
-    """Every trial times its task's baseline again. This watches those times, and speaks once."""
+    """Every trial times its task's default again. This watches those times, and speaks once."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, float] = {}
@@ -86,8 +99,8 @@ class Lookout:
     def _trouble(self) -> str | None:
         if statistics.median(self._waits) > CROWDED:
             return (
-                "The machine is busy: another program is taking cores from the measurements. "
-                "Each is now taken for longer, and only its least disturbed turns count."
+                "The machine is busy: another program, here or on its host, is taking cores from "
+                "the measurements. Each now lasts longer, and only its quickest turns count."
             )
         if not 1 / _DRIFT < (pace := statistics.median(self._paces)) < _DRIFT:
             return (

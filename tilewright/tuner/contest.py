@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.compiler.kin import machine_of
 from tilewright.compiler.single import Compiled
 from tilewright.database.records import Machine, Record, winner
+from tilewright.settings import Settings
 from tilewright.tasks import Task
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.measure import Bench
@@ -27,7 +28,8 @@ class Contest:
     search: Search
     bench: Bench
     records: list[Record]  # the best few that worked, best first
-    baseline: Compiled | None = None
+    default_score: float | None = None  # once it is known, the default is the pacer
+    pacer: Compiled | None = None  # what candidates take turns with; at first, the baseline
     kernels: dict[str, Compiled] = field(default_factory=dict)  # of those records, by fingerprint
     ending: str | None = None  # why it gets no more trials
     trials: int = 0  # in this run
@@ -72,13 +74,14 @@ class Contest:
 
     def _is_at_roofline(self, seconds: float, peaks: Peaks) -> bool:
         """A free dimension has other sizes, at which there may be more to gain."""
-        cold_bytes = self.baseline.weight_bytes if self.baseline and self.bench.cold else 0
+        lightest = min(record.weight_bytes for record in self.records) if self.records else 0
+        cold_bytes = self.bench.cold * min(lightest, self.task.constant_bytes)
         least = least_seconds(self._fewest_flops, cold_bytes, peaks)
         return not self.task.func.symbols and seconds <= NEAR_ROOFLINE * least
 
     def call_leader(self) -> Record | None:
         """The leader, if it is due to be timed again: once when it is new, then now and again."""
-        if len(self.records) < 2:
+        if len(self.records) < 2 or self.records[0].fingerprint == self.search.default.fingerprint:
             return None
         leader = self.records[0]
         if self.trials - self._defended.get(leader.id, -_DEFENCE) < _DEFENCE:
@@ -86,12 +89,19 @@ class Contest:
         self._defended[leader.id] = self.trials
         return leader
 
+    @property
+    def pacer_settings(self) -> Settings:
+        settings = self.bench.settings
+        return settings if self.default_score else replace(settings, math="strict")
+
     def keep(self, record: Record, kernel: Compiled | None) -> None:
         """A new record, or a new score for an old one."""
         others = [other for other in self.records if other.id != record.id]
         worked = [record] * (record.score is not None)
         self.records = sorted([*others, *worked], key=lambda r: r.score or 0)[:_LEADERS]
         self.kernels |= {record.fingerprint: kernel} if kernel and worked else {}
+        if worked and record.fingerprint == self.search.default.fingerprint:
+            self.default_score, self.pacer = record.score, kernel
         wanted = {self.search.default.fingerprint, *(r.fingerprint for r in self.records)}
         self.kernels = {key: each for key, each in self.kernels.items() if key in wanted}
 

@@ -5,10 +5,10 @@ between its neighbours. So a few builds, each with another finalist of every tas
 """
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from tilewright.database.records import Record, winner
 from tilewright.runtime.model import Model, manifest_of, profile
 from tilewright.schedule.knobs import ALGORITHM, Knobs, blended
 from tilewright.tasks import Task
-from tilewright.timing import runs_on_samples, sample_inputs
-from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
+from tilewright.timing import repeated, runs_on_samples, sample_inputs
+from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each, stalled
 
 _FINALISTS, _MARGIN, _RIVAL_MARGIN = 4, 1.05, 1.2
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 60, 6.0
+_MOST_ROUNDS, _SECONDS = 60, 6.0
 _HANDICAP = 1.02
 _QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
 
@@ -91,14 +91,12 @@ def _take_turns(models: Sequence[Model], point: int, seconds: float) -> list[np.
     inputs = list(sample_inputs(models[0], point=point).values())
     quick = min(profile(model, inputs).sum() for model in models) < _QUICK
 
-    def take() -> list[list[np.ndarray]]:
-        rounds: list[list[np.ndarray]] = []
-        end = time.monotonic() + seconds
-        while len(rounds) < (_MOST_ROUNDS if time.monotonic() < end else _FEWEST_ROUNDS):
-            rounds.append([[profile(m, inputs) for _ in range(1 + quick)][-1] for m in models])
-        return rounds
+    def one_round() -> list[np.ndarray]:
+        return [[profile(model, inputs) for _ in range(1 + quick)][-1] for model in models]
 
+    take = partial(repeated, one_round, seconds, _MOST_ROUNDS)
     queueing, rounds = Queueing(), take()
-    if queueing.share > CROWDED:  # no whole run escapes another program, but each call does in time
+    if max(queueing.share, stalled(np.sum(rounds, axis=2))) > CROWDED:
+        # No whole run escapes another program, but each call does in time.
         rounds = [np.min(rounds + take(), axis=0)]
     return list(np.transpose(rounds, (1, 0, 2)))

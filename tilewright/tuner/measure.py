@@ -1,4 +1,4 @@
-"""The jobs that workers run: compile a candidate, or check it and time it against the baseline."""
+"""The jobs that workers run: compile a candidate, or check it and time it against a pacer."""
 
 import math
 import statistics
@@ -18,14 +18,14 @@ from tilewright.schedule.knobs import Knobs, Space, blended, replaying, sample_p
 from tilewright.schedule.rules import rule_for
 from tilewright.schedule.weights import Weight
 from tilewright.settings import Settings
-from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each
+from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each, stalled
 from tilewright.tuner.peaks import Gauge, Peaks
 from tilewright.tuner.runners import GpuRunner, HostRunner, Runner
 from tilewright.tuner.sample import ERROR_BUDGET, Sample
 from tilewright.tuner.workers import Failure
 
 # Seconds. A turn begins untimed: some cores stall when wide vectors follow narrow ones, and a
-# candidate would score well for slowing its baseline. A long kernel hardly notices.
+# candidate would score well for slowing its pacer. A long kernel hardly notices.
 _SETTLING, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
 _SECONDS = 0.04  # of timing for a candidate that may lead
 _LOSING = 0.12  # a candidate is dropped once it trails by this, over the root of its turns
@@ -51,14 +51,19 @@ class Timing:
     waited: float  # the share of the time that its threads had to wait for a core
     peaks: Peaks | None = None  # of the machine just then, if the candidate leads
 
+    def against_baseline(self, pacer_score: float) -> "Timing":
+        """As measured, it is against the pacer."""
+        seconds = self.baseline_seconds / pacer_score
+        return replace(self, score=self.score * pacer_score, baseline_seconds=seconds)
+
 
 def compile_candidate(func: PrimFunc, settings: Settings, knobs: Knobs) -> Compiled:
     schedule = rule_for(func, bool(settings.gpu)).apply(func, Space(settings, replaying(knobs)))
     return compile_kernel(schedule, settings.target)
 
 
-def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) -> Timing | Failure:
-    """Check a candidate, then time it in turn with the baseline. `best` is the score to beat.
+def measure(bench: Bench, pacer: Compiled, candidate: Compiled, best: float) -> Timing | Failure:
+    """Check a candidate, then time it in turn with the pacer. `best` is the ratio to beat.
 
     A kernel with free dimensions is taken through all their sample points.
     """
@@ -74,7 +79,7 @@ def measure(bench: Bench, baseline: Compiled, candidate: Compiled, best: float) 
         runner = runner_of(bench, key, sample, candidate)
         if (error := runner.error()) > ERROR_BUDGET:
             return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
-        base = _cached((key, "baseline"), partial(runner_of, bench, key, sample, baseline))
+        base = _cached((key, pacer.code), partial(runner_of, bench, key, sample, pacer))
         with a_core_each():
             timings.append(replace(_in_turn(runner, base, best), error=error))
     score, waited = blended([t.score for t in timings]), max(t.waited for t in timings)
@@ -103,17 +108,19 @@ def _in_turn(runner: Runner, base: Runner, best: float) -> Timing:
         score = statistics.median(ours / theirs for ours, theirs in pairs)
         if has_lasted(_SECONDS) or score > best * (1 + _LOSING / len(pairs) ** 0.5):
             break
-    if (waited := queueing.share) < CROWDED:
+    if (waited := max(queueing.share, stalled(pairs))) < CROWDED:
         return Timing(score, statistics.median(theirs for _, theirs in pairs), 0, waited)
 
     def brief_turns(whose: Runner) -> list[float]:
         return [whose.time(settling) for _ in range(3)][1:]
 
     # Another program has a core for most turns. Only short ones escape it, and seldom a whole pair.
-    while not has_lasted(3 * _SECONDS):
+    while True:
         pairs += zip(brief_turns(runner), brief_turns(base), strict=True)
-    ours, theirs = map(min, zip(*pairs, strict=True))
-    return Timing(ours / theirs, theirs, 0, waited)
+        ours, theirs = map(min, zip(*pairs, strict=True))
+        is_losing = len(pairs) > 8 and ours / theirs > best * (1 + _LOSING)
+        if is_losing or has_lasted(3 * _SECONDS):
+            return Timing(ours / theirs, theirs, 0, waited)
 
 
 def _cached(key: Hashable, make: Callable[[], Any]) -> Any:

@@ -8,8 +8,7 @@ from itertools import islice
 from tilewright.compiler.kin import Kin, Relative, machine_of
 from tilewright.database.records import Record
 from tilewright.database.store import Database
-from tilewright.ir.types import TensorType
-from tilewright.schedule.knobs import ALGORITHM, DIRECT, typical
+from tilewright.schedule.knobs import ALGORITHM, DIRECT
 from tilewright.schedule.traits import distance
 from tilewright.settings import Settings
 from tilewright.tasks import Task, by_device
@@ -25,8 +24,7 @@ _RECALLED = 96
 
 def is_cold(tasks: Sequence[Task], settings: Settings) -> bool:
     """Whether a model's weights outgrow their part of a CPU's cache."""
-    constants = ((b, task.calls) for task in tasks for b in task.func.inputs if b.constant)
-    weights = sum(typical(TensorType(b.shape, b.dtype).nbytes) * calls for b, calls in constants)
+    weights = sum(task.constant_bytes * task.calls for task in tasks)
     room = settings.target.l3_bytes / 4  # activations, and other cores, take the rest
     return weights > room and not settings.gpu
 
@@ -74,7 +72,8 @@ def _on_one_device(
             search.since_progress = database.trials_since(level, *where, settings.strict)
         # A cluster's workers cache under this key, and serve other tuners too.
         bench = Bench(f"{task.key} {settings} {cold}", task.func, settings, cold)
-        return Contest(task, search, bench, records[:16])
+        default = database.find(*where, search.default.fingerprint)
+        return Contest(task, search, bench, records[:16], default.score if default else None)
 
     return list(map(contest, tasks))
 

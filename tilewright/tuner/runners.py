@@ -127,17 +127,12 @@ class GpuRunner:
         )
         self.nbytes = scratch_bytes + sum(array.nbytes for array in given)
 
-    def outputs(self) -> list[np.ndarray] | None:
-        """None if a check failed."""
+    def error(self) -> float:
         with self._queue.serving():
             failed = self._call() or self._queue.wait()
             for array, memory in zip(self._outputs[::-1], self._memories[::-1], strict=False):
                 self._queue.stream.download(array.ctypes.data, memory.address, array.nbytes)
-        return None if failed else self._outputs
-
-    def error(self) -> float:
-        outputs = self.outputs()
-        return float("inf") if outputs is None else self._sample.error(outputs)
+        return float("inf") if failed else self._sample.error(self._outputs)
 
     def time(self, repeats: int) -> float:
         with self._queue.serving():

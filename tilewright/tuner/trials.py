@@ -34,6 +34,7 @@ class _Trial:
     earlier: Record | None = None  # if this only times a leader again, which is not counted
     kernel: Compiled | None = None
     measured_from: float | None = None
+    pacer_score: float = 1
 
 
 class Trials:
@@ -103,14 +104,11 @@ class Trials:
                 yield trial
 
     def _compile(self, batch: list[_Trial]) -> Errand:
-        """With the baselines that are still missing, unless they are the default itself."""
+        """With the pacers that are still missing, unless they are in the batch anyway."""
         defaults = {t.contest for t in batch if _is_baseline(t)}
         contests = dict.fromkeys(trial.contest for trial in batch)
-        new = [c for c in contests if c.baseline is None and c not in defaults]
-        jobs = [
-            partial(compile_candidate, c.bench.func, replace(c.bench.settings, math="strict"), {})
-            for c in new
-        ]
+        new = [c for c in contests if c.pacer is None and c not in defaults]
+        jobs = [partial(compile_candidate, c.bench.func, c.pacer_settings, {}) for c in new]
         for trial in batch:
             bench, knobs = trial.contest.bench, trial.candidate.knobs
             jobs.append(partial(compile_candidate, bench.func, bench.settings, knobs))
@@ -129,7 +127,7 @@ class Trials:
                     f"The default schedule of {contest.task.name} does not compile: "
                     f"{kernel.detail}. This is a fault in Tilewright; please report it."
                 )
-            contest.baseline = kernel
+            contest.pacer = contest.pacer or kernel
         for trial, kernel in compiled:
             if isinstance(kernel, Failure):
                 yield from self._conclude(trial, Failure("compile", kernel.detail))
@@ -138,9 +136,10 @@ class Trials:
 
     def _measure(self, trial: _Trial) -> Errand:
         contest, trial.measured_from = trial.contest, time.monotonic()
-        assert contest.baseline is not None and trial.kernel is not None
-        to_beat = math.inf if trial.earlier else contest.best_score
-        job = partial(measure, contest.bench, contest.baseline, trial.kernel, to_beat)
+        assert contest.pacer is not None and trial.kernel is not None
+        trial.pacer_score = contest.default_score or 1
+        to_beat = math.inf if trial.earlier else contest.best_score / trial.pacer_score
+        job = partial(measure, contest.bench, contest.pacer, trial.kernel, to_beat)
         flops = sum(each for (each,) in sampled(contest.bench.func.flops))
         errand = Errand([job], MEASURE_TIMEOUT + flops / _SLOWEST_FLOPS, timed=True)
         self._measuring[errand] = trial
@@ -149,6 +148,7 @@ class Trials:
     def _conclude(self, trial: _Trial, result: Timing | Failure) -> Iterator[_Result]:
         contest = trial.contest
         if isinstance(result, Timing):
+            result = result.against_baseline(trial.pacer_score)
             self._observe(contest, result)
         if trial.earlier is None:
             record = _judged(trial, result)
