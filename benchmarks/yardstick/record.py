@@ -4,7 +4,7 @@
 
 A third of each table is drawn evenly from the whole space. The rest are random changes to the best
 rows so far and to each algorithm's default, so that a table's best is close to its task's.
-The better rows are timed up to nine times, minutes apart, and the median counts.
+The rows that may be the best are timed again and again, minutes apart, and the mean counts.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
-from itertools import islice, product
+from itertools import islice
 
 import tilewright as tw
 from benchmarks.models import MODELS
@@ -30,8 +30,8 @@ from tilewright.tuner.workers import Failure, Workers
 
 _BATCH, _TIMEOUT = 20, 120
 _ATTEMPTS = 2  # at a timing that nothing disturbs
-# In each further pass, rows this close to the best are timed again. Else the best is the luckiest.
-_PASSES = (1.3, 1.3, 1.12, 1.12, 1.06, 1.06, 1.06, 1.06)
+_PASSES, _HOPEFULS = 24, 24  # rows timed again in each pass, or the best would be the luckiest
+_DOUBT = 0.25  # how much better than its one timing a row may be
 
 
 @cache
@@ -76,12 +76,16 @@ class _Recording:
                     kernels[candidate.fingerprint] = kernel
                     self._time(candidate, table.best())
 
-    def time_again(self, margin: float) -> None:
+    def time_again(self) -> None:
         """In another order, so that rows that are alike do not share the machine's moods."""
-        rows, best = self.table.candidates, self.table.best()
+        table, best = self.table, self.table.best()
+
+        def at_best(row: Candidate) -> float:
+            return table.score(row) / (1 + _DOUBT / len(table.scores[row.fingerprint]) ** 0.5)
+
+        rows = sorted(table.candidates, key=at_best)[:_HOPEFULS]
         for candidate in random.sample(rows, len(rows)):
-            if self.table.score(candidate) < margin * best or candidate is rows[0]:
-                self._time(candidate, 1.1 * best)
+            self._time(candidate, 1.1 * best)
 
     def _time(self, candidate: Candidate, to_beat: float) -> None:
         kernel = self._kernels[candidate.fingerprint]
@@ -109,8 +113,8 @@ def main() -> None:
         recordings = [_Recording(name, settings, workers) for name in args.names]
         for recording in recordings:
             recording.draw(args.rows)
-        for margin, recording in product(_PASSES, recordings):
-            recording.time_again(margin)
+        for recording in recordings * _PASSES:
+            recording.time_again()
     for table in (recording.table for recording in recordings):
         table.save()
         gap, rows = table.score(table.candidates[0]) / table.best() - 1, len(table.candidates)

@@ -61,7 +61,8 @@ class Table:
         self.scores.setdefault(candidate.fingerprint, []).append(score)
 
     def score(self, candidate: Candidate) -> float:
-        return statistics.median(self.scores[candidate.fingerprint])
+        """A shared machine has two moods, and a median would leap from one to the other."""
+        return statistics.geometric_mean(self.scores[candidate.fingerprint])
 
     def best(self) -> float:
         return min(map(self.score, self.candidates), default=math.inf)
