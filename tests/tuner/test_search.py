@@ -39,8 +39,9 @@ def candidate_of(model, settings=AVX2, **knobs):
     return found
 
 
-def test_the_search_starts_from_the_default_never_repeats_and_descends():
-    search = Search(partial(resolve, *tasks_of(product()), AVX2), seed="0")
+@pytest.mark.parametrize("seed", "01")
+def test_the_search_starts_from_the_default_never_repeats_and_descends(seed):
+    search = Search(partial(resolve, *tasks_of(product()), AVX2), seed)
     asked, scores = [], []
     for _ in range(60):
         asked.append(candidate := search.ask())
@@ -49,7 +50,7 @@ def test_the_search_starts_from_the_default_never_repeats_and_descends():
         search.tell(candidate, scores[-1])
     assert asked[0].fingerprint == search.default.fingerprint
     assert len({candidate.fingerprint for candidate in asked}) == 60
-    assert scores[0] > min(scores) == 2
+    assert scores[0] > min(scores[:12]) == 2
     assert max(c.strain.total for c in asked) <= HOPELESS**2 * search.default.strain.total
 
 

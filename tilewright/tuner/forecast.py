@@ -15,10 +15,10 @@ from tilewright.schedule.departures import Departures
 from tilewright.schedule.knobs import ALGORITHM
 
 # All are fractions of a kernel's time, and were chosen on the yardstick's training tables.
-_STEP_COST, _STEP_SPREAD = 0.003, 0.03  # of one step away from the defaults
+_STEP_COST, _STEP_SPREAD = 0.003, 0.05  # of one step away from the defaults
 _ALGORITHM_COST, _ALGORITHM_SPREAD = 0.06, 0.12
 _INTERPLAY, _REACH = 0.03, 6  # what knobs do only together, and over how many steps that fades
-_NOISE = 0.012
+_NOISE = 0.03
 _STRAIN_COST = 0.7
 _BAD = 0.1  # how much worse than this a trial is, is of little interest
 _OWN_TRIALS, _OTHERS_TRIALS = 96, 32

@@ -19,12 +19,13 @@ from optuna.distributions import CategoricalDistribution
 
 from tilewright.database.records import Record
 from tilewright.schedule.departures import Departures, departing, departure, stem
-from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, Knob, Knobs, replaying
+from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, Chooser, Knob, Knobs, replaying
 from tilewright.schedule.strain import HOPELESS
 from tilewright.tuner.candidates import Candidate, Resolver
 from tilewright.tuner.forecast import Experience, Point, expected_gains
 
 PROGRESS = 0.99  # of the best score; a smaller gain may be noise
+_LEAP = 0.85  # of the best score; it is worth trials to learn which knobs gained so much
 _FAILED = 10.0  # a score, because TPE learns nothing from a trial that is marked as failed
 _DULL = 1e-4  # an expected gain so small that TPE may as well look elsewhere
 _BASES, _PAIRS, _SHORTLIST = 3, 40, 6
@@ -57,14 +58,14 @@ class Search:
         self._leaders: dict[str, tuple[float, Candidate]] = {}
         self._resolved = cachetools.LRUCache[frozenset[object], Candidate](_MOST_RESOLVED)
         self._dismissed: set[int] = set()  # hashes of departures that are worth no trial
-        self._seeds: list[Knobs] = [{}, *hints]
+        self._seeds: list[Chooser] = [DEFAULTS, *map(replaying, hints)]
         self._history = list(records)
 
     def ask(self) -> Candidate | None:
         """A schedule that was never measured, or None if none can be found."""
         self._recall()
         while self._seeds:
-            candidate = self.resolve(replaying(self._seeds.pop(0)))
+            candidate = self.resolve(self._seeds.pop(0))
             if candidate.fingerprint not in self.seen:
                 return self._enqueue(candidate)
         if shortlist := self._shortlist():
@@ -78,7 +79,9 @@ class Search:
         value, key = score or _FAILED, candidate.fingerprint
         if key in self._asked:
             self._study.tell(self._asked.pop(key), value)
-            best = min((lead for lead, _ in self._leaders.values()), default=_FAILED)
+            best, leader = next(iter(self._leaders.values()), (_FAILED, candidate))
+            if value < best * _LEAP:
+                self._seeds += _ablations(candidate, leader)
             self.since_progress = 0 if value < best * PROGRESS else self.since_progress + 1
         self._lessons[0].add(key, self._point(candidate), value)
         self._leaders[key] = value, candidate
@@ -89,11 +92,11 @@ class Search:
 
     def _recall(self) -> None:
         """Refill the study from earlier runs. Only when needed, so that a run starts soon."""
-        fruitless = self.since_progress
+        fruitless, seeds = self.since_progress, list(self._seeds)
         while self._history:
             record = self._history.pop(0)
             self.tell(self._enqueue(self.resolve(replaying(record.knobs))), record.score)
-        self.since_progress = fruitless
+        self.since_progress, self._seeds = fruitless, seeds
 
     def _forget(self) -> None:
         """Keep the study small, or its memory and TPE's time would grow with every trial."""
@@ -190,6 +193,13 @@ def _moves(base: Candidate) -> Iterator[_Move]:
         for value in options:
             if value != base.knobs[name]:
                 yield own, None if value == default else departure(value, default)
+
+
+def _ablations(new: Candidate, old: Candidate) -> list[Chooser]:
+    """The model credits all of a winner's changes alike, though one of them may do harm."""
+    changes = [name for name, value in new.departures.items() if value != old.departures.get(name)]
+    undone = (_changed(new.departures, (name, old.departures.get(name))) for name in changes)
+    return list(map(departing, undone)) if len(changes) == 2 else []
 
 
 def _changed(departures: Departures, *moves: _Move) -> Departures:
