@@ -7,6 +7,7 @@ time, from panels as wide as the tile that are stored in the order in which they
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -48,7 +49,7 @@ class RegisterTile:
 
 
 def choose_tile(space: Space, dtype: str, rows: Dim, column: Axis) -> RegisterTile:
-    heights = [max(height, 1) for (height,) in sampled(rows)]
+    heights = tuple(max(height, 1) for (height,) in sampled(rows))
     lanes, columns = space.lanes(dtype, column.extent), typical(column.extent)
     # Options must not depend on the choice of lanes, so they are ranked at full width.
     widest = max(space.options.get(space.prefix + "lanes", [lanes]))
@@ -56,18 +57,25 @@ def choose_tile(space: Space, dtype: str, rows: Dim, column: Axis) -> RegisterTi
     # With 32 registers LLVM hoists a few loads, and spills a tile that leaves no room for them.
     registers = space.target.registers - 2 * (space.target.registers > 16)
     registers -= not is_float(dtype)  # an integer product needs one until it is added
-    fitting = [
-        RegisterTile(r, v, widest)
-        for v in range(1, min(-(-columns // widest), 8) + 1)
-        for r in range(1, min(max(heights), 14) + 1)
-        if r * v + (v + 1 if r > 1 and v > 1 else 2) <= registers
-    ] or [RegisterTile(1, 1, widest)]
-    cycles = {t: blended([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
-    ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
-    good = [tile for tile in ranked[:7] if cycles[tile] <= 1.2 * cycles[ranked[0]]]
+    good = _good_tiles(heights, columns, widest, registers)
     names = {f"{tile.rows}x{tile.vectors}": tile for tile in good}
     chosen = names[space.choose("tile", list(names), next(iter(names)))]
     return RegisterTile(chosen.rows, chosen.vectors, lanes)
+
+
+@lru_cache  # a search asks again for each of its candidates
+def _good_tiles(
+    heights: tuple[int, ...], columns: int, lanes: int, registers: int
+) -> tuple[RegisterTile, ...]:
+    fitting = [
+        RegisterTile(r, v, lanes)
+        for v in range(1, min(-(-columns // lanes), 8) + 1)
+        for r in range(1, min(max(heights), 14) + 1)
+        if r * v + (v + 1 if r > 1 and v > 1 else 2) <= registers
+    ] or [RegisterTile(1, 1, lanes)]
+    cycles = {t: blended([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
+    ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
+    return tuple(tile for tile in ranked[:7] if cycles[tile] <= 1.2 * cycles[ranked[0]])
 
 
 def streamed(stage: Stage) -> list[Load]:

@@ -8,7 +8,7 @@ taps fall into that many interleaved filters of stride 1, each with points of it
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -55,7 +55,8 @@ def matrices(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return powers(outputs).T, powers(taps) / np.array([*scale, 1])[:, None], encode
 
 
-def strided_matrices(outputs: int, taps: int, stride: int) -> list[np.ndarray]:
+@cache
+def strided_matrices(outputs: int, taps: int, stride: int) -> tuple[np.ndarray, ...]:
     """As `matrices`, for every `stride`-th output of the correlation."""
     a, g, b = [], [], []
     pick_taps, pick_inputs = np.eye(taps), np.eye((outputs - 1) * stride + taps)
@@ -66,7 +67,7 @@ def strided_matrices(outputs: int, taps: int, stride: int) -> list[np.ndarray]:
         a.append(decode)
         g.append(weigh @ own)
         b.append(encode @ pick_inputs[phase::stride][: len(encode)])
-    return [np.hstack(a), np.vstack(g), np.vstack(b)]
+    return np.hstack(a), np.vstack(g), np.vstack(b)
 
 
 @dataclass(frozen=True)
