@@ -149,10 +149,9 @@ class Product:
 
     def _reduction_loops(self, space: Space) -> list[Loop]:
         """Unrolled from the inside. Short axes are unrolled whole, so that the next can be too."""
-        # Unrolling across a window keeps shared inputs in registers, which the tile needs.
-        short = self.stage.reduce_axes[-1].high < 15
-        # LLVM regroups unrolled sums of integers, and then spills them.
-        default = 1 if not is_float(self.form.right.dtype) else 4 if short else 8
+        # More than 4 is seldom faster, and takes half as long again to compile. LLVM regroups
+        # unrolled sums of integers, and then spills them.
+        default = 4 if is_float(self.form.right.dtype) else 1
         budget = space.choose("unroll", (1, 2, 4, 8, 16), default)
         loops: list[Loop] = []
         for axis in reversed(self.stage.reduce_axes):

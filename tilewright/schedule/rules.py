@@ -18,7 +18,10 @@ from tilewright.schedule.stencil import schedule_stencil
 
 @dataclass(frozen=True)
 class Rule:
-    """Raise `version` whenever the same knobs, or the defaults, come to mean other code."""
+    """Raise `version` whenever the same knobs come to mean other code.
+
+    Do so too if the defaults change speed, because stored scores are ratios to it.
+    """
 
     name: str
     version: int
