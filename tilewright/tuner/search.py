@@ -28,7 +28,7 @@ PROGRESS = 0.99  # of the best score; a smaller gain may be noise
 _LEAP = 0.85  # of the best score; it is worth trials to learn which knobs gained so much
 _FAILED = 10.0  # a score, because TPE learns nothing from a trial that is marked as failed
 _DULL = 1e-4  # an expected gain so small that TPE may as well look elsewhere
-_BASES, _PAIRS, _SHORTLIST = 3, 40, 6
+_BASES, _PAIRS, _SHORTLIST = 3, 40, 3
 _MOST_RESOLVED = 256
 _MOST_TRIALS = 96
 
