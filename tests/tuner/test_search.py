@@ -46,7 +46,7 @@ def test_the_search_starts_from_the_default_never_repeats_and_descends(seed):
     for _ in range(60):
         asked.append(candidate := search.ask())
         knobs = candidate.knobs
-        scores.append(1 + abs(math.log2(knobs["direct.unroll"] / 16)) + knobs["direct.row_parts"])
+        scores.append(1 + abs(math.log2(knobs["direct.unroll"] / 8)) + knobs["direct.row_parts"])
         search.tell(candidate, scores[-1])
     assert asked[0].fingerprint == search.default.fingerprint
     assert len({candidate.fingerprint for candidate in asked}) == 60

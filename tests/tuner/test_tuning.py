@@ -92,7 +92,7 @@ def test_a_stale_record_is_not_built_from_but_seeds_the_search():
         tw.build(module, db="tilewright.db", threads=1)
     tw.tune(module, trials=2, threads=1)
     tried = rows("SELECT knobs FROM trials WHERE rule_version > 0 ORDER BY measured_at")
-    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [8, 16]
+    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [4, 16]
 
 
 def test_a_small_space_is_searched_to_its_end_and_no_further():
@@ -126,7 +126,7 @@ def faulty_object(symbol, instruction):
     return machine.object_code(module)
 
 
-FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 4: ""}
+FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 8: ""}
 
 
 def sabotaged_compile(func, settings, knobs):
@@ -141,7 +141,7 @@ def sabotaged_compile(func, settings, knobs):
 
 def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     def with_faults_first(resolve, seed, *_):
-        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (1, 2, 4, 16)])
+        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (1, 2, 8, 16)])
 
     monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
     monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
@@ -154,7 +154,7 @@ def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
         """SELECT json_extract(knobs, '$."direct.unroll"'), failure, score, detail
         FROM trials WHERE failure NOT NULL ORDER BY 1"""
     )
-    reasons = {1: "crash", 2: "timeout", 4: "wrong", 16: "compile"}
+    reasons = {1: "crash", 2: "timeout", 8: "wrong", 16: "compile"}
     assert [row[:3] for row in failures] == [(*each, None) for each in reasons.items()]
     assert failures[0][3] == "Segmentation fault"
     built = tw.build(tw.from_onnx(model), db="tilewright.db", threads=2)
