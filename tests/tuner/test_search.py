@@ -1,8 +1,10 @@
 """What the search knows before it measures, and what it learns from other tasks."""
 
 import math
+import statistics
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import pytest
 
@@ -39,19 +41,27 @@ def candidate_of(model, settings=AVX2, **knobs):
     return found
 
 
-@pytest.mark.parametrize("seed", "01")
-def test_the_search_starts_from_the_default_never_repeats_and_descends(seed):
+def descent(seed):
+    """A search's candidates and their scores, where the best needs two knobs changed."""
     search = Search(partial(resolve, *tasks_of(product()), AVX2), seed)
-    asked, scores = [], []
-    for _ in range(60):
-        asked.append(candidate := search.ask())
+    while candidate := search.ask():
         knobs = candidate.knobs
-        scores.append(1 + abs(math.log2(knobs["direct.unroll"] / 8)) + knobs["direct.row_parts"])
-        search.tell(candidate, scores[-1])
-    assert asked[0].fingerprint == search.default.fingerprint
+        score = abs(math.log2(knobs["direct.unroll"] / 16)) + knobs["direct.row_parts"]
+        search.tell(candidate, 1 + score)
+        yield candidate, 1 + score
+
+
+@pytest.mark.parametrize("seed", "01")
+def test_the_search_starts_from_the_default_never_repeats_and_shuns_strain(seed):
+    asked, default = [c for c, _ in islice(descent(seed), 60)], candidate_of(product())
+    assert asked[0].fingerprint == default.fingerprint
     assert len({candidate.fingerprint for candidate in asked}) == 60
-    assert scores[0] > min(scores[:12]) == 2
-    assert max(c.strain.total for c in asked) <= HOPELESS**2 * search.default.strain.total
+    assert max(c.strain.total for c in asked) <= HOPELESS**2 * default.strain.total
+
+
+def test_most_searches_descend_to_the_best_in_a_few_trials():
+    scores = [[score for _, score in islice(descent(seed), 8)] for seed in "012345678"]
+    assert scores[0][0] > statistics.median(map(min, scores)) == 2
 
 
 def test_strain_sees_spills_idle_lanes_uneven_shares_and_a_full_cache():
