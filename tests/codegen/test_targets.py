@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 import pytest
 
@@ -9,10 +10,10 @@ from tilewright.compiler.listing import listing
 from tilewright.settings import Settings
 from tilewright.target import host, missing_on_host, resolve_target
 
-FMA = {
-    "x86-64-v3": r"vfmadd\w+ps\s.*%ymm",
-    "x86-64-v4": r"vfmadd\w+ps\s.*%zmm",
-    "neoverse-n1": r"fmla\s+v\d+\.4s",
+FMA = {  # each captures the register that it adds to
+    "x86-64-v3": r"vfmadd\w+ps\s.*%ymm(\d+)",
+    "x86-64-v4": r"vfmadd\w+ps\s.*%zmm(\d+)",
+    "neoverse-n1": r"fmla\s+v(\d+)\.4s",
 }
 
 
@@ -23,7 +24,9 @@ def test_the_hot_loop_holds_full_width_accumulators_without_spills(target):
     text = listing(module, "asm", "matmul", Settings.of(target, 1), None)
     loops = (m[2] for m in re.finditer(r"(?s)(\.LBB\w+):((?:(?!\.LBB\w+:).)*?)\1\n", text))
     hot = max(loops, key=lambda body: len(re.findall(FMA[target], body)))
-    assert len(re.findall(FMA[target], hot)) >= 64
+    sums = Counter(re.findall(FMA[target], hot))
+    assert len(sums) >= 0.75 * resolve_target(target).registers
+    assert min(sums.values()) >= 4  # the loop is unrolled
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q", hot)
 
 
