@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.errors import DeviceFault, TilewrightError
 
 # Until `make gpu-check` has passed on a GPU.
-UNTRIED = "The CUDA target has been assembled and simulated, but not yet run on a real GPU."
+UNTRIED = "The CUDA target passes its tests on an H100, but its speed has not been measured."
 _NO_GPU = "Use a machine with an NVIDIA GPU and its driver, or build with --target host."
 
 
