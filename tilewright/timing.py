@@ -79,6 +79,7 @@ def in_lockstep(builds: Mapping[str, Callable[[], object]], seconds: float) -> d
     """
     runs = builds.values()
     rounds = repeated(lambda: [timeit.repeat(r, number=1, repeat=2)[-1] for r in runs], seconds)
-    usual = np.median(rounds, axis=1, keepdims=True)
+    # A round's median would be one of the builds, and middling ones would all come out as 1.
+    usual = np.exp(np.log(rounds).mean(axis=1, keepdims=True))
     times = np.median(rounds / usual, axis=0) * np.median(usual)
     return dict(zip(builds, times.tolist(), strict=True))
