@@ -54,6 +54,8 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
 
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
+    # Only LLVM's optimiser takes a division by a free dimension out of a loop.
+    module.needs_optimizing = bool(func.symbols) or not _has_register_tile(func)
     code = Function(
         module, f"i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
     )
@@ -70,6 +72,13 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
             code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
     code.finish(f"ret i32 {code.fresh(f'load i32, ptr {_field(code, frame, 3)}')}")
     return scratch
+
+
+def _has_register_tile(func: LoopFunc) -> bool:
+    """Its hot loop is written just as it should run, and is most of the work of compiling."""
+    stores = (s for s in loops.statements(func.body) if isinstance(s, loops.Store))
+    terms = (s.value for s in stores if s.combine == "add")
+    return any(isinstance(e, expr.Op) and e.name == "mul" and len(set(e.args)) > 1 for e in terms)
 
 
 def load_dims(code: Function, symbols: tuple[Symbol, ...], array: str) -> Indices:

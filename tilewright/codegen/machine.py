@@ -49,9 +49,17 @@ def _optimized(module: Module) -> Iterator[Any]:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         with options, llvm.create_pass_builder(machine, options) as builder:
-            passes = builder.getModulePassManager()
+            passes = builder.getModulePassManager() if module.needs_optimizing else _tidying()
             passes.run(parsed, builder)
             # close() frees nothing in llvmlite 0.50, which leaks 70 KB for each module.
             llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
             passes.detach()
         yield parsed
+
+
+def _tidying() -> Any:
+    """Only puts the stack's values in registers. That more than halves the time to compile."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    return passes

@@ -89,6 +89,7 @@ def _vector_literal(numbers: tuple[int, ...], dtype: str) -> str:
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.needs_optimizing = True
         self._parts: dict[str, None] = {}
         self._constants: dict[str, str] = {}
 
