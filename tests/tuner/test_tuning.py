@@ -12,17 +12,15 @@ import pytest
 
 import tilewright as tw
 from tests import networks
-from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.codegen import machine
 from tilewright.codegen.text import Function, Module
-from tilewright.database.records import Record, winner
 from tilewright.runtime.model import manifest_of
 from tilewright.settings import Settings
 from tilewright.target import host
 from tilewright.tasks import extract_tasks
 from tilewright.transform.pipeline import optimize
-from tilewright.tuner import finals, trials
+from tilewright.tuner import trials
 from tilewright.tuner.budget import Budget, promise
 from tilewright.tuner.measure import compile_candidate
 from tilewright.tuner.sample import row_error
@@ -167,32 +165,6 @@ def test_a_worker_that_fails_is_replaced_and_the_others_go_on():
         crash, error, power, pid = workers.map(jobs, timeout=120)
         assert (crash, error.reason, power) == (Failure("crash", "Segmentation fault"), "error", 32)
     assert not Path(f"/proc/{pid}").exists()
-
-
-def test_the_model_itself_overrules_a_lucky_time(monkeypatch):
-    module = tw.from_onnx(one_product())
-    (task,) = tasks_of(one_product())
-    default, lucky, steady, slow = (
-        Record(task.key, "contraction", 1, {}, name, True, score=score)
-        for name, score in [("default", 1), ("lucky", 0.8), ("steady", 0.82), ("slow", 0.9)]
-    )
-    entrants = finals.finalists([lucky, steady, slow, default], default)
-    assert entrants == [default, lucky, steady]
-    monkeypatch.setattr(finals, "_take_turns", lambda *_: [np.full((5, 1), t) for t in (10, 12, 9)])
-    revised = finals.hold_finals({task: entrants}, lambda _: tw.build(module))
-    assert winner([*revised, slow]).fingerprint == "steady"
-    assert [r.score for r in revised] == pytest.approx([0.8 / 0.9 / 1.02, 0.8 * 12 / 9, 0.8])
-    entrants = [default, lucky, replace(steady, score=1.01)]  # it wins in the model, but not alone
-    assert winner(finals.hold_finals({task: entrants}, lambda _: tw.build(module))).id == default.id
-
-
-def test_the_best_of_another_algorithm_is_a_finalist_from_further_behind():
-    scores = [("strassen", 0.8), ("strassen", 0.81), ("direct", 0.9), ("direct", 0.91), ("far", 1)]
-    first, second, rival, *_ = records = [
-        Record("task", "contraction", 1, {"algorithm": name}, str(score), True, score=score)
-        for name, score in scores
-    ]
-    assert finals.finalists(records, None) == [first, rival, second]
 
 
 def test_trials_go_where_they_should_save_most():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
@@ -116,7 +117,7 @@ class Memory:
                 self._masked("store", "void", value, ("ptr", pointer), lanes)
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: Lanes, dtype: str) -> Value:
-        fill = Value.of(lanes.fill.value if lanes.fill is not None else 0, dtype)
+        fill = _zero(dtype) if lanes.fill is None else Value.of(lanes.fill.value, dtype)
 
         def diverted(offset: Dim, condition: Value | None) -> str:
             """Where the condition fails, the fill is read instead. That needs no branch."""
@@ -196,6 +197,11 @@ class Memory:
         place, mask = " ".join(pointer), self.mask(lanes)
         args = (value, place, mask) if returns == "void" else (place, mask, value)
         return value.named(self.code.call(returns, name, *args, pure=False))
+
+
+@cache
+def _zero(dtype: str) -> Value:
+    return Value.of(0, dtype)
 
 
 def _is_partial(lanes: Lanes) -> bool:

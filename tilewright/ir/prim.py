@@ -42,7 +42,7 @@ class Stage:
     def reduce_axes(self) -> tuple[Axis, ...]:
         return self.reduction.axes if self.reduction is not None else ()
 
-    @property
+    @cached_property
     def offset(self) -> Dim:
         return ix.flatten(self.store, self.buffer.shape)
 

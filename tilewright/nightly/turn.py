@@ -61,8 +61,8 @@ class Turn:
     def _tune(self, rehearsal: Rehearsal, dusk: datetime, end: float, limit: float) -> None:
         trials = self._trials_due(rehearsal.scope, dusk)
         left = end - time.monotonic()
-        # The finals make and time four builds, and the report needs the time of about one.
-        seconds = min(max(left - 5 * rehearsal.seconds - 8, left / 2), self.entry.time or math.inf)
+        # The finals make and time five builds, and the report needs the time of about one.
+        seconds = min(max(left - 6 * rehearsal.seconds - 11, left / 2), self.entry.time or math.inf)
         if not trials:
             return self._note("Other models have had its trials tonight: it shares their kernels.")
         if seconds <= 0:

@@ -2,13 +2,14 @@
 
 The least of many noisy times is a lucky one, and a kernel alone meets other caches than it does
 between its neighbours. So a few builds, each with another finalist of every task, take turns.
+Then a build of all the winners takes turns with that of the holders, which they would replace.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from tilewright.tasks import Task
 from tilewright.timing import repeated, runs_on_samples, sample_inputs
 from tilewright.tuner.conditions import CROWDED, Queueing, a_core_each, stalled
 
+Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
+
 _FINALISTS, _MARGIN, _RIVAL_MARGIN = 4, 1.05, 1.2
-_MOST_ROUNDS, _SECONDS = 60, 6.0
+_MOST_ROUNDS, _SECONDS, _STRETCHES = 120, 4.5, 3
 _HANDICAP = 1.02
 _QUICK = 0.05  # a model this fast may find its weights in the cache, so each turn warms it first
 
@@ -43,47 +46,111 @@ def finalists(
     return list(entrants.values())[:_FINALISTS]
 
 
-def hold_finals(
-    entrants: Mapping[Task, Sequence[Record]], build: Callable[[Mapping[Task, Knobs]], Model]
-) -> list[Record]:
+def hold_finals(entrants: Mapping[Task, Sequence[Record]], build: Build) -> list[Record]:
     """The finalists of each task, with new scores. The first stays unless it is clearly beaten."""
+    entrants = {task: each for task, each in entrants.items() if each}
     count = max(map(len, entrants.values()), default=0)
     if count < 2:
         return []
-    teams = [
-        {task: each[n % len(each)] for task, each in entrants.items() if each} for n in range(count)
-    ]
-    models = [build({task: record.knobs for task, record in team.items()}) for team in teams]
-    queueing, samples = Queueing(), manifest_of(models[0]).samples
-    if not (points := [p for p, _ in enumerate(samples) if runs_on_samples(models[0], p)]):
+    teams = [{task: each[n % len(each)] for task, each in entrants.items()} for n in range(count)]
+    holders, *others = (_Team.of(records, build) for records in teams)
+    samples = manifest_of(holders.model).samples
+    if not (points := [p for p, _ in enumerate(samples) if runs_on_samples(holders.model, p)]):
         return []
-    with a_core_each(queueing.sleepers):
-        turns = {point: _take_turns(models, point, _SECONDS / len(points)) for point in points}
-    times: defaultdict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
-    for number, (team, model) in enumerate(zip(teams, models, strict=True)):
-        manifest = manifest_of(model)
-        names = np.array([manifest.kernels[kernel].name for kernel in manifest.calls])
-        for (task, record), point in itertools.product(team.items(), points):
-            calls = turns[point][number][:, names == task.name]
-            times[record.id, point].append(calls.sum(axis=1) + 1e-9)
+    standings = _heats([holders, *others], points)
+    del others  # each holds all the weights
 
-    def ratio(record: Record, first: Record, point: int) -> float:
-        ours, theirs = (np.mean(times[r.id, point], axis=0) for r in (record, first))
-        return float(np.median(ours / theirs))
-
-    def standing(record: Record, first: Record) -> float:
-        """A machine has moods that outlast the finals, so the trials must agree with them."""
-        in_model = blended([ratio(record, first, point) for point in points])
-        alone = (record.score or 0) / (first.score or 1)
-        return 1 if record is first else _HANDICAP * max(in_model, alone)
-
-    revised = []
-    for each in (each for each in entrants.values() if len(each) > 1):
-        ratios = [standing(record, each[0]) for record in each]
+    def revised(each: Sequence[Record]) -> list[Record]:
         # The winner takes the best score, which keeps it ahead of those that were not timed again.
-        scale = min(record.score or 0 for record in each) / min(ratios)
-        revised += [replace(r, score=scale * own) for r, own in zip(each, ratios, strict=True)]
-    return revised
+        scale = min(r.score or 0 for r in each) / min(standings[r.id] for r in each)
+        return [replace(r, score=scale * standings[r.id]) for r in each]
+
+    winners = {task: winner(revised(each)) or each[0] for task, each in entrants.items()}
+    if changed := [task for task in entrants if winners[task].id != entrants[task][0].id]:
+        for task in _unconfirmed(changed, holders, _Team.of(winners, build), points):
+            standings |= {r.id: max(standings[r.id], _HANDICAP) for r in entrants[task][1:]}
+    return [record for each in entrants.values() if len(each) > 1 for record in revised(each)]
+
+
+def outsiders(records: Sequence[Record], revised: Sequence[Record]) -> list[Record]:
+    """Those of a task's records that missed its finals, put back so far that they win no tie."""
+    entered = {record.fingerprint for record in revised}
+    behind = _HANDICAP * min((record.score or 0 for record in revised), default=0)
+    close = (r for r in records if r.fingerprint not in entered and (r.score or 0) < behind)
+    return [replace(record, score=behind) for record in close]
+
+
+@dataclass(frozen=True, eq=False)
+class _Team:
+    records: Mapping[Task, Record]
+    model: Model
+    calls: np.ndarray  # the name of the task that each call belongs to
+
+    @staticmethod
+    def of(records: Mapping[Task, Record], build: Build) -> "_Team":
+        model = build({task: record.knobs for task, record in records.items()})
+        manifest = manifest_of(model)
+        return _Team(records, model, np.array([manifest.kernels[n].name for n in manifest.calls]))
+
+
+def _heats(teams: Sequence[_Team], points: Sequence[int]) -> dict[str, float]:
+    """How each record stands against that of the first team, by its id. Less than 1 beats it."""
+    turns, standings = _at_each(points, teams), {}
+    for task, holder in teams[0].records.items():
+        times: defaultdict[str, list[list[np.ndarray]]] = defaultdict(list)
+        for number, team in enumerate(teams):
+            calls = team.calls == task.name
+            times[team.records[task].id].append([t[number][:, calls].sum(axis=1) for t in turns])
+        for record in (team.records[task] for team in teams):
+            usual, worst = _ratios(*(_means(times[r.id]) for r in (record, holder)))
+            # A machine has moods that outlast the finals, so the trials must agree with them.
+            alone = (record.score or 0) / (holder.score or 1)
+            standings[record.id] = max(_HANDICAP * max(usual, alone), worst)
+        standings[holder.id] = 1
+    return standings
+
+
+def _unconfirmed(
+    changed: Sequence[Task], holders: _Team, winners: _Team, points: Sequence[int]
+) -> Iterator[Task]:
+    """The tasks whose winners, timed afresh among one another, do not save the model time.
+
+    A kernel may gain by leaving its output in another core's cache. So each is charged with what
+    the next call loses, if that one is unchanged.
+    """
+    turns, calls = _at_each(points, [holders, winners]), holders.calls
+    is_unchanged = ~np.isin(calls, [task.name for task in changed])
+    for task in changed:
+        own = calls == task.name
+        after = np.append(False, own[:-1]) & is_unchanged
+        before = [old[:, own].sum(axis=1) for old, _ in turns]
+        added = [(new - old)[:, own | after].sum(axis=1) for old, new in turns]
+        usual, worst = _ratios(list(map(np.add, before, added)), before)
+        if usual >= 1 or worst >= _HANDICAP:
+            yield task
+
+
+def _means(teams: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.mean(at_point, axis=0) for at_point in zip(*teams, strict=True)]
+
+
+def _ratios(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[float, float]:
+    """Over all rounds, and in the worst stretch of them. Each side has an array for each point.
+
+    For seconds on end a shared machine may slow one core, and small parts then win by far.
+    """
+    ratios = [np.maximum(a, 1e-9) / np.maximum(b, 1e-9) for a, b in zip(ours, theirs, strict=True)]
+    worst = [max(map(np.median, np.array_split(each, _STRETCHES))) for each in ratios]
+    return blended([float(np.median(each)) for each in ratios]), blended(list(map(float, worst)))
+
+
+def _at_each(points: Sequence[int], teams: Sequence[_Team]) -> list[list[np.ndarray]]:
+    models = [team.model for team in teams]
+    for model in models:  # BLAS's threads fall asleep meanwhile, so the last run shows the pool's
+        queueing = Queueing()
+        runs_on_samples(model, points[0])
+    with a_core_each(queueing.sleepers):
+        return [_take_turns(models, point, _SECONDS / len(points)) for point in points]
 
 
 def _take_turns(models: Sequence[Model], point: int, seconds: float) -> list[np.ndarray]:
@@ -98,5 +165,5 @@ def _take_turns(models: Sequence[Model], point: int, seconds: float) -> list[np.
     queueing, rounds = Queueing(), take()
     if max(queueing.share, stalled(np.sum(rounds, axis=2))) > CROWDED:
         # No whole run escapes another program, but each call does in time.
-        rounds = [np.min(rounds + take(), axis=0)]
+        rounds = [each.min(axis=0) for each in np.array_split(rounds + take(), _STRETCHES)]
     return list(np.transpose(rounds, (1, 0, 2)))

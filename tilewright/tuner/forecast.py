@@ -7,7 +7,7 @@ schedule to be as slow as it is strained, and is the less sure the further that 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -32,15 +32,16 @@ class Point:
 
     @cached_property
     def steps(self) -> dict[Hashable, float]:
-        """A count that is four times its default has also taken the steps to twice."""
-        steps: dict[Hashable, float] = {}
-        for name, value in self.departures.items():
-            if isinstance(value, float):
-                rungs = range(1, max(round(2 * abs(math.log2(value))), 1) + 1)
-                steps |= {(name, value > 1, rung): rung**-0.5 for rung in rungs}
-            elif name != ALGORITHM:
-                steps[name, value] = 1.3
-        return steps
+        return {step: size for each in self.departures.items() for step, size in _steps(*each)}
+
+
+@lru_cache(4096, typed=True)
+def _steps(name: str, value: bool | float | str) -> list[tuple[Hashable, float]]:
+    """A count that is four times its default has also taken the steps to twice."""
+    if isinstance(value, float):
+        rungs = range(1, max(round(2 * abs(math.log2(value))), 1) + 1)
+        return [((name, value > 1, rung), rung**-0.5) for rung in rungs]
+    return [((name, value), 1.3)] if name != ALGORITHM else []
 
 
 @dataclass

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 import optuna
 import threadpoolctl
@@ -30,12 +29,10 @@ from tilewright.timing import in_lockstep, runs_on_samples, sample_inputs
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.contest import Contest
-from tilewright.tuner.finals import finalists, hold_finals
+from tilewright.tuner.finals import Build, finalists, hold_finals, outsiders
 from tilewright.tuner.fleet import Fleet, open_fleet
 from tilewright.tuner.opening import open_contests
 from tilewright.tuner.trials import Trials
-
-Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
 
 _log = logging.getLogger(__name__)
 
@@ -153,10 +150,20 @@ def _search(
     build = _Builder(fused, contests, settings)
     if budget.used:
         # Inside a model, a GPU's kernels could be timed only by the host's clock, which is coarser.
-        on_cpu = (contest for contest in contests if not contest.task.on_gpu)
-        entrants = {c.task: _finalists(c, champions[c], database) for c in on_cpu}
-        database.rescore(machine_of(settings), fleet.call(partial(hold_finals, entrants, build)))
+        on_cpu = {c: champion for c, champion in champions.items() if not c.task.on_gpu}
+        _settle(on_cpu, build, fleet, database)
     return progress, build
+
+
+def _settle(
+    champions: Mapping[Contest, Record | None], build: Build, fleet: Fleet, database: Database
+) -> None:
+    fields = {contest: _field(contest, database) for contest in champions}
+    entrants = {c.task: finalists(*fields[c], champion) for c, champion in champions.items()}
+    revised = fleet.call(partial(hold_finals, entrants, build))
+    for contest, (records, _) in fields.items():
+        revised += outsiders(records, [r for r in revised if r.task == contest.task.key])
+    database.rescore(machine_of(fleet.settings), revised)
 
 
 def _say_why_it_stopped(budget: Budget, contests: Sequence[Contest]) -> None:
@@ -172,6 +179,7 @@ class _Builder:
         self._fused, self._settings = fused, settings
         self._defaults = {contest.task: contest.search.default.knobs for contest in contests}
         self._kernels: dict[Hashable, Compiled] = {}
+        self._untuned: Model | None = None  # both the finals and the last timing need it
         for c in contests:
             known = [(r.fingerprint, r.knobs) for r in c.records]
             for fingerprint, knobs in (
@@ -182,7 +190,13 @@ class _Builder:
                     self._kernels[c.task, frozenset(knobs.items())] = c.kernels[fingerprint]
 
     def __call__(self, knobs: Mapping[Task, Knobs]) -> Model:
-        kernels = {task: self._kernel(task, k) for task, k in {**self._defaults, **knobs}.items()}
+        if (wanted := {**self._defaults, **knobs}) != self._defaults:
+            return self._assemble(wanted)
+        self._untuned = self._untuned or self._assemble(wanted)
+        return self._untuned
+
+    def _assemble(self, knobs: Mapping[Task, Knobs]) -> Model:
+        kernels = {task: self._kernel(task, own) for task, own in knobs.items()}
         return Model(Assembly(self._fused, kernels, self._settings).artifact())
 
     def _kernel(self, task: Task, knobs: Knobs) -> Compiled:
@@ -212,15 +226,15 @@ def _remember_model(database: Database, module: IRModule, settings: Settings) ->
         database.remember_model(ModelEntry(source.path, source.digest, options))
 
 
-def _finalists(contest: Contest, champion: Record | None, database: Database) -> list[Record]:
-    """From the database, which other tuners may have added to. Each schedule enters once."""
+def _field(contest: Contest, database: Database) -> tuple[list[Record], Record | None]:
+    """The best schedules, and the default. Other tuners may have added to the database."""
     task, default = contest.task, contest.search.default
     where = task.key, contest.machine, task.rule.version
     own = database.find(*where, default.fingerprint)
     distinct: dict[str, Record] = {}
     for record in database.best(*where, contest.bench.settings.strict, limit=96):
         distinct.setdefault(record.fingerprint, record)
-    return finalists(list(distinct.values()), distinct.get(default.fingerprint, own), champion)
+    return list(distinct.values()), distinct.get(default.fingerprint, own)
 
 
 @contextlib.contextmanager
