@@ -17,17 +17,30 @@ FMA = {  # each captures the register that it adds to
 }
 
 
+def hot_loop(module, task, target):
+    text = listing(module, "asm", task, Settings.of(target, 1), None)
+    loops = (m[2] for m in re.finditer(r"(?s)(\.LBB\w+):((?:(?!\.LBB\w+:).)*?)\1\n", text))
+    return max(loops, key=lambda body: len(re.findall(FMA[target], body)))
+
+
 @pytest.mark.parametrize("target", FMA)
 def test_the_hot_loop_holds_full_width_accumulators_without_spills(target):
     net = Net()
     module = tw.from_onnx(net.model(net.linear(net.input(120, 256), 256, 384)))
-    text = listing(module, "asm", "matmul", Settings.of(target, 1), None)
-    loops = (m[2] for m in re.finditer(r"(?s)(\.LBB\w+):((?:(?!\.LBB\w+:).)*?)\1\n", text))
-    hot = max(loops, key=lambda body: len(re.findall(FMA[target], body)))
+    hot = hot_loop(module, "matmul", target)
     sums = Counter(re.findall(FMA[target], hot))
     assert len(sums) >= 0.75 * resolve_target(target).registers
-    assert min(sums.values()) >= 4  # the loop is unrolled
+    assert min(sums.values()) > 1 and sums.total() >= 48  # the loop is unrolled
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q", hot)
+
+
+@pytest.mark.parametrize("width", [14, "width"])
+def test_the_hot_loop_of_a_convolution_divides_nothing(width):
+    net = Net()
+    model = net.model(net.conv(net.input(1, 32, 14, width), 32, 64, 5, 5))
+    module = tw.from_onnx(model, dims={"width": (8, 40)} if width == "width" else {})
+    hot = hot_loop(module, "conv", "x86-64-v4")
+    assert "vfmadd" in hot and not re.search(r"\b(i?div|mul)[lqx]", hot)
 
 
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "neoverse-n1"])

@@ -12,16 +12,19 @@ import pytest
 
 import tilewright as tw
 from tests import networks
+from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.codegen import machine
 from tilewright.codegen.text import Function, Module
 from tilewright.runtime.model import manifest_of
+from tilewright.schedule.knobs import DEFAULTS
 from tilewright.settings import Settings
 from tilewright.target import host
 from tilewright.tasks import extract_tasks
 from tilewright.transform.pipeline import optimize
 from tilewright.tuner import trials
 from tilewright.tuner.budget import Budget, promise
+from tilewright.tuner.candidates import resolve
 from tilewright.tuner.measure import compile_candidate
 from tilewright.tuner.sample import row_error
 from tilewright.tuner.search import Search
@@ -82,6 +85,11 @@ def test_a_build_says_what_it_has_no_record_for():
         build(module)
 
 
+(_PRODUCT,) = tasks_of(one_product())
+USUAL_UNROLL = resolve(_PRODUCT, Settings.of(), DEFAULTS).knobs["direct.unroll"]
+OTHER_UNROLL = {2: 4, 4: 2}[USUAL_UNROLL]
+
+
 def test_a_stale_record_is_not_built_from_but_seeds_the_search():
     module = tw.from_onnx(one_product())
     tw.tune(module, trials=1, threads=1)
@@ -90,7 +98,7 @@ def test_a_stale_record_is_not_built_from_but_seeds_the_search():
         tw.build(module, db="tilewright.db", threads=1)
     tw.tune(module, trials=2, threads=1)
     tried = rows("SELECT knobs FROM trials WHERE rule_version > 0 ORDER BY measured_at")
-    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [4, 16]
+    assert [json.loads(knobs)["direct.unroll"] for (knobs,) in tried] == [USUAL_UNROLL, 16]
 
 
 def test_a_small_space_is_searched_to_its_end_and_no_further():
@@ -124,7 +132,7 @@ def faulty_object(symbol, instruction):
     return machine.object_code(module)
 
 
-FAULTS = {1: "store volatile i32 0, ptr null", 2: "spin", 8: ""}
+FAULTS = {1: "store volatile i32 0, ptr null", OTHER_UNROLL: "spin", 8: ""}
 
 
 def sabotaged_compile(func, settings, knobs):
@@ -139,7 +147,7 @@ def sabotaged_compile(func, settings, knobs):
 
 def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     def with_faults_first(resolve, seed, *_):
-        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (1, 2, 8, 16)])
+        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (*FAULTS, 16)])
 
     monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
     monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
@@ -152,7 +160,7 @@ def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
         """SELECT json_extract(knobs, '$."direct.unroll"'), failure, score, detail
         FROM trials WHERE failure NOT NULL ORDER BY 1"""
     )
-    reasons = {1: "crash", 2: "timeout", 8: "wrong", 16: "compile"}
+    reasons = {1: "crash", OTHER_UNROLL: "timeout", 8: "wrong", 16: "compile"}
     assert [row[:3] for row in failures] == [(*each, None) for each in reasons.items()]
     assert failures[0][3] == "Segmentation fault"
     built = tw.build(tw.from_onnx(model), db="tilewright.db", threads=2)

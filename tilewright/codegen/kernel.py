@@ -54,7 +54,7 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
 
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
-    # Only LLVM's optimiser takes a division by a free dimension out of a loop.
+    # Free dimensions put divisions and bounds around a tile, and there LLVM's optimiser pays.
     module.needs_optimizing = bool(func.symbols) or not _has_register_tile(func)
     code = Function(
         module, f"i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"

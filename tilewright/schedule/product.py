@@ -23,6 +23,7 @@ from tilewright.schedule.plan import Loop, Nest
 
 _FMA_LATENCY = 4
 _ROOMY_BLOCK = 128
+_LARGE_TILE = 20  # accumulators
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,10 @@ class Product:
 
     def _reduction_loops(self, space: Space) -> list[Loop]:
         """Unrolled from the inside. Short axes are unrolled whole, so that the next can be too."""
-        # More than 4 is seldom faster, and takes half as long again to compile. LLVM regroups
-        # unrolled sums of integers, and then spills them.
-        default = 4 if is_float(self.form.right.dtype) else 1
+        # A longer loop is seldom faster, and is slow to compile. LLVM regroups unrolled sums of
+        # integers, and then spills them.
+        steps = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
+        default = steps if is_float(self.form.right.dtype) else 1
         budget = space.choose("unroll", (1, 2, 4, 8, 16), default)
         loops: list[Loop] = []
         for axis in reversed(self.stage.reduce_axes):
