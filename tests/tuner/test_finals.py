@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,8 @@ def settle(two_products, monkeypatch):
 
 
 def record(name, score, weight_bytes=100):
-    return Record("task", "contraction", 1, {}, name, True, weight_bytes, score=score)
+    own = {"score": score, "departures": {} if name == "default" else {"unroll": 2.0}}
+    return Record("task", "contraction", 1, {}, name, True, weight_bytes, **own)
 
 
 def test_the_default_and_those_near_the_best_are_finalists():
@@ -83,3 +86,16 @@ def test_smaller_weights_win_no_tie_from_outside_the_finals():
     (put_back,) = finals.outsiders([record("default", 1), light, far], revised)
     assert put_back.id == light.id
     assert winner([*revised, put_back]).fingerprint == "default"
+
+
+def test_the_last_winner_holds_its_place_while_it_leads_the_default():
+    new, last, default = records = [record("new", 0.8), record("last", 0.9), record("default", 1)]
+    assert finals.finalists(records, default, last) == [last, default, new]
+    retimed = replace(last, score=1.1)
+    assert finals.finalists([new, default, retimed], default, last) == [default, retimed, new]
+
+
+@pytest.mark.parametrize(("default", "expected"), [(LATE_LOSS, "last"), (WINS, "default")])
+def test_only_a_clear_loss_undoes_an_earlier_gain(settle, default, expected):
+    revised = settle({"last": 0.9, "default": 1}, *[[(10, 5), default]] * 2)
+    assert winner(revised).fingerprint == expected

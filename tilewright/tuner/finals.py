@@ -34,12 +34,15 @@ def finalists(
     """From a task's best records, best first. The default and the last winner have places.
 
     So has another algorithm, whose weights may cost more or less inside a model than alone.
+    The last winner comes first while it leads the default, so that doubt does not undo a gain.
     """
 
     def within(margin: float) -> list[Record]:
         return [r for r in records if (r.score or 0) <= (records[0].score or 0) * margin]
 
-    seeded = [record for record in (default, champion, winner(records)) if record]
+    champion = next((r for r in records if champion and r.id == champion.id), champion)
+    known = sorted(filter(None, (default, champion)), key=lambda r: r.score or 0)
+    seeded = [*known, *filter(None, [winner(records)])]
     leading = seeded[-1].knobs.get(ALGORITHM) if seeded else None
     rivals = [r for r in within(_RIVAL_MARGIN) if r.knobs.get(ALGORITHM) != leading]
     entrants = {r.fingerprint: r for r in (*seeded, *rivals[:1], *within(_MARGIN))}
@@ -104,7 +107,8 @@ def _heats(teams: Sequence[_Team], points: Sequence[int]) -> dict[str, float]:
         for record in (team.records[task] for team in teams):
             usual, worst = _ratios(*(_means(times[r.id]) for r in (record, holder)))
             # A machine has moods that outlast the finals, so the trials must agree with them.
-            alone = (record.score or 0) / (holder.score or 1)
+            # The default is excused, or it could not unseat a holder whose trials were lucky.
+            alone = 0 if record.departures == {} else (record.score or 0) / (holder.score or 1)
             standings[record.id] = max(_HANDICAP * max(usual, alone), worst)
         standings[holder.id] = 1
     return standings
