@@ -58,7 +58,7 @@ def _optimized(module: Module) -> Iterator[Any]:
 
 
 def _tidying() -> Any:
-    """Only puts the stack's values in registers. That more than halves the time to compile."""
+    """Only puts the stack's values in registers. That more than halves LLVM's time."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()

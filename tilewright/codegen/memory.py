@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
@@ -26,12 +25,11 @@ class Lanes:
     fill: Const | None = None  # what a load must give where a condition fails
 
     def varies(self, index: Dim) -> bool:
-        return any(map(self._varies, ix.leaves(index)))
+        leaves = ix.leaves(index)
+        return self.lane in leaves or any(self._varies(s) for s in leaves if isinstance(s, Checked))
 
-    def _varies(self, leaf: Symbol) -> bool:
-        if isinstance(leaf, Checked):
-            return any(map(self._varies, symbols(leaf.value))) or self.varying is not None
-        return leaf is self.lane
+    def _varies(self, checked: Checked) -> bool:
+        return self.varying is not None or any(map(self.varies, symbols(checked.value)))
 
 
 class Memory:
@@ -87,7 +85,7 @@ class Memory:
     def store(self, buffer: Buffer, offset: Dim, value: Value, lanes: Lanes) -> None:
         """Conditions on all lanes alike are branches by now; only `varying` remains."""
         value = self.math.cast(value, in_memory(buffer.dtype))
-        if lanes.lane is None or not (lanes.varies(offset) or value.lanes):
+        if lanes.lane is None or not (value.lanes or lanes.varies(offset)):
             self._write(value, self.address(buffer, offset))
             return
         value, dynamic = self.math.widen(value, lanes.width), lanes.tail or lanes.varying
@@ -117,7 +115,7 @@ class Memory:
                 self._masked("store", "void", value, ("ptr", pointer), lanes)
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: Lanes, dtype: str) -> Value:
-        fill = _zero(dtype) if lanes.fill is None else Value.of(lanes.fill.value, dtype)
+        fill = Value.of(0 if lanes.fill is None else lanes.fill.value, dtype)
 
         def diverted(offset: Dim, condition: Value | None) -> str:
             """Where the condition fails, the fill is read instead. That needs no branch."""
@@ -197,11 +195,6 @@ class Memory:
         place, mask = " ".join(pointer), self.mask(lanes)
         args = (value, place, mask) if returns == "void" else (place, mask, value)
         return value.named(self.code.call(returns, name, *args, pure=False))
-
-
-@cache
-def _zero(dtype: str) -> Value:
-    return Value.of(0, dtype)
 
 
 def _is_partial(lanes: Lanes) -> bool:

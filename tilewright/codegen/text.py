@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +35,12 @@ def in_memory(dtype: str) -> str:
 def literal(number: float | int, dtype: str) -> str:
     if dtype == "int64" and abs(number) < 1 << 62:
         return str(int(number))
+    return _spelled(number, dtype, math.copysign(1, number))
+
+
+@functools.lru_cache(1024)
+def _spelled(number: float | int, dtype: str, sign: float) -> str:
+    """The cache needs the sign to tell the two zeros apart."""
     if is_float(dtype):
         exact = float(np.dtype(dtype).type(number))
         return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
@@ -128,8 +135,8 @@ class Function:
         self._lines.append(f"  {instruction}")
 
     def fresh(self, instruction: str) -> str:
-        name = f"%{self._name('v')}"
-        self.do(f"{name} = {instruction}")
+        name = self._name("%v")
+        self._lines.append(f"  {name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:

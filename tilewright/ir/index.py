@@ -119,11 +119,12 @@ class Sum(Index):
     def __init__(self, terms: dict[Index, int], constant: int) -> None:
         self.terms, self.constant = terms, constant
         low = high = constant
+        symbols: tuple[Symbol, ...] = ()
         for atom, k in terms.items():
             low += k * (atom.low if k > 0 else atom.high)
             high += k * (atom.high if k > 0 else atom.low)
-        self.low, self.high = low, high
-        self.leaves = tuple({leaf: None for atom in terms for leaf in atom.leaves})
+            symbols += atom.leaves
+        self.low, self.high, self.leaves = low, high, tuple(dict.fromkeys(symbols))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sum) and linear(self) == linear(other)
@@ -146,6 +147,8 @@ def upper(e: Dim) -> int:
 
 def leaves(*es: Dim) -> tuple[Symbol, ...]:
     """The symbols in some expressions, in order of first appearance."""
+    if len(es) == 1:
+        return es[0].leaves if isinstance(es[0], Index) else ()
     return tuple({leaf: None for e in es if isinstance(e, Index) for leaf in e.leaves})
 
 
@@ -157,7 +160,7 @@ def linear(e: Dim) -> tuple[Mapping[Index, int], int]:
 
 
 def from_linear(terms: Mapping[Index, int], constant: int) -> Dim:
-    kept = {atom: k for atom, k in terms.items() if k}
+    kept = {atom: k for atom, k in terms.items() if k} if 0 in terms.values() else dict(terms)
     if not kept:
         return constant
     if not constant and list(kept.values()) == [1]:
@@ -233,7 +236,7 @@ def stride(e: Dim, symbol: Symbol) -> Dim | None:
 
 
 def substitute(e: Dim, values: Mapping[Any, Dim]) -> Dim:
-    if not isinstance(e, Index) or not any(leaf in values for leaf in e.leaves):
+    if not isinstance(e, Index) or values.keys().isdisjoint(e.leaves):
         return e
     match e:
         case Sum():
@@ -334,6 +337,8 @@ def _without(atom: Index, divisor: Index) -> Dim | None:
 
 
 def _multiply(a: Index, b: Dim) -> Dim:
+    if b == 1:
+        return a
     terms, constant = linear(a)
     others, scale = linear(b)
     scaled = from_linear({atom: k * scale for atom, k in terms.items()}, constant * scale)
@@ -353,6 +358,8 @@ def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         return 1, 0
     if isinstance(divisor, Index):
         return _divide_symbolically(e, divisor)
+    if divisor == 1:
+        return e, 0
     terms, constant = linear(e)
     whole = from_linear({a: k // divisor for a, k in terms.items() if k % divisor == 0}, 0)
     terms = {atom: k for atom, k in terms.items() if k % divisor}

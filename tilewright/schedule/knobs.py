@@ -116,6 +116,8 @@ def sampled(*extents: Dim) -> list[tuple[int, ...]]:
 
 
 def typical(extent: Dim) -> int:
+    if isinstance(extent, int):
+        return extent
     return int(ix.evaluate(extent, {s: likely_sizes(s)[0] for s in ix.leaves(extent)}))
 
 

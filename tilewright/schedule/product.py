@@ -152,8 +152,8 @@ class Product:
         """Unrolled from the inside. Short axes are unrolled whole, so that the next can be too."""
         # A longer loop is seldom faster, and is slow to compile. LLVM regroups unrolled sums of
         # integers, and then spills them.
-        steps = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
-        default = steps if is_float(self.form.right.dtype) else 1
+        usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
+        default = usual if is_float(self.form.right.dtype) else 1
         budget = space.choose("unroll", (1, 2, 4, 8, 16), default)
         loops: list[Loop] = []
         for axis in reversed(self.stage.reduce_axes):
