@@ -15,7 +15,7 @@ from tilewright.codegen.text import Module
 from tilewright.compiler.program import Program
 from tilewright.compiler.single import Compiled
 from tilewright.errors import TilewrightError
-from tilewright.ir import Constant, IRModule, Symbol, TensorType
+from tilewright.ir import Constant, IRModule, Symbol, TensorType, structural_hash
 from tilewright.ir import index as ix
 from tilewright.ir.graph import is_on_gpu, tensor_type
 from tilewright.runtime.artifact import Artifact, GpuInfo, KernelInfo, Manifest, TensorInfo
@@ -55,10 +55,12 @@ class Assembly:
         kernels: Mapping[Task, Compiled],
         settings: Settings,
         tuned: Container[Task] = (),
+        sums: dict[Hashable, np.ndarray] | None = None,
     ) -> None:
+        """Builds of one module that share `sums` compute each transformed weight only once."""
         self.code = Module(settings.target)
         self._weights = {on_gpu: _Weights(on_gpu) for on_gpu in (False, True)}
-        self._kernels = kernels
+        self._kernels, self._sums = kernels, sums
         run = Program(module, list(kernels), self._arguments)
         callees = [Callee(k.symbol, k.scratch, task.on_gpu) for task, k in kernels.items()]
         self._places = self._ends(run)
@@ -146,14 +148,21 @@ class Assembly:
                 given = inputs[need]
                 return self._place(given, task.on_gpu) if isinstance(given, Constant) else given
             sources = [c for n in need.sources if isinstance(c := inputs[n], Constant)]
-            make = partial(_packed, need, [constant.data for constant in sources])
+            make = partial(_packed, need, sources, self._sums)
             return self._weights[task.on_gpu].place((need, *sources), need.nbytes, make)
 
         return list(map(argument, self._kernels[task].arguments))
 
 
-def _packed(weight: Weight, constants: list[np.ndarray]) -> np.ndarray:
-    return weight.layout.arrange(weight.compute(constants))
+def _packed(
+    weight: Weight, sources: list[Constant], sums: dict[Hashable, np.ndarray] | None
+) -> np.ndarray:
+    compute = partial(weight.compute, [constant.data for constant in sources])
+    if sums is None or not weight.has_sums:
+        return weight.layout.arrange(compute())
+    if (key := (structural_hash(weight.recipe), *sources)) not in sums:
+        sums[key] = compute()
+    return weight.layout.arrange(sums[key])
 
 
 def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:

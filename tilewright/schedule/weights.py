@@ -27,10 +27,13 @@ class Weight:
         (buffer,) = self.recipe.outputs
         return upper(self.layout.size(buffer.shape)) * itemsize(buffer.dtype)
 
+    @property
+    def has_sums(self) -> bool:
+        return any(isinstance(s, Stage) and s.reduce_axes for s in self.recipe.stages)
+
     def compute(self, constants: Sequence[np.ndarray]) -> np.ndarray:
         """The values, before `layout` arranges them. Sums are taken in float64."""
-        sums = any(isinstance(s, Stage) and s.reduce_axes for s in self.recipe.stages)
-        (values,) = evaluate_prim_func(self.recipe, constants, precise=sums)
+        (values,) = evaluate_prim_func(self.recipe, constants, precise=self.has_sums)
         return values.astype(self.recipe.outputs[0].dtype, copy=False)
 
 

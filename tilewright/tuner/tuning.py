@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import optuna
 import threadpoolctl
 
@@ -179,6 +180,7 @@ class _Builder:
         self._fused, self._settings = fused, settings
         self._defaults = {contest.task: contest.search.default.knobs for contest in contests}
         self._kernels: dict[Hashable, Compiled] = {}
+        self._sums: dict[Hashable, np.ndarray] = {}
         self._untuned: Model | None = None  # both the finals and the last timing need it
         for c in contests:
             known = [(r.fingerprint, r.knobs) for r in c.records]
@@ -197,7 +199,7 @@ class _Builder:
 
     def _assemble(self, knobs: Mapping[Task, Knobs]) -> Model:
         kernels = {task: self._kernel(task, own) for task, own in knobs.items()}
-        return Model(Assembly(self._fused, kernels, self._settings).artifact())
+        return Model(Assembly(self._fused, kernels, self._settings, sums=self._sums).artifact())
 
     def _kernel(self, task: Task, knobs: Knobs) -> Compiled:
         if (key := (task, frozenset(knobs.items()))) not in self._kernels:
