@@ -83,8 +83,9 @@ def test_a_winner_must_save_the_model_time_throughout(settle, heat, final, expec
 def test_smaller_weights_win_no_tie_from_outside_the_finals():
     revised, light, far = [record("default", 0.8)], record("light", 0.805, 50), record("far", 0.9)
     assert winner([*revised, light]) is light
-    (put_back,) = finals.outsiders([record("default", 1), light, far], revised)
-    assert put_back.id == light.id
+    near = record("near", 0.81)
+    put_back, behind = finals.outsiders([light, near, far, record("default", 1)], revised)
+    assert (put_back.id, behind.id) == (light.id, near.id) and put_back.score < behind.score
     assert winner([*revised, put_back]).fingerprint == "default"
 
 

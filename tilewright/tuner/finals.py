@@ -76,11 +76,14 @@ def hold_finals(entrants: Mapping[Task, Sequence[Record]], build: Build) -> list
 
 
 def outsiders(records: Sequence[Record], revised: Sequence[Record]) -> list[Record]:
-    """Those of a task's records that missed its finals, put back so far that they win no tie."""
+    """Those of a task's records that missed its finals, put back so far that they win no tie.
+
+    They come best first, and keep that order for later searches.
+    """
     entered = {record.fingerprint for record in revised}
     behind = _HANDICAP * min((record.score or 0 for record in revised), default=0)
     close = (r for r in records if r.fingerprint not in entered and (r.score or 0) < behind)
-    return [replace(record, score=behind) for record in close]
+    return [replace(record, score=behind * (1 + 1e-4 * n)) for n, record in enumerate(close)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,9 +153,10 @@ def _ratios(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[f
 
 def _at_each(points: Sequence[int], teams: Sequence[_Team]) -> list[list[np.ndarray]]:
     models = [team.model for team in teams]
-    for model in models:  # BLAS's threads fall asleep meanwhile, so the last run shows the pool's
-        queueing = Queueing()
+    for model in models[:-1]:
         runs_on_samples(model, points[0])
+    queueing = Queueing()  # BLAS's threads are asleep by now, so the last run shows the pool's
+    runs_on_samples(models[-1], points[0])
     with a_core_each(queueing.sleepers):
         return [_take_turns(models, point, _SECONDS / len(points)) for point in points]
 
