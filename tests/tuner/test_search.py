@@ -64,6 +64,22 @@ def test_most_searches_descend_to_the_best_in_a_few_trials():
     assert scores[0][0] > statistics.median(map(min, scores)) == 2
 
 
+def test_a_costly_algorithm_waits_its_turn_unless_the_default_fails():
+    net = Net()
+    (task,) = tasks_of(net.model(net.conv(net.input(1, 64, 30, 30), 64, 64, 3, 3)))
+
+    def algorithms(score):
+        search = Search(partial(resolve, task, AVX2), "0")
+        while candidate := search.ask():
+            search.tell(candidate, score)
+            yield candidate.algorithm
+
+    direct, default = (resolve(task, AVX2, replaying(k)) for k in ({"algorithm": "direct"}, {}))
+    assert direct.strain.total > HOPELESS * default.strain.total
+    assert "direct" not in islice(algorithms(1), 20)
+    assert "direct" in islice(algorithms(None), 2)
+
+
 def test_strain_sees_spills_idle_lanes_uneven_shares_and_a_full_cache():
     usual = candidate_of(product(240, 512, 512))
     cramped = replace(AVX2, target=replace(AVX2.target, registers=8))
@@ -105,6 +121,9 @@ def test_the_cost_model_expects_most_of_what_helped_here_or_nearby():
     assert helped > 10 * hurt
     easy, strained = expected_gains([Point("direct", {"c": 2.0}, s) for s in (0, 0.2)], lesson, [])
     assert easy > strained
+    untried = [Point("direct", {name: 2.0}) for name in ("row_parts", "decode.group")]
+    parts, detail = expected_gains(untried, Experience(), [])
+    assert parts > detail
 
 
 def taught(model, settings, **knobs):

@@ -32,16 +32,16 @@ def schedule_contraction(draft: Draft, stages: Sequence[Stage], space: Space) ->
             for family in (winograd, strassen)
             for a in family.offers(stage, form, space.target)
         }
-    cheapest = min(algorithms.values(), key=lambda a: a.cost, default=None)
-    default = cheapest.name if cheapest and cheapest.cost < 1 else DIRECT
-    name = space.choose(ALGORITHM, [DIRECT, *algorithms], default)
-    if name == DIRECT:
-        if merged := _across_groups(stage, form, space):
-            return schedule_stencil(draft, [*producers, merged], space.within("groups"))
-        return _direct(draft, producers, stage, form, space.within(DIRECT))
-    return schedule_bilinear(
-        draft, producers, algorithms[name].rewrite(producers), space.within(name)
-    )
+    costs = {DIRECT: 1.0} | {name: algorithm.cost for name, algorithm in algorithms.items()}
+    cheapest = min(costs, key=costs.__getitem__)
+    if (name := space.choose(ALGORITHM, list(costs), cheapest)) != DIRECT:
+        rewritten = algorithms[name].rewrite(producers)
+        schedule = schedule_bilinear(draft, producers, rewritten, space.within(name))
+    elif merged := _across_groups(stage, form, space):
+        schedule = schedule_stencil(draft, [*producers, merged], space.within("groups"))
+    else:
+        schedule = _direct(draft, producers, stage, form, space.within(DIRECT))
+    return replace(schedule, delay=costs[name] / costs[cheapest] if costs[cheapest] else 1)
 
 
 def _across_groups(stage: Stage, form: Contraction, space: Space) -> Stage | None:

@@ -12,6 +12,13 @@ from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob, Knobs
 # By a knob's stem: for a count, the factor on its default; for any other knob, its value.
 Departures: TypeAlias = Mapping[str, bool | float | str]
 
+_DETAILS = frozenset({"accumulators", "group", "lanes", "unroll", "vectors", "warm"})
+
+
+def is_detail(name: str) -> bool:
+    """Whether a knob only trims a schedule. The large gains come from tiles, parts and orders."""
+    return name.rpartition(".")[2] in _DETAILS
+
 
 def stem(name: str, algorithm: Knob | None) -> str:
     """A knob's name without that of its algorithm."""

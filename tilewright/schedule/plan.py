@@ -71,6 +71,7 @@ class Schedule:
     nests: tuple[Nest, ...]
     prepared: tuple[Stage, ...] = ()
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
+    delay: float = 1  # the time expected of its algorithm, over that of the cheapest
 
     @property
     def reads(self) -> set[Buffer]:

@@ -37,16 +37,18 @@ class Strain:
     cache: float = 1  # blocks that outgrow the cache, so that data is fetched again
     lanes: float = 1  # lanes that idle
     shares: float = 1  # threads that idle
+    method: float = 1  # an algorithm, or a GPU's tiling, that its own rule expects less of
 
     @property
     def total(self) -> float:
-        return self.registers * self.cache * self.lanes * self.shares
+        return self.registers * self.cache * self.lanes * self.shares * self.method
 
 
 def strain_of(schedule: AnySchedule, settings: Settings) -> Strain:
     """Of all the stages, each weighed by its work."""
-    if isinstance(schedule, GpuSchedule):  # its rule offers only what fits, and has a forecast
-        return Strain(shares=math.sqrt(schedule.delay))
+    method = math.sqrt(schedule.delay)  # a rule's forecast is believed only by half
+    if isinstance(schedule, GpuSchedule):  # its rule offers only what fits
+        return Strain(method=method)
     weights, rows = [1e-9], [astuple(Strain())]
     for root in schedule.nests:
         shares = _uneven(root, settings.threads)
@@ -55,7 +57,7 @@ def strain_of(schedule: AnySchedule, settings: Settings) -> Strain:
             lanes = _idle_lanes(stage, nest, pieces, settings)
             registers = _registers(stage, nest, pieces, settings)
             weights.append(points(stage))
-            rows.append((registers, _refetching(stage, loops, settings), lanes, shares))
+            rows.append((registers, _refetching(stage, loops, settings), lanes, shares, method))
     return Strain(*(_mean(column, weights) for column in zip(*rows, strict=True)))
 
 

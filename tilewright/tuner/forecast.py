@@ -11,15 +11,16 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from tilewright.schedule.departures import Departures
+from tilewright.schedule.departures import Departures, is_detail
 from tilewright.schedule.knobs import ALGORITHM
 
 # All are fractions of a kernel's time, and were chosen on the yardstick's training tables.
-_STEP_COST, _STEP_SPREAD = 0.003, 0.05  # of one step away from the defaults
-_ALGORITHM_COST, _ALGORITHM_SPREAD = 0.06, 0.12
+_STEP_COST, _STEP_SPREAD = 0.008, 0.05  # of one step away from the defaults
+_DETAIL = 0.4  # of a step, for a knob that is only a detail
+_ALGORITHM_COST, _ALGORITHM_SPREAD = 0.05, 0.08
 _INTERPLAY, _REACH = 0.03, 6  # what knobs do only together, and over how many steps that fades
-_NOISE = 0.03
-_STRAIN_COST = 0.7
+_NOISE = 0.045
+_STRAIN_COST = 0.4
 _BAD = 0.1  # how much worse than this a trial is, is of little interest
 _OWN_TRIALS, _OTHERS_TRIALS = 96, 32
 
@@ -38,10 +39,11 @@ class Point:
 @lru_cache(4096, typed=True)
 def _steps(name: str, value: bool | float | str) -> list[tuple[Hashable, float]]:
     """A count that is four times its default has also taken the steps to twice."""
+    size = _DETAIL if is_detail(name) else 1
     if isinstance(value, float):
         rungs = range(1, max(round(2 * abs(math.log2(value))), 1) + 1)
-        return [((name, value > 1, rung), rung**-0.5) for rung in rungs]
-    return [((name, value), 1.3)] if name != ALGORITHM else []
+        return [((name, value > 1, rung), size * rung**-0.5) for rung in rungs]
+    return [((name, value), size * 1.3)] if name != ALGORITHM else []
 
 
 @dataclass

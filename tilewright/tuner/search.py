@@ -19,7 +19,7 @@ from optuna.distributions import CategoricalDistribution
 
 from tilewright.database.records import Record
 from tilewright.schedule.departures import Departures, departing, departure, stem
-from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, Chooser, Knob, Knobs, replaying
+from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, DIRECT, Chooser, Knob, Knobs, replaying
 from tilewright.schedule.strain import HOPELESS
 from tilewright.tuner.candidates import Candidate, Resolver
 from tilewright.tuner.forecast import Experience, Point, expected_gains
@@ -64,6 +64,8 @@ class Search:
     def ask(self) -> Candidate | None:
         """A schedule that was never measured, or None if none can be found."""
         self._recall()
+        if self._has_only_failed():  # perhaps for being inexact, which the direct method is not
+            self._seeds.append(replaying({ALGORITHM: DIRECT}))
         while self._seeds:
             candidate = self.resolve(self._seeds.pop(0))
             if candidate.fingerprint not in self.seen:
@@ -105,10 +107,17 @@ class Search:
             self._study = optuna.create_study(sampler=self._study.sampler)
             self._study.add_trials(sorted(trials, key=lambda t: t.value or 0)[: _MOST_TRIALS // 2])
 
+    def _has_only_failed(self) -> bool:
+        is_over = (key := self.default.fingerprint) in self.seen and key not in self._asked
+        return is_over and all(score == _FAILED for score, _ in self._leaders.values())
+
     def _is_worth_a_trial(self, candidate: Candidate) -> bool:
+        """No algorithm's own default is hopeless: its forecast may not suit this machine."""
         leaders = (leader for _, leader in islice(self._leaders.values(), 1))
         usual = max(each.strain.total for each in (self.default, *leaders))
-        return candidate.fingerprint not in self.seen and candidate.strain.total <= HOPELESS * usual
+        has_hope = candidate.strain.total <= HOPELESS * usual
+        is_rival = candidate.departures.keys() == {ALGORITHM}
+        return candidate.fingerprint not in self.seen and (has_hope or is_rival)
 
     def _enqueue(self, candidate: Candidate) -> Candidate:
         self._study.enqueue_trial(dict(candidate.knobs))
