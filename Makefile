@@ -1,34 +1,53 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv; test-lowest has an environment of its own.
 PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-# For the demo: another file, its sizes (as in ARGS="--dim seq=64"), and the budget.
+# For the demo: another file, its sizes (as in ARGS="--dim seq=64"), its samples, and the budgets.
 MODEL ?=
 ARGS ?=
+SAMPLES ?=
+ERROR ?= 0.01
 TRIALS ?= 500
 
-.PHONY: test demo bench gpu-check
+.PHONY: test test-lowest demo bench gpu-check
 
 test: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+# The tests, on the lowest versions that pyproject.toml admits. ARGS goes to pytest.
+LOWEST := build/lowest
+test-lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 8 $(ARGS)
+
+$(LOWEST)/ready: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --requirement $(LOWEST)/requirements.txt --editable .
+	touch $@
 
 ifeq ($(MODEL),)
 demo: FILE = $$($(BIN)/python -m benchmarks.models minilm)
 demo: ARGS = --dim batch_size=1 --dim sequence_length=128
+demo: SAMPLES = build/demo-sentences
+demo: build/demo-sentences
 else
 demo: FILE = $(MODEL)
 endif
 demo: .venv/has-demo
 	mkdir -p build
 	file="$(FILE)" && db="build/demo-$$(printf %s "$$file" | cksum | cut -d' ' -f1).db" && \
-	$(BIN)/tune "$$file" $(ARGS) --trials $(TRIALS) --db "$$db" && \
+	$(BIN)/tune "$$file" $(ARGS) --trials $(TRIALS) --db "$$db" \
+		$(if $(SAMPLES),--inputs "$(SAMPLES)" --error $(ERROR)) && \
 	$(BIN)/build --from-db --db "$$db" -o build/demo.tw
-	$(BIN)/tilewright bench build/demo.tw --against onnxruntime
+	$(BIN)/tilewright bench build/demo.tw --against onnxruntime $(if $(SAMPLES),--inputs "$(SAMPLES)")
+
+build/demo-sentences: | .venv/has-demo
+	$(BIN)/python -m benchmarks.samples minilm $@.part && mv $@.part $@
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)

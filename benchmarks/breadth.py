@@ -8,7 +8,6 @@ hides most faults, so their error is also taken with seeded random weights.
 
 import argparse
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +20,8 @@ import onnx
 import tilewright as tw
 from benchmarks.models import HIDDEN, Benchmark, Exported, _pretrained, example
 from tilewright.bench.peers import open_peer, output_error
+from tilewright.bench.timing import latencies
 from tilewright.runtime.model import manifest_of, profile
-from tilewright.timing import race
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # The checkpoint names its ResNet's weights as timm does, and `transformers` has a ResNet too.
@@ -43,6 +42,9 @@ class Case:
     dims: dict[str, int] = field(default_factory=dict)
     feeds: dict[str, np.ndarray] = field(default_factory=dict)  # where `example` will not do
 
+    def feeds_for(self, model: tw.Model) -> dict[str, np.ndarray]:
+        return self.feeds or {i.name: example(i.name, tuple(i.shape)) for i in model.inputs}
+
 
 def _detr() -> Any:
     import transformers
@@ -57,17 +59,10 @@ def _detr() -> Any:
     return model
 
 
-def _piper() -> Path:
+def from_hub(repo: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return Path(hf_hub_download("rhasspy/piper-voices", voice))
-
-
-def _quantized() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    return Path(hf_hub_download(repo, file))
 
 
 _DETR = Exported(_detr, {"pixel_values": (1, 3, 480, 640)}, "logits")
@@ -76,14 +71,17 @@ _DECODER = Exported(
     {"input_ids": (1, 32), "encoder_hidden_states": (1, 1500, 384)},
     HIDDEN,
 )
-_PHONEMES = 61
+_PHONEMES, _VOICE = 61, "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 CASES = {
     **{path.stem: Case(partial(Path, path)) for path in sorted(LIGHT.glob("light_*.onnx"))},
     "detr": Case(Benchmark("detr", _DETR).path),
     "whisper-decoder": Case(Benchmark("whisper-decoder", _DECODER).path),
-    "minilm-quantized": Case(_quantized, {"batch_size": 1, "sequence_length": 128}),
+    "minilm-quantized": Case(
+        partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+        {"batch_size": 1, "sequence_length": 128},
+    ),
     "piper": Case(
-        _piper,
+        partial(from_hub, "rhasspy/piper-voices", _VOICE),
         {"batch_size": 1, "phonemes": _PHONEMES},
         {
             "input": np.random.default_rng(0).integers(14, 60, (1, _PHONEMES)),
@@ -95,7 +93,7 @@ CASES = {
 
 
 def with_random_weights(path: Path) -> onnx.ModelProto:
-    """A light network whose filled tensors are seeded weights, scaled as in a trained layer."""
+    """Return a light network with seeded weights, which are scaled as in a trained layer."""
     model, random = onnx.load(path), np.random.default_rng(0)
     given = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     for node in [node for node in model.graph.node if node.op_type == "ConstantOfShape"]:
@@ -131,20 +129,19 @@ def _print_kernels(model: tw.Model, feeds: dict[str, np.ndarray]) -> None:
 
 def row(name: str, threads: int, per_kernel: bool) -> str:
     case = CASES[name]
-    path, start = case.path(), time.process_time()
+    path = case.path()
     model = tw.build(tw.from_onnx(path, dims=case.dims), threads=threads)
-    seconds = time.process_time() - start
-    feeds = case.feeds or {i.name: example(i.name, tuple(i.shape)) for i in model.inputs}
+    feeds = case.feeds_for(model)
     peer = open_peer("onnxruntime", str(path), feeds, threads)
     errors = [output_error(model.run(feeds), peer())]
     if path.parent == LIGHT:
         errors.append(_seeded_error(path, feeds, threads))
     shown = ", ".join(f"{error:.0e}" for error in errors)
-    ours, theirs = race({"ours": partial(model.run, feeds), "theirs": peer}, 5, threads).values()
+    ours, theirs = latencies({"ours": partial(model.run, feeds), "theirs": peer}, 5).values()
     if per_kernel:
         _print_kernels(model, feeds)
     times = f"{1e3 * ours:.1f} | {1e3 * theirs:.1f} | {theirs / ours:.2f}"
-    return f"| {name} | {times} | {shown} | {seconds:.0f} |"
+    return f"| {name} | {times} | {shown} |"
 
 
 def main() -> None:
@@ -155,8 +152,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--per-kernel", action="store_true", help="list the slowest kernels")
     args = parser.parse_args()
-    print("| Model | Untuned, ms | ONNX Runtime, ms | Ratio | Error | Build, s |")
-    print("|---|" + "---:|" * 5)
+    print("| Model | Untuned, ms | ONNX Runtime, ms | Ratio | Error |")
+    print("|---|" + "---:|" * 4)
     for name in args.names or CASES:
         print(row(name, args.threads, args.per_kernel), flush=True)
 

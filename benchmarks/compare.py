@@ -7,6 +7,7 @@ Each result is added to a JSON Lines file as it comes, and `benchmarks.table` re
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,14 +22,25 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from benchmarks.models import CACHE, HEADLINE, MODELS, OTHERS, Benchmark, example
+from benchmarks.models import (
+    FOLDER,
+    HEADLINE,
+    MODELS,
+    OTHERS,
+    QUANTIZED,
+    Benchmark,
+    Quantized,
+    dim_flags,
+    example,
+)
 from benchmarks.table import render
+from tilewright.backend.peaks import measure_peaks
 from tilewright.bench import report
 from tilewright.bench.peers import PEERS, open_peer, output_error
+from tilewright.bench.timing import latencies
 from tilewright.runtime.model import manifest_of
-from tilewright.timing import race
-from tilewright.tuner.peaks import measure_peaks
 
+_UNSEEN = 100  # the seed of inputs on which no file was calibrated
 # Run in a new interpreter, since imports are part of the cost.
 _LOAD = """
 import sys, time
@@ -43,11 +55,12 @@ print(seconds, int(peak.split()[1]) * 1024)
 """
 
 
-def _command(*words: object) -> float:
-    """Runs `tilewright` as a user would, and returns the seconds that it took."""
+def _command(cache: str, *words: object) -> float:
+    """Run `tilewright` as a user would, and return the seconds that it took."""
     start = time.perf_counter()
     program = Path(sys.executable).with_name("tilewright")
-    done = subprocess.run([program, *map(str, words)], capture_output=True, text=True)
+    env = os.environ | {"TILEWRIGHT_CACHE": cache}
+    done = subprocess.run([program, *map(str, words)], capture_output=True, text=True, env=env)
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - start
@@ -67,15 +80,13 @@ def _torch_runners(model: Benchmark, feeds: dict[str, np.ndarray], threads: int)
 def measure(name: str, threads: int, trials: int, with_torch: bool) -> dict[str, Any]:
     model = MODELS[name]
     path, result = model.path(), {"model": name, "threads": threads, "trials": trials}
-    built = {"untuned": tw.build(tw.from_onnx(path, dims=model.dims), threads=threads)}
+    built = {"untuned": tw.build(model.imported(), threads=threads)}
     if trials:
         with tempfile.TemporaryDirectory() as folder:
             db, file = Path(folder, "bench.db"), Path(folder, "model.tw")
-            dims = [f"--dim={dim}={size}" for dim, size in model.dims.items()]
-            result["tune_s"] = _command(
-                "tune", path, *dims, "--trials", trials, "--threads", threads, "--db", db
-            )
-            result["build_s"] = _command("build", "--db", db, "-o", file)
+            flags = *dim_flags(model.dims), "--trials", trials, "--threads", threads
+            result["tune_s"] = _command(folder, "tune", path, *flags, "--db", db)
+            _command(folder, "build", "--db", db, "-o", file)
             loading = subprocess.check_output([sys.executable, "-c", _LOAD, file])
             result["load_s"], result["resident"] = map(float, loading.split())
             built["tuned"] = tw.load(file)
@@ -85,14 +96,28 @@ def measure(name: str, threads: int, trials: int, with_torch: bool) -> dict[str,
         manifest_of(best).arena_bytes,
     )
 
-    feeds = {info.name: example(info.name, tuple(info.shape)) for info in best.inputs}
+    feeds = {info.name: example(info.name, tuple(info.shape), _UNSEEN) for info in best.inputs}
     runners: dict[str, Callable[[], Any]] = {n: partial(m.run, feeds) for n, m in built.items()}
-    runners |= {peer: open_peer(peer, str(path), feeds, threads) for peer in PEERS}
+    for peer in PEERS:
+        try:
+            runners[peer] = open_peer(peer, str(path), feeds, threads)
+        except tw.TilewrightError:  # OpenVINO reads no QOperator file
+            print(f"{peer} refuses {name}", file=sys.stderr)
     expected = runners["onnxruntime"]()
     result["error"] = max(output_error(m.run(feeds), expected) for m in built.values())
-    runners |= _torch_runners(model, feeds, threads) if with_torch else {}
-    result["ms"] = {n: 1e3 * s for n, s in race(runners, 7, threads).items()}
-    kernels = report.per_kernel(best, feeds, measure_peaks(threads), runs=5)
+    if default := runners.get("openvino-default"):
+        result["default_error"] = output_error(default(), expected)
+    if isinstance(model.file, Quantized):
+        exact = open_peer("onnxruntime", str(model.file.source.path()), feeds, threads)()[0]
+        gaps = {who: np.linalg.norm(run()[0] - exact) for who, run in runners.items()}
+        result["distance"] = {who: float(gap / np.linalg.norm(exact)) for who, gap in gaps.items()}
+        result["file"] = path.stat().st_size
+    elif with_torch:
+        runners |= _torch_runners(model, feeds, threads)
+    result["ms"] = {n: 1e3 * s for n, s in latencies(runners).items()}
+    kernels = report.per_kernel(
+        best, feeds, measure_peaks(threads, report.instructions_of(best)), runs=5
+    )
     return result | {"kernels": [vars(kernel) for kernel in kernels]}
 
 
@@ -100,16 +125,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help=f"'others', or some of: {' '.join(MODELS)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"'others', 'quantized', or some of: {' '.join(MODELS)}"
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--trials", type=int, default=500, help="0 times the defaults alone")
     parser.add_argument("--no-torch", action="store_true")
-    parser.add_argument("--output", type=Path, default=CACHE / "results.jsonl")
+    parser.add_argument("--output", type=Path, default=FOLDER / "results.jsonl")
     args = parser.parse_args()
-    names = [m.name for m in OTHERS] if args.names == ["others"] else args.names
+    groups = {"others": OTHERS, "quantized": QUANTIZED}
+    names = [m.name for name in args.names for m in groups.get(name) or [MODELS[name]]]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     results = []
-    for name in names or [model.name for model in HEADLINE]:
+    for name in names or [model.name for model in HEADLINE + QUANTIZED]:
         for threads in args.threads:
             # A process for each, so that no runtime's threads or memory linger into the next.
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:

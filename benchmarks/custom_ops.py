@@ -8,23 +8,30 @@ import torch
 
 import tilewright as tw
 from examples.custom_ops import gated_mlp, l1_distance
+from tilewright.backend.cpu import CpuBackend
 from tilewright.bench.peers import output_error
+from tilewright.bench.timing import latencies
 from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.single import compile_kernel
-from tilewright.ir import Constant
+from tilewright.compiler.tasks import extract_tasks
+from tilewright.ir import Constant, PrimFunc
+from tilewright.options.settings import Settings
+from tilewright.schedule.knobs import DEFAULTS, Chooser, Space
 from tilewright.schedule.plan import Loop, Nest, Schedule
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.timing import race
+
+
+class _Unscheduled(CpuBackend):
+    """This back end keeps the loops as they are written, with no vectors, tiles or packing."""
+
+    def schedule(self, func: PrimFunc, chooser: Chooser = DEFAULTS) -> tuple[Schedule, Space]:
+        nests = (Nest(s, tuple(map(Loop, (*s.axes, *s.reduce_axes)))) for s in func.stages)
+        # The cache tells schedules apart by their knobs, so this one needs a knob of its own.
+        return Schedule(func, tuple(nests)), Space(self.settings, chosen={"unscheduled": True})
 
 
 def _unscheduled(module: tw.ir.IRModule) -> tw.Model:
-    """The loops as they are written, with no vectors, tiles or packing."""
-    (task,) = extract_tasks(module)
-    nests = (Nest(s, tuple(map(Loop, (*s.axes, *s.reduce_axes)))) for s in task.func.stages)
     settings = Settings.of(threads=1)
-    kernel = compile_kernel(Schedule(task.func, tuple(nests)), settings.target)
-    return tw.Model(Assembly(module, {task: kernel}, settings).artifact())
+    tasks = extract_tasks(module, {"cpu": _Unscheduled(settings)}, {})
+    return tw.Model(Assembly(module, tasks, {}, settings).artifact())
 
 
 def main(db: str) -> None:
@@ -42,7 +49,7 @@ def main(db: str) -> None:
         builds = {"ours": tw.build(module, db=db, threads=1), "loops": _unscheduled(module)}
         error = max(output_error(model(*inputs), [eager().numpy()]) for model in builds.values())
         runners = {name: partial(model, *inputs) for name, model in builds.items()}
-        ours, loops, theirs = race(runners | {"eager": eager}, 3, 1).values()
+        ours, loops, theirs = latencies(runners | {"eager": eager}, 3).values()
         ratios = f"{loops / ours:.0f} | {theirs / ours:.2f}"
         print(f"| {define.__name__} | {1e3 * ours:.1f} | {ratios} | {error:.0e} |")
 

@@ -18,21 +18,18 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.models import MODELS
-from tilewright.compiler.choices import best_knobs
-from tilewright.compiler.kin import machine_of
-from tilewright.database.records import TaskEntry
+from tilewright.compiler.building import stored_knobs
+from tilewright.compiler.compilation import Compilation
+from tilewright.database.records import Machine, TaskEntry
 from tilewright.database.store import Database, insert_new
 from tilewright.database.tables import trials
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
 
 TOTAL, OTHER_TASKS = 1_000_000, 400
 
 
-def _fill(database: Database, own: list[str], settings: Settings) -> None:
-    """With slower copies of real trials."""
-    machine, others = machine_of(settings), [uuid.uuid4().hex for _ in range(OTHER_TASKS)]
+def _fill(database: Database, own: list[str], machine: Machine) -> None:
+    """Fill a database with slower copies of its real trials."""
+    others = [uuid.uuid4().hex for _ in range(OTHER_TASKS)]
     database.register(machine, [TaskEntry(key, "other", "") for key in others])
     real = {key: asdict(database.best(key, machine, None, False)[0]) for key in own}
     for _ in range(TOTAL // 10_000):
@@ -50,7 +47,7 @@ def _insert(rows, connection) -> None:
 
 
 def _until_searching(*words: object) -> float:
-    """From the launch of `tune` to its first line of progress."""
+    """Return the seconds from the launch of `tune` to its first line of progress."""
     start, tune = time.perf_counter(), Path(sys.executable).with_name("tune")
     with subprocess.Popen([tune, *map(str, words)], stderr=subprocess.PIPE, text=True) as tuner:
         next(line for line in tuner.stderr if "trial" in line)
@@ -61,15 +58,14 @@ def _until_searching(*words: object) -> float:
 
 
 def main(db: str) -> None:
-    path, settings = MODELS["mobilenetv2"].path(), Settings.of()
-    module = tw.from_onnx(path)
-    tasks = extract_tasks(optimize(module))
-    tw.tune(module, trials=len(tasks), db=db)
+    model = MODELS["mobilenetv2"]
+    compilation = Compilation(model.imported())
+    path, tasks = model.path(), compilation.tasks
+    tw.tune(compilation.module, trials=len(tasks), db=db)
     with Database(db) as database:
-        _fill(database, [task.key for task in tasks], settings)
+        _fill(database, [task.key for task in tasks], tasks[0].backend.machine)
     start = time.perf_counter()
-    with Database(db) as database:
-        best_knobs(database, tasks, settings, strict=True)
+    stored_knobs(compilation, db, needs_records=True)
     print(f"build's queries for {len(tasks)} tasks: {time.perf_counter() - start:.2f} s")
     print(f"tune, until it searches: {_until_searching(path, '--db', db):.1f} s")
 

@@ -10,7 +10,7 @@ from functools import partial
 import tilewright as tw
 from benchmarks.models import MODELS, example
 from tilewright.bench.peers import open_peer, output_error
-from tilewright.timing import race
+from tilewright.bench.timing import latencies
 
 LENGTHS, BATCHES = (1, 13, 41, 128, 203, 509), (1, 2, 3, 8)
 
@@ -36,14 +36,14 @@ def main(trials: int = 500, threads: int = 1) -> None:
         ours, peer = partial(free.run, given), open_peer("onnxruntime", path, given, threads)
         errors.append(output_error(ours(), peer()))
         rounds = 2 if given["input_ids"].size > 500 else 4
-        times = race({"ours": ours, "peer": peer}, rounds, threads)
+        times = latencies({"ours": ours, "peer": peer}, rounds)
         return f"{times['peer'] / times['ours']:.2f}"
 
     print(f"| Tokens | {' | '.join(map(str, LENGTHS))} |\n|---|{'--:|' * len(LENGTHS)}")
     for batch in BATCHES:
         print(f"| Batch {batch} | {' | '.join(ratio(feeds(batch, n)) for n in LENGTHS)} |")
     builds = {"free": free, "fixed": fixed}
-    times = race({name: partial(m.run, feeds(1, 128)) for name, m in builds.items()}, 9, threads)
+    times = latencies({name: partial(m.run, feeds(1, 128)) for name, m in builds.items()}, 9)
     print(
         f"Error: {max(errors):.0e}. Free over fixed, at 128: {times['free'] / times['fixed']:.3f}"
     )

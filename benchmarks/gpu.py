@@ -1,34 +1,53 @@
-"""A large matmul and a BERT-sized encoder on a GPU, briefly tuned, beside PyTorch in float32.
+"""Large products, BERT and ResNet-50 on a GPU, briefly tuned, beside PyTorch at the same precision.
 
-    python -m benchmarks.gpu [--seconds 45]
+    python -m benchmarks.gpu [--seconds 40] [NAME ...]
 
-The matmul is timed by events, with its operands on the device. The encoder is timed by the host's
-clock, from arrays in the host's memory to arrays there. PyTorch's TF32 is off.
+All tensors stay on the GPU, and times are taken by events. Products are set beside cuBLAS with TF32
+off. The networks have random weights and a batch of 1, and are set beside `torch.compile` with CUDA
+graphs. Errors are against PyTorch in float32.
 """
 
 import argparse
-import statistics
+import copy
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import tilewright as tw
-from tilewright.compiler.building import compile_task, stored_knobs
+from benchmarks.networks import Bert, resnet50
+from tilewright.base.dtypes import numpy_type
+from tilewright.bench.timing import time_in_turn
+from tilewright.compiler.building import stored_knobs
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.kernels import compile_kernels
+from tilewright.frontend.torch.node import array_of
+from tilewright.options.settings import Settings
 from tilewright.runtime.cuda import UNTRIED, open_device
-from tilewright.settings import Settings
-from tilewright.target import latest_gpu_target
-from tilewright.tasks import extract_tasks
-from tilewright.timing import race
-from tilewright.transform.pipeline import optimize
-from tilewright.tuner.runners import GpuRunner
-from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
+from tilewright.runtime.model import manifest_of
+from tilewright.torch_backend.devices import gpu_target, run_in_stream
+from tilewright.tuner.measure.sample import ERROR_BUDGET, row_error
 
-Row = tuple[float, float, float]  # our seconds, PyTorch's, and our error
-_REPEATS = 10
+_REPEATS, _ROUNDS = 10, 9
+_MOST_ERROR = {torch.float32: ERROR_BUDGET, torch.float16: 0.02}
+
+
+class Setup(NamedTuple):
+    target: str
+    db: str
+    budget: Mapping[str, float]
+    peer: str = "cuda"  # PyTorch's device
+
+
+class Row(NamedTuple):
+    ours: float  # seconds
+    theirs: float
+    error: float
+    instructions: set[str]
 
 
 class _Product(torch.nn.Module):
@@ -46,57 +65,62 @@ def _by_events(work: Callable[[], object]) -> float:
     return start.elapsed_time(end) / 1e3 / _REPEATS
 
 
-def matmul(
-    target: str, db: str, budget: dict[str, float], size: int = 4096, peer: str = "cuda"
-) -> Row:
-    operands = torch.randn(size, size), torch.randn(size, size)
-    module, settings = tw.from_torch(_Product().eval(), operands), Settings.of(target)
-    tw.tune(module, db=db, target=target, **budget)
-    (task,) = tasks = extract_tasks(optimize(module, settings))
-    compiled = compile_task(task, stored_knobs(db, tasks, settings).knobs[task], settings)
-    theirs = partial(torch.matmul, *(each.to(peer) for each in operands))
-    sample = Sample([], [each.numpy() for each in operands], [theirs().cpu().numpy()], 0)
-    arrays = [sample.inputs[n] for n in compiled.arguments]
-    ours = GpuRunner(compiled, arrays, sample, task.own(settings))
-    error, rounds = ours.error(), [(ours.time(_REPEATS), _by_events(theirs)) for _ in range(9)]
-    return *map(statistics.median, zip(*rounds, strict=True)), error
+def _row(timers: Sequence[Callable[[], float]], error: float, instructions: set[str]) -> Row:
+    ours, theirs = np.median(time_in_turn(timers, rounds=_ROUNDS), axis=0).tolist()
+    return Row(ours, theirs, error, instructions - {""})
 
 
-def encoder(
-    target: str,
-    db: str,
-    budget: dict[str, float],
-    width: int = 768,
-    layers: int = 12,
-    peer: str = "cuda",
-) -> Row:
-    """Of 8 sequences of 128 tokens."""
-    sizes, style = (
-        (width, max(width // 64, 1), 4 * width),
-        {"activation": "gelu", "batch_first": True},
+def matmul(setup: Setup, dtype: torch.dtype, size: int = 4096) -> Row:
+    operands = tuple(torch.randn(size, size).to(dtype) for _ in range(2))
+    module = tw.from_torch(_Product().eval(), operands)
+    tw.tune(module, db=setup.db, target=setup.target, **setup.budget)
+    compilation = Compilation(module, Settings.of(setup.target)).attached()
+    knobs = stored_knobs(compilation, setup.db)
+    ((task, kernel),) = compile_kernels(compilation.tasks, knobs).items()
+    arrays = [array_of(operands[n]) for n in kernel.arguments]
+    result = np.zeros((size, size), numpy_type(task.func.outputs[0].dtype))
+    ours = task.backend.runner(kernel, arrays, [result], [])
+    left, right = (each.to(setup.peer) for each in operands)
+    error = row_error(ours.run()[0], array_of(left.float() @ right.float()))
+    timers = partial(ours.time, _REPEATS), partial(_by_events, lambda: left @ right)
+    return _row(timers, error, {kernel.instruction})
+
+
+@torch.no_grad()
+def network(setup: Setup, dtype: torch.dtype, exact: torch.nn.Module, x: torch.Tensor) -> Row:
+    narrow, given = (
+        copy.deepcopy(exact.eval()).to(dtype),
+        x.to(dtype) if x.is_floating_point() else x,
     )
-    network = torch.nn.Sequential(
-        *(torch.nn.TransformerEncoderLayer(*sizes, **style) for _ in range(layers))
-    ).eval()
-    tokens = torch.randn(8, 128, width)
-    module = tw.from_torch(network, (tokens,))
-    tw.tune(module, db=db, target=target, **budget)
-    ours = partial(tw.build(module, db=db, target=target), tokens.numpy())
-    network.to(peer)
+    module = tw.from_torch(narrow, (given,))
+    tw.tune(module, db=setup.db, target=setup.target, **setup.budget)
+    built = tw.build(module, db=setup.db, target=setup.target)
+    ours = partial(run_in_stream, built, [given := given.to(setup.peer)])
+    theirs = partial(torch.compile(narrow.to(setup.peer), mode="reduce-overhead"), given)
+    for _ in range(3):  # it compiles, and then records its graph
+        theirs()
+    error = row_error(array_of(ours()[0]), array_of(exact.to(setup.peer)(x.to(setup.peer))))
+    instructions = {kernel.instruction for kernel in manifest_of(built).kernels}
+    return _row([partial(_by_events, ours), partial(_by_events, theirs)], error, instructions)
 
-    @torch.no_grad()
-    def theirs() -> np.ndarray:
-        return network(tokens.to(peer)).cpu().numpy()
 
-    times = race({"ours": ours, "theirs": theirs}, threads=1)
-    return times["ours"], times["theirs"], row_error(ours()[0], theirs())
+WORK: dict[str, tuple[torch.dtype, Callable[[Setup, torch.dtype], Row]]] = {
+    "matmul-float32": (torch.float32, matmul),
+    "matmul-float16": (torch.float16, matmul),
+    "bert-float16": (torch.float16, lambda *x: network(*x, Bert(), torch.randint(9999, (1, 128)))),
+    "resnet50-float16": (
+        torch.float16,
+        lambda *x: network(*x, resnet50(), torch.randn(1, 3, 224, 224)),
+    ),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--seconds", type=float, default=45, help="of tuning, for each")
+    parser.add_argument("names", nargs="*", help=f"of: {', '.join(WORK)}")
+    parser.add_argument("--seconds", type=float, default=40, help="of tuning, for each")
     parser.add_argument("--probe", action="store_true", help="only see that all is here")
     args = parser.parse_args()
     try:
@@ -105,23 +129,23 @@ def main() -> None:
         sys.exit(f"{error}\n{UNTRIED}")
     if not torch.cuda.is_available():
         sys.exit("This PyTorch cannot use the GPU. Install one that is built for CUDA.")
-    target = latest_gpu_target(device.capability)
-    print(f"{device.name}, as {target}. PyTorch {torch.__version__}.")
+    print(f"{device.name}, as {gpu_target()}. PyTorch {torch.__version__}.")
     if args.probe:
         return print(UNTRIED)
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    print(
-        "\n| | Ours, ms | PyTorch, ms | Its time over ours | Aim | Error |\n|---" + "|--:" * 5 + "|"
-    )
-    errors = []
+    print("\n| | Ours, ms | PyTorch, ms | Its time over ours | Error | Instructions |")
+    print("|---" + "|--:" * 4 + "|---|")
+    wrong = []
     with tempfile.TemporaryDirectory() as folder:
-        for name, bout, aim in [("4096³ matmul", matmul, 0.8), ("Encoder", encoder, 1.0)]:
-            ours, theirs, error = bout(target, f"{folder}/a.db", {"time": args.seconds})
+        setup = Setup(str(gpu_target()), f"{folder}/a.db", {"time": args.seconds})
+        for name in args.names or WORK:
+            dtype, compare = WORK[name]
+            ours, theirs, error, instructions = compare(setup, dtype)
             times = f"{1e3 * ours:.3f} | {1e3 * theirs:.3f} | {theirs / ours:.2f}"
-            print(f"| {name} | {times} | {aim} | {error:.0e} |", flush=True)
-            errors.append(error)
-    return sys.exit(None if max(errors) <= ERROR_BUDGET else "A result is wrong.")
+            print(f"| {name} | {times} | {error:.0e} | {' '.join(instructions)} |", flush=True)
+            wrong += [name] * (not error <= _MOST_ERROR[dtype])
+    return sys.exit(f"These results are wrong: {', '.join(wrong)}." if wrong else None)
 
 
 if __name__ == "__main__":

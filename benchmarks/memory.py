@@ -8,11 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tilewright as tw
 from benchmarks.models import MODELS
-from tilewright.settings import Settings
+from tilewright.compiler.compilation import Compilation
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.tuning import Progress, run_tuning
+from tilewright.tuner.tuning import Progress, Tuning
 
 
 def _resident_mb(pid: object) -> float:
@@ -30,13 +29,9 @@ def main(name: str = "mobilenetv2", trials: str = "5000") -> None:
                 flush=True,
             )
 
-    module = tw.from_onnx(MODELS[name].path(), dims=MODELS[name].dims)
+    compilation, budget = Compilation(MODELS[name].imported()), Budget.of(int(trials), None)
     with tempfile.TemporaryDirectory() as folder:
-        print(
-            run_tuning(
-                module, Settings.of(), Budget.of(int(trials), None), f"{folder}/a.db", 0, watch
-            )
-        )
+        print(Tuning(budget, f"{folder}/a.db", seed=0, watch=watch).run(compilation))
 
 
 if __name__ == "__main__":

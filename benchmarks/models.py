@@ -1,26 +1,29 @@
-"""The benchmark models, fetched or exported once into a cache outside the checkout.
+"""The benchmark models, fetched or exported once into a folder outside the checkout.
 
-`python -m benchmarks.models [NAME ...]` fills the cache and prints the paths.
+`python -m benchmarks.models [NAME ...]` fills the folder and prints the paths.
 """
 
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-CACHE = Path(os.environ.get("TILEWRIGHT_CACHE", "~/.cache/tilewright")).expanduser()
+import tilewright as tw
+
+# It does not follow TILEWRIGHT_CACHE, which benchmarks point at an empty folder.
+FOLDER = Path(os.environ.get("TILEWRIGHT_BENCHMARKS", "~/.cache/tilewright")).expanduser()
 IMAGE, HIDDEN = (1, 3, 224, 224), "last_hidden_state"
 
 
 @dataclass(frozen=True)
 class Published:
-    """A model whose makers publish an ONNX file."""
+    """This is a model whose makers publish an ONNX file."""
 
     repo: str
 
@@ -32,14 +35,14 @@ class Published:
 
 @dataclass(frozen=True)
 class Exported:
-    """A `transformers` model, exported with fixed shapes."""
+    """This is a `transformers` model, exported with fixed shapes."""
 
     load: Callable[[], Any]
     inputs: dict[str, tuple[int, ...]]
     output: str
 
     def module(self) -> Any:
-        """The model as a function of positional inputs with one result."""
+        """Return the model as a function of positional inputs with one result."""
         import torch
 
         names, output = list(self.inputs), self.output
@@ -63,25 +66,60 @@ class Exported:
 
 
 @dataclass(frozen=True)
+class Quantized:
+    """This is another benchmark's file, after ONNX Runtime's quantiser.
+
+    The form is "dynamic", "qdq" or "qoperator". The last two have a scale for each channel.
+    """
+
+    source: "Benchmark"
+    form: str
+    samples: Sequence[Any] = ()  # to calibrate on, in the place of random ones
+
+    def write(self, path: Path) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        from onnxruntime import quantization as q
+
+        if self.form == "dynamic":
+            return q.quantize_dynamic(self.source.path(), path, weight_type=q.QuantType.QInt8)
+        inputs = self.source.torch.inputs.items()
+        drawn = ({name: example(name, shape, seed) for name, shape in inputs} for seed in range(8))
+        feeds = iter(self.samples or drawn)
+
+        class Samples(q.CalibrationDataReader):
+            def get_next(self) -> Any:
+                return next(feeds, None)
+
+        form = q.QuantFormat.QDQ if self.form == "qdq" else q.QuantFormat.QOperator
+        types = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
+        return q.quantize_static(
+            self.source.path(), path, Samples(), form, per_channel=True, **types
+        )
+
+
+@dataclass(frozen=True)
 class Benchmark:
     name: str
     torch: Exported
-    published: Published | None = None  # the ONNX file to use in the place of an export
+    file: Published | Quantized | None = None  # the ONNX file to use in the place of an export
     dims: dict[str, int] = field(default_factory=dict)
 
     def path(self) -> Path:
-        folder = CACHE / self.name
+        folder = FOLDER / self.name
         if not folder.exists():
-            CACHE.mkdir(parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(dir=CACHE))
-            (self.published or self.torch).write(draft / "model.onnx")
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(dir=FOLDER))
+            (self.file or self.torch).write(draft / "model.onnx")
             draft.rename(folder)
         return folder / "model.onnx"
 
+    def imported(self) -> "tw.ir.IRModule":
+        return tw.from_onnx(self.path(), dims=self.dims)
 
-def example(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A seeded input: varied token ids, a mask that pads the last eighth, or normal floats."""
-    random = np.random.default_rng(0)
+
+def example(name: str, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """Return seeded token ids, a mask that pads the last eighth, or normal floats."""
+    random = np.random.default_rng(seed)
     if name == "input_ids":
         return random.integers(1000, 20000, shape)
     if name == "attention_mask":
@@ -89,6 +127,10 @@ def example(name: str, shape: tuple[int, ...]) -> np.ndarray:
     if name == "token_type_ids":
         return np.zeros(shape, np.int64)
     return random.standard_normal(shape).astype(np.float32)
+
+
+def dim_flags(dims: dict[str, int]) -> list[str]:
+    return [f"--dim={dim}={size}" for dim, size in dims.items()]
 
 
 def _pretrained(kind: str, repo: str, part: str | None = None, **config: Any) -> Callable[[], Any]:
@@ -116,7 +158,7 @@ def _text(
 
 
 def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Exported:
-    """An image classifier with seeded random weights. Its speed does not depend on them."""
+    """Return an image classifier with seeded random weights, which do not affect its speed."""
 
     def load() -> Any:
         import torch
@@ -217,7 +259,15 @@ OTHERS = (
     ),
 )
 
-MODELS = {model.name: model for model in HEADLINE + OTHERS}
+_FORMS = dict.fromkeys(("minilm", "bert"), ("dynamic",))
+_FORMS |= dict.fromkeys(("resnet50", "mobilenetv2"), ("qdq", "qoperator"))
+QUANTIZED = tuple(
+    replace(model, name=f"{model.name}-{form}", file=Quantized(model, form))
+    for model in HEADLINE
+    for form in _FORMS.get(model.name, ())
+)
+
+MODELS = {model.name: model for model in HEADLINE + QUANTIZED + OTHERS}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:

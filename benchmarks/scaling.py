@@ -1,5 +1,7 @@
 """Import and build time of a long chain of layers, at 2,000 nodes and at 20,000."""
 
+import os
+import tempfile
 import time
 
 import tilewright as tw
@@ -20,4 +22,6 @@ def _seconds(nodes: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     for nodes in (2_000, 20_000):
-        print("{:,} nodes: import {:.1f} s, build {:.1f} s".format(nodes, *_seconds(nodes)))
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["TILEWRIGHT_CACHE"] = cache
+            print("{:,} nodes: import {:.1f} s, build {:.1f} s".format(nodes, *_seconds(nodes)))

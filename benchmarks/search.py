@@ -13,43 +13,34 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import shutil
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import tilewright as tw
-from benchmarks.models import CACHE, MODELS, example
-from tilewright.compiler.building import compile_task, stored_knobs
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.timing import in_lockstep
-from tilewright.transform.pipeline import optimize
+from benchmarks.models import FOLDER, MODELS, dim_flags, example
+from tilewright.bench.timing import latencies
+from tilewright.compiler.compilation import Compilation
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.measure import Bench, runner_of
-from tilewright.tuner.opening import is_cold
-from tilewright.tuner.sample import Sample
-from tilewright.tuner.tuning import run_search
+from tilewright.tuner.tuning import Tuning
 
-_TEACHERS, _PUPIL = ("resnet18", "minilm"), "resnet50"
-
-
-def _module(name: str) -> tw.ir.IRModule:
-    return tw.from_onnx(MODELS[name].path(), dims=MODELS[name].dims)
+_EARLIER, _WARM_STARTED = ("resnet18", "minilm"), "resnet50"
 
 
 def _tune(name: str, trials: int, db: Path) -> dict[str, object]:
-    """As a user would, and timed from outside."""
-    dims = [f"--dim={dim}={size}" for dim, size in MODELS[name].dims.items()]
-    program = Path(sys.executable).with_name("tune")
-    words = program, MODELS[name].path(), *dims, "--trials", trials, "--db", db, "--json"
+    """Run `tune` as a user would, with an empty cache, and time it from outside."""
+    model, program = MODELS[name], Path(sys.executable).with_name("tune")
+    words = program, model.path(), *dim_flags(model.dims), "--trials", trials, "--db", db, "--json"
     start = time.perf_counter()
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True)
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"TILEWRIGHT_CACHE": cache}
+        done = subprocess.run(map(str, words), capture_output=True, text=True, check=True, env=env)
     notes = [line for line in done.stderr.splitlines() if line.startswith(("note", "warning"))]
     return json.loads(done.stdout) | {"wall": time.perf_counter() - start, "notes": notes}
 
@@ -66,47 +57,26 @@ def _busy_process() -> Iterator[None]:
 def _run(name: str, label: str, db: Path) -> dict[str, object]:
     if label == "5000":
         shutil.copyfile(db.with_name(f"{name}.run 1.db"), db)
-        fused, budget = optimize(_module(name)), Budget(4500, math.inf, patience=math.inf)
-        run_search(fused, extract_tasks(fused), Settings.of(), budget, db)
+        budget = Budget(4500, math.inf, patience=math.inf)
+        Tuning(budget, db).run(Compilation(MODELS[name].imported()), times_the_model=False)
         return {"trials": 500 + budget.used, "wall": budget.elapsed}
-    if label == "taught":
-        for teacher in _TEACHERS:
-            _tune(teacher, 500, db)
+    if label == "warm start":
+        for earlier in _EARLIER:
+            _tune(earlier, 500, db)
         return _tune(name, 100, db)
     with _busy_process() if label == "busy" else contextlib.nullcontext():
         return _tune(name, 500, db)
 
 
-def _kernels_over_model(name: str, db: Path, model: Callable[[], object]) -> float:
-    """Each of a build's kernels is timed alone, as a trial is, and in turn with the whole."""
-    settings, tasks = Settings.of(), extract_tasks(optimize(_module(name)))
-    knobs, cold = stored_knobs(db, tasks, settings).knobs, is_cold(tasks, settings)
-    alone = {
-        task: runner_of(
-            Bench(task.key, task.func, settings, cold),
-            task.key,
-            Sample.of(task.func),
-            compile_task(task, knobs[task], settings),
-        )
-        for task in tasks
-    }
-
-    def ratio() -> float:
-        kernels = sum(task.calls * [r.time(3), r.time(3)][-1] for task, r in alone.items())
-        return kernels / timeit.repeat(model, number=1, repeat=3)[-1]
-
-    return statistics.median(ratio() for _ in range(40))
-
-
 def _report(name: str, folder: Path, seconds: float) -> None:
     runs = {p.stem.partition(".")[2]: p for p in sorted(folder.glob(f"{name}.*.json"))}
-    module = _module(name)
+    module = MODELS[name].imported()
     builds = {label: tw.build(module, db=path.with_suffix(".db")) for label, path in runs.items()}
     builds |= {label: tw.build(module) for label in ("untuned", "untuned again")}
     feeds = {info.name: example(info.name, tuple(info.shape)) for info in builds["untuned"].inputs}
     runners = {label: partial(model.run, feeds) for label, model in builds.items()}
-    times = in_lockstep(runners, seconds)
-    print(f"\n| {name} | trials | seconds | ms | over untuned | tune's kernels / model | notes |")
+    times = latencies(runners, seconds=seconds, pauses=False)
+    print(f"\n| {name} | trials | seconds | ms | over untuned | kernels alone / model | notes |")
     print("|---|--:|--:|--:|--:|--:|---|")
     for label, own in times.items():
         run = json.loads(runs[label].read_text()) if label in runs else {}
@@ -114,8 +84,6 @@ def _report(name: str, folder: Path, seconds: float) -> None:
         cells = run.get("trials", 0), f"{run.get('wall', 0):.0f}", f"{1e3 * own:.3f}"
         ratio, notes = f"{own / times['untuned']:.3f}", " ".join(run.get("notes", ()))
         print("|", " | ".join(map(str, (label, *cells, ratio, sums, notes))), "|")
-    ratio = _kernels_over_model(name, runs["run 1"].with_suffix(".db"), runners["run 1"])
-    print(f"\nRun 1's kernels over its model, timed in turn: {ratio:.3f}", flush=True)
 
 
 def main() -> None:
@@ -124,7 +92,7 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*", default=["mobilenetv2", "resnet50", "minilm"])
     parser.add_argument("--parts", nargs="*", default=["repeat", "long", "transfer"])
-    parser.add_argument("--folder", type=Path, default=CACHE / "search")
+    parser.add_argument("--folder", type=Path, default=FOLDER / "search")
     parser.add_argument("--seconds", type=float, default=45, help="for the builds' turns")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -132,7 +100,7 @@ def main() -> None:
         labels = {
             "repeat": ["run 1", "run 2", "run 3", "run 4", "busy"],
             "long": ["run 1", "5000"],
-            "transfer": ["run 1", "taught"] * (name == _PUPIL),
+            "transfer": ["run 1", "warm start"] * (name == _WARM_STARTED),
         }
         for label in (label for part in args.parts for label in labels[part]):
             db = args.folder / f"{name}.{label}.db"

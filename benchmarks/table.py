@@ -16,14 +16,28 @@ _RUNTIMES = {
     "untuned": "Untuned",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
+    "openvino-default": "OpenVINO by default",
     "eager": "PyTorch eager",
     "torch.compile": "`torch.compile`",
 }
 
 
+def _faster_peer(result: Result) -> str:
+    """Return the peer to beat. A float32 model's must compute in float32."""
+    peers = ["onnxruntime", "openvino", *["openvino-default"] * ("distance" in result)]
+    return min((peer for peer in peers if peer in result["ms"]), key=result["ms"].__getitem__)
+
+
 def ratio(result: Result, ours: str) -> float:
-    """The faster peer's time over ours."""
-    return float(min(result["ms"]["onnxruntime"], result["ms"]["openvino"]) / result["ms"][ours])
+    return float(result["ms"][_faster_peer(result)] / result["ms"][ours])
+
+
+def _errors(result: Result) -> dict[str, str]:
+    if distance := result.get("distance"):
+        ours, theirs = distance.get("tuned", distance["untuned"]), distance[_faster_peer(result)]
+        return {"Distance": f"{ours:.3f}", "The peer's": f"{theirs:.3f}"}
+    kinds = {"Error": "error", "OpenVINO's by default": "default_error"}
+    return {heading: f"{result[key]:.0e}" for heading, key in kinds.items() if key in result}
 
 
 def _title(threads: int) -> str:
@@ -36,43 +50,29 @@ def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _speed(results: Sequence[Result]) -> str:
-    runtimes = [name for name in _RUNTIMES if all(name in r["ms"] for r in results)]
-    ours = [name for name in ("tuned", "untuned") if name in runtimes]
+    runtimes = [name for name in _RUNTIMES if any(name in r["ms"] for r in results)]
+    ours = [name for name in ("tuned", "untuned") if all(name in r["ms"] for r in results)]
+    errors = dict.fromkeys(heading for r in results for heading in _errors(r))
     rows = [
         [
             r["model"],
             *(f"{ratio(r, name):.2f}" for name in ours),
-            *(f"{r['ms'][name]:.1f}" for name in runtimes),
-            f"{r['error']:.0e}",
+            *(f"{r['ms'][name]:.1f}" if name in r["ms"] else "" for name in runtimes),
+            *(_errors(r).get(heading, "") for heading in errors),
         ]
         for r in results
     ]
     means = [f"**{geometric_mean(ratio(r, name) for r in results):.2f}**" for name in ours]
-    rows.append(["Geometric mean", *means, *[""] * (len(runtimes) + 1)])
+    rows.append(["Geometric mean", *means, *[""] * (len(runtimes) + len(errors))])
     times = (f"{_RUNTIMES[name]}, ms" for name in runtimes)
-    return _markdown(["Model", *(f"Ratio, {name}" for name in ours), *times, "Error"], rows)
+    return _markdown(["Model", *(f"Ratio, {name}" for name in ours), *times, *errors], rows)
 
 
 def _costs(results: Sequence[Result]) -> str:
-    headings = (
-        "Model",
-        "Threads",
-        "Tune, s",
-        "Build, s",
-        "Load, s",
-        "Weights, MB",
-        "Arena, MB",
-        "Resident, MB",
-    )
+    headings = "Model", "Threads", "Tune, s", "Load, s", "Weights, MB", "Arena, MB", "Resident, MB"
     rows = (
         [
-            *(
-                r["model"],
-                str(r["threads"]),
-                f"{r['tune_s']:.0f}",
-                f"{r['build_s']:.1f}",
-                f"{r['load_s']:.2f}",
-            ),
+            *(r["model"], str(r["threads"]), f"{r['tune_s']:.0f}", f"{r['load_s']:.2f}"),
             *(f"{r[key] / 1e6:.0f}" for key in ("weights", "arena", "resident")),
         ]
         for r in results
@@ -83,7 +83,10 @@ def _costs(results: Sequence[Result]) -> str:
 def render(results: Sequence[Result]) -> str:
     parts = []
     for threads in sorted({r["threads"] for r in results}):
-        parts += [f"{_title(threads)}:", _speed([r for r in results if r["threads"] == threads])]
+        for is_quantized in (False, True):
+            alike = (r for r in results if ("distance" in r) == is_quantized)
+            if own := [r for r in alike if r["threads"] == threads]:
+                parts += [f"{_title(threads)}{', quantised' * is_quantized}:", _speed(own)]
     if tuned := [r for r in results if r["trials"]]:
         parts.append(_costs(tuned))
     return "\n\n".join(parts)

@@ -54,9 +54,28 @@ A model with any other operator is refused, and the error names all of them at o
 
 {_listed(bodies)}
 
-### ONNX Runtime's fusions
+### ONNX Runtime's own
+
+These are what its optimiser saves, up to `ORT_ENABLE_EXTENDED`, and what its quantiser writes in
+its QOperator and dynamic forms. They have all their attributes, inputs and outputs, unless noted.
 
 {_listed(fused)}
+
+- `Attention`, `QAttention` and `MultiHeadAttention` refuse `do_rotary`, masks of rank 4, masks of
+  3 × batch + 2 lengths and offsets, and caches that are updated in place
+  (`past_present_share_buffer`, `past_sequence_length`, `cache_indirection`).
+- With `unidirectional`, query i sees the past and the new keys 0 to i, and a lone query sees every
+  key. Given more new keys than queries, ONNX Runtime lets the last query see them all. Tilewright
+  does not.
+- `QGemm` takes both `y_scale` and `y_zero_point`, or neither. `MatMulIntegerToFloat` refuses an
+  `a_zero_point` for each column.
+- `DynamicQuantizeLSTM` rounds the hidden state of the whole batch at once, as ONNX Runtime does on
+  one thread. Its products are computed in float32.
+- `MatMulNBits`, `MatMulBnb4`, `GatherBlockQuantized` and `GroupQueryAttention` have
+  [limits of their own](generation.md#limits).
+- `QLinearAveragePool` ignores `ceil_mode` under `auto_pad=VALID`, as its specification does and
+  ONNX Runtime does not.
+- An 8-bit result that lies next to a tie may be one step from ONNX Runtime's.
 
 ### Not supported
 
@@ -65,7 +84,7 @@ A model with any other operator is refused, and the error names all of them at o
 ## PyTorch
 
 {len(aten)} of Core ATen's {len(core)} forward operators, and whatever `torch.export`
-decomposes into them.
+decomposes into them. `torch.compile` runs any other [eagerly](pytorch.md#what-runs-eagerly).
 
 ### Core ATen
 

@@ -1,118 +1,90 @@
-"""Generates text through a key-value cache, with one build for the prompt and for every step.
+"""A streaming chat with SmolLM2-135M-Instruct in 4 bits. The model keeps its own cache.
 
-    pip install torch transformers onnxscript onnxruntime
-    python examples/generate.py "The capital of France is"
+    pip install onnxruntime-genai onnx-ir torch transformers "tokenizers<1"
+    python examples/generate.py ["A first message"]
 
-It does the same with ONNX Runtime, and compares the tokens and the speed.
+The first run has ONNX Runtime's model builder write the ONNX file, and builds it.
 """
 
-import argparse
-import os
-import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import tilewright as tw
 
-LONGEST = 512
-# Most runs take one new token, so that is the size to be fastest at.
-DIMS = {"new": f"1:{LONGEST}@1,16", "past": f"0:{LONGEST}@64,256"}
-Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
+REPO, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", Path("build/smollm2")
+PIECE, CONTEXT, LONGEST_ANSWER = 256, 4096, 300  # in tokens
+TEMPERATURE, CANDIDATES = 0.3, 40
+REPETITION_PENALTY = 0.7  # off a token's score for each use, or so small a model talks in circles
 
 
-class Step(torch.nn.Module):
-    """From new tokens and the cache, to the next token's logits and the longer cache."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: torch.Tensor, past: list[torch.Tensor]) -> list[torch.Tensor]:
-        cache = transformers.DynamicCache()
-        for layer in range(len(past) // 2):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        logits = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
-        return [logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))]
-
-
-def export(repo: str, path: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype="float32").eval()
-    ids = torch.ones((1, 3), dtype=torch.int64)
-    layers = model(ids.repeat(1, 2), use_cache=True).past_key_values.layers
-    past = [part.detach().clone() for layer in layers for part in (layer.keys, layer.values)]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    torch.onnx.export(
-        Step(model).eval(),
-        (ids, past),
-        path,
-        input_names=["ids", *(f"past{n}" for n in range(len(past)))],
-        dynamic_shapes=({1: "new"}, [{2: "past"}] * len(past)),
-        verbose=False,
-    )
+def chat_model() -> tw.Model:
+    if not (FOLDER / "model.onnx").exists():
+        builder = sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", REPO, "-e", "cpu"
+        options = "int4_accuracy_level=4", "int4_op_types_to_quantize=MatMul/Gather"
+        options += "shared_embeddings=true", "hf_token=false"
+        flags = "-p", "int4", "-o", FOLDER, "-c", FOLDER / "downloads", "--extra_options"
+        subprocess.run([*builder, *flags, *options], check=True, stdout=sys.stderr)
+    if not (FOLDER / "model.tw").exists():
+        dims = {"sequence_length": (1, PIECE), "past_sequence_length": (0, CONTEXT)}
+        state = {"past_key_values.*": "present.*"}
+        module = tw.from_onnx(FOLDER / "model.onnx", dims=dims, state=state)
+        tw.build(module).save(FOLDER / "model.tw")
+    return tw.load(FOLDER / "model.tw")
 
 
-def generate(run: Run, empty: dict[str, np.ndarray], prompt: list[int], count: int) -> list[int]:
-    tokens, new, cache = [], prompt, empty
-    for _ in range(count):
-        logits, *longer = run({"ids": np.array([new], np.int64), **cache})
-        new, cache = [int(logits.argmax())], dict(zip(cache, longer, strict=True))
-        tokens += new
-    return tokens
+def read(model: tw.Model, state: tw.State, tokens: list[int]) -> np.ndarray:
+    """Add tokens to the state, and return the scores of the one that follows them."""
+    for start in range(0, len(tokens), PIECE):
+        ids = np.array([tokens[start : start + PIECE]])
+        mask = np.ones((1, state.length + ids.size), np.int64)
+        (logits,) = model.run({"input_ids": ids, "attention_mask": mask}, state=state)
+    return logits[0, -1]
 
 
-def onnxruntime_runner(path: Path, threads: int) -> Run:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
+def answer(model: tw.Model, state: tw.State, prompt: list[int], stop: int) -> Iterator[int]:
+    scores, random = read(model, state, prompt), np.random.default_rng()
+    uses = np.zeros_like(scores)
+    for _ in range(LONGEST_ANSWER):
+        scores -= REPETITION_PENALTY * uses
+        best = np.argpartition(scores, -CANDIDATES)[-CANDIDATES:]
+        token = int(best[np.argmax(scores[best] / TEMPERATURE + random.gumbel(size=CANDIDATES))])
+        if token == stop:
+            break
+        yield token
+        uses[token] += 1
+        scores = read(model, state, [token])
+    read(model, state, [stop])
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda feeds: session.run(None, feeds)
+
+def messages() -> Iterator[str]:
+    yield from sys.argv[1:]
+    while print("> ", end="", flush=True) or (line := sys.stdin.readline()):
+        yield line.strip()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="The best way to learn a language is")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--trials", type=int, default=0, help="tune for so many first")
-    args = parser.parse_args()
-
-    path = Path("build", args.model, "step.onnx")
-    if not path.exists():
-        export(args.model, path)
-    module = tw.from_onnx(path, dims=DIMS)
-    db = path.with_suffix(".db") if args.trials else None
-    if db:
-        tw.tune(module, trials=args.trials, db=db, threads=args.threads)
-    model = tw.build(module, db=db, threads=args.threads)
-
-    empty = {
-        info.name: np.zeros([0 if n == "past" else n for n in info.shape], info.dtype)
-        for info in model.inputs[1:]
-    }
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    prompt = tokenizer.encode(args.prompt)
-    runners = {"Tilewright": model.run, "ONNX Runtime": onnxruntime_runner(path, model.threads)}
-    tokens, rates = {}, {name: [] for name in runners}
-    for _ in range(3):
-        for name, run in runners.items():
-            time.sleep(0.2)  # until the other's threads have stopped spinning
-            start = time.perf_counter()
-            tokens[name] = generate(run, empty, prompt, args.tokens)
-            rates[name].append(args.tokens / (time.perf_counter() - start))
-    print(tokenizer.decode(prompt + tokens["Tilewright"]), end="\n\n")
-    for name, each in rates.items():
-        print(f"{name}: {statistics.median(each):.1f} tokens/s on {model.threads} thread(s)")
-    if tokens["Tilewright"] != tokens["ONNX Runtime"]:
-        raise SystemExit("The tokens differ.")
-    print("The tokens are the same.")
+    model, tokenizer = chat_model(), Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+    state, stop = model.new_state(), tokenizer.token_to_id("<|im_end|>")
+    system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>"
+    read(model, state, tokenizer.encode(system).ids)
+    beginning = state.length
+    for message in messages():
+        turn = f"\n<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
+        prompt = tokenizer.encode(turn).ids[-CONTEXT // 2 :]
+        if state.length + len(prompt) + LONGEST_ANSWER > CONTEXT:
+            state.truncate(beginning)  # the model forgets the conversation
+        text, count, start = DecodeStream(), 0, time.perf_counter()
+        for token in answer(model, state, prompt, stop):
+            print(text.step(tokenizer, token) or "", end="", flush=True)
+            count += 1
+        print(f"\n[{count / (time.perf_counter() - start):.0f} tokens/s]")
 
 
 if __name__ == "__main__":

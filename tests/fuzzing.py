@@ -15,8 +15,8 @@ import onnx
 
 import tilewright as tw
 from tests.networks import Net
+from tilewright.bench.inputs import sample_inputs
 from tilewright.runtime.model import manifest_of
-from tilewright.timing import sample_inputs
 
 NUMBERS = -(2**63), -7, -2, -1, 0, 1, 2, 3, 5, 2**31, 2**40, 2**63 - 1
 

@@ -1,14 +1,18 @@
 """Runs one scheduled kernel with guard zones round every buffer."""
 
 import ctypes
+import functools
 import mmap
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.single import Loaded, compile_kernel
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
+from tilewright.backend.kernel import Kernel, Linked, thread_pool
+from tilewright.codegen import machine
+from tilewright.codegen.kernel import emit_kernel
+from tilewright.compiler.compilation import Compilation
+from tilewright.schedule.knobs import replaying
+from tilewright.schedule.weights import arguments
 
 ZONE, PATTERN = 256, 0xFF  # as floats, NaN
 _libc = ctypes.CDLL(None)
@@ -36,14 +40,28 @@ class Guarded:
         ).all()
 
 
-def tasks_of(model, **options):
-    return extract_tasks(optimize(tw.from_onnx(model, **options)))
+def tasks_of(model, settings=None, **options):
+    return Compilation(tw.from_onnx(model, **options), settings).tasks
 
 
-def run_guarded(schedule, settings, inputs, like, dims=()):
-    """The outputs, which are shaped `like` these. Each side of the buffers is walled in turn."""
-    compiled = compile_kernel(schedule, settings.target)
-    kernel = Loaded(compiled, settings.threads)
+def guarded_kernel(task, knobs, module=None, objects=()):
+    """Compiles a task to a function of the inputs, arrays like the outputs, and the sizes.
+
+    If a module is given, the code goes into that, and so is for its target.
+    """
+    settings = task.backend.settings
+    if module is None:
+        compiled = task.backend.compile(task.func, knobs)
+    else:
+        schedule = task.schedule(replaying(knobs))[0]
+        scratch = emit_kernel(module, task.backend.lower(schedule), "kernel")
+        compiled = Kernel(machine.object_code(module), "", "kernel", arguments(schedule), scratch)
+    linked = Linked(compiled, thread_pool(settings.threads).address, *objects)
+    return functools.partial(_run, compiled, linked, settings)
+
+
+def _run(compiled, kernel, settings, inputs, like, dims=()):
+    """Each side of the buffers is walled in turn."""
     args = [
         inputs[need]
         if isinstance(need, int)

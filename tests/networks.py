@@ -57,11 +57,11 @@ class Net:
         spread = self.Sqrt(self.Add(self.ReduceMean(self.Pow(centred, 2.0), [-1]), epsilon))
         return self.Add(self.Mul(self.Div(centred, spread), self.weight(width)), self.weight(width))
 
-    def attention(self, q, k, v, heads, depth, mask=None, scale="scores"):
+    def attention(self, q, k, v, heads, depth, mask=None, scale="scores", dtype="float32"):
         def split(x, order):
             return self.Transpose(self.Reshape(x, [0, 0, heads, depth]), perm=order)
 
-        factor = depth**-0.5
+        factor = np.array(depth**-0.5, dtype)
         q = self.Mul(q, factor) if scale == "query" else q
         q, k, v = split(q, [0, 2, 1, 3]), split(k, [0, 2, 3, 1]), split(v, [0, 2, 1, 3])
         if scale == "both":
@@ -70,7 +70,7 @@ class Net:
         scores = self.Div(scores, 1 / factor) if scale == "scores" else scores
         weights = self.Softmax(self.Add(scores, mask) if mask else scores, axis=-1)
         if scale == "both":
-            weights = self.Where(self.IsNaN(weights), 0.0, weights)
+            weights = self.Where(self.IsNaN(weights), 0 * factor, weights)
         merged = self.Transpose(self.MatMul(weights, v), perm=[0, 2, 1, 3])
         return self.Reshape(merged, [0, 0, heads * depth])
 

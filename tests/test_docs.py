@@ -6,8 +6,9 @@ import onnx
 import pytest
 
 from tests import networks
-from tilewright.config import read_options
+from tests.commands import run
 from tilewright.frontend import custom
+from tilewright.options.config import read_options
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -33,3 +34,22 @@ def test_the_example_config_is_valid():
 def test_the_page_of_operators_is_what_the_code_gives():
     written = runpy.run_path(str(DOCS / "operators.py"))["page"]()
     assert (DOCS / "operators.md").read_text() == written, "run: python docs/operators.py"
+
+
+def test_the_walkthrough_shows_what_the_commands_print():
+    Path("model.py").write_text(blocks("python", "walkthrough.md")[0])
+    runpy.run_path("model.py")
+    for block in blocks("console", "walkthrough.md"):
+        line, _, excerpt = block.removeprefix("$ ").partition("\n")
+        printed = " ".join(run(line).stdout.split())
+        # A "..." that stands alone skips lines, and one within a line skips the rest of an operand.
+        parts = re.split(r"(?m)^\.\.\.$", excerpt)
+        words = (["[^ ].{0,40}?" if w == "..." else re.escape(w) for w in p.split()] for p in parts)
+        assert re.fullmatch(".*".join(map(" ".join, words)), printed), line
+
+
+def test_the_files_that_contributors_are_sent_to_exist():
+    for page in ("walkthrough.md", "architecture.md"):
+        for name in re.findall(r"`(\w+/[\w/]+\.(?:py|ll|h))`", (DOCS / page).read_text()):
+            found = (root / name for root in (DOCS.parent, DOCS.parent / "tilewright"))
+            assert any(path.exists() for path in found) or "merge_relus" in name, name

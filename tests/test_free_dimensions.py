@@ -4,13 +4,9 @@ import pytest
 import tilewright as tw
 from tests import networks
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
-from tilewright.compiler.single import compile_kernel
+from tilewright.compiler.compilation import Compilation
 from tilewright.runtime.model import manifest_of
-from tilewright.schedule.knobs import Space
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
-from tilewright.tuner import measure
+from tilewright.tuner.measure import trial
 
 
 def cached_attention():
@@ -34,11 +30,12 @@ def test_a_cache_may_start_empty_and_a_dimension_may_be_a_formula():
         built.run(feeds(model, new=2, past=2, **{"past + new": 5}))
 
 
-def test_a_dimension_with_no_name_is_called_after_its_place():
+def test_a_dimension_with_no_name_is_called_after_its_place(caplog):
     net = Net()
     model = net.model(net.Relu(net.input(2, None)))
-    with pytest.raises(tw.TilewrightError, match=r"--dim x\.1=128"):
+    with caplog.at_level("INFO", "tilewright"):
         tw.from_onnx(model)
+    assert "--dim x.1=1:" in caplog.text
     built = tw.build(tw.from_onnx(model, dims={"x.1": (1, 9)}))
     assert built(np.ones((2, 5), "float32"))[0].shape == (2, 5)
 
@@ -54,20 +51,20 @@ def test_a_size_that_makes_no_sense_is_refused(said):
 def product_task(said):
     net = Net()
     model = net.model(net.linear(net.input("n", 32), 32, 32))
-    return extract_tasks(optimize(tw.from_onnx(model, dims={"n": said})))[0]
+    return Compilation(tw.from_onnx(model, dims={"n": said})).tasks[0]
 
 
 def test_a_candidate_is_timed_at_every_size_that_matters(monkeypatch):
-    task, settings, seen = product_task("1:512@16,3,400"), Settings.of(threads=1), []
+    task, seen = product_task("1:512@16,3,400"), []
 
-    def in_turn(runner, base, best):
-        seen.append(runner._sample.dims)
-        return measure.Timing({16: 1.0, 3: 2.0, 400: 8.0}[seen[-1][0]], 1.0, 0, 0)
+    def time_against(runner, *_):
+        seen.append(runner._dims)
+        return trial.Timing({16: 1.0, 3: 2.0, 400: 8.0}[seen[-1][0]], 1.0)
 
-    monkeypatch.setattr(measure, "_in_turn", in_turn)
-    kernel = compile_kernel(task.rule.apply(task.func, Space(settings)), settings.target)
-    timing = measure.measure(measure.Bench(task.key, task.func, settings, False), kernel, kernel, 1)
-    assert (seen, timing.score) == ([[16], [3], [400]], pytest.approx(2))
+    monkeypatch.setattr(trial, "time_against", time_against)
+    kernel = task.backend.compile(task.func, {})
+    timing = trial.measure(trial.Workload(task.key, task.func, task.backend), kernel, kernel, 1)
+    assert (seen, timing.ratio) == ([[16], [3], [400]], pytest.approx(2))
     assert task.key != product_task("1:512").key
 
 

@@ -1,9 +1,10 @@
-"""ONNX's backend protocol: `prepare`, `run_model`, `run_node` and `supports_device`.
+"""Implements ONNX's backend protocol: `prepare`, `run_model`, `run_node` and `supports_device`.
 
 A model is compiled at its first run, with default schedules, for those shapes. Where a small input
 decides a shape, it is compiled for that value too. It is never specialised on other data.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from onnx.backend import base
 
 from tilewright.compiler.building import build
 from tilewright.errors import TilewrightError, listed
-from tilewright.frontend.onnx.importer import import_file
+from tilewright.frontend.onnx.importer import import_file, surveyed
 from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import BlockBuilder, Var
 from tilewright.ir.graph import Value
@@ -25,11 +26,11 @@ from tilewright.runtime.model import Model
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
 _LONGEST_SHAPE = 32  # an input with more elements is data
-_BUILDS_KEPT = 16
+_BUILDS_KEPT = 16  # each has its own copy of the weights
 
 
 class _NewlyFixed(Exception):
-    pass
+    """An input turned out to decide a shape, so the import starts again with its value."""
 
 
 class _Prepared(base.BackendRep):
@@ -37,16 +38,19 @@ class _Prepared(base.BackendRep):
         self._proto, self._options = ModelFile(model).proto, options
         weights = {tensor.name for tensor in model.graph.initializer}
         self._names = [value.name for value in model.graph.input if value.name not in weights]
+        self._defaults = [value.name for value in model.graph.input if value.name in weights]
         self._fixed: set[str] = set()  # the inputs that are known to decide a shape
         self._builds = cachetools.LRUCache[object, Model](_BUILDS_KEPT)
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        names = self._names
         if isinstance(inputs, Mapping):
-            inputs = by_position(self._names, inputs)
+            names = names + [name for name in self._defaults if name in inputs]
+            inputs = by_position(names, inputs)
         inputs = inputs if isinstance(inputs, Sequence) else [inputs]
-        if len(inputs) != len(self._names):
+        if len(inputs) != len(names):
             raise TilewrightError(f"The model takes, in order: {listed(self._names)}.")
-        feeds = dict(zip(self._names, map(_array, inputs), strict=True))
+        feeds = dict(zip(names, map(_array, inputs), strict=True))
         if self._key(feeds) not in self._builds:
             model = self._build(feeds)
             self._builds[self._key(feeds)] = model
@@ -55,7 +59,7 @@ class _Prepared(base.BackendRep):
         return base.namedtupledict("Outputs", [info.name for info in model.outputs])(*outputs)
 
     def _key(self, feeds: Mapping[str, np.ndarray]) -> object:
-        return tuple((x.shape, name in self._fixed and x.tobytes()) for name, x in feeds.items())
+        return tuple((n, x.shape, n in self._fixed and x.tobytes()) for n, x in feeds.items())
 
     def _build(self, feeds: Mapping[str, np.ndarray]) -> Model:
         def fix_sources(builder: BlockBuilder, value: Value) -> None:
@@ -69,15 +73,14 @@ class _Prepared(base.BackendRep):
             if self._fixed:
                 proto = onnx.ModelProto()
                 proto.CopyFrom(self._proto)
-                fixed = (onnx.numpy_helper.from_array(feeds[name], name) for name in self._fixed)
+                fed = self._fixed & feeds.keys()
+                fixed = (onnx.numpy_helper.from_array(feeds[name], name) for name in fed)
                 proto.graph.initializer.extend(fixed)
             shapes = {name: x.shape for name, x in feeds.items() if name not in self._fixed}
-            try:
-                return build(
-                    import_file(ModelFile(proto), shapes, {}, fix_sources), **self._options
-                )
-            except _NewlyFixed:
-                continue
+            surveyed(file := ModelFile(proto))
+            with contextlib.suppress(_NewlyFixed):
+                module = import_file(file, shapes, {}, fix_sources)
+                return build(module, **self._options)
 
 
 def _array(value: Any) -> np.ndarray:
@@ -91,7 +94,7 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _sources(builder: BlockBuilder, value: Value) -> set[str]:
-    """The names of the parameters that a value is computed from."""
+    """Return the names of the parameters that a value is computed from."""
     seen, waiting = {value}, [value]
     while waiting:
         if node := builder.node_of(waiting.pop()):
@@ -105,7 +108,7 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> base.BackendRep:
-    """Of the options, those of `build` are passed on to it."""
+    """Return a runnable model. The options `db`, `threads` and `math` are passed to `build`."""
     if not supports_device(device):
         raise TilewrightError(f"The device {device!r} is not supported. Use 'CPU'.")
     return _Prepared(model, {k: v for k, v in options.items() if k in ("db", "threads", "math")})
@@ -126,7 +129,6 @@ def run_node(
         [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()],
         [onnx.ValueInfoProto(name=name) for name in node.output if name],
     )
-    opset = onnx.helper.make_opsetid(
-        "", options.get("opset_version", onnx.defs.onnx_opset_version())
-    )
+    version = options.get("opset_version", onnx.defs.onnx_opset_version())
+    opset = onnx.helper.make_opsetid("", version)
     return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), feeds, device, **options)

@@ -1,1 +1,1 @@
-"""Judges ways to search on recorded tables, where a trial costs nothing."""
+"""Compares search strategies on recorded tables, where a trial costs nothing."""

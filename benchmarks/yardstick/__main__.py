@@ -1,8 +1,8 @@
-"""Replays each way to search on the recorded tables, and says how soon it nears the best.
+"""Replays each search strategy on the recorded tables, and says how soon it nears the best.
 
-    python -m benchmarks.yardstick [--seeds 20] [--trials 64] [--plot docs/tuning.svg]
+    python -m benchmarks.yardstick [--seeds 20] [--trials 64]
 
-Record the tables first, with `python -m benchmarks.yardstick.record`.
+It takes all the tables that `python -m benchmarks.yardstick.record` has written.
 """
 
 import argparse
@@ -10,37 +10,35 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import islice, product
-from pathlib import Path
 
 import numpy as np
 import optuna
 import threadpoolctl
 
 from benchmarks.yardstick import strategies
-from benchmarks.yardstick.tables import HELD_OUT, TRAINING, Table
+from benchmarks.yardstick.tables import FOLDER, TASKS, Table
 
 NEAR = 0.05
-GROUPS = {"Training tasks": TRAINING, "Held-out tasks": HELD_OUT}
-NAMES = ("random", "plain TPE", "coordinate descent", "ours", "ours, after similar tasks")
+NAMES = ("random", "plain TPE", "ours", "ours, warm start")
 Gaps = Mapping[tuple[str, str], np.ndarray]  # by table and strategy: for each seed, each trial
 
 
 @cache
 def _tables() -> dict[str, Table]:
-    return {name: Table.load(name) for name in (*TRAINING, *HELD_OUT)}
+    return {path.stem: Table.load(path.stem) for path in sorted(FOLDER.glob("*.json"))}
 
 
 @cache
 def _strategies() -> dict[str, strategies.Strategy]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     threadpoolctl.threadpool_limits(1)
-    plain = strategies.at_random, strategies.plain_tpe, strategies.coordinate_descent
-    each = *plain, strategies.ours, strategies.ours_after(list(_tables().values()))
+    warm_started = strategies.warm_started(list(_tables().values()))
+    each = strategies.at_random, strategies.plain_tpe, strategies.ours, warm_started
     return dict(zip(NAMES, each, strict=True))
 
 
 def _replay(seeds: int, trials: int, which: tuple[str, str]) -> np.ndarray:
-    """How far the best so far is from the table's best. A search that has ended stays there."""
+    """Return how far the best so far is from the table's best, by seed and trial."""
     table, strategy = _tables()[which[0]], _strategies()[which[1]]
     rows, best = [], table.best()
     for seed in range(seeds):
@@ -54,36 +52,22 @@ def _replay(seeds: int, trials: int, which: tuple[str, str]) -> np.ndarray:
 
 
 def _trials_needed(gaps: np.ndarray) -> float:
-    """The mean over the seeds. A search that never gets there counts as one trial more than all."""
+    """Return the mean over the seeds. A search that never gets there counts one trial more."""
     return float((gaps > NEAR).sum(axis=1).mean() + 1)
 
 
-def _table(gaps: Gaps) -> str:
+def _table(gaps: Gaps, trials: int) -> str:
     def line(*cells: object) -> str:
         return f"| {' | '.join(f'{c:.1f}' if isinstance(c, float) else str(c) for c in cells)} |"
 
     lines = [line(f"Trials to come within {NEAR:.0%}", *NAMES), "|---" + "|--:" * len(NAMES) + "|"]
-    for title, tasks in GROUPS.items():
-        needed = np.array([[_trials_needed(gaps[task, name]) for name in NAMES] for task in tasks])
-        lines += [line(f"{t}: {tasks[t]}", *row) for t, row in zip(tasks, needed, strict=True)]
-        lines.append(line(f"**{title}, mean**", *needed.mean(axis=0)))
+    needed = np.array([[_trials_needed(gaps[task, name]) for name in NAMES] for task in _tables()])
+    lines += [line(TASKS.get(t, t), *row) for t, row in zip(_tables(), needed, strict=True)]
+    lines.append(line("Mean", *needed.mean(axis=0)))
+    means = np.array([np.mean([gaps[t, name] for t in _tables()], axis=(0, 1)) for name in NAMES])
+    for count in (n for n in (4, 8, 16, 32) if n <= trials):
+        lines.append(line(f"% slower than the best after {count}", *100 * means[:, count - 1]))
     return "\n".join(lines)
-
-
-def _plot(gaps: Gaps, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "yardstick"}
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    for panel, (title, tasks) in zip(panels, GROUPS.items(), strict=True):
-        for name in NAMES:
-            mean = 100 * np.mean([gaps[task, name] for task in tasks], axis=(0, 1))
-            panel.plot(np.arange(len(mean)) + 1, mean, label=name)
-        panel.set(title=title, xlabel="trials", ylim=(0, 25), xlim=(1, len(mean)))
-        panel.grid(alpha=0.3)
-    panels[0].set_ylabel("slower than the table's best, %")
-    panels[1].legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {})
 
 
 def main() -> None:
@@ -92,15 +76,14 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--trials", type=int, default=64)
-    parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
+    if not _tables():
+        parser.error(f"There are no tables in {FOLDER}.")
     pairs = list(product(_tables(), NAMES))
     with ProcessPoolExecutor() as pool:
         replays = pool.map(partial(_replay, args.seeds, args.trials), pairs)
         gaps = dict(zip(pairs, replays, strict=True))
-    print(_table(gaps))
-    if args.plot:
-        _plot(gaps, args.plot)
+    print(_table(gaps, args.trials))
 
 
 if __name__ == "__main__":

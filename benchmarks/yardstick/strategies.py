@@ -1,6 +1,5 @@
-"""Ways to search a table. Each gives the trials that it makes, and is shown their noisy scores."""
+"""A strategy yields the trials that it makes on a table, and is shown their noisy scores."""
 
-import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -8,16 +7,16 @@ from itertools import islice
 import optuna
 
 from benchmarks.yardstick.tables import Table
-from tilewright.schedule.departures import departing, departure, stem
-from tilewright.schedule.knobs import Knob
-from tilewright.schedule.traits import distance
-from tilewright.tuner.candidates import Candidate
-from tilewright.tuner.forecast import Experience, likeness
-from tilewright.tuner.search import Relatives, Search
+from tilewright.compiler.features import distance
+from tilewright.schedule.knobs import Chooser, Knob
+from tilewright.tuner.search import warm_start
+from tilewright.tuner.search.candidates import Candidate
+from tilewright.tuner.search.deltas import applying
+from tilewright.tuner.search.descent import Search
 
 Trials = Iterator[tuple[Candidate, float]]
 Strategy = Callable[[Table, int], Trials]
-_PAST_TRIALS = 24
+_PAST_TRIALS = 24  # about what a task gets of the default budget
 _MOST_REPEATS = 200  # in a row, after which a strategy has nothing new
 
 
@@ -51,46 +50,24 @@ def plain_tpe(table: Table, seed: int) -> Trials:
     return _sampled(table, seed, optuna.samplers.TPESampler(seed=seed))
 
 
-def coordinate_descent(table: Table, seed: int) -> Trials:
-    """From the default, every value of one knob after another, until none is better."""
-    order, time = random.Random(seed), _timer(table, seed)
-    best, start = table.candidates[0], None
-    known = {best: time(best)}
-    yield best, known[best]
-    while best is not start:
-        start = best
-        for name in order.sample(list(start.options), len(start.options)):
-            base = best
-            for value in base.options.get(name, ()):
-                move = {stem(name, base.algorithm): departure(value, base.defaults[name])}
-                candidate = table.resolve(departing({**base.departures, **move}))
-                if candidate not in known:
-                    known[candidate] = time(candidate)
-                    yield candidate, known[candidate]
-                    best = min(best, candidate, key=lambda c: known.get(c, math.inf))
-
-
-def ours(
-    table: Table, seed: int, relatives: Relatives = (), experience: Experience | None = None
-) -> Trials:
-    search = Search(table.resolve, str(seed), experience=experience, relatives=relatives)
-    time = _timer(table, seed)
+def ours(table: Table, seed: int, hints: Sequence[Chooser] = ()) -> Trials:
+    search, time = Search(table.resolve, str(seed), hints=hints), _timer(table, seed)
     while candidate := search.ask():
         search.tell(candidate, score := time(candidate))
         yield candidate, score
 
 
-def ours_after(tables: Sequence[Table]) -> Strategy:
-    """With a database that holds a few trials of each of the other tasks."""
-    past = {table.name: Experience() for table in tables}
-    for table in tables:
-        list(islice(ours(table, -1, experience=past[table.name]), _PAST_TRIALS))
+def warm_started(tables: Sequence[Table]) -> Strategy:
+    """Return our search as it starts on a database that holds a few trials of the other tasks."""
+    winners = {
+        table.name: min(islice(ours(table, -1), _PAST_TRIALS), key=lambda trial: trial[1])[0]
+        for table in tables
+    }
 
     def strategy(table: Table, seed: int) -> Trials:
-        others = sorted(
-            (distance(table.traits, t.traits), t.name) for t in tables if t is not table
-        )
-        kin = [(likeness(gap), past[name]) for gap, name in others[:4] if gap < math.inf]
-        return ours(table, seed, kin)
+        others = (t for t in tables if t is not table and winners[t.name].deltas)
+        gaps = sorted((distance(table.features, t.features), t.name) for t in others)
+        similar = [name for gap, name in gaps[: warm_start._HINTS] if gap <= warm_start._FARTHEST]
+        return ours(table, seed, [applying(winners[name].deltas) for name in similar])
 
     return strategy

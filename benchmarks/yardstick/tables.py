@@ -1,4 +1,4 @@
-"""A recorded table, which stands in for a task's rule and for the machine."""
+"""A recorded table stands in for a task's rule and for the machine."""
 
 import json
 import math
@@ -8,15 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from benchmarks.models import CACHE
+from benchmarks import models
+from tilewright.compiler.features import Features
 from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob
-from tilewright.schedule.strain import Strain
-from tilewright.schedule.traits import Traits
-from tilewright.tuner.candidates import Candidate
+from tilewright.tuner.search.candidates import Candidate
 
-FOLDER = CACHE / "tables"
-# The search's constants are chosen on these.
-TRAINING = {
+FOLDER = models.FOLDER / "tables"
+TASKS = {
     "resnet50.conv_25": "1×1 convolution, 7×7 map",
     "resnet50.conv_19": "3×3 convolution (Winograd), 14×14 map",
     "resnet50.conv_6": "1×1 convolution with a residual",
@@ -25,8 +23,6 @@ TRAINING = {
     "minilm.mean_mean_1": "layer norm",
     "mobilenetv2.conv_7": "depthwise convolution",
     "mobilenetv2.conv_16": "expanding convolution",
-}
-HELD_OUT = {
     "resnet50.conv_2": "3×3 convolution (Winograd), 56×56 map",
     "resnet50.conv_18": "1×1 convolution, 14×14 map",
     "resnet50.conv_22": "3×3 convolution, stride 2",
@@ -42,14 +38,14 @@ _ABSENT = 4.0  # how far a schedule that lacks a knob is from any value of it
 @dataclass
 class Table:
     name: str
-    traits: Traits
+    features: Features
     candidates: list[Candidate]  # the default first
     scores: dict[str, list[float]]  # by fingerprint, from separate timings
 
     @staticmethod
     def load(name: str) -> "Table":
         fields = json.loads((FOLDER / f"{name}.json").read_text())
-        rows = (row | {"strain": Strain(**row["strain"])} for row in fields.pop("candidates"))
+        rows = fields.pop("candidates")
         return Table(candidates=[Candidate(**row) for row in rows], **fields)
 
     def save(self) -> None:
@@ -61,14 +57,14 @@ class Table:
         self.scores.setdefault(candidate.fingerprint, []).append(score)
 
     def score(self, candidate: Candidate) -> float:
-        """A shared machine has two moods, and a median would leap from one to the other."""
+        """Return the mean. A shared machine has two speeds, and a median leaps between them."""
         return statistics.geometric_mean(self.scores[candidate.fingerprint])
 
     def best(self) -> float:
         return min(map(self.score, self.candidates), default=math.inf)
 
     def resolve(self, chooser: Chooser) -> Candidate:
-        """The recorded schedule that is nearest to what the chooser picks."""
+        """Return the recorded schedule that is nearest to what the chooser picks."""
         gaps, asked = np.zeros(len(self.candidates)), set[str]()
         while True:
             nearest = self.candidates[gaps.argmin()]

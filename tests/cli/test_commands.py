@@ -33,7 +33,7 @@ def test_the_main_job_from_tuning_to_running():
     onnx.save(model, "model.onnx")
     tuned = result("tune model.onnx --trials 10 --dim seq=9 --threads 3")
     times = {"seconds", "default_ms", "tuned_ms", "kernels_ms"}
-    assert tuned.keys() == {"tasks", "trials", "failed", *times}
+    assert tuned.keys() == {"tasks", "trials", "failed", "error", "curve", *times}
     assert (tuned["tasks"], tuned["trials"], tuned["failed"]) == (7, 10, 0)
     assert (
         result("build --from-db --strict").items()
@@ -61,7 +61,7 @@ def test_the_main_job_from_tuning_to_running():
 def test_progress_is_plain_lines_in_a_pipe_and_a_table_on_a_terminal(mlp_file):
     piped = run("tune mlp.onnx --trials 4")
     assert "searching: 0/4 trials" in piped.stderr and "\x1b" not in piped.stderr
-    assert "matmul: best" in piped.stderr and "Default" in piped.stdout
+    assert "matmul+relu: best" in piped.stderr and "timed just now" in piped.stdout
 
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
@@ -74,7 +74,7 @@ def test_progress_is_plain_lines_in_a_pipe_and_a_table_on_a_terminal(mlp_file):
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
-    assert b"best ms" in shown and b"model about" in shown
+    assert b"best ms" in shown and b"kernels alone sum to" in shown
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_names_stay_text_in_the_terminal():
         ("build mlp.onnx -o mlp.onnx", 1, "also an input"),
         ("build mlp.onnx -o no/folder/a.tw", 1, "Cannot write"),
         ("tilewright run mlp.onnx --inputs in.npz", 1, "not a built model"),
-        ("tilewright show mlp.onnx --task matmull", 1, "Did you mean 'matmul'"),
+        ("tilewright show mlp.onnx --task matmull", 1, "Did you mean 'matmul.1'"),
         ("tilewright bench mlp.onnx --against onnxrt", 1, "Did you mean 'onnxruntime'"),
     ],
 )

@@ -14,9 +14,9 @@ from tests import networks
 from tests.commands import run
 from tests.networks import Net, assert_close, feeds
 from tests.programs import program
+from tilewright.base.target import host, resolve_target
 from tilewright.compiler.library import Linker
 from tilewright.runtime.model import artifact_of
-from tilewright.target import host, resolve_target
 
 EXAMPLE = Path(__file__).parents[2] / "examples/run_model.c"
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic", "-I.", "-L.", "-Wl,-rpath,."
@@ -57,6 +57,14 @@ def test_the_example_gives_what_python_gives_and_needs_only_the_c_library():
     listing = subprocess.check_output([program("readelf"), "-d", "libnet.so"], text=True)
     needed = set(re.findall(r"NEEDED.*\[(.*?)[.-]", listing))
     assert needed <= {"libc", "libm", "libpthread", "ld"}
+
+
+def test_an_error_gives_the_sizes_of_the_run():
+    net = Net()
+    model = net.model(net.Add(net.Tile(net.input("n"), [2]), net.input("m")))
+    emit(model, dims={"n": (2, 9), "m": (2, 9)})
+    inputs = feeds(model, n=3, m=5)
+    assert "m = 5, 2*n = 6, n = 3. Check" in run_example(inputs, [inputs["x"]])
 
 
 def test_two_libraries_link_into_one_cpp_program_and_names_stay_text():

@@ -29,10 +29,10 @@ class Server:
     def stop(self):
         self._run("pg_ctl", "stop", "-w", "-m", "fast")
 
-    def new_database(self):
+    def new_database(self, options=""):
         base, name = f"postgresql://team:{PASSWORD}@127.0.0.1:{self.port}", f"d{uuid.uuid4().hex}"
         with psycopg.connect(f"{base}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return f"{base}/{name}"
 
     def _run(self, name, *words):

@@ -7,18 +7,27 @@ import resource
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+import psycopg
 import pytest
+import sqlalchemy as sa
 
 import tilewright as tw
 from tests.commands import run
 from tests.database.postgres import PASSWORD
 from tests.database.records import MACHINE, TASK, filled, record
 from tests.programs import free_port
+from tests.waiting import wait_until
 from tilewright.database import connection, outbox
-from tilewright.database.records import TaskEntry
-from tilewright.database.store import Database
+from tilewright.database.nights import Outcome, add_outcome, history
+from tilewright.database.records import ModelEntry, TaskEntry
+from tilewright.database.store import Database, insert_trial
+from tilewright.database.tables import trials
+from tilewright.database.transfer import merge_rows
+from tilewright.database.validation import checked_contents
 
 WRITER = """
 import sys
@@ -40,6 +49,70 @@ def test_eight_writers_on_a_new_database_lose_no_trial(place):
     assert [writer.wait() for writer in writers] == [0] * 8
     with Database(place) as database:
         assert database.stats()["trials"] == 200
+
+
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_a_writer_sees_what_the_one_before_it_did_whatever_the_servers_default(server, level):
+    place, trial = server.new_database(), record(1)
+    name = place.rpartition("/")[2]
+    with psycopg.connect(place, autocommit=True) as admin, ThreadPoolExecutor(1) as pool:
+        admin.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
+        with filled(place) as first, Database(place) as second:
+            with first.transaction(writes=True) as writing:
+                insert_trial(writing, MACHINE, trial)
+                later = pool.submit(second.add, MACHINE, replace(trial, score=2.0))
+                wait_until(lambda: admin.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
+            later.result()
+            assert [r.score for r in first.best(TASK, MACHINE, 1, False)] == [2]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "127.0.0.1:{down},127.0.0.1:{up}/{name}?target_session_attrs=read-write",
+        "[::1]:{down},127.0.0.1:{up},127.0.0.1:{down}/{name}",
+        "/{name}?host=127.0.0.1:{down}&host=127.0.0.1:{up}",
+        "/{name}?host=127.0.0.1,127.0.0.1&port={down},{up}",
+    ],
+)
+def test_of_several_hosts_the_first_that_answers_is_used(server, form):
+    place = server.new_database()
+    rest = form.format(down=free_port(), up=server.port, name=place.rpartition("/")[2])
+    with filled(f"postgresql://team:{PASSWORD}@{rest}", record(1)) as database:
+        assert database.name == f"postgresql://team:***@{rest.partition('?')[0]}"
+    with Database(place) as database:
+        assert database.stats()["trials"] == 1
+
+
+def test_a_server_with_no_encoding_keeps_any_text(server):
+    place = server.new_database("ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    with filled(place, record(None, failure="error", detail="3×4")) as database:
+        assert database.rows(sa.select(trials.c.detail)) == [("3×4",)]
+
+
+def test_nul_and_lone_surrogates_in_a_failure_are_stored_spelled_out(place):
+    text = "a\0b\udcff é"
+    with filled(place, record(None, failure="crash", detail=text)) as database:
+        database.register(MACHINE, [TaskEntry("b" * 32, text, text)])
+        for _ in range(2):
+            database.remember_model(ModelEntry("/m\udcff.onnx", "c" * 32, {}))
+        assert database.rows(sa.select(trials.c.detail)) == [(r"a\x00b\udcff é",)]
+        assert database.tasks()[1].name == r"a\x00b\udcff é"
+        assert database.stats()["models"] == [r"/m\udcff.onnx"]
+
+
+def test_a_night_keeps_the_text_of_its_problem(place):
+    with filled(place) as database:
+        add_outcome(database, Outcome("net", "/net.onnx", MACHINE, "failed", problem="a\0b\udcff"))
+        assert [night.problem for night in history(database, "net", MACHINE)] == ["a\0b\udcff"]
+
+
+def test_an_older_file_with_nul_in_a_failure_can_be_merged(place):
+    with filled("old.db", record(None, failure="crash")) as old, filled(place) as database:
+        with old.transaction(writes=True) as writing:
+            writing.exec_driver_sql("UPDATE trials SET detail = ?", ("a\0b",))
+        merge_rows(database, lambda: checked_contents(old))
+        assert database.rows(sa.select(trials.c.detail)) == [(r"a\x00b",)]
 
 
 def test_a_query_waits_for_a_server_that_comes_back(server):
@@ -66,7 +139,7 @@ def test_trials_measured_during_an_outage_arrive_afterwards(server, caplog):
 
 
 def test_trials_outlast_an_outage_that_outlasts_the_run(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(connection, "PATIENCE", 0.1)
+    monkeypatch.setattr(connection, "RETRY_SECONDS", 0.1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     place = server.new_database()
     with filled(place) as database:
@@ -96,6 +169,13 @@ def test_a_password_reaches_no_output(server, mlp_file):
         "postgresql://127.0.0.1:{port}/db?password=secret",
         "postgresql://me:a@secret@127.0.0.1:{port}/db",
         "postgresql:/me:secret@127.0.0.1:{port}/db",
+        "postgresql://me:secret@127.0.0.1:{port},127.0.0.1:{port}/db",
+        "postgresql://me:1,secret/x@127.0.0.1:{port},127.0.0.1:{port}/db",
+        "postgresql://me:a@secret,b@127.0.0.1:{port},127.0.0.1:{port}/db",
+        "postgresql://me:secret,127.0.0.1:{port}/db",
+        "postgresql://127.0.0.1:{port},127.0.0.1:{port}/db?password=secret",
+        "postgresql://127.0.0.1:{port}/db?password=a@secret",
+        "postgresql://me:secret@/db?host=127.0.0.1,127.0.0.1&port={port}",
         "nosuchdialect://me:secret@127.0.0.1:{port}/db",
     ],
 )

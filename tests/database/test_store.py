@@ -26,10 +26,12 @@ def test_a_database_of_the_first_schema_is_upgraded_whole(place):
         for statement in (
             "ALTER TABLE tasks DROP COLUMN traits",
             "ALTER TABLE trials DROP COLUMN departures",
+            "ALTER TABLE trials DROP COLUMN verdict",
+            "DROP TABLE plans",
             f"UPDATE {tables.VERSION_TABLE} SET version_num = '0001'",
         ):
             connection.execute(sa.text(statement))
-    with Database(place) as database:
+    with Database(place, create=True) as database:
         assert database.best(TASK, MACHINE, 1, strict=True) == [old]
         database.register(MACHINE, [TaskEntry(TASK, "name", "definition", {"rows": 3})])
         assert [task.traits for task in database.tasks()] == [{"rows": 3}]

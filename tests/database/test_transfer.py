@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from tilewright.database.exports import read_export, write_export
 from tilewright.database.pruning import prune
 from tilewright.database.records import winner
 from tilewright.database.store import Database
-from tilewright.database.transfer import absorb, contents
+from tilewright.database.transfer import contents, merge_rows
 from tilewright.database.validation import checked_contents
 
 
@@ -22,7 +21,7 @@ def exported(database, name="a.jsonl"):
 
 
 def imported(database):
-    return absorb(database, lambda: read_export(Path("a.jsonl")))
+    return merge_rows(database, lambda: read_export(Path("a.jsonl")))
 
 
 @pytest.fixture
@@ -40,14 +39,18 @@ def test_an_export_comes_back_whole_and_a_second_import_changes_nothing(place, t
         assert exported(database, "b.jsonl") == text
 
 
-def test_merging_takes_the_later_score_whichever_way_it_goes(place):
-    shared = record(1.0)
-    with filled(place, shared, record(2.0)) as ours, filled("b.db", shared, record(3.0)) as theirs:
-        theirs.rescore(MACHINE, [replace(shared, score=0.7)])
-        assert absorb(theirs, lambda: checked_contents(ours))["trials"] == 1
-        assert absorb(ours, lambda: checked_contents(theirs))["trials"] == 2
-        assert not any(absorb(ours, lambda: checked_contents(theirs)).values())
-        assert [r.score for r in ours.best(TASK, MACHINE, 1, False)] == [0.7, 2, 3]
+def test_merging_takes_the_later_verdict_whichever_way_it_goes(place):
+    shared, confirmed = record(1.0), record(3.0, fingerprint="c" * 32)
+    with filled(place, shared, record(2.0)) as ours, filled("b.db", shared, confirmed) as theirs:
+        theirs.confirm(MACHINE, confirmed, strict=False)
+        assert merge_rows(theirs, lambda: checked_contents(ours))["trials"] == 1
+        assert merge_rows(ours, lambda: checked_contents(theirs))["trials"] == 2
+        assert not any(merge_rows(ours, lambda: checked_contents(theirs)).values())
+        assert [(r.score, r.verdict) for r in ours.best(TASK, MACHINE, 1, False)] == [
+            (1, "rejected"),
+            (2, None),
+            (3, "confirmed"),
+        ]
         assert exported(ours) == exported(theirs)
 
 
@@ -72,7 +75,9 @@ def test_a_damaged_line_is_named_and_nothing_is_imported(place, text, change, me
 
 
 def test_an_export_of_the_first_format_is_imported_whole(text):
-    first = re.sub(',"(traits|departures)":null', "", text.replace('"version":2', '"version":1'))
+    first = re.sub(
+        ',"(traits|departures|verdict)":null', "", text.replace('"version":3', '"version":1')
+    )
     assert len(first) < len(text)
     Path("a.jsonl").write_text(first)
     with Database("a.db", create=True) as database:
@@ -81,7 +86,7 @@ def test_an_export_of_the_first_format_is_imported_whole(text):
 
 
 def test_an_export_of_a_newer_format_says_so(text):
-    Path("a.jsonl").write_text(text.replace('"version":2', '"version":3', 1))
+    Path("a.jsonl").write_text(text.replace('"version":4', '"version":5', 1))
     with pytest.raises(tw.TilewrightError, match="newer Tilewright"):
         list(read_export(Path("a.jsonl")))
 
@@ -100,7 +105,7 @@ def test_pruning_keeps_every_best_record(place):
         assert prune(database, keep=1) == 0
 
 
-def test_records_travel_between_checkouts_and_knobs_are_checked_at_the_build(mlp_file):
+def test_records_travel_between_checkouts_and_knobs_are_checked_at_the_build(mlp_file, caplog):
     tw.tune(tw.from_onnx(mlp_file), trials=8)
     result("tilewright db prune --keep 1")
     result("tilewright db export a.jsonl")
@@ -115,6 +120,16 @@ def test_records_travel_between_checkouts_and_knobs_are_checked_at_the_build(mlp
     Path("a.jsonl").write_text(forged)
     with Database("d.db", create=True) as database:
         imported(database)
-    with pytest.warns(tw.TilewrightWarning) as caught:
+    with pytest.warns(tw.TilewrightWarning, match="They get their defaults"):
         tw.build(tw.from_onnx("other/mlp.onnx"), db="d.db")
-    assert "offers no 'direct.tile=9" in str(caught[0].message)
+    assert "offers no 'direct.tile=9" in caplog.text and "elete" not in caplog.text
+
+
+def test_the_winner_is_found_and_kept_behind_any_number_of_rejected_trials(place):
+    lucky = [record(0.5 + n / 100, fingerprint=f"{n:032}") for n in range(20)]
+    with filled(place, *lucky, steady := record(0.9, fingerprint="c" * 32)) as database:
+        database.confirm(MACHINE, steady, strict=False)
+        for _ in ("before pruning", "after it"):
+            assert winner(database.best(TASK, MACHINE, 1, False)).id == steady.id
+            prune(database, keep=2)
+        assert [r.score for r in database.best(TASK, MACHINE, 1, False)] == [0.5, 0.51, 0.9]

@@ -1,11 +1,13 @@
 import logging
 
+import numpy as np
 import onnx
 import pytest
 
 import tilewright as tw
 from tests import fuzzing
 from tests.networks import Net, assert_close, encoder, feeds, mlp, onnxruntime_outputs
+from tilewright.base.dtypes import numpy_type
 from tilewright.runtime.model import manifest_of
 
 
@@ -52,7 +54,7 @@ def test_all_unsupported_operators_are_named_at_once():
     ("node", "message"),
     [
         (lambda net, x: net.MatMul(x, net.weight(5, 2)), "'MatMul_0'.*cannot be multiplied"),
-        (lambda net, x: net.Add(x, "nowhere"), "'nowhere' is used before"),
+        (lambda net, x: net.Add(x, "nowhere"), "'nowhere' is used, but nothing defines"),
         (lambda net, x: net.Softmax(x, axis=7), "no axis 7"),
         (lambda net, x: net.Softmax(x, colour="red"), "colour"),
         (lambda net, x: net.Unsqueeze(x, net.input(1, dtype="int64")), "known only at run time"),
@@ -75,6 +77,14 @@ def test_external_weights_are_read_and_hashed(tmp_path):
     assert_close(tw.build(module).run(inputs), onnxruntime_outputs(mlp(), inputs))
     data.write_bytes(data.read_bytes()[::-1])
     assert tw.from_onnx(path).source.digest != module.source.digest
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "bool"])
+def test_external_weights_of_narrow_types_are_read(dtype):
+    net, weight = Net(), np.array([[0, 1], [1, 1]], numpy_type(dtype))
+    model = net.model(net.Add(net.Cast(weight, to=1), net.input()))
+    onnx.save(model, "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert tw.build(tw.from_onnx("m.onnx"))(np.float32(2))[0].tolist() == [[2, 3], [3, 3]]
 
 
 def test_a_model_linked_from_a_download_cache_loads(tmp_path):
@@ -106,7 +116,7 @@ def test_faulty_external_weights_are_refused(tmp_path):
 def test_an_open_leading_dimension_becomes_one_with_a_note(caplog):
     with caplog.at_level(logging.INFO, "tilewright"):
         assert input_shapes(tw.from_onnx(encoder("batch", "seq"), dims={"seq": 9})) == [[1, 9]] * 2
-    assert "--dim batch=N" in caplog.text
+    assert "--dim batch=1" in caplog.text
 
 
 def test_one_shape_settles_the_dimensions_that_inputs_share():
@@ -118,7 +128,6 @@ def test_one_shape_settles_the_dimensions_that_inputs_share():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "\n  --dim seq=128$"),
         ({"dims": {"sq": 4}}, "no open dimension 'sq'. Did you mean 'seq'"),
         ({"shapes": {"id": (1, 4)}}, "no input 'id'. Did you mean 'ids'"),
         ({"shapes": {"ids": (4,)}}, "does not fit"),

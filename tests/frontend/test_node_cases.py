@@ -12,7 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 import tilewright as tw
 from tests.networks import Net
 from tilewright import onnx_backend
-from tilewright.dtypes import DTYPES
+from tilewright.base.dtypes import DTYPES
 from tilewright.frontend.onnx.reader import dtype_code
 from tilewright.ir import evaluate
 

@@ -39,7 +39,7 @@ def test_an_argument_that_is_left_out_stays_left_out():
 
 
 def test_a_function_does_not_see_its_callers_values():
-    with pytest.raises(tw.TilewrightError, match="'x' is used before"):
+    with pytest.raises(tw.TilewrightError, match="'x' is used, but nothing defines"):
         run("y = own.Peek (x)", "Peek (a) => (b) { b = Add (a, x) }")
 
 
@@ -75,3 +75,22 @@ def test_calls_that_multiply_beyond_the_limit_are_refused_at_once():
     twice = [f"F{n} (a) => (c) {{ b = own.F{n + 1} (a) c = own.F{n + 1} (b) }}" for n in range(30)]
     with pytest.raises(tw.TilewrightError, match="the limit is 1,000,000"):
         run("y = own.F0 (x)", *twice, "F30 (a) => (b) { b = Neg (a) }")
+
+
+def test_nodes_may_come_in_any_order_in_graphs_branches_and_functions():
+    twice = "Twice (a) => (c) { c = Add (b, b)  b = Identity (a) }"
+    body = """
+        y = If (negative) <
+            then_branch = a () => (float[3] t) { t = Neg (u)  u = own.Twice (late) },
+            else_branch = b () => (float[3] late) { }>
+        negative = Less (least, zero)  least = ReduceMin <keepdims = 0> (x)
+        zero = Constant <value_float = 0.0> ()  late = Abs (x)"""
+    assert run(body, twice) == [-4, -1, -6]
+
+
+def test_a_cycle_is_named_even_if_it_passes_through_a_branch():
+    body = """
+        yes = Constant <value = bool {1}> ()  y = Neg (z)
+        z = If (yes) <then_branch = a () => (t) { t = Abs (y) }, else_branch = b () => (x) { }>"""
+    with pytest.raises(tw.TilewrightError, match="has a cycle: 'y' needs 'z' needs 'y'"):
+        run(body)

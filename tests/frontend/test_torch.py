@@ -1,4 +1,3 @@
-import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +12,7 @@ import tilewright as tw
 from tests.commands import result, run
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close
-from tilewright import torch_backend
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
+from tilewright.compiler.compilation import Compilation
 
 
 class Function(nn.Module):
@@ -132,7 +129,7 @@ def test_both_frontends_come_to_the_same_heavy_tasks():
     model = net.model(
         net.linear(net.gelu(net.conv(net.input(1, 3, 8, 8), 3, 16, 3, 3, pads=[1] * 4)), 8, 24)
     )
-    ours = extract_tasks(optimize(tw.from_torch(module, (torch.ones(1, 3, 8, 8),))))
+    ours = Compilation(tw.from_torch(module, (torch.ones(1, 3, 8, 8),))).tasks
     assert [task.key for task in ours] == [task.key for task in tasks_of(model)]
 
 
@@ -153,51 +150,3 @@ def test_without_torch_the_error_names_the_extra_and_onnx_works(mlp_file):
     code += "; tw.build(tw.from_onnx('mlp.onnx')); tw.from_torch('m.pt2')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'tilewright[torch]'" in done.stderr
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    """The modules that torch.compile has had built."""
-    torch._dynamo.reset()
-    made, build = [], torch_backend.build
-    monkeypatch.setattr(torch_backend, "build", lambda m, **o: made.append(m) or build(m, **o))
-    return made
-
-
-def test_compile_packs_weights_once_and_notices_new_ones_and_new_shapes(builds):
-    module, x = cnn(), torch.randn(2, 3, 8, 8)
-    compiled = torch.compile(module, backend="tilewright")
-    with torch.no_grad():
-        for _ in range(2):
-            torch.testing.assert_close(compiled(x), module(x))
-        assert [len(each.main.params) for each in builds] == [1]
-        module.load_state_dict({key: value * 2 for key, value in module.state_dict().items()})
-        for given in x, torch.randn(3, 3, 8, 8), torch.randn(4, 3, 8, 8):
-            torch.testing.assert_close(compiled(given), module(given), rtol=1e-4, atol=1e-4)
-    assert len(builds) == 4
-
-
-def test_compile_survives_graph_breaks_and_keeps_changes_in_place(builds):
-    def forward(counter, x):
-        row = x[1]
-        torch._dynamo.graph_break()
-        return counter(row)
-
-    eager, ours = ((Counter(), torch.ones(2, 3)) for _ in "ab")
-    compiled = torch.compile(forward, backend="tilewright")
-    for _ in range(2):
-        torch.testing.assert_close(compiled(*ours), forward(*eager))
-        torch.testing.assert_close((ours[0].calls, ours[1]), (eager[0].calls, eager[1]))
-    assert len(builds) >= 2
-
-
-def test_compile_gives_gradients_and_fills_the_database(builds):
-    eager = nn.Sequential(nn.Linear(8, 16), nn.Tanh())
-    ours, x = copy.deepcopy(eager), torch.randn(4, 8)
-    compiled = torch.compile(ours, backend="tilewright", options={"db": "a.db", "trials": 2})
-    for module in eager, compiled:
-        module(x).square().sum().backward()
-    torch.testing.assert_close(
-        [p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()]
-    )
-    assert result("tilewright db stats --db a.db")["trials"] == 2

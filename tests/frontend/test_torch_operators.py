@@ -30,6 +30,7 @@ TABLES = {
         b.logical_xor(n); n.logical_not(); n == d; n != 1; m < u; n <= 0.5; m > 0; n >= d
         m.clamp(-0.5, 0.5); m.clamp(min=u); n.clamp(max=1.5); torch.where(b, m, n)
         m.masked_fill(b, -math.inf); m.to(torch.int32); n.double(); m.bool(); m.lerp(u, 0.3)
+        (d * 37).bfloat16().div(d.bfloat16() / 7, rounding_mode="trunc")
     """,
     "views": """
         x.view(8, -1); x.permute(3, 0, -2, 1); x.transpose(1, 2).reshape(6, -1); x[1]; x[..., -2]
@@ -66,6 +67,8 @@ TABLES = {
         m.cumsum(0); b.cumsum(1); u.cumprod(1); x.softmax(1); m.log_softmax(-1); m.logsumexp(0)
         m.norm(dim=1); F.normalize(m); m[0, 0].sum(0); torch.cdist(m, u, p=1)
         torch.cdist(m, u, p=math.inf); F.pdist(m); m.half().softmax(0); m.bfloat16().sum(1)
+        sum(torch.std_mean(x, 1, keepdim=True)); n.mean(dtype=torch.float32)
+        u.half().repeat(200, 1).mean(0); F.layer_norm(m.half() * 999, (5,))
     """,
     "layers": """
         m.mm(u.t()); x[0].bmm(x[1].mT); x @ m[0]; m[:5].addmm(m.t(), u, beta=2, alpha=3)
@@ -85,6 +88,7 @@ TABLES = {
         F.max_pool2d(x[0], 2, 1, dilation=2, return_indices=True)[1]; F.max_pool1d(x[0], 2)
         F.max_pool3d(x, 2); F.avg_pool1d(x[0], 2); F.avg_pool3d(x, 2, divisor_override=3)
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True); F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
+        F.avg_pool2d(n[None], 2, divisor_override=3); F.avg_pool2d(n[None], 2)
         F.adaptive_avg_pool1d(x[0], 3); F.adaptive_avg_pool2d(x, (4, 7))
         F.adaptive_avg_pool3d(x, (3, 2, 2)); F.interpolate(x, scale_factor=1.7)
         F.interpolate(x[0], 8); F.interpolate(x[None], (5, 7, 3))

@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from tests.programs import program
+from tilewright.base.target import latest_gpu_target
 from tilewright.runtime.cuda import open_device
-from tilewright.target import latest_gpu_target
 
 IS_REAL = bool(os.environ.get("REAL_GPU"))
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")

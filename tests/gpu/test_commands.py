@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,9 @@ from tests import networks
 from tests.commands import result, run
 from tests.networks import assert_close, feeds, onnxruntime_outputs
 from tilewright.runtime.cuda import UNTRIED, open_device
+from tilewright.schedule.knobs import replaying
 from tilewright.tuner import trials
-from tilewright.tuner.measure import compile_candidate
-from tilewright.tuner.search import Search
+from tilewright.tuner.search.descent import Search
 
 
 def rows(query):
@@ -48,21 +49,21 @@ def test_a_night_publishes_a_build_for_the_gpu(gpu, mlp_file):
     assert [kernel["of_peak_flops"] for kernel in kernels] == [None] * 3
 
 
-def straying_compile(func, settings, knobs):
+def straying_compile(task, knobs):
     """Runs in a worker. With this knob it gives code that writes where it may not."""
-    compiled = compile_candidate(func, settings, knobs)
+    compiled = task.backend.compile(task.func, knobs)
     if knobs.get("threads") != 32:
         return compiled
     stray = "{ .reg .b64 %far; mov.b64 %far, 64; st.global.b64 [%far], %far; } ret;"
-    return replace(compiled, ptx=compiled.ptx.replace("ret;", stray))
+    return replace(compiled, device_code=compiled.device_code.replace("ret;", stray))
 
 
 def test_a_worker_is_replaced_after_a_device_fault(gpu, monkeypatch):
     def with_the_fault_first(resolve, seed, *_):
-        return Search(resolve, seed, hints=[{"threads": 32}])
+        return Search(resolve, seed, hints=[replaying({"threads": 32})])
 
-    monkeypatch.setattr(trials, "compile_candidate", straying_compile)
-    monkeypatch.setattr("tilewright.tuner.opening.Search", with_the_fault_first)
+    monkeypatch.setattr(trials, "compile_job", partial(partial, straying_compile))
+    monkeypatch.setattr("tilewright.tuner.search.warm_start.Search", with_the_fault_first)
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     net = networks.Net()
     tw.tune(tw.from_onnx(net.model(net.Relu(net.input(255)))), target=gpu)

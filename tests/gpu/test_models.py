@@ -12,8 +12,8 @@ from tests.gpu.device import tally
 from tests.networks import Net, assert_close, feeds
 from tests.transform.test_devices import X, with_a_function_on_the_gpu
 from tests.transform.test_pipeline import GRAPH_SEEDS, on_random_schedules, random_graph
+from tilewright.options.settings import Settings
 from tilewright.runtime.model import manifest_of, profile
-from tilewright.settings import Settings
 
 
 def agreeing(model, *inputs, dims=None, **options):
@@ -93,7 +93,7 @@ def test_pins_in_python_hold_with_a_kernel_that_has_no_gpu_rule(gpu):
     module = with_a_function_on_the_gpu()
     assert_close(tw.build(module, target=gpu)(X), [np.exp(X * X)])
     net = Net()
-    model = net.model(net.Exp(net.CumSum(net.Sin(net.Relu(net.input(4, 9))), 1)))
+    model = net.model(net.Exp(net.Atan(net.Relu(net.input(4, 9)))))
     with pytest.warns(tw.TilewrightWarning, match="no GPU rule"):
         assert devices(agreeing(model, target=gpu)) == {True, False}
 

@@ -6,13 +6,10 @@ import pytest
 
 import tilewright as tw
 from tests.schedule.test_any_schedule import FAMILIES, SEEDS, Case
-from tilewright.compiler.single import compile_kernel
-from tilewright.schedule.knobs import Space
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
-from tilewright.tuner.measure import Bench, runner_of
-from tilewright.tuner.sample import ERROR_BUDGET, Sample
+from tilewright.compiler.compilation import Compilation
+from tilewright.options.settings import Settings
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
+from tilewright.tuner.measure.trial import Workload, runner_of, worst_error
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
@@ -20,16 +17,19 @@ from tilewright.tuner.sample import ERROR_BUDGET, Sample
 def test_a_sampled_gpu_schedule_equals_the_definition(gpu, family, seed):
     net, pick, settings = Case(seed), random.Random(seed).choice, Settings.of(gpu)
     module = tw.from_onnx(net.model(family(net)), dims=net.dims)
-    tasks = [task for task in extract_tasks(optimize(module, settings)) if task.on_gpu]
+    tasks = [task for task in Compilation(module, settings).tasks if task.device == "cuda"]
     assert tasks
     for task in tasks:
-        own, domains = task.own(settings), {}
+        domains = {}
         for attempt in range(2):
-            space = Space(own, lambda _, options, usual, n=attempt: pick(options) if n else usual)
-            compiled = compile_kernel(task.rule.apply(task.func, space), own.target)
+            space = task.schedule(
+                lambda _, options, usual, n=attempt: pick(options) if n else usual
+            )[1]
+            compiled = task.backend.compile(task.func, space.chosen)
             for name, options in space.options.items():
                 assert domains.setdefault(name, list(options)) == list(options), "Optuna needs this"
             sizes = {s: pick(range(s.low, s.high + 1)) for s in task.func.symbols}
-            sample, bench = Sample.of(task.func, sizes, seed), Bench("", task.func, own, False)
-            error = runner_of(bench, object(), sample, compiled).error()
+            sample, work = Sample.of(task.func, sizes, seed), Workload("", task.func, task.backend)
+            runner = runner_of(work, key := object(), sample, compiled)
+            error = worst_error(runner, key, sample, compiled)
             assert error <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"

@@ -10,26 +10,24 @@ import pytest
 
 import tilewright as tw
 from tests.networks import Net
-from tilewright.compiler.building import compile_task
+from tilewright.base.workers import Workers
+from tilewright.compiler.compilation import Compilation
+from tilewright.options.settings import Settings
 from tilewright.runtime.cuda import Memory, open_device
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
-from tilewright.tuner.measure import Bench, runner_of
-from tilewright.tuner.sample import ERROR_BUDGET, Sample
-from tilewright.tuner.workers import Workers
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
+from tilewright.tuner.measure.trial import Workload, runner_of
 
 
 def error_of_a_product(old, new):
     """With its PTX changed."""
     net, settings = Net(), Settings.of("cuda:sm_90")
     model = net.model(net.MatMul(net.input(64, 48), net.weight(48, 64)))
-    (task,) = extract_tasks(optimize(tw.from_onnx(model), settings))
-    compiled = compile_task(task, {}, settings)
-    ptx, count = re.subn(old, new, compiled.ptx)
+    (task,) = Compilation(tw.from_onnx(model), settings).tasks
+    kernel, sample = task.backend.compile(task.func, {}), Sample.of(task.func)
+    ptx, count = re.subn(old, new, kernel.device_code)
     assert count
-    bench = Bench("", task.func, task.own(settings), False)
-    return runner_of(bench, "", Sample.of(task.func), replace(compiled, ptx=ptx)).error()
+    work = Workload("", task.func, task.backend)
+    return sample.error(runner_of(work, "", sample, replace(kernel, device_code=ptx)).run())
 
 
 def read_from_the_host():

@@ -10,10 +10,10 @@ import tilewright as tw
 from tests import networks
 from tests.commands import run
 from tests.networks import Net
-from tilewright.config import Options
 from tilewright.nightly.folder import Folder
 from tilewright.nightly.night import run_night, share
 from tilewright.nightly.plan import read_plan
+from tilewright.options.config import Options
 
 
 def configure(*models, top=""):
@@ -86,7 +86,7 @@ def test_a_night_with_no_time_still_writes_its_outputs(mlp_file):
 def test_a_second_night_leaves_the_first_alone(mlp_file):
     configure('path = "mlp.onnx"', top='time = "1s"')
     folder = Folder(Path("out"))
-    with folder.held(patience=0):
+    with folder.held(timeout=0):
         folder.draft("mlp").write_text("under way")
         with pytest.raises(tw.TilewrightError, match="Another night"):
             night()

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.config import Options
 from tilewright.nightly.plan import read_plan
+from tilewright.options.config import Options
 
 MODEL = '[[model]]\npath = "a.onnx"\n'
 

@@ -11,15 +11,15 @@ from playwright.sync_api import sync_playwright
 import tilewright as tw
 from tests import networks
 from tests.programs import program
-from tilewright.compiler.kin import machine_of
-from tilewright.config import Options
+from tilewright.backend import backends_for
 from tilewright.database.nights import Outcome, add_outcome
 from tilewright.database.store import Database
 from tilewright.database.tables import tasks
+from tilewright.options.config import Options
+from tilewright.options.settings import Settings
 from tilewright.report.page import write_page
-from tilewright.report.portrait import recipe
-from tilewright.report.survey import survey
-from tilewright.settings import Settings
+from tilewright.report.profile import recipe
+from tilewright.report.sections import sections_of
 
 MARKUP = """</pre></svg><img src=x onerror="document.title='ran'">{{7*7}}"""
 
@@ -30,14 +30,17 @@ def report(tmp_path_factory):
     model.graph.node[0].name = MARKUP
     onnx.save(model, path := folder / "m.onnx")
     tw.tune(tw.from_onnx(path), trials=9, db=folder / "a.db", threads=1)
-    machine, options = machine_of(Settings.of(threads=1)), recipe(Options(threads=1))
+    machine, options = (
+        backends_for(Settings.of(threads=1))["cpu"].machine,
+        recipe(Options(threads=1)),
+    )
     with Database(folder / "a.db") as database:
         for status, ms in [("published", 3), ("regression", 4), ("failed", None), ("published", 2)]:
             add_outcome(database, Outcome(MARKUP, str(path), machine, status, options, ms, 3))
         task = database.rows(tasks.select())[0].key
-        (good,) = database.best(task, machine, None, False, limit=1)
+        good = database.best(task, machine, None, False)[0]
         database.add(machine, replace(good, id="x", score=None, failure="crash", detail=MARKUP))
-        write_page(folder / "report.html", "Report", MARKUP, survey(database, None, Options()))
+        write_page(folder / "report.html", "Report", MARKUP, sections_of(database, None, Options()))
     return folder / "report.html"
 
 

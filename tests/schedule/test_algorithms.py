@@ -1,15 +1,18 @@
 """The error budget: 1e-4 of the largest magnitude in the same row or pixel, on heavy tails."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.kernels import run_guarded, tasks_of
+from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net, feeds
+from tilewright.backend import backends_for
 from tilewright.ir.evaluator import evaluate_prim_func
-from tilewright.schedule.knobs import Space, replaying
-from tilewright.schedule.winograd import strided_matrices
-from tilewright.settings import Settings
+from tilewright.options.settings import Settings
+from tilewright.schedule.algorithms.winograd import strided_matrices
+from tilewright.schedule.knobs import Space
 
 FAST, STRICT = Settings.of(threads=2), Settings.of(threads=2, math="strict")
 
@@ -35,8 +38,10 @@ def algorithms(task, settings=FAST):
 
 
 def run(task, algorithm, inputs, like):
-    schedule = task.rule.apply(task.func, Space(FAST, replaying({"algorithm": algorithm})))
-    return run_guarded(schedule, FAST, inputs, [np.zeros(like.shape, "float32")])[0]
+    fast = replace(task, backend=backends_for(FAST)["cpu"])
+    return guarded_kernel(fast, {"algorithm": algorithm})(
+        inputs, [np.zeros(like.shape, "float32")]
+    )[0]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4])

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.kernels import run_guarded, tasks_of
+from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net
-from tilewright.schedule.knobs import Space
-from tilewright.settings import Settings
-from tilewright.tuner.sample import ERROR_BUDGET, Sample, row_error
+from tilewright.base.dtypes import numpy_type
+from tilewright.options.settings import Settings
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 SEEDS = range(int(os.environ.get("SCHEDULE_SEEDS", "12")))
 
@@ -170,6 +170,77 @@ def movement(net):
     return net.Mul(moved, 3.0)
 
 
+def long_sum(net):
+    """Its sums are taken in blocks, whichever rule they come to."""
+    length, width = net.size(1030, 4200, 9001), net.pick([3, 16, 37])
+    return net.pick(
+        [
+            lambda: net.ReduceMean(net.input(2, width, length), [2]),
+            lambda: net.ReduceSum(net.input(length, 2, width), net.pick([[0], [0, 1], [0, 2]])),
+            lambda: net.Softmax(net.input(3, length)),
+            lambda: net.MatMul(net.input(net.pick([1, 13]), length), net.input(length, width)),
+        ]
+    )()
+
+
+def integers(net):
+    kind, other = (net.pick(["int8", "uint8"]) for _ in range(2))
+    depth, width = net.pick([1, 7, 64, 301]), net.pick([1, 5, 37])
+    zero, scale = np.array(net.pick([0, 3, 127]), kind), net.weight(width) ** 2 + 0.01
+
+    def weights(*shape):
+        return net.random.integers(0, 256, shape).astype(other)
+
+    def rescaled(x):
+        w, steps = weights(depth, width), np.zeros(width, other)
+        return net.QLinearMatMul(x, 0.01, zero, w, scale, steps, 30.0, zero)
+
+    def arithmetic(dtype):
+        x, y = (net.input(net.size(2, 9), width, dtype=dtype) for _ in range(2))
+        mixed = net.Max(net.Div(net.Mul(net.Abs(x), y), net.Sub(x, y)), net.Mod(y, x))
+        return net.pick([net.ReduceSum, net.ReduceMax, net.ReduceMean])(mixed, [net.pick([0, 1])])
+
+    def rows():
+        return net.input(net.size(1, 7, 25), depth, dtype=kind)
+
+    def image():
+        return net.input(1, 6, net.size(5, 8), 7, dtype=kind)
+
+    group = net.pick([1, 6])
+    return net.pick(
+        [
+            lambda: net.MatMulInteger(rows(), weights(depth, width), zero),
+            lambda: net.MatMulInteger(rows(), net.input(depth, width, dtype=other)),
+            lambda: rescaled(rows()),
+            lambda: net.ConvInteger(
+                image(), weights(12, 6 // group, 3, 3), zero, group=group, pads=[1] * 4
+            ),
+            lambda: net.MaxPool(image(), kernel_shape=[3, 3], pads=[1] * 4),
+            lambda: arithmetic(net.pick(["int8", "uint16", "int32", "int64"])),
+        ]
+    )()
+
+
+def halves(net):
+    kind = numpy_type(net.pick(["float16", "bfloat16"]))
+    depth, width = net.pick([3, 17, 130]), net.pick([5, 16, 37])
+    x = net.input(2, 3, net.size(2, 7, 25), depth, dtype=kind)
+
+    def weight(*shape):
+        return net.weight(*shape, fan_in=depth).astype(kind)
+
+    return net.pick(
+        [
+            lambda: net.Relu(net.Add(net.MatMul(x, weight(depth, width)), weight(width))),
+            lambda: net.Conv(x, weight(width, 3, 2, 3), pads=[1] * 4),
+            lambda: net.LayerNormalization(x, weight(depth), weight(depth)),
+            lambda: net.Softmax(x, axis=net.pick([2, 3])),
+            lambda: net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 1, 3, 2]))), x),
+            lambda: net.AveragePool(net.Tanh(x), kernel_shape=[2, 2]),
+        ]
+    )()
+
+
 FAMILIES = (
     matmul,
     large_matmul,
@@ -181,6 +252,9 @@ FAMILIES = (
     rows,
     attention,
     movement,
+    long_sum,
+    integers,
+    halves,
 )
 
 
@@ -194,19 +268,19 @@ def test_a_sampled_schedule_equals_the_definition(family, seed):
         target = replace(settings.target, vector_bytes=shape[0], registers=shape[1])
         settings = replace(settings, target=target)
     model = net.model(family(net))
-    for task in tasks_of(model, dims=net.dims):
+    for task in tasks_of(model, settings, dims=net.dims):
         domains = {}
         for attempt in range(3):
-            space = Space(
-                settings, lambda _, options, default, n=attempt: pick(options) if n else default
-            )
-            schedule = task.rule.apply(task.func, space)
+            space = task.schedule(
+                lambda _, options, usual, n=attempt: pick(options) if n else usual
+            )[1]
             for name, options in space.options.items():
                 assert domains.setdefault(name, list(options)) == list(options), "Optuna needs this"
             sizes = {
                 symbol: pick(range(symbol.low, symbol.high + 1)) for symbol in task.func.symbols
             }
             sample = Sample.of(task.func, sizes, seed)
-            found = run_guarded(schedule, settings, sample.inputs, sample.expected, sample.dims)
-            error = np.max(list(map(row_error, found, sample.expected)))
-            assert error <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"
+            run = guarded_kernel(task, space.chosen)
+            for each in (sample, *sample.harder):
+                found = run(each.inputs, each.unwritten_outputs(), each.dims)
+                assert each.error(found) <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"

@@ -7,6 +7,7 @@ import tilewright as tw
 from tests import networks
 from tests.ir.test_graph import X, module_of, number, tripling
 from tests.networks import Net
+from tilewright.compiler.compilation import Compilation
 from tilewright.ir import (
     BlockBuilder,
     TensorType,
@@ -19,12 +20,10 @@ from tilewright.ir import (
     structural_hash,
     verify,
 )
-from tilewright.ir.graph import Call, If, Intrinsic, Tuple, is_on_gpu
+from tilewright.ir.graph import Call, If, Intrinsic, Tuple, device_of
 from tilewright.ir.traverse import arguments, bindings, graph_functions
 from tilewright.ops import elementwise as ew
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
+from tilewright.options.settings import Settings
 from tilewright.transform.plan_devices import plan_devices
 
 CPU, GPU = VirtualDevice("cpu"), VirtualDevice("cuda")
@@ -135,16 +134,17 @@ def test_a_function_keeps_its_device_when_it_is_planned_and_when_it_is_inlined()
         *("multiply@cuda", "relu@cpu", "device_copy@cuda", "square@cuda", "exp@cuda"),
         "device_copy@cpu",
     ]
-    tasks = extract_tasks(optimize(module, Settings.of("cuda:sm_90", place={"*": "cpu"})))
-    assert [task.on_gpu for task in tasks] == [False, True]
+    tasks = Compilation(module, Settings.of("cuda:sm_90", place={"*": "cpu"})).tasks
+    assert [task.device for task in tasks] == ["cpu", "cuda"]
 
 
 def placed_nodes(model, **place):
-    fused = optimize(tw.from_onnx(model), Settings.of("cuda:sm_90", place=place))
+    fused = Compilation(tw.from_onnx(model), Settings.of("cuda:sm_90", place=place)).fused
     assert structural_hash(plan_devices(fused, GPU)) == structural_hash(fused)
     kernels = (b for b in calls(fused) if b.node.op is Intrinsic.CALL_TIR)
     return [
-        (is_on_gpu(b.var), *dict.fromkeys(n.partition("_")[0] for n in b.origin)) for b in kernels
+        (device_of(b.var) == "cuda", *dict.fromkeys(n.partition("_")[0] for n in b.origin))
+        for b in kernels
     ]
 
 
@@ -175,9 +175,9 @@ def test_a_placement_that_cannot_hold_says_why(target, place, message):
 
 def test_a_kernel_with_no_gpu_rule_goes_to_the_cpu_and_the_build_says_so():
     net = Net()
-    model = net.model(net.Exp(net.CumSum(net.Relu(net.input(4, 9)), 1)))
-    assert placed_nodes(model) == [(True, "Relu"), (False, "CumSum"), (True, "Exp")]
-    with pytest.warns(tw.TilewrightWarning, match="no GPU rule, and run on the CPU: .*cum"):
+    model = net.model(net.Exp(net.Atan(net.Relu(net.input(4, 9)))))
+    assert placed_nodes(model) == [(True, "Relu"), (False, "Atan"), (True, "Exp")]
+    with pytest.warns(tw.TilewrightWarning, match="no GPU rule, and run on the CPU: .*atan"):
         tw.build(tw.from_onnx(model), target="cuda:sm_90")
-    with pytest.raises(tw.TilewrightError, match=r"CumSum=cuda.*no GPU rule covers"):
-        placed_nodes(model, CumSum="cuda")
+    with pytest.raises(tw.TilewrightError, match=r"Atan=cuda.*no GPU rule covers"):
+        placed_nodes(model, Atan="cuda")

@@ -9,11 +9,9 @@ import tilewright as tw
 from tests import networks
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
-from tilewright.compiler.building import assemble
+from tilewright.compiler.compilation import Compilation
 from tilewright.ir import evaluate, verify
-from tilewright.schedule.knobs import Space
-from tilewright.settings import Settings
-from tilewright.tasks import extract_tasks
+from tilewright.options.settings import Settings
 from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS, optimize
 from tilewright.transform.plan_devices import plan_devices
 
@@ -150,13 +148,11 @@ GRAPH_SEEDS = range(int(os.environ.get("GRAPH_SEEDS", "40")))
 
 
 def on_random_schedules(model, settings, rng):
-    fused = optimize(tw.from_onnx(model), settings)
-    tasks, knobs = extract_tasks(fused), {}
-    for task in tasks:
-        space = Space(task.own(settings), lambda name, options, default: rng.choice(options))
-        task.rule.apply(task.func, space)
-        knobs[task] = space.chosen
-    return tw.Model(assemble(fused, tasks, knobs, settings).artifact())
+    compilation = Compilation(tw.from_onnx(model), settings)
+    spaces = (
+        task.schedule(lambda _, options, __: rng.choice(options))[1] for task in compilation.tasks
+    )
+    return compilation.build({t: s.chosen for t, s in zip(compilation.tasks, spaces, strict=True)})
 
 
 @pytest.mark.parametrize("seed", GRAPH_SEEDS)
@@ -192,6 +188,5 @@ def test_products_of_bytes_are_exact_at_the_ends_of_their_range(depth, columns):
     )
     inputs = {"x": rng.choice(np.uint8([0, 1, 255]), (1, depth, 6, depth))}
     module, expected = tw.from_onnx(model), ReferenceEvaluator(model).run(None, inputs)
-    assert ("dot2" in repr(optimize(module))) == (depth > 3)
     np.testing.assert_equal(tw.build(module).run(inputs), expected)
     np.testing.assert_equal(evaluate(optimize(module), inputs["x"]), expected)

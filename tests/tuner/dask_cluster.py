@@ -21,11 +21,11 @@ class Cluster(contextlib.ExitStack):
         self.address, self.workers = f"{scheme}://127.0.0.1:{port}", []
         self._start(["scheduler", "--port", str(port)])
 
-    def add_workers(self, *machines, cores=()):
+    def add_workers(self, *machines, cores=(), **env):
         """Each is declared to be on the machine named, and may be pinned to a core."""
         for number, machine in enumerate(machines):
             words = ["worker", self.address, "--no-nanny", "--nthreads", "1"]
-            self.workers.append(self._start(words, TILEWRIGHT_MACHINE=machine))
+            self.workers.append(self._start(words, TILEWRIGHT_MACHINE=machine, **env))
             if cores:
                 os.sched_setaffinity(self.workers[-1].pid, [cores[number]])
         with distributed.Client(self.address, timeout=120, set_as_default=False) as client:

@@ -2,6 +2,7 @@ import contextlib
 import time
 import uuid
 from functools import partial
+from pathlib import Path
 
 import dask
 import pytest
@@ -10,12 +11,14 @@ import trustme
 import tilewright as tw
 from tests import networks
 from tests.tuner.dask_cluster import Cluster
+from tilewright.base.target import host
+from tilewright.compiler.compilation import Compilation
 from tilewright.database.store import Database
-from tilewright.settings import Settings
-from tilewright.target import host
+from tilewright.options.settings import Settings
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.fleet import Errand, open_fleet
-from tilewright.tuner.tuning import run_tuning
+from tilewright.tuner.executors.cluster import Cluster as Executor
+from tilewright.tuner.executors.interface import Job
+from tilewright.tuner.tuning import Tuning
 
 ONE_THREAD = Settings.of(threads=1)
 
@@ -35,10 +38,42 @@ def test_a_worker_that_is_killed_costs_no_trial():
 
         with pytest.warns(tw.TilewrightWarning, match="Lost the worker"):
             budget = Budget.of(24, None)
-            result = run_tuning(module, ONE_THREAD, budget, "a.db", 0, watch, cluster.address)
+            result = Tuning(budget, "a.db", 0, cluster.address, watch).run(
+                Compilation(module, ONE_THREAD)
+            )
     with Database("a.db") as database:
         assert (result.trials, result.failed, database.stats()["trials"]) == (24, 0, 24)
     tw.build(module, db="a.db", threads=1, strict=True)
+
+
+# What a worker runs as it starts. Like a real other Python, this one dies of foreign bytecode.
+OTHER_PYTHON = """
+import os, platform, cloudpickle
+platform.python_version_tuple = lambda: ("3", "99", "0")
+cloudpickle.cloudpickle._make_function = lambda *_: os.abort()
+"""
+OTHER_TILEWRIGHT = """
+import sys, types
+sys.modules["tilewright.base.version"] = types.SimpleNamespace(release=lambda: "Tilewright 0ddba11")
+"""
+NO_TILEWRIGHT = "import sys; sys.modules['tilewright'] = None"
+
+
+def test_a_worker_with_another_python_or_tilewright_is_refused_by_name_and_lives_on():
+    with Cluster() as cluster:
+        for number, script in enumerate([OTHER_PYTHON, OTHER_TILEWRIGHT, NO_TILEWRIGHT]):
+            Path(f"start{number}.py").write_text(script)
+            preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": f"['start{number}.py']"}
+            cluster.add_workers(*machines(1), **preload)
+        with pytest.raises(tw.TilewrightError, match="No worker") as caught:
+            Executor(cluster.address, ONE_THREAD)
+        assert [worker.poll() for worker in cluster.workers] == [None] * 3
+    for reason in (
+        "Python 3.99), not Tilewright",
+        "it runs Tilewright 0ddba11, not",
+        "has no Tile",
+    ):
+        assert reason in str(caught.value)
 
 
 def test_workers_must_match_and_one_machine_does_one_thing_at_a_time(monkeypatch):
@@ -56,20 +91,20 @@ def test_workers_must_match_and_one_machine_does_one_thing_at_a_time(monkeypatch
     with dask.config.set(settings), Cluster("tls") as cluster:
         cluster.add_workers()
         with pytest.raises(tw.TilewrightError, match="No worker"):
-            contextlib.ExitStack().enter_context(open_fleet(ONE_THREAD, cluster.address))
+            Executor(cluster.address, ONE_THREAD)
         cluster.add_workers(*machines(1) * 2)
         with pytest.raises(tw.TilewrightError, match=f"(?s)No worker.*its CPU is {host().cpu}"):
-            contextlib.ExitStack().enter_context(open_fleet(foreign, cluster.address))
+            Executor(cluster.address, foreign)
 
-        # Two tuners, each with two errands. Each errand tells when it began and ended.
+        # Two tuners, each with two jobs. Each job tells when it began and ended.
         span = "import time; a = time.time(); time.sleep(0.3); b = time.time()"
         job = partial(eval, f"(exec({span!r}, found := {{}}), found['a'], found['b'])[1:]")
         with (
-            open_fleet(ONE_THREAD, cluster.address) as first,
-            open_fleet(ONE_THREAD, cluster.address) as second,
+            contextlib.closing(Executor(cluster.address, ONE_THREAD)) as first,
+            contextlib.closing(Executor(cluster.address, ONE_THREAD)) as second,
         ):
-            for fleet in (first, second) * 2:
-                fleet.start(Errand([job], 60))
+            for executor in (first, second) * 2:
+                executor.start(Job([job], 60))
             spans, deadline = [], time.monotonic() + 120
             while len(spans) < 4 and time.monotonic() < deadline:
                 spans += [results[0] for f in (first, second) for _, results in f.collect()]

@@ -14,22 +14,20 @@ import tilewright as tw
 from tests import networks
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.base.target import host
+from tilewright.base.workers import Failure, Workers
 from tilewright.codegen import machine
 from tilewright.codegen.text import Function, Module
+from tilewright.compiler.compilation import Compilation
+from tilewright.options.settings import Settings
 from tilewright.runtime.model import manifest_of
-from tilewright.schedule.knobs import DEFAULTS
-from tilewright.settings import Settings
-from tilewright.target import host
-from tilewright.tasks import extract_tasks
-from tilewright.transform.pipeline import optimize
+from tilewright.schedule.knobs import DEFAULTS, replaying
 from tilewright.tuner import trials
-from tilewright.tuner.budget import Budget, promise
-from tilewright.tuner.candidates import resolve
-from tilewright.tuner.measure import compile_candidate
-from tilewright.tuner.sample import row_error
-from tilewright.tuner.search import Search
-from tilewright.tuner.tuning import run_search
-from tilewright.tuner.workers import Failure, Workers
+from tilewright.tuner.budget import Budget, expected_saving
+from tilewright.tuner.measure.sample import row_error
+from tilewright.tuner.search.candidates import resolve
+from tilewright.tuner.search.descent import Search
+from tilewright.tuner.tuning import Tuning
 
 
 def rows(query):
@@ -58,6 +56,11 @@ def test_tuning_again_continues_and_the_build_is_right():
         0,
     )
     assert rows("SELECT count(*), count(DISTINCT task || fingerprint) FROM trials") == [(21, 21)]
+    # The validation adds verdicts, and leaves each score as it was measured.
+    assert rows("SELECT max(abs(score - seconds / baseline_seconds)) < 1e-9 FROM trials") == [(1,)]
+    assert set(rows("SELECT count(*) FROM trials WHERE verdict = 'confirmed' GROUP BY task")) == {
+        (1,)
+    }
     built = tw.build(module, db="tilewright.db", threads=2, strict=True)
     assert all(tuned_kernels(built))
     assert_close(built.run(feeds(model)), onnxruntime_outputs(model, feeds(model)))
@@ -68,7 +71,7 @@ def test_a_build_says_what_it_has_no_record_for():
     tw.tune(module, trials=1, threads=1)
     build = partial(tw.build, db="tilewright.db", threads=1)
     with pytest.warns(
-        tw.TilewrightWarning, match="no record for these kernels: 'matmul_1', 'peak_scale'"
+        tw.TilewrightWarning, match="no record for these kernels: 'matmul.1', 'softmax'"
     ):
         assert tuned_kernels(build(module)) == [True, False, False]
     with pytest.raises(tw.TilewrightError, match="no record for these kernels"):
@@ -86,7 +89,7 @@ def test_a_build_says_what_it_has_no_record_for():
 
 
 (_PRODUCT,) = tasks_of(one_product())
-USUAL_UNROLL = resolve(_PRODUCT, Settings.of(), DEFAULTS).knobs["direct.unroll"]
+USUAL_UNROLL = resolve(_PRODUCT, DEFAULTS).knobs["direct.unroll"]
 OTHER_UNROLL = {2: 4, 4: 2}[USUAL_UNROLL]
 
 
@@ -108,16 +111,18 @@ def test_a_small_space_is_searched_to_its_end_and_no_further():
 
 
 def test_a_task_that_has_converged_stays_so_in_the_next_run():
-    module, settings = optimize(tw.from_onnx(one_product())), Settings.of(threads=1)
+    compilation = Compilation(tw.from_onnx(one_product()), Settings.of(threads=1))
 
     def search(budget):
-        return run_search(module, extract_tasks(module), settings, budget, "tilewright.db")
+        shown = []
+        Tuning(budget, watch=shown.append).run(compilation, times_the_model=False)
+        return shown[-1]
 
     search(Budget.of(5, None))
     rows("UPDATE trials SET score = CASE rowid WHEN 2 THEN 0.5 WHEN 4 THEN 0.498 ELSE 1 END")
-    idle = search(Budget(5, np.inf, patience=3, remembers=True))
-    assert (idle.budget.used, idle.contests[0].search.since_progress) == (0, 3)
-    assert search(Budget(1, np.inf, patience=4, remembers=True)).budget.used == 1
+    idle = search(Budget(5, np.inf, patience=3, counts_earlier_runs=True))
+    assert (idle.budget.used, idle.states[0].search.since_progress) == (0, 3)
+    assert search(Budget(1, np.inf, patience=4, counts_earlier_runs=True)).budget.used == 1
 
 
 def faulty_object(symbol, instruction):
@@ -135,9 +140,9 @@ def faulty_object(symbol, instruction):
 FAULTS = {1: "store volatile i32 0, ptr null", OTHER_UNROLL: "spin", 8: ""}
 
 
-def sabotaged_compile(func, settings, knobs):
+def sabotaged_compile(task, knobs):
     """Runs in a worker. For some knobs it gives code that crashes, hangs or writes nothing."""
-    compiled, unroll = compile_candidate(func, settings, knobs), knobs.get("direct.unroll")
+    compiled, unroll = task.backend.compile(task.func, knobs), knobs.get("direct.unroll")
     if unroll == 16:
         os.abort()
     if unroll in FAULTS:
@@ -147,11 +152,11 @@ def sabotaged_compile(func, settings, knobs):
 
 def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     def with_faults_first(resolve, seed, *_):
-        return Search(resolve, seed, hints=[{"direct.unroll": n} for n in (*FAULTS, 16)])
+        return Search(resolve, seed, hints=[replaying({"direct.unroll": n}) for n in (*FAULTS, 16)])
 
-    monkeypatch.setattr(trials, "compile_candidate", sabotaged_compile)
+    monkeypatch.setattr(trials, "compile_job", partial(partial, sabotaged_compile))
     monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
-    monkeypatch.setattr("tilewright.tuner.opening.Search", with_faults_first)
+    monkeypatch.setattr("tilewright.tuner.search.warm_start.Search", with_faults_first)
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     model = one_product()
     result = tw.tune(tw.from_onnx(model), trials=5, threads=2)
@@ -176,11 +181,11 @@ def test_a_worker_that_fails_is_replaced_and_the_others_go_on():
 
 
 def test_trials_go_where_they_should_save_most():
-    usual = promise(1.0, trials=10, since_progress=3, trial_cost=0.1)
+    usual = expected_saving(1.0, trials=10, since_progress=3)
     assert (
-        promise(2.0, 10, 3, 0.1)
+        expected_saving(2, 10, 3)
         > usual
-        > max(promise(1, 20, 3, 0.1), promise(1, 10, 9, 0.1), promise(1, 10, 3, 1))
+        > max(expected_saving(1, 20, 3), expected_saving(1, 10, 9))
     )
 
 

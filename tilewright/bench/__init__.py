@@ -1,1 +1,1 @@
-"""Measures built models: against other runtimes, and kernel by kernel."""
+"""Times kernels and built models: against one another, other runtimes, and the peaks."""

@@ -1,4 +1,4 @@
-"""What `bench` measures."""
+"""Measures what `bench` prints: a model's latency beside its peers', and each kernel's time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from tilewright.backend.peaks import Peaks
 from tilewright.bench.peers import Feeds, open_peer, output_error
+from tilewright.bench.timing import latencies, time_in_turn
 from tilewright.errors import TilewrightError
-from tilewright.runtime.model import Model, manifest_of, profile
-from tilewright.timing import race
-from tilewright.tuner.peaks import Peaks
+from tilewright.runtime.model import Model, manifest_of, profile, repeatable
 
 OURS = "tilewright"
 
@@ -34,24 +34,32 @@ class KernelTime:
     gbytes: float
     of_peak_flops: float | None = None  # the peaks are the CPU's, so not for a kernel on a GPU
     of_peak_bytes: float | None = None
+    node: str = ""
+    instruction: str = ""  # whose peak it is measured against, if not that of float32 FMA
 
 
 def compare(model: Model, feeds: Feeds, peers: Sequence[str], rounds: int = 7) -> list[Latency]:
     source = manifest_of(model).source
     if peers and source is None:
         raise TilewrightError("This model was not built from an ONNX file, so no peer can run it.")
-    runners = {name: open_peer(name, str(source), feeds, model.threads) for name in peers}
+    names = [info.name for info in model.outputs] if manifest_of(model).state else None
+    runners = {name: open_peer(name, str(source), feeds, model.threads, names) for name in peers}
     ours = model.run(feeds)
     errors = {name: output_error(ours, run()) for name, run in runners.items()}
-    times = race({OURS: partial(model.run, feeds), **runners}, rounds, model.threads)
+    times = latencies({OURS: repeatable(model, feeds), **runners}, rounds)
     return [Latency(name, 1e3 * t, t / times[OURS], errors.get(name)) for name, t in times.items()]
 
 
+def instructions_of(model: Model) -> set[str]:
+    return {kernel.instruction for kernel in manifest_of(model).kernels if kernel.instruction}
+
+
 def per_kernel(model: Model, feeds: Feeds, peaks: Peaks, runs: int = 15) -> list[KernelTime]:
-    """Each kernel's time inside the running model, the slowest first."""
+    """Return each kernel's time inside the running model, the slowest first."""
     manifest = manifest_of(model)
-    inputs = [feeds[info.name] for info in model.inputs]
-    each_call = np.median([profile(model, inputs) for _ in range(runs)], axis=0)
+    inputs = [feeds[info.name] for info in (*manifest.fed, *manifest.state)]
+    times = time_in_turn([partial(profile, model, inputs)], rounds=runs)
+    each_call = np.median(times[:, 0], axis=0)
     rows = []
     for number, kernel in enumerate(manifest.kernels):
         own = each_call[np.equal(manifest.calls, number)]
@@ -59,7 +67,11 @@ def per_kernel(model: Model, feeds: Feeds, peaks: Peaks, runs: int = 15) -> list
         flops, moved = (amount * own.size / seconds for amount in (kernel.flops, kernel.bytes))
         time = 1e3 * seconds, seconds / max(float(each_call.sum()), 1e-9)
         row = KernelTime(kernel.name, kernel.signature, own.size, *time, flops / 1e9, moved / 1e9)
+        row = replace(row, node=kernel.node)
         if not kernel.on_gpu:
-            row = replace(row, of_peak_flops=flops / peaks.flops, of_peak_bytes=moved / peaks.bytes)
+            peak = peaks.instructions.get(kernel.instruction)
+            row = replace(row, instruction=kernel.instruction if peak else "")
+            shares = flops / (peak or peaks.flops), moved / peaks.bytes
+            row = replace(row, of_peak_flops=shares[0], of_peak_bytes=shares[1])
         rows.append(row)
     return sorted(rows, key=lambda row: -row.ms)

@@ -1,4 +1,4 @@
-"""The entry points. Here errors become plain words and exit statuses."""
+"""Defines the entry points, which turn errors into messages and exit statuses."""
 
 import logging
 import signal
@@ -10,7 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.cli import keeping, looking, making, nights, running
+from tilewright.cli import (
+    db,
+    info,
+    nightly_and_report,
+    run_and_bench,
+    tasks_and_show,
+    tune_and_build,
+)
 from tilewright.cli.terminal import say, tell
 from tilewright.errors import TilewrightError, TilewrightWarning
 
@@ -41,19 +48,24 @@ def _root(
 
 
 def main() -> None:
-    commands = making.tune, making.build, running.run, running.bench, looking.tasks, looking.show
-    app = _app(*commands, nights.report, nights.nightly, callback=_root, no_args_is_help=True)
-    chores = keeping.stats, keeping.export, keeping.import_, keeping.merge, keeping.prune
-    app.add_typer(_app(*chores, no_args_is_help=True), name="db", help="Look after a database.")
+    commands = (
+        *(tune_and_build.tune, tune_and_build.build),
+        *(run_and_bench.run, run_and_bench.bench),
+        *(tasks_and_show.tasks, tasks_and_show.show, info.info),
+        *(nightly_and_report.report, nightly_and_report.nightly),
+    )
+    app = _app(*commands, callback=_root, no_args_is_help=True)
+    db_app = _app(db.stats, db.export, db.import_, db.merge, db.prune, no_args_is_help=True)
+    app.add_typer(db_app, name="db", help="Look after a database.")
     _launch(app)
 
 
 def tune_main() -> None:
-    _launch(_app(making.tune))
+    _launch(_app(tune_and_build.tune))
 
 
 def build_main() -> None:
-    _launch(_app(making.build))
+    _launch(_app(tune_and_build.build))
 
 
 class _Notes(logging.Handler):

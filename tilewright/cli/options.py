@@ -1,21 +1,30 @@
-"""The options that several commands share, and how flags, a config and the database combine."""
+"""Declares the flags that commands share, and combines them with a config file."""
 
 import enum
+import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-import tilewright as tw
-from tilewright.config import Options, parse_dim, parse_shape, read_options
+from tilewright.base.files import default_database
+from tilewright.base.units import parse_duration
 from tilewright.errors import TilewrightError
-from tilewright.files import default_database
-from tilewright.ir import IRModule
-from tilewright.settings import parse_device
-from tilewright.units import parse_duration
+from tilewright.options.config import (
+    PRECISIONS,
+    Options,
+    checked_budget,
+    parse_dim,
+    parse_fraction,
+    parse_shape,
+    read_options,
+)
+from tilewright.options.settings import parse_device
 
 T = TypeVar("T")
+Command = Callable[..., None]
 
 
 class Math(enum.StrEnum):
@@ -23,72 +32,117 @@ class Math(enum.StrEnum):
     strict = "strict"
 
 
-def _option(name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
-    return typer.Option(name, help=text, metavar=metavar, show_default=False, **more)
+Precision = enum.StrEnum("Precision", PRECISIONS)  # type: ignore[misc]
+
+
+def _flag(kind: Any, name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
+    return Annotated[kind | None, typer.Option(name, help=text, metavar=metavar, **more)]
 
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .pt2 file.")]
-Db = Annotated[
-    str | None,
-    _option("--db", "The database. Default: $TILEWRIGHT_DB, else ./tilewright.db.", "PATH|URL"),
-]
-FromDb = Annotated[bool, _option("--from-db", "Use the best records. --db implies it.")]
-Shape = Annotated[list[str] | None, _option("--shape", "Fix an input's shape.", "NAME=1x3x224x224")]
-Dim = Annotated[
-    list[str] | None,
-    _option("--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[@16,128]"),
-]
-Threads = Annotated[int | None, _option("--threads", "Default: the usable cores.", "N", min=1)]
-Target = Annotated[
-    str | None, _option("--target", "host (default), an LLVM CPU name, or cuda:sm_90.", "NAME")
-]
-Place = Annotated[
-    list[str] | None,
-    _option("--place", "Put a node, an operator type or * on a device.", "NAME=cpu|cuda"),
-]
-MathMode = Annotated[
-    Math | None, _option("--math", "fast (default) admits algorithms that round differently.")
-]
-Config = Annotated[Path | None, _option("--config", "Read options from a TOML file.", "FILE")]
-Plugin = Annotated[
-    list[str] | None, _option("--plugin", "Run a Python file that registers operators.", "FILE")
-]
-Json = Annotated[bool, _option("--json", "Print one JSON object.")]
+FromDb = Annotated[bool, typer.Option("--from-db", help="Use the best records. --db implies it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Config = _flag(Path, "--config", "Read options from a TOML file.", "FILE")
+
+# The flag of each field of `Options`.
+_FLAGS = {
+    "trials": _flag(int, "--trials", "Candidates to measure. Default: 500.", "N", min=1),
+    "time": _flag(str, "--time", "Search for this long.", "20m"),
+    "seed": _flag(int, "--seed", "Seed the search.", "N", min=0),
+    "scheduler": _flag(str, "--scheduler", "Measure on a Dask scheduler's workers.", "ADDRESS"),
+    "db": _flag(
+        str, "--db", "The database. Default: $TILEWRIGHT_DB, else ./tilewright.db.", "PATH|URL"
+    ),
+    "shapes": _flag(list[str], "--shape", "Fix an input's shape.", "NAME=1x3x224x224"),
+    "dims": _flag(
+        list[str], "--dim", "Fix a dimension, or give its range.", "NAME=128|1:512[:STEP][@16,128]"
+    ),
+    "state": _flag(
+        list[str], "--state", "Keep an output as the next run's input.", "'past.*=present.*'"
+    ),
+    "plugins": _flag(list[str], "--plugin", "Run a Python file that registers operators.", "FILE"),
+    "threads": _flag(int, "--threads", "Default: the usable cores.", "N", min=1),
+    "target": _flag(
+        list[str], "--target", "host (default), LLVM's name of a CPU, or cuda:sm_90.", "NAME"
+    ),
+    "place": _flag(
+        list[str], "--place", "Put a node, an operator type or * on a device.", "NAME=cpu|cuda"
+    ),
+    "math": _flag(Math, "--math", "fast (default) admits algorithms that round differently."),
+    "inputs": _flag(
+        str, "--inputs", "Samples: a folder of .npz files, or one that stacks them.", "PATH"
+    ),
+    "error": _flag(str, "--error", "The relative error that narrower layers may cause.", "0.01"),
+    "precision": _flag(Precision, "--precision", "Narrow the layers, and measure no error."),
+}
+# The flags that are written NAME=VALUE, and how to read each one's value.
+_TABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "shapes": ("--shape", parse_shape),
+    "dims": ("--dim", parse_dim),
+    "state": ("--state", str),
+    "place": ("--place", parse_device),
+}
+SEARCH = "trials", "time", "seed", "scheduler", "inputs"
+MODEL = tuple(name for name in _FLAGS if name not in SEARCH)  # these decide what is built
 
 
-def gather(
-    config: Path | None,
-    shape: list[str] | None = None,
-    dim: list[str] | None = None,
-    time: str | None = None,
-    place: list[str] | None = None,
-    **flags: Any,
-) -> Options:
-    """The config's options, overruled by the flags that were given."""
-    flags["shapes"] = _pairs("--shape", shape, parse_shape)
-    flags["dims"] = _pairs("--dim", dim, parse_dim)
-    flags["place"] = _pairs("--place", place, parse_device)
-    flags["time"] = None if time is None else _parsed("--time", time, parse_duration)
-    if flags["time"] == 0:
-        raise typer.BadParameter("Give a time above zero.", param_hint="--time")
-    flags["math"] = flags.get("math") and flags["math"].value
-    said = Options(**{key: value for key, value in flags.items() if value is not None})
+def with_options(*fields: str) -> Callable[[Command], Command]:
+    """Give a command --config and the flags of these fields, which it receives as `options`."""
+
+    def decorate(command: Command) -> Command:
+        own = dict(inspect.signature(command).parameters)
+
+        @functools.wraps(command)
+        def parse(**arguments: Any) -> None:
+            flags = {field: arguments.pop(field) for field in fields}
+            config = arguments["config"] if "config" in own else arguments.pop("config")
+            command(options=gather(config, **flags), **arguments)
+
+        flags = {field: _FLAGS[field] for field in fields} | {"config": Config}
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        params = [param for name, param in own.items() if name not in ("options", "config")]
+        params += [keyword(name, default=None, annotation=flag) for name, flag in flags.items()]
+        parse.__annotations__ = {param.name: param.annotation for param in params}
+        vars(parse)["__signature__"] = inspect.Signature(params)
+        return parse
+
+    return decorate
+
+
+def gather(config: Path | None, **flags: Any) -> Options:
+    """Return the config's options, overruled by the flags that were given."""
+    given = {field: value for field, value in flags.items() if value not in (None, [])}
+    for field, (flag, parse) in _TABLES.items():
+        if field in given:
+            given[field] = _pairs(flag, given[field], parse)
+    if len(given.get("target", ())) == 1:
+        (given["target"],) = given["target"]
+    if "time" in given:
+        given["time"] = _parsed("--time", given["time"], parse_duration)
+        if not given["time"]:
+            raise typer.BadParameter("Give a time above zero.", param_hint="--time")
+    given |= {field: given[field].value for field in ("math", "precision") if field in given}
+    if "error" in given:
+        wanted = _parsed("--error", given["error"], parse_fraction)
+        given["error"] = _parsed(
+            "--error", wanted, functools.partial(checked_budget, precision=given.get("precision"))
+        )
     base = read_options(config) if config else Options()
-    if said.trials or said.time:  # a budget is replaced whole
+    if given.keys() & {"trials", "time"}:  # a budget is replaced whole
         base = Options(**base.model_dump(exclude_unset=True, exclude={"trials", "time"}))
-    return base.updated(said)
+    return base.updated(Options(**given))
 
 
-def _parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+def _parsed(flag: str, text: Any, parse: Callable[[Any], T]) -> T:
     try:
         return parse(text)
     except TilewrightError as error:
         raise typer.BadParameter(str(error), param_hint=flag) from error
 
 
-def _pairs(flag: str, given: list[str] | None, parse: Callable[[str], T]) -> dict[str, T]:
+def _pairs(flag: str, texts: list[str], parse: Callable[[str], T]) -> dict[str, T]:
     pairs = {}
-    for text in given or ():
+    for text in texts:
         name, _, value = text.rpartition("=")
         if not name:
             raise typer.BadParameter(f"{text!r} has no name. Write NAME=...", param_hint=flag)
@@ -96,28 +150,8 @@ def _pairs(flag: str, given: list[str] | None, parse: Callable[[str], T]) -> dic
     return pairs
 
 
-def import_model(path: Path, options: Options) -> IRModule:
-    from tilewright.frontend import loading
-
-    return loading.import_model(path, options)
-
-
-def build_model(
-    module: IRModule, options: Options, db: str | None, strict: bool = False
-) -> tw.Model:
-    return tw.build(
-        module,
-        db=db,
-        threads=options.threads,
-        target=options.target,
-        math=options.math,
-        strict=strict,
-        place=options.place,
-    )
-
-
 def records(options: Options, from_db: bool) -> str | None:
-    """The database to build from, if one was asked for."""
+    """Return the database to build from, if one was asked for."""
     return options.db or (default_database() if from_db else None)
 
 

@@ -9,12 +9,12 @@ from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
+from tilewright.base.units import format_duration
 from tilewright.cli.terminal import err, plain, table
-from tilewright.tuner.contest import Contest
+from tilewright.tuner.search.state import TaskState
 from tilewright.tuner.tuning import Progress
-from tilewright.units import format_duration
 
-_REDRAW, _NEW_LINE = 0.25, 10.0  # seconds
+_REDRAW, _NEW_LINE = 0.25, 10.0  # seconds between updates: smooth on a terminal, short in a log
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def watching() -> Iterator[Callable[[Progress], None]]:
 
     def watch(progress: Progress) -> None:
         nonlocal shown_at, shown_phase, last
-        last = progress
+        last = progress if progress.states else last
         due = time.monotonic() - shown_at > (_REDRAW if live else _NEW_LINE)
         if due or progress.phase != shown_phase:
             shown_at, shown_phase = time.monotonic(), progress.phase
@@ -38,30 +38,29 @@ def watching() -> Iterator[Callable[[Progress], None]]:
     with live or contextlib.nullcontext():
         yield watch
     if last and not live:
-        for name, calls, trials, best, _ in map(_row, last.contests):
-            err.print(
-                plain(f"{name}: best {best} ms, {calls} calls, {trials} trials"), soft_wrap=True
-            )
+        for name, calls, trials, best, _ in map(_row, last.states):
+            line = f"{name}: best {best} ms, {calls} calls, {trials} trials"
+            err.print(plain(line), soft_wrap=True)
 
 
 def _status(progress: Progress) -> str:
-    budget, estimate = progress.budget, progress.estimate
+    budget, seconds = progress.budget, progress.kernel_sum
     parts = [f"{budget.used}{f'/{budget.trials}' if budget.trials < math.inf else ''} trials"]
     parts += [f"{progress.failed} failed"] * bool(progress.failed)
-    parts += [f"model about {1e3 * estimate:.2f} ms"] if estimate else []
+    parts += [f"kernels alone sum to {1e3 * seconds:.2f} ms"] if seconds else []
     left = budget.seconds_left if progress.phase == "searching" else 0
     parts += [f"{format_duration(left)} left"] if 0 < left < math.inf else []
     return f"{progress.phase}: {', '.join(parts)}"
 
 
-def _row(contest: Contest) -> tuple[object, ...]:
-    task, best = contest.task, contest.best_seconds
+def _row(state: TaskState) -> tuple[object, ...]:
+    task, best = state.task, state.best_seconds
     shown = "-" if best is None else f"{1e3 * best:.3f}"
-    return task.name, task.calls, len(contest.search.seen), shown, task.signature
+    return task.name, task.calls, len(state.search.seen), shown, task.signature
 
 
 def _panel(progress: Progress) -> Group:
-    ranked = sorted(progress.contests, key=lambda c: -(c.best_seconds or 0) * c.task.calls)
+    ranked = sorted(progress.states, key=lambda s: -(s.best_seconds or 0) * s.task.calls)
     rows = map(_row, ranked[: max(err.height - 5, 3)])
     budget = progress.budget
     done = max(budget.used / budget.trials, budget.elapsed / budget.seconds)

@@ -1,20 +1,20 @@
-"""All that the commands print. Results go to stdout, the rest to stderr; users' text stays text."""
+"""Prints results to stdout and all else to stderr, and never reads a user's text as markup."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
+
+from tilewright.errors import escape_controls, one_line
 
 out, err = Console(highlight=False), Console(stderr=True, highlight=False)
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text in which neither markup nor a control character has any effect."""
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return Text(re.sub(controls, lambda found: ascii(found[0])[1:-1], str(text)), style)
+    """Return text in which neither markup nor a control character has any effect."""
+    return Text(escape_controls(str(text)), style)
 
 
 def say(text: object) -> None:
@@ -30,18 +30,14 @@ def say_json(value: object) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with `>` is of a column of numbers."""
+    """Return a table. A heading that starts with `>` marks a column of numbers."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        number = heading.startswith(">")
-        result.add_column(
-            heading.lstrip(">"),
-            justify="right" if number else "left",
-            overflow="fold",
-            no_wrap=number,
-        )
+        is_number, title = heading.startswith(">"), heading.lstrip(">")
+        justify: JustifyMethod = "right" if is_number else "left"
+        result.add_column(title, justify=justify, overflow="fold", no_wrap=is_number)
     for row in rows:
-        result.add_row(*map(plain, row))
+        result.add_row(*(plain(one_line(cell)) for cell in row))
     return result
 
 

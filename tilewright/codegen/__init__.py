@@ -1,1 +1,1 @@
-"""Loops to LLVM: kernels, vector math, the thread pool and the model's entry point."""
+"""Code generation turns loops into LLVM: kernels, the thread pool and the model's entry point."""

@@ -1,4 +1,4 @@
-"""Plans the memory of intermediate tensors: two share it only if their lives do not meet.
+"""This module plans memory. Two tensors share it only if their live ranges do not overlap.
 
 Tensors of a fixed size lie in one arena. The others take turns in slots, which grow at run time.
 """
@@ -15,14 +15,14 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Life:
+class LiveRange:
     size: int
     first: int  # the step that writes it
     last: int  # the last step that reads it
 
 
 def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
-    """The first and the last step at which each tensor holds something."""
+    """Return the live range of each tensor: the first and the last step at which it holds data."""
     found: dict[Tensor, tuple[int, int]] = {}
     labels: dict[Label, int] = {}
     loops = []
@@ -33,7 +33,7 @@ def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
             labels[instruction] = step
         elif isinstance(instruction, Jump) and instruction.to in labels:
             loops.append((labels[instruction.to], step))
-    for top, bottom in loops:  # what enters or leaves a loop must last through all its turns
+    for top, bottom in loops:  # what enters or leaves a loop is live in all its iterations
         for tensor in {t for each in instructions[top:bottom] for t in touched(each)}:
             first, last = found[tensor]
             if first < top or last > bottom:
@@ -41,25 +41,25 @@ def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
     return found
 
 
-def _births(lives: Mapping[Key, Life]) -> Iterator[tuple[int, list[Key]]]:
-    born: defaultdict[int, list[Key]] = defaultdict(list)
-    for key, life in lives.items():
-        born[life.first].append(key)
-    return iter(sorted(born.items()))
+def _by_first_step(ranges: Mapping[Key, LiveRange]) -> Iterator[tuple[int, list[Key]]]:
+    starting: defaultdict[int, list[Key]] = defaultdict(list)
+    for key, live in ranges.items():
+        starting[live.first].append(key)
+    return iter(sorted(starting.items()))
 
 
-def plan_arena(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
-    """The offset of each tensor, and the arena's size.
+def plan_arena(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
+    """Return the offset of each tensor, and the arena's size.
 
     Each takes the lowest gap that fits, which also reuses what is most likely still in the cache.
     """
     offsets: dict[Key, int] = {}
     held: dict[Key, tuple[int, int]] = {}
     total = 0
-    for step, keys in _births(lives):
-        held = {key: span for key, span in held.items() if lives[key].last >= step}
+    for step, keys in _by_first_step(ranges):
+        held = {key: span for key, span in held.items() if ranges[key].last >= step}
         for key in keys:
-            size, offset = aligned(lives[key].size), 0
+            size, offset = aligned(ranges[key].size), 0
             for start, end in sorted(held.values()):
                 if start - offset >= size:
                     break
@@ -69,15 +69,15 @@ def plan_arena(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
     return offsets, total
 
 
-def plan_slots(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
-    """The slot of each tensor, and their number. Each takes the free one that must grow least."""
+def plan_slots(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
+    """Return each tensor's slot, and the slot count. Each takes the free slot that grows least."""
     numbers: dict[Key, int] = {}
     sizes: dict[int, int] = {}
     busy_until: dict[int, int] = {}
-    for step, keys in _births(lives):
+    for step, keys in _by_first_step(ranges):
         for key in keys:
-            size = lives[key].size
+            size = ranges[key].size
             free = ((max(size - s, 0), s, n) for n, s in sizes.items() if busy_until[n] < step)
             *_, n = min(free, default=(len(sizes),))
-            numbers[key], sizes[n], busy_until[n] = n, max(sizes.get(n, 0), size), lives[key].last
+            numbers[key], sizes[n], busy_until[n] = n, max(sizes.get(n, 0), size), ranges[key].last
     return numbers, len(sizes)

@@ -1,4 +1,4 @@
-"""Scalar operations as LLVM instructions, on scalars or vectors. `ir.scalar` defines them."""
+"""This module emits the operations of `ir.scalar` as LLVM instructions, on scalars or vectors."""
 
 import math
 
@@ -11,12 +11,8 @@ from tilewright.ir.types import is_float, itemsize
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _INTEGER = ("add", "sub", "mul", "and", "or", "xor")
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven", "decay": "exp"}
-_PAIRED = {
-    4: "llvm.x86.sse2.pmadd.wd",
-    8: "llvm.x86.avx2.pmadd.wd",
-    16: "llvm.x86.avx512.pmaddw.d.512",
-}
-_WHOLE = ("floor", "ceil", "round")
+_INTRINSICS["exp2"] = "nvvm.ex2.approx.ftz"  # only a GPU's schedules use it
+_ROUNDINGS = ("floor", "ceil", "round")
 
 
 class Arithmetic:
@@ -24,7 +20,7 @@ class Arithmetic:
         self.code = code
 
     def widen(self, value: Value, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """Return the value with a scalar broadcast to every lane."""
         if value.lanes == lanes:
             return value
         wide = Value(value.name, value.dtype, lanes)
@@ -34,7 +30,7 @@ class Arithmetic:
         return self.code.once((first,), lambda _: self.shuffle(wide.named(first), [0] * lanes))
 
     def shuffle(self, value: Value, picks: list[int]) -> Value:
-        """Lanes picked by number. A number past the last lane gives zero."""
+        """Return the lanes that `picks` numbers. A number past the last lane gives zero."""
         order = Value.vector(picks, "int32")
         name = self.code.pure(f"shufflevector {value}, {value.type} zeroinitializer, {order}")
         return Value(name, value.dtype, len(picks))
@@ -77,7 +73,7 @@ class Arithmetic:
         return self.lane(value, 0)
 
     def exchange(self, value: Value, mask: int) -> Value:
-        """In a GPU's warp, the value of the thread whose number differs in these bits."""
+        """Return the value of the warp's thread whose number differs in the bits of `mask`."""
         name = f"llvm.nvvm.shfl.sync.bfly.{value.suffix}"
         args = "i32 -1", value, f"i32 {mask}", "i32 31"
         return value.named(self.code.call(value.type, name, *args, pure=False))
@@ -91,9 +87,10 @@ class Arithmetic:
             return value
         old, result = value.dtype, value._replace(dtype=dtype)
         if dtype == "bool":
-            return self.instruction(
-                "fcmp une" if is_float(old) else "icmp ne", value, Value.of(0, old)
-            )
+            test = "fcmp une" if is_float(old) else "icmp ne"
+            return self.instruction(test, value, Value.of(0, old))
+        if "float16" in (old, dtype):
+            return self._convert_half(value, dtype)
         if is_float(old) and is_float(dtype):
             return self.convert("fpext" if dtype == "float64" else "fptrunc", value, dtype)
         if is_float(dtype):
@@ -104,8 +101,15 @@ class Arithmetic:
             return self.convert("sext" if _sign(old) == "s" else "zext", value, dtype)
         return self.convert("trunc", value, dtype) if itemsize(old) > itemsize(dtype) else result
 
+    def _convert_half(self, x: Value, dtype: str) -> Value:
+        """Convert between float16 and float32, on a CPU that has instructions for it."""
+        half, result = f"<{x.lanes} x half>" if x.lanes else "half", Value("", dtype, x.lanes)
+        first, second = ("fptrunc", "bitcast") if dtype == "float16" else ("bitcast", "fpext")
+        between = self.code.pure(f"{first} {x} to {half}")
+        return result.named(self.code.pure(f"{second} {half} {between} to {result.type}"))
+
     def _saturate(self, x: Value, dtype: str) -> Value:
-        """LLVM has an intrinsic for this, but on x86 it takes one lane at a time."""
+        """Cast a float to an integer with saturation. LLVM's intrinsic goes lane by lane on x86."""
         low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
         result = self.convert(f"fpto{_sign(dtype)}i", x, dtype)
         for test, bound, limit in (("oge", high + 1, high), ("ole", low, low), ("uno", 0, 0)):
@@ -134,7 +138,7 @@ class Arithmetic:
         return self.gather(results, lanes) if lanes else results[0]
 
     def _shift(self, name: str, a: Value, b: Value) -> Value:
-        """LLVM's own shifts are undefined from the width on."""
+        """Shift by any amount, although LLVM's own shifts are undefined from the width on."""
         last = Value.of(8 * itemsize(a.dtype) - 1, a.dtype)
         amount = self.intrinsic("umin", b, last)
         if name == "shr" and _sign(a.dtype) == "s":
@@ -142,30 +146,19 @@ class Arithmetic:
         shifted = self.instruction("shl" if name == "shl" else "lshr", a, amount)
         return self.select(self.instruction("icmp ule", b, last), shifted, Value.of(0, a.dtype))
 
-    def _dot2(self, a: Value, b: Value) -> Value:
-        lanes, target = max(a.lanes, b.lanes), self.code.module.target
-        if target.arch == "x86_64" and lanes in _PAIRED and 4 * lanes <= target.vector_bytes:
-            halves, result = llvm_type("int16", 2 * lanes), Value("", a.dtype, lanes)
-            cast = (self.code.pure(f"bitcast {self.widen(x, lanes)} to {halves}") for x in (a, b))
-            args = (Value(name, "int16", 2 * lanes) for name in cast)
-            return result.named(self.code.call(result.type, _PAIRED[lanes], *args))
-        width = Value.of(16, a.dtype)
-        lows = (self.instruction("shl", x, width) for x in (a, b))
-        products = (
-            self.instruction("mul", *(self.instruction("ashr", x, width) for x in pair))
-            for pair in (lows, (a, b))
-        )
-        return self.instruction("add", *products)
+    def _spread(self, pairs: Value) -> Value:
+        each, result = Value("", "int8", 2 * (pairs.lanes or 1)), Value("", "uint32", pairs.lanes)
+        wide = self.cast(each.named(self.code.pure(f"bitcast {pairs} to {each.type}")), "int16")
+        return result.named(self.code.pure(f"bitcast {wide} to {result.type}"))
 
     def _extreme(self, name: str, a: Value, b: Value) -> Value:
-        """x86's own instruction passes on a NaN in its second operand alone."""
+        """Return a max or min. x86's instruction passes on a NaN only from its second operand."""
         if self.code.module.target.arch == "aarch64":
             return self.intrinsic("minimum" if name == "min" else "maximum", a, b)
         if b.number is not None:
             a, b = b, a
-        picked = self.select(
-            self.instruction("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b
-        )
+        test = "fcmp olt" if name == "min" else "fcmp ogt"
+        picked = self.select(self.instruction(test, a, b), a, b)
         if name == "peak" or (a.number is not None and not math.isnan(a.number)):
             return picked
         return self.select(self._float("isnan", a), a, picked)
@@ -180,8 +173,8 @@ class Arithmetic:
             return self.intrinsic(sign + ("min" if name == "min" else "max"), a, b)
         if name in ("shl", "shr"):
             return self._shift(name, a, b)
-        if name == "dot2":
-            return self._dot2(a, b)
+        if name == "spread":
+            return self._spread(a)
         if name == "isnan":
             return Value.of(False, "bool")
         zero = Value.of(0, a.dtype)
@@ -189,13 +182,12 @@ class Arithmetic:
             return self.instruction("sub", zero, a)
         if name == "abs":
             return self.select(self._integer("lt", a, zero), self._integer("neg", a), a)
-        if name in _WHOLE:
+        if name in _ROUNDINGS:
             return a
         # The hardware traps on a division by zero, and on the lowest integer by -1.
         by_zero = self._integer("eq", b, zero)
-        flips = (
-            self._integer("eq", b, Value.of(-1, a.dtype)) if sign == "s" else Value.of(0, "bool")
-        )
+        never = Value.of(0, "bool")
+        flips = self._integer("eq", b, Value.of(-1, a.dtype)) if sign == "s" else never
         divisor = self.select(self._integer("or", by_zero, flips), Value.of(1, a.dtype), b)
         result = self.instruction(sign + name, a, divisor)
         if name == "rem":

@@ -1,10 +1,10 @@
-"""The model's entry point, which makes all its kernel calls in one native call.
+"""The model's entry point makes all its kernel calls in one native call.
 
     status tw_infer(pool, slots, tensors, dims, weights, clocks)
 
 `slots` is the context: the arena, scratch memory, the address of a GPU's queue, then tensors of
 other sizes. That queue has slots for the GPU's memory in the same order. `tensors` has a
-slot for each input and then each output. `dims` has the free dimensions, and room for the sizes
+slot for each input, output and cache. `dims` has the free dimensions, and room for the sizes
 that the run finds. The status is 0, or one more than the position of an error's message. Unless
 `clocks` is null, its first word is spare and each later one gains the nanoseconds of one call.
 """
@@ -25,33 +25,33 @@ from tilewright.codegen.instructions import (
     Tensor,
 )
 from tilewright.codegen.kernel import Scratch, load_dims
-from tilewright.codegen.ptx import SLOTS_AT, STATUS_AT, WEIGHTS_AT
+from tilewright.codegen.linkage import ARENA_SLOT, SCRATCH_SLOT, Linkage
 from tilewright.codegen.text import Function, Module, Value
 from tilewright.ir import index as ix
 from tilewright.ir.graph import tensor_type
 from tilewright.ir.index import Dim, Symbol
 
-ROOM = "{ptr, i64}"
-_ARENA, _SCRATCH, QUEUE_SLOT, FIRST_FREE_SLOT = range(4)
-# Requests to a GPU's queue; those for copies by whether the source and the target are on it.
-_WAIT, _COPIES = 0, {(False, True): 2, (True, False): 3, (True, True): 4}
-NO_MEMORY = "There is not enough memory to run the model. Use smaller inputs."
+_MOST_SCRATCH = 1 << 50  # more bytes than any machine has; the cap keeps a size from overflowing
 
 
 class Callee(NamedTuple):
     symbol: str
     scratch: Scratch
-    on_gpu: bool
+    device: str
 
 
 class Entry:
     def __init__(
-        self, module: Module, symbols: Sequence[Symbol], place: Callable[[Tensor], Place]
+        self,
+        module: Module,
+        symbols: Sequence[Symbol],
+        place: Callable[[Tensor], Place],
+        suffix: str,
     ) -> None:
         names = ["pool", "slots", "tensors", "dims", "weights", "clocks"]
         params = ", ".join(f"ptr %{name}" for name in names)
         # Optimising this gains nothing, and takes time that grows faster than the number of calls.
-        self._code = Function(module, f"i32 @tw_infer({params}) noinline optnone")
+        self._code = Function(module, f"i32 @tw_infer{suffix}({params}) noinline optnone")
         self._positions = {symbol: n for n, symbol in enumerate(symbols)}
         self._place = place
         self._labels: dict[Label, str] = {}
@@ -61,12 +61,12 @@ class Entry:
     def emit(
         self,
         instructions: Sequence[Instruction],
-        arenas: Mapping[bool, int],
+        devices: Mapping[str, tuple[type[Linkage], int]],
         kernels: Sequence[Callee],
     ) -> list[str]:
-        """Writes the function, and returns the messages of its errors.
+        """Write the function, and return the messages of its errors.
 
-        `arenas` has the bytes of the host's, and under True those of the GPU's if it is used.
+        `devices` has the linkage of each device in use, and the bytes of its arena.
         """
         code = self._code
         launches = [each for each in instructions if isinstance(each, Launch)]
@@ -74,15 +74,15 @@ class Entry:
         self._buffers = code.alloca(f"[{most} x ptr]")
         self._own_dims = code.alloca(f"[{len(self._positions)} x i64]")
         self._kernels = kernels
-        self._queue = self._pointer(Place("slots", QUEUE_SLOT))
-        self._arenas: dict[bool, str] = {}
-        for on_gpu, size in arenas.items():
-            self._reserve(Place("slots", _ARENA, on_gpu), Value.of(size))
-            self._arenas[on_gpu] = self._pointer(Place("slots", _ARENA, on_gpu))
-            fixed = [k.scratch for k in kernels if k.on_gpu == on_gpu and not k.scratch.symbols]
+        self._linkages = {device: kind(code, self._status) for device, (kind, _) in devices.items()}
+        self._host, self._arenas = self._linkages["cpu"], dict[str, str]()
+        for device, (_, size) in devices.items():
+            self._reserve(Place("slots", ARENA_SLOT, device), Value.of(size))
+            self._arenas[device] = self._pointer(Place("slots", ARENA_SLOT, device))
+            fixed = [k.scratch for k in kernels if k.device == device and not k.scratch.symbols]
             shared = max((ix.upper(each.shared) for each in fixed), default=0)
             own = max((each.per_thread for each in fixed), default=0)
-            self._reserve_scratch(shared, own, on_gpu)
+            self._reserve_scratch(shared, own, device)
         _emit_clock(code.module)
         code.do("call void @tw_clock(ptr %clocks, i64 0)")
         for instruction in instructions:
@@ -99,12 +99,10 @@ class Entry:
                 size, kept = tensor_type(source).nbytes, self._size(at)
                 self._reserve(self._place(target), self._size(at + size), kept.name)
                 end = code.element(self._pointer(target), "i8", kept.name)
-                ends = f"ptr {end}", f"ptr {self._pointer(source)}"
-                if request := _COPIES.get((self._place(source).on_gpu, self._place(target).on_gpu)):
-                    addresses = (code.fresh(f"ptrtoint {each} to i64") for each in ends)
-                    self._ask(request, *addresses, self._size(size).name)
-                else:
-                    code.call("void", "llvm.memcpy.p0.p0.i64", *ends, self._size(size), "i1 false")
+                route = self._place(source).device, self._place(target).device
+                # The device's own linkage makes any copy to or from it.
+                linkage = self._linkages[route[route[0] == "cpu"]]
+                linkage.copy(route, end, self._pointer(source), self._size(size))
             case Bind(symbol, value, error):
                 if isinstance(value, Dim):
                     found = self._size(value).name
@@ -112,18 +110,22 @@ class Entry:
                     found = code.fresh(f"load i64, ptr {self._pointer(value)}")
                 if error:
                     above = code.fresh(f"sub i64 {found}, {symbol.low}")
-                    self._fail_if(f"icmp ugt i64 {above}, {symbol.high - symbol.low}", error)
+                    self._host.fail_if(f"icmp ugt i64 {above}, {symbol.high - symbol.low}", error)
                 code.do(f"store i64 {found}, ptr {self._dim(symbol)}")
             case Require(non_negative, error):
-                self._fail_if(f"icmp slt {self._size(non_negative)}, 0", error)
+                self._host.fail_if(f"icmp slt {self._size(non_negative)}, 0", error)
             case Label():
                 code.label(self._label(instruction))
+            case Jump(to, ix.Index() as size):
+                test = code.fresh(f"icmp ne {self._size(size)}, 0")
+                code.leave(test, f"br label %{self._label(to)}")
             case Jump(to, unless):
+                assert not isinstance(unless, ix.Index)
                 flag = code.fresh(f"load i8, ptr {self._pointer(unless)}") if unless else 0
                 code.leave(code.fresh(f"icmp eq i8 {flag}, 0"), f"br label %{self._label(to)}")
 
     def _launch(self, call: Launch) -> None:
-        code, (kernel, needs, on_gpu) = self._code, self._kernels[call.kernel]
+        code, (kernel, needs, device) = self._code, self._kernels[call.kernel]
         for tensor in call.outputs:
             self._reserve(self._place(tensor), self._size(tensor_type(tensor).nbytes))
         for n, pointer in enumerate(map(self._pointer, (*call.inputs, *call.outputs))):
@@ -133,45 +135,25 @@ class Entry:
             at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
             code.do(f"store {self._size(symbol)}, ptr {at}")
         if call.symbols:
-            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread, on_gpu)
-        scratch = self._pointer(Place("slots", _SCRATCH, on_gpu))
-        if on_gpu and call.error:  # it is found only when the host next waits for the GPU
-            word = code.element(self._queue, "i64", STATUS_AT)
-            code.do(f"store i64 {self._status(call.error)}, ptr {word}")
-        args = self._queue if on_gpu else "%pool", self._buffers, self._own_dims, scratch
-        status = code.call("i32", kernel, *(f"ptr {arg}" for arg in args), pure=False)
-        if on_gpu:
-            self._pass_on(status)
-            with code.when(code.pure("icmp ne ptr %clocks, null")):
-                self._ask(_WAIT, "0", "0", "0")
-        elif call.error:
-            self._fail_if(f"icmp ne i32 {status}, 0", call.error)
+            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread, device)
+        args = self._buffers, self._own_dims, self._pointer(Place("slots", SCRATCH_SLOT, device))
+        self._linkages[device].call(kernel, [f"ptr {arg}" for arg in args], call.error)
         self._launches += 1
         code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
         code.label(f"after{self._launches}")  # LLVM is slow on one long block
 
-    def _reserve_scratch(self, shared: Dim, per_thread: int, on_gpu: bool) -> None:
+    def _reserve_scratch(self, shared: Dim, per_thread: int, device: str) -> None:
         if shared != 0 or per_thread:
-            code, most = self._code, min(per_thread, 1 << 50)  # more than any machine has
+            code, most = self._code, min(per_thread, _MOST_SCRATCH)
             own = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {most}")
             size = Value(code.fresh(f"add {self._size(shared)}, {own}"), "int64")
-            self._reserve(Place("slots", _SCRATCH, on_gpu), size)
+            self._reserve(Place("slots", SCRATCH_SLOT, device), size)
 
     def _label(self, label: Label) -> str:
         return self._labels.setdefault(label, f"label{len(self._labels)}")
 
-    def _fail_if(self, test: str, error: str) -> None:
-        self._code.leave(self._code.fresh(test), f"ret i32 {self._status(error)}")
-
     def _status(self, error: str) -> int:
         return self._statuses.setdefault(error, len(self._statuses) + 1)
-
-    def _ask(self, request: int, *words: str) -> None:
-        args = f"ptr {self._queue}", *(f"i64 {word}" for word in (request, *words))
-        self._pass_on(self._code.call("i32", "tw_queue_ask", *args, pure=False))
-
-    def _pass_on(self, status: str) -> None:
-        self._code.leave(self._code.fresh(f"icmp ne i32 {status}, 0"), f"ret i32 {status}")
 
     def _dim(self, symbol: Symbol) -> str:
         return self._code.element("%dims", "i64", self._positions[symbol])
@@ -183,31 +165,17 @@ class Entry:
             indices.bind(symbol, Value(now, "int64"))
         return indices.emit(size)
 
-    def _slot(self, place: Place) -> str:
-        slots = f"%{place.region}"
-        if place.on_gpu:
-            slots = self._code.element(self._queue, "i64", SLOTS_AT)
-        return self._code.fresh(f"getelementptr {ROOM}, ptr {slots}, i64 {place.at}")
-
     def _pointer(self, tensor: Tensor | Place) -> str:
         place = tensor if isinstance(tensor, Place) else self._place(tensor)
+        linkage = self._linkages[place.device]
         if place.region in ("tensors", "slots"):
-            return self._code.fresh(f"load ptr, ptr {self._slot(place)}")
-        base = self._arenas[place.on_gpu] if place.region == "arena" else "%weights"
-        if place.on_gpu and place.region == "weights":
-            word = self._code.element(self._queue, "i64", WEIGHTS_AT)
-            base = self._code.fresh(f"load ptr, ptr {word}")
+            return self._code.fresh(f"load ptr, ptr {linkage.slot(place)}")
+        base = self._arenas[place.device] if place.region == "arena" else linkage.weights()
         return self._code.fresh(f"getelementptr i8, ptr {base}, i64 {place.at}")
 
     def _reserve(self, place: Place, size: Value, kept: str = "0") -> None:
-        if grow := {"slots": "tw_reserve", "tensors": "tw_supply"}.get(place.region):
-            args = f"ptr {self._slot(place)}", size, f"i64 {kept}"
-            if place.on_gpu:
-                queue = f"ptr {self._queue}"
-                self._pass_on(self._code.call("i32", "tw_queue_reserve", queue, *args, pure=False))
-            else:
-                done = self._code.call("i1", grow, *args, pure=False)
-                self._fail_if(f"xor i1 {done}, true", NO_MEMORY)
+        if place.region in ("tensors", "slots"):
+            self._linkages[place.device].reserve(place, size, f"i64 {kept}")
 
 
 def _emit_clock(module: Module) -> None:
@@ -225,9 +193,11 @@ def _emit_clock(module: Module) -> None:
     code.finish("ret void")
 
 
-def emit_shapes(module: Module, symbols: Sequence[Symbol], dims: Sequence[Dim]) -> None:
-    """`tw_shapes(dims, sizes)` writes the dimensions of all inputs and outputs, one by one."""
-    code = Function(module, "void @tw_shapes(ptr %dims, ptr %sizes)")
+def emit_shapes(
+    module: Module, symbols: Sequence[Symbol], dims: Sequence[Dim], suffix: str
+) -> None:
+    """Emit `tw_shapes(dims, sizes)`, which writes the value of each of these dimensions."""
+    code = Function(module, f"void @tw_shapes{suffix}(ptr %dims, ptr %sizes)")
     indices = load_dims(code, tuple(symbols), "%dims")
     for n, dim in enumerate(dims):
         code.do(f"store {indices.emit(dim)}, ptr {code.element('%sizes', 'i64', n)}")

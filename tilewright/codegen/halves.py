@@ -1,6 +1,6 @@
-"""Conversions of float16 and bfloat16, in integer arithmetic.
+"""This module converts float16 and bfloat16 in integer arithmetic.
 
-LLVM's own call helpers that are missing from the process on most CPUs.
+LLVM's own conversions call helper functions that are missing from the process on most CPUs.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def _from_float16(half: Expr) -> Expr:
 
 
 def _rounded(bits: Expr, places: int) -> Expr:
-    """Without its lowest bits, to the nearest, and to even at a tie."""
+    """Drop the lowest bits, rounding to the nearest, and to even at a tie."""
     return _right(bits + (2 ** (places - 1) - 1) + _and(_right(bits, places), 1), places)
 
 

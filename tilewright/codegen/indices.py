@@ -1,4 +1,4 @@
-"""Index expressions as LLVM integers."""
+"""This module emits index expressions as LLVM integers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,25 +8,24 @@ from tilewright.codegen.text import Function, Value
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Checked
 from tilewright.ir.index import Apply, Dim, Index, Product, Symbol
-from tilewright.target import Gpu
 
 
 class Indices:
-    """Knows the value of each symbol in scope. Those of unrolled loops are `fixed` numbers."""
+    """This holds the value of each symbol in scope. Counters of unrolled loops are `fixed`."""
 
     def __init__(self, code: Function, checked: Callable[[Checked], Value] | None = None) -> None:
         self.math = Arithmetic(code)
         self.values: dict[Symbol, Value] = {}
         self.fixed: dict[Any, Dim] = {}
         self._depth: dict[Symbol, int] = {}
-        self._checked, self._is_gpu = checked, isinstance(code.module.target, Gpu)
+        self._checked, self._is_narrow = checked, code.module.target.index_bits < 64
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         self.values[symbol] = value
         self._depth.setdefault(symbol, len(self._depth))
 
     def resolve(self, index: Dim) -> Dim:
-        """An index with the counters of unrolled loops filled in."""
+        """Return the index with the counters of unrolled loops filled in."""
         terms, constant = ix.linear(index)
         kept: dict[Index, int] = {}
         compound: list[Dim] = []
@@ -48,7 +47,7 @@ class Indices:
         return self.math.instruction("add nsw", total, Value.of(constant)) if constant else total
 
     def sum(self, terms: Mapping[Index, int]) -> Value:
-        """The accesses of an unrolled tile differ only in their constants, and share this sum."""
+        """Emit a sum of terms once. Accesses of an unrolled tile differ only in their constants."""
         leaves = [leaf for atom in terms for leaf in atom.leaves]
         if any(isinstance(leaf, Checked) for leaf in leaves):
             return self._sum(terms)
@@ -56,7 +55,7 @@ class Indices:
         return self.math.code.once(key, lambda _: self._sum(terms))
 
     def _sum(self, terms: Mapping[Index, int]) -> Value:
-        """From the outermost loop inward, so that partial sums can be hoisted."""
+        """Add the terms from the outermost loop inward, so that partial sums can be hoisted."""
         total = None
         for atom in sorted(terms, key=self._innermost):
             term = self._atom(atom)
@@ -89,7 +88,7 @@ class Indices:
         if ix.lower(atom.left) >= 0:
             operands, name = (left, right), "udiv" if atom.op == "//" else "urem"
             # A GPU has no 64-bit arithmetic of its own.
-            if self._is_gpu and max(ix.upper(atom.left), ix.upper(atom.right)) < 2**31:
+            if self._is_narrow and max(ix.upper(atom.left), ix.upper(atom.right)) < 2**31:
                 narrow = (self.math.cast(each, "uint32") for each in operands)
                 return self.math.cast(self.math.instruction(name, *narrow), "int64")
             return self.math.instruction(name, *operands)

@@ -1,22 +1,22 @@
-"""What a model's entry point does, as a flat list. Control flow is labels and jumps."""
+"""A flat list of instructions says what an entry point does. Control flow is labels and jumps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tilewright.ir.graph import Value
-from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.index import Dim, Index, Symbol
 
 Tensor: TypeAlias = Value  # one that is no tuple, and no other's alias
 
 
 @dataclass(frozen=True)
 class Place:
-    """A slot of the caller's or of the context's, or an offset in bytes into a region."""
+    """A place is a slot of the caller or the context, or an offset in bytes into a region."""
 
     region: Literal["tensors", "slots", "weights", "arena"]
     at: int
-    on_gpu: bool = False
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Bind:
-    """Gives a symbol a size, or an int64 scalar's value. Outside its range, the run fails."""
+    """This sets a symbol to a size or an int64 scalar. Outside its range, the run fails."""
 
     symbol: Symbol
     value: Tensor | Dim
@@ -56,15 +56,16 @@ class Label:
 
 @dataclass(frozen=True)
 class Jump:
+    """This jumps, unless a boolean tensor is true or a size is zero."""
+
     to: Label
-    unless: Tensor | None = None
+    unless: Tensor | Index | None = None
 
 
 Instruction: TypeAlias = Launch | Copy | Bind | Require | Label | Jump
 
 
 def touched(instruction: Instruction) -> list[Tensor]:
-    """The tensors that an instruction reads or writes."""
     parts: Sequence[object] = ()
     match instruction:
         case Launch():

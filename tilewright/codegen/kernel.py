@@ -1,4 +1,4 @@
-"""A lowered kernel as LLVM functions: `status kernel(pool, buffers, dims, scratch)`.
+"""This module emits a lowered CPU kernel as `status kernel(pool, buffers, dims, scratch)`.
 
 Each loop nest at the top becomes a function over a range of tasks, which the pool shares out.
 Scratch memory is one shared part, followed by one part for each thread.
@@ -6,7 +6,10 @@ Scratch memory is one shared part, followed by one part for each thread.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from tilewright.base.dtypes import BYTES
+from tilewright.base.extensions import flag_of
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.statements import Emitter
 from tilewright.codegen.support import run_in_parallel
@@ -19,8 +22,9 @@ from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, Kind, LoopFunc, Scope
 from tilewright.ir.types import itemsize
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # a cache line, and the widest vector
 _FRAME = "{ptr, ptr, ptr, i32}"  # buffers, dims, scratch, status
+_PARAMS = "ptr %pool", "ptr %buffers", "ptr %dims", "ptr %scratch"
 _Offsets = dict[Scope, dict[Buffer, Dim]]
 
 
@@ -55,15 +59,18 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
     # Free dimensions put divisions and bounds around a tile, and there LLVM's optimiser pays.
-    module.needs_optimizing = bool(func.symbols) or not _has_register_tile(func)
-    code = Function(
-        module, f"i32 @{name}(ptr %pool, ptr %buffers, ptr %dims, ptr %scratch) noinline"
-    )
+    # So it does where zero points are to be taken out of the loops.
+    has_bytes = any(buffer.dtype in BYTES for buffer in func.params)
+    module.needs_optimizing = bool(func.symbols) or has_bytes or not _has_register_tile(func)
+    code = Function(module, f"i32 @{name}({', '.join(_PARAMS)}) noinline")
     frame = code.alloca(_FRAME)
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):
         code.do(f"store {value}, ptr {_field(code, frame, field)}")
     indices = load_dims(code, func.symbols, "%dims")
-    for number, nest in enumerate(top_nests(loops.map_expressions(func.body, expand_math))):
+    expand = partial(
+        expand_math, has_float16=not {"f16c", "neon"}.isdisjoint(module.target.features)
+    )
+    for number, nest in enumerate(top_nests(loops.map_expressions(func.body, expand))):
         task = f"@{name}.{number}"
         _emit_task(module, func, nest, task, offsets, scratch)
         if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
@@ -74,8 +81,18 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     return scratch
 
 
+def emit_dispatch(module: Module, name: str, native: str, portable: str, extension: str) -> None:
+    """Emit a kernel that calls `native` if the loader found its extension, and else `portable`."""
+    code, flag = Function(module, f"i32 @{name}({', '.join(_PARAMS)})"), flag_of(extension)
+    module.add(f"@{flag} = external global i8")
+    with code.when(code.pure(f"icmp ne i8 {code.pure(f'load i8, ptr @{flag}')}, 0")):
+        code.leave("true", f"ret i32 {code.call('i32', native, *_PARAMS, pure=False)}")
+    status = code.fresh(f"call i32 @{portable}({', '.join(_PARAMS)})")
+    code.finish(f"ret i32 {status}")
+
+
 def _has_register_tile(func: LoopFunc) -> bool:
-    """Its hot loop is written just as it should run, and is most of the work of compiling."""
+    """Return whether a kernel has a register tile, which LLVM is slow on and does not improve."""
     stores = (s for s in loops.statements(func.body) if isinstance(s, loops.Store))
     terms = (s.value for s in stores if s.combine == "add")
     return any(isinstance(e, expr.Op) and e.name == "mul" and len(set(e.args)) > 1 for e in terms)
@@ -109,7 +126,7 @@ def _emit_task(
     offsets: _Offsets,
     scratch: Scratch,
 ) -> None:
-    """Unpacks the frame, and calls the nest with each buffer as an argument that aliases none."""
+    """Emit a task, which unpacks the frame and calls the nest with `noalias` buffer arguments."""
     code = Function(module, f"internal void {name}(ptr %frame, i64 %begin, i64 %end, i64 %thread)")
     buffers, dims, shared = (
         code.pure(f"load ptr, ptr {_field(code, '%frame', n)}") for n in range(3)
@@ -146,10 +163,12 @@ def _emit_nest(
     emitter.memory.pointers.update((b, f"%buffer{n}") for n, b in enumerate(buffers))
     emitter.memory.read_only.update(set(buffers) - written)
     emitter.memory.padded.update(func.padded)
+    emitter.fragments.configure((nest,))
     if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
         with code.count("%begin", "%end") as counter:
             emitter.indices.bind(nest.var, Value(counter, "int64"))
             emitter.body(nest.body)
     else:
         emitter.body((nest,))
+    emitter.fragments.release((nest,))
     code.finish(f"ret i1 {code.fresh(f'load i1, ptr {emitter.failed}')}")

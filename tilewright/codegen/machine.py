@@ -1,4 +1,4 @@
-"""LLVM itself: from the text of a module to an object file or to assembly."""
+"""This module runs LLVM, to turn the text of a module into an object file or assembly."""
 
 import contextlib
 import functools
@@ -7,8 +7,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilewright.base.target import Target
 from tilewright.codegen.text import Module
-from tilewright.target import Target
 
 
 def object_code(module: Module) -> bytes:
@@ -49,7 +49,8 @@ def _optimized(module: Module) -> Iterator[Any]:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         with options, llvm.create_pass_builder(machine, options) as builder:
-            passes = builder.getModulePassManager() if module.needs_optimizing else _tidying()
+            in_full = module.needs_optimizing
+            passes = builder.getModulePassManager() if in_full else _minimal_passes()
             passes.run(parsed, builder)
             # close() frees nothing in llvmlite 0.50, which leaks 70 KB for each module.
             llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
@@ -57,8 +58,8 @@ def _optimized(module: Module) -> Iterator[Any]:
         yield parsed
 
 
-def _tidying() -> Any:
-    """Only puts the stack's values in registers. That more than halves LLVM's time."""
+def _minimal_passes() -> Any:
+    """Return passes that only promote stack values to registers, in under half of LLVM's time."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()

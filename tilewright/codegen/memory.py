@@ -1,4 +1,4 @@
-"""Loads and stores, in the cheapest form that touches nothing it should not."""
+"""This module emits loads and stores in the cheapest form that stays within their buffers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,12 +9,11 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
-from tilewright.target import Gpu
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """Which lanes of a vector loop are active. Outside such a loop, `lane` is None."""
+    """This says which lanes of a vector loop are active. Outside such a loop, `lane` is None."""
 
     lane: Symbol | None = None
     width: int = 0
@@ -43,13 +42,12 @@ class Memory:
         self._alignments: dict[str, int] = {}
 
     def restrict(self, lanes: Lanes, condition: Value, fill: Const | None = None) -> Lanes:
-        """The lanes in which a further condition holds."""
+        """Return the lanes in which a further condition holds."""
         if condition.lanes:
             return replace(lanes, varying=self._both(lanes.varying, condition), fill=fill)
         return replace(lanes, uniform=self._both(lanes.uniform, condition), fill=fill)
 
     def mask(self, lanes: Lanes) -> Value:
-        """Whether each lane is active."""
         mask = None
         if lanes.count < lanes.width:
             mask = Value.vector([n < lanes.count for n in range(lanes.width)], "bool")
@@ -61,9 +59,8 @@ class Memory:
         return self._fold("or", mask) if mask.lanes else mask
 
     def _fold(self, combine: str, mask: Value) -> Value:
-        return Value(
-            self.code.call("i1", f"llvm.vector.reduce.{combine}.{mask.suffix}", mask), "bool"
-        )
+        name = f"llvm.vector.reduce.{combine}.{mask.suffix}"
+        return Value(self.code.call("i1", name, mask), "bool")
 
     def address(self, buffer: Buffer, offset: Dim) -> str:
         if isinstance(buffer, Table):
@@ -73,7 +70,7 @@ class Memory:
         if terms:
             pointer = self.code.element(pointer, kind, self.indices.sum(terms).name)
         pointer = self.code.element(pointer, kind, constant)
-        if isinstance(target := self.code.module.target, Gpu):
+        if (target := self.code.module.target).aligns_vectors:
             step = math.gcd(constant, *terms.values()) * itemsize(buffer.dtype)
             self._alignments[pointer] = math.gcd(step, target.vector_bytes)
         return pointer
@@ -83,7 +80,7 @@ class Memory:
         return self.math.cast(value, buffer.dtype)
 
     def store(self, buffer: Buffer, offset: Dim, value: Value, lanes: Lanes) -> None:
-        """Conditions on all lanes alike are branches by now; only `varying` remains."""
+        """Emit a store. Uniform conditions are branches by now, so only `varying` masks it."""
         value = self.math.cast(value, in_memory(buffer.dtype))
         if lanes.lane is None or not (value.lanes or lanes.varies(offset)):
             self._write(value, self.address(buffer, offset))
@@ -91,9 +88,8 @@ class Memory:
         value, dynamic = self.math.widen(value, lanes.width), lanes.tail or lanes.varying
         if (start := self._contiguous(offset, lanes)) is None:
             if dynamic or any(isinstance(leaf, Checked) for leaf in ix.leaves(offset)):
-                self._masked(
-                    "scatter", "void", value, self._addresses(buffer, offset, lanes), lanes
-                )
+                addresses = self._addresses(buffer, offset, lanes)
+                self._masked("scatter", "void", value, addresses, lanes)
                 return
             for n in range(lanes.count):
                 place = self.address(buffer, ix.substitute(offset, {lanes.lane: n}))
@@ -118,7 +114,7 @@ class Memory:
         fill = Value.of(0 if lanes.fill is None else lanes.fill.value, dtype)
 
         def diverted(offset: Dim, condition: Value | None) -> str:
-            """Where the condition fails, the fill is read instead. That needs no branch."""
+            """Return the address, or that of the fill where the condition fails, with no branch."""
             pointer = self.address(buffer, offset)
             if condition is None:
                 return pointer
@@ -131,34 +127,31 @@ class Memory:
             if not lanes.varying:
                 return self._read(buffer, diverted(offset, lanes.uniform), fill)
             mask = self.mask(lanes)
-            return self.math.select(
-                mask, self._read(buffer, diverted(offset, self.any(mask)), fill), fill
-            )
+            scalar = self._read(buffer, diverted(offset, self.any(mask)), fill)
+            return self.math.select(mask, scalar, fill)
         wide = self.math.widen(fill, lanes.width)
         if (start := self._contiguous(offset, lanes)) is not None:
-            roomy = buffer in self.padded or buffer in self.stacked
-            if lanes.varying or (lanes.tail and not roomy):
-                return self._masked(
-                    "load", wide.type, wide, ("ptr", self.address(buffer, start)), lanes
-                )
+            has_padding = buffer in self.padded or buffer in self.stacked
+            if lanes.varying or (lanes.tail and not has_padding):
+                pointer = self.address(buffer, start)
+                return self._masked("load", wide.type, wide, ("ptr", pointer), lanes)
             pointer = diverted(start, lanes.uniform)
-            if roomy or not _is_partial(lanes):
+            if has_padding or not _is_partial(lanes):
                 return self._read(buffer, pointer, wide)
             narrow = self._read(buffer, pointer, Value("", dtype, lanes.count))
             return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
         if lanes.tail or lanes.varying or any(isinstance(s, Checked) for s in ix.leaves(offset)):
-            return self._masked(
-                "gather", wide.type, wide, self._addresses(buffer, offset, lanes), lanes
-            )
+            addresses = self._addresses(buffer, offset, lanes)
+            return self._masked("gather", wide.type, wide, addresses, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
-        if block := _aligned_block(buffer, places, lanes.width):
-            whole = self._read(buffer, diverted(block[0], lanes.uniform), wide)
-            return self.math.shuffle(whole, block[1] + [0] * (lanes.width - lanes.count))
+        if vector := _aligned_vector(buffer, places, lanes.width):
+            whole = self._read(buffer, diverted(vector[0], lanes.uniform), wide)
+            return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
 
     def _contiguous(self, offset: Dim, lanes: Lanes) -> Dim | None:
-        """The offset of the first lane, if the others follow it directly."""
+        """Return the offset of the first lane, if the others follow it directly."""
         assert lanes.lane is not None
         terms, constant = ix.linear(offset)
         start = ix.from_linear({**terms, lanes.lane: terms.get(lanes.lane, 0) - 1}, constant)
@@ -181,17 +174,15 @@ class Memory:
     def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> tuple[str, str]:
         kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)
         offsets = self.math.widen(self.indices.emit(offset), lanes.width)
-        return f"<{lanes.width} x ptr>", self.code.pure(
-            f"getelementptr {kind}, ptr {base}, {offsets}"
-        )
+        pointers = self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
+        return f"<{lanes.width} x ptr>", pointers
 
     def _masked(
         self, verb: str, returns: str, value: Value, pointer: tuple[str, str], lanes: Lanes
     ) -> Value:
-        """`value` is what to store, or what idle lanes load."""
-        name = f"llvm.masked.{verb}.{value.suffix}." + (
-            "p0" if pointer[0] == "ptr" else f"v{lanes.width}p0"
-        )
+        """Emit a masked access. `value` is what to store, or what idle lanes load."""
+        pointer_type = "p0" if pointer[0] == "ptr" else f"v{lanes.width}p0"
+        name = f"llvm.masked.{verb}.{value.suffix}.{pointer_type}"
         place, mask = " ".join(pointer), self.mask(lanes)
         args = (value, place, mask) if returns == "void" else (place, mask, value)
         return value.named(self.code.call(returns, name, *args, pure=False))
@@ -201,8 +192,8 @@ def _is_partial(lanes: Lanes) -> bool:
     return lanes.count < lanes.width
 
 
-def _aligned_block(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:
-    """One aligned vector of the buffer that holds all these places, and their lanes in it."""
+def _aligned_vector(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:
+    """Return an aligned vector of the buffer that holds all these places, and their lanes."""
     terms, first = ix.linear(places[0])
     picks = [place - places[0] + first % width for place in places]
     aligned = buffer.shape[0] % width == 0 and all(k % width == 0 for k in terms.values())

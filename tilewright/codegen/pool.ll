@@ -1,9 +1,9 @@
-; The thread pool. The caller is thread 0 and works too.
+; This is the thread pool. The caller is thread 0 and works too.
 ;
-; A job is a number of tasks, dealt out as one even range for each thread. A thread eats its own
-; range from the front and then the others' from the back, a fraction at a time. The job is over
-; when its tasks are, not when every thread has reported, so a thread that has lost its core holds
-; up nothing it has not begun. Idle threads spin briefly, yielding, and then sleep.
+; A job is a number of tasks, split into one even range for each thread. A thread takes its own
+; range from the front and then steals from the back of the others', a quarter at a time. The job
+; ends when its tasks do, not when every thread has reported, so a descheduled thread delays only
+; the tasks that it has begun. Idle threads spin briefly, yielding, and then sleep.
 ;
 ; Stored builds share pools with later ones, so the places of `threads` and `tw_parallel` are fixed.
 
@@ -216,7 +216,7 @@ done:
   ret void
 }
 
-; One turn of a spin. Now and then it offers the core to a thread that has work.
+; Spins once. Every 64th time it yields the core to a thread that has work.
 define internal void @tw_rest(i64 %spins) #0 {
 entry:
   call void @tw_pause()

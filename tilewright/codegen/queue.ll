@@ -1,4 +1,4 @@
-; The queue through which a model's entry point drives a GPU. `runtime/queue.py` serves it.
+; A model's entry point drives a GPU through this queue. `runtime/queue.py` serves it.
 ;
 ; Launches only add words to it, and are sent on together when something must wait for them.
 ; A launch is its number, its blocks, its threads, the count of its arguments, and those.
@@ -41,7 +41,7 @@ refused:
   ret i32 %status
 }
 
-; As tw_reserve, for a slot of the device's memory.
+; Makes room in a slot of the device's memory, as tw_reserve does on the host.
 define i32 @tw_queue_reserve(ptr %queue, ptr %slot, i64 %size, i64 %kept) noinline #0 {
 entry:
   %capacity.at = getelementptr %Room, ptr %slot, i64 0, i32 1

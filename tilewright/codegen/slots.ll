@@ -1,4 +1,4 @@
-; Memory that grows with the sizes that a model meets. A slot is an address and a capacity.
+; A slot is an address and a capacity. Its memory grows with the sizes that a model meets.
 ;
 ; A context is an array of slots, all empty at first. Its pages take no memory until they are
 ; touched. The slots of outputs belong to the caller, and hold memory from malloc.
@@ -11,7 +11,7 @@ declare i32 @madvise(ptr, i64, i32)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @realloc(ptr, i64)
 
-; Makes room for `size` bytes, of which the first `kept` stay as they are. False without memory.
+; Makes room for `size` bytes and keeps the first `kept`. Returns false if memory runs out.
 define i1 @tw_reserve(ptr %slot, i64 %size, i64 %kept) noinline #0 {
 entry:
   %capacity.at = getelementptr %Room, ptr %slot, i64 0, i32 1
@@ -27,7 +27,8 @@ grow:
   %low.bits = select i1 %large, i64 2097151, i64 65535
   %last = or i64 %wanted, %low.bits
   %rounded = add i64 %last, 1
-  %new = call ptr @mmap(ptr null, i64 %rounded, i32 3, i32 MAP_FLAGS, i32 -1, i64 0)
+  ; The flags are private, anonymous and unreserved.
+  %new = call ptr @mmap(ptr null, i64 %rounded, i32 3, i32 16418, i32 -1, i64 0)
   %failed = icmp eq ptr %new, inttoptr (i64 -1 to ptr)
   br i1 %failed, label %refused, label %advise
 advise:
@@ -45,7 +46,7 @@ refused:
   ret i1 false
 }
 
-; The same for the slot of an output.
+; Makes room in the slot of an output, as tw_reserve does in a context's.
 define i1 @tw_supply(ptr %slot, i64 %size, i64 %kept) noinline #0 {
 entry:
   %capacity.at = getelementptr %Room, ptr %slot, i64 0, i32 1

@@ -1,10 +1,12 @@
-"""Loops and expressions as LLVM instructions. We unroll and vectorise, not LLVM."""
+"""This module emits loops and expressions as LLVM instructions, already unrolled and vectorised."""
 
 from dataclasses import replace
 
+from tilewright.codegen.fragments import Fragments
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.memory import Lanes, Memory
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
+from tilewright.codegen.warps import emit_for_warp
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Checked, Const, Expr, Load, Op, Table
@@ -15,12 +17,13 @@ _SPARE_LANES = 16  # a stack buffer has room for one more vector
 
 
 class Emitter:
-    """Writes statements into a function. `failed` points to a flag that a failed check sets."""
+    """An emitter writes statements into a function. A failed check sets the flag at `failed`."""
 
     def __init__(self, code: Function, failed: str) -> None:
         self.code, self.failed = code, failed
         self.indices = Indices(code, self._checked)
         self.memory, self.math = Memory(code, self.indices), self.indices.math
+        self.fragments = Fragments(self.memory, self.body)
         self.lanes = Lanes()
         self._values: dict[tuple[Expr, Lanes], Value] = {}
         self._enclosing: list[Lanes] = []
@@ -67,6 +70,10 @@ class Emitter:
                     place = self.memory.address(target.buffer, self._offset(target))
                     to_level_2 = "i32 0", "i32 2", "i32 1"
                     self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
+                case _ if isinstance(s, loops.WarpStatement):
+                    emit_for_warp(s, self.memory, self.value)
+                case _:
+                    self.fragments.statement(s)
 
     def value(self, e: Expr) -> Value:
         if (known := self._known(e)) is None:
@@ -74,7 +81,7 @@ class Emitter:
         return known
 
     def _known(self, e: Expr) -> Value | None:
-        """What was computed outside a select serves inside it, unless a load must give a fill."""
+        """Return an earlier value of `e`. One from outside a select serves unless a fill is due."""
         scopes = [self.lanes, *(self._enclosing if self.lanes.fill is None else ())]
         return next(filter(None, (self._values.get((e, lanes)) for lanes in scopes)), None)
 
@@ -141,7 +148,7 @@ class Emitter:
         self.memory.store(buffer, offset, value, self.lanes)
 
     def _literal(self, e: Expr) -> float | None:
-        """The entry of a table that unrolling has fixed."""
+        """Return the entry of a table that `e` loads, if unrolling has fixed its index."""
         if isinstance(e, Load) and isinstance(e.buffer, Table):
             offset = self._offset(e)
             return e.buffer.values[offset].item() if isinstance(offset, int) else None
@@ -184,7 +191,7 @@ class Emitter:
         return self.math.apply("le", Value.of(0, value.dtype), value)
 
     def _select(self, condition: Value, then: Expr, otherwise: Expr) -> Value:
-        """Both sides are computed, but each reads and checks only where it is taken."""
+        """Emit both sides of a select. Each reads and checks only where it is taken."""
         if condition.number is not None:
             return self.value(then if condition.number else otherwise)
         outer = self.lanes
@@ -202,7 +209,7 @@ class Emitter:
         return self.math.select(condition, side(then, True), side(otherwise, False))
 
     def _is_harmless(self, e: Expr) -> bool:
-        """Whether all that an expression reads has been read already, under no further guard."""
+        """Return whether all that an expression reads was already read, under no other guard."""
         unread: dict[Expr, bool] = {}
         for n in expr.nodes(e):
             reads = isinstance(n, Load) or _checks(n) or any(map(unread.get, expr.children(n)))
@@ -210,14 +217,13 @@ class Emitter:
         return not unread[e]
 
     def _checked(self, index: Checked) -> Value:
-        lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # that is for the element
+        lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # an index has no fill
         value, self.lanes = self.value(index.value), lanes
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))
         wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
         before = Value(self.code.fresh(f"load i1, ptr {self.failed}"), "bool")
-        self.code.do(
-            f"store {self.math.apply('or', before, self.memory.any(wrong))}, ptr {self.failed}"
-        )
+        failed = self.math.apply("or", before, self.memory.any(wrong))
+        self.code.do(f"store {failed}, ptr {self.failed}")
         return self.math.select(valid, value, Value.of(0))
 
 
@@ -226,7 +232,7 @@ def _checks(e: Expr) -> bool:
 
 
 def _is_padded_load(e: Expr, fill: Const) -> bool:
-    """Whether `e` is a load, perhaps under more selects that fall back on the same constant."""
+    """Return whether `e` is a load, perhaps under more selects that give the same constant."""
     if isinstance(e, Op) and e.name == "select" and isinstance(other := e.args[2], Const):
         return other.value == fill.value and _is_padded_load(e.args[1], fill)
     return isinstance(e, Load) and not isinstance(e.buffer, Table)

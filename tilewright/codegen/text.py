@@ -1,4 +1,4 @@
-"""LLVM IR as text. No name from a model ever enters it: everything is numbered."""
+"""This module writes LLVM IR as text. No name from a model enters it: everything is numbered."""
 
 import contextlib
 import functools
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tilewright.dtypes import HALVES, numpy_type
+from tilewright.base.dtypes import HALVES, numpy_type
+from tilewright.base.target import Target
 from tilewright.ir.types import is_float, itemsize
-from tilewright.target import Gpu, Target
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ def scalar_type(dtype: str) -> str:
 
 @functools.cache
 def llvm_type(dtype: str, lanes: int = 0) -> str:
-    """A scalar type, or with `lanes` a vector."""
     return f"<{lanes} x {scalar_type(dtype)}>" if lanes else scalar_type(dtype)
 
 
@@ -40,7 +39,7 @@ def literal(number: float | int, dtype: str) -> str:
 
 @functools.lru_cache(1024)
 def _spelled(number: float | int, dtype: str, sign: float) -> str:
-    """The cache needs the sign to tell the two zeros apart."""
+    """Return a literal's text. `sign` is passed only so that the cache tells the zeros apart."""
     if is_float(dtype):
         exact = float(np.dtype(dtype).type(number))
         return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
@@ -53,7 +52,7 @@ def _spelled(number: float | int, dtype: str, sign: float) -> str:
 
 
 class Value(NamedTuple):
-    """A register or a literal. `lanes` is 0 for a scalar, which is the same in every lane."""
+    """A value is a register or a literal. `lanes` is 0 for a scalar, which all lanes share."""
 
     name: str
     dtype: str
@@ -61,7 +60,7 @@ class Value(NamedTuple):
     number: float | None = None  # of a scalar literal
 
     def named(self, name: str) -> "Value":
-        """Another value of the same type."""
+        """Return another value of the same type."""
         return Value(name, self.dtype, self.lanes)
 
     @staticmethod
@@ -78,10 +77,9 @@ class Value(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How the type is spelled in the name of an intrinsic."""
-        element = (
-            f"f{8 * itemsize(self.dtype)}" if is_float(self.dtype) else scalar_type(self.dtype)
-        )
+        """The suffix is how the type is spelled in the name of an intrinsic."""
+        bits = 8 * itemsize(self.dtype)
+        element = f"f{bits}" if is_float(self.dtype) else scalar_type(self.dtype)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
@@ -97,6 +95,7 @@ class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.needs_optimizing = True
+        self.extensions: set[str] = set()  # those that its code uses
         self._parts: dict[str, None] = {}
         self._constants: dict[str, str] = {}
 
@@ -104,7 +103,7 @@ class Module:
         self._parts[text] = None
 
     def constant(self, numbers: Sequence[float | int], dtype: str) -> str:
-        """A read-only array, as a pointer."""
+        """Return a pointer to a read-only array of these numbers."""
         stored = in_memory(dtype)
         values = ", ".join(str(Value.of(n, stored)) for n in numbers)
         array = f"[{len(numbers)} x {scalar_type(stored)}] [{values}]"
@@ -113,15 +112,15 @@ class Module:
         return name
 
     def __str__(self) -> str:
-        attributes = "nounwind"
-        if not isinstance(self.target, Gpu):
-            attributes += f' "tune-cpu"="{self.target.cpu}" "probe-stack"="inline-asm"'
+        attributes = f"nounwind {self.target.function_attributes}"
+        if self.extensions:
+            attributes += f' "target-features"="+{",+".join(sorted(self.extensions))}"'
         head = [f'target triple = "{self.target.triple}"', f"attributes #0 = {{ {attributes} }}"]
         return "\n".join([*head, *self._parts, ""])
 
 
 class Function:
-    """One function being written. An instruction without effects is emitted only once."""
+    """This writes one LLVM function. It emits an instruction without side effects only once."""
 
     def __init__(self, module: Module, signature: str) -> None:
         self.module, self._signature = module, signature
@@ -143,7 +142,7 @@ class Function:
         return self.once(instruction, self.fresh)
 
     def once(self, key: Hashable, emit: Callable[[Any], T]) -> T:
-        """What `emit(key)` gave, if that is still in scope. It must have no effects."""
+        """Return `emit(key)`, or its earlier result if still in scope. It must have no effects."""
         if (known := self._known.get(key)) is None:
             known = self._known[key] = emit(key)
         return known
@@ -156,13 +155,15 @@ class Function:
     def element(self, base: str, kind: str, index: object) -> str:
         return base if index == 0 else self.pure(f"getelementptr {kind}, ptr {base}, i64 {index}")
 
-    def call(self, returns: str, name: str, *args: object, pure: bool = True) -> str:
+    def call(
+        self, returns: str, name: str, *args: object, pure: bool = True, attributes: str = ""
+    ) -> str:
         """Call an intrinsic or the C library. Each argument is its type, then one word."""
         types = (
             arg.type if isinstance(arg, Value) else str(arg).rpartition(" ")[0] for arg in args
         )
         self.module.add(f"declare {returns} @{name}({', '.join(types)})")
-        instruction = f"call {returns} @{name}({', '.join(map(str, args))})"
+        instruction = f"call {returns} @{name}({', '.join(map(str, args))}){attributes}"
         if returns == "void":
             self.do(instruction)
             return ""
@@ -170,7 +171,7 @@ class Function:
 
     @contextlib.contextmanager
     def count(self, begin: str, end: str, enters: bool = False) -> Iterator[str]:
-        """A loop from `begin` up to `end`. `enters` promises that it runs at least once."""
+        """Emit a loop from `begin` up to `end`. `enters` promises that it runs at least once."""
         body, latch, done, counter = map(self._name, ("loop", "latch", "done", "i"))
         before = self._block
         test = "true" if enters else self.pure(f"icmp slt i64 {begin}, {end}")
@@ -195,7 +196,7 @@ class Function:
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[str]:
-        """An endless loop. Yields the label that leaves it."""
+        """Emit an endless loop, and yield the label that leaves it."""
         body, done = self._name("loop"), self._name("done")
         self.do(f"br label %{body}")
         with self._scope(body):
@@ -211,7 +212,7 @@ class Function:
         self._start(on)
 
     def label(self, name: str) -> None:
-        """A place that may be jumped to from anywhere."""
+        """Start a basic block that may be jumped to from anywhere."""
         self._jump(name)
         self._known.clear()
 

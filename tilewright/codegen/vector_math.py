@@ -1,4 +1,4 @@
-"""float32 exp, log, erf and tanh as polynomials, since LLVM would call libm lane by lane.
+"""This module expands float32 exp, log, erf and tanh, for which LLVM would call libm per lane.
 
 Each is within 1e-6 of the true value, relative, and passes NaN on. exp flushes results below
 1.7e-38 to zero, which keeps denormals, and their cost, out of softmax. The coefficients are
@@ -13,7 +13,8 @@ from tilewright.ir.expr import Expr, Op, Operand, apply, bitcast, cast, const, r
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_EXP_VANISHES = -87.4
+_EXP_VANISHES, _EXP_OVERFLOWS = -87.4, 89.0  # beyond these, exp is 0 and infinity
+_ROUNDER = 1.5 * 2**23  # next to it, float32 holds only whole numbers
 _EXP_SERIES = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
 
 
@@ -21,7 +22,7 @@ def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
     return apply("fma", a, b, c)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result: Expr = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = _fma(result, x, coefficient)
@@ -33,45 +34,45 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 
 
 def _exp(x: Expr) -> Expr:
-    """2^n * e^r, for x = n ln 2 + r."""
-    x = _clamp(x, _EXP_VANISHES, 89.0)
+    """Return exp(x) as 2^n * e^r, for x = n ln 2 + r."""
+    x = _clamp(x, _EXP_VANISHES, _EXP_OVERFLOWS)
     n, half_power = _nearest_power(x)
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    return _polynomial(r, [2 * c for c in _EXP_SERIES]) * half_power
+    return polynomial(r, [2 * c for c in _EXP_SERIES]) * half_power
 
 
 def _decay(x: Expr) -> Expr:
-    """As `_exp`, less the care that only large results and tiny ones need."""
+    """Return exp(x) for x <= 0, without the care that only large and tiny results need."""
     x = apply("max", x, _EXP_VANISHES)
     n, half_power = _nearest_power(x)
-    return _polynomial(_fma(n, -math.log(2), x), [2 * c for c in _EXP_SERIES]) * half_power
+    return polynomial(_fma(n, -math.log(2), x), [2 * c for c in _EXP_SERIES]) * half_power
 
 
 def _nearest_power(x: Expr) -> tuple[Expr, Expr]:
-    """n nearest to x / ln 2, and 2^(n-1), which is 0 at the lowest x and finite at the highest."""
-    rounder = 1.5 * 2**23 + 126  # adding it leaves the biased exponent in the low bits
+    """Return n nearest to x / ln 2, and 2^(n-1), which is 0 at the lowest x and never infinite."""
+    rounder = _ROUNDER + 126  # adding it leaves the biased exponent in the low bits
     shifted = _fma(x, 1 / math.log(2), rounder)
     return shifted - rounder, bitcast(bitcast(shifted, "uint32") * 2**23, "float32")
 
 
 def _log(x: Expr) -> Expr:
-    """n * ln 2 + 2 atanh((m - 1) / (m + 1)), for x = m * 2^n with m near 1."""
+    """Return log(x) as n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = m * 2^n with m near 1."""
     tiny = x < 2.0**-126
     root_half, one = 0x3F3504F3, 0x3F800000
     moved = bitcast(select(tiny, x * 2.0**24, x), "uint32") + (one - root_half)
     m = bitcast(apply("and", moved, 2**23 - 1) + root_half, "float32")
     n = cast(cast(moved / 2**23, "int32"), "float32") - select(tiny, 127 + 24, 127)
     s = (m - 1) / (m + 1)
-    series = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+    series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
     finite = _fma(n, _LN2_HIGH, _fma(n, _LN2_LOW, series))
     return select(x > 0, select(x < math.inf, finite, x), select(x >= 0, -math.inf, math.nan))
 
 
 def _odd_sigmoid(x: Expr, reach: float, above: Sequence[float], below: Sequence[float]) -> Expr:
-    """A rational function, fitted to overshoot a little at ±reach, and so end at exactly ±1."""
+    """Evaluate a rational function that overshoots a little at ±reach, and clamp it to ±1."""
     x = _clamp(x, -reach, reach)
     square = x * x
-    return _clamp(x * _polynomial(square, above) / _polynomial(square, below), -1, 1)
+    return _clamp(x * polynomial(square, above) / polynomial(square, below), -1, 1)
 
 
 def _erf(x: Expr) -> Expr:
@@ -95,11 +96,18 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def expand_math(root: Expr) -> Expr:
+def expand_math(root: Expr, has_float16: bool = False) -> Expr:
+    """Expand those functions, and the conversions for which the target has no instruction."""
+
     def expand(e: Expr) -> Expr:
         match e:
+            case Op("cast", (x,), dtype) if has_float16 and "float16" in (x.dtype, dtype):
+                return e
             case Op("cast", (x,), dtype) if (x.dtype, dtype) in CONVERSIONS:
                 return CONVERSIONS[x.dtype, dtype](x)
+            case Op("nearest", (x,)):
+                rounder = const(_ROUNDER, "float32")
+                return bitcast(x + rounder, "int32") - bitcast(rounder, "int32")
             case Op(name, (x,), "float32") if name in _EXPANSIONS:
                 return _EXPANSIONS[name](x)
         return e

@@ -1,1 +1,1 @@
-"""From an optimised module and the best knobs to a built model."""
+"""Turns a module and the best knobs into a built model."""

@@ -1,174 +1,241 @@
 """Puts a model together from compiled kernels: the entry point, weights and the arena."""
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from tilewright.backend import backends_for
+from tilewright.base.extensions import flag_of
+from tilewright.base.workers import worker_count
 from tilewright.codegen import machine
-from tilewright.codegen.arena import Life, plan_arena, plan_slots, spans
-from tilewright.codegen.entry import FIRST_FREE_SLOT, QUEUE_SLOT, Callee, Entry, emit_shapes
+from tilewright.codegen.arena import LiveRange, plan_arena, plan_slots, spans
+from tilewright.codegen.entry import Callee, Entry, emit_shapes
 from tilewright.codegen.instructions import Bind, Launch, Place, Tensor
 from tilewright.codegen.kernel import aligned
-from tilewright.codegen.support import support_code
+from tilewright.codegen.linkage import FIRST_FREE_SLOT
+from tilewright.codegen.support import support_module
 from tilewright.codegen.text import Module
+from tilewright.compiler import cache
+from tilewright.compiler.kernels import compile_kernels
 from tilewright.compiler.program import Program
-from tilewright.compiler.single import Compiled
+from tilewright.compiler.tasks import NO_SUCH_DEVICE, Task
 from tilewright.errors import TilewrightError
-from tilewright.ir import Constant, IRModule, Symbol, TensorType, structural_hash
+from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix
-from tilewright.ir.graph import is_on_gpu, tensor_type
-from tilewright.runtime.artifact import Artifact, GpuInfo, KernelInfo, Manifest, TensorInfo
+from tilewright.ir.constants import DistinctConstants
+from tilewright.ir.graph import device_of, tensor_type
+from tilewright.ir.index import Dim
+from tilewright.options.settings import Settings
+from tilewright.runtime.artifact import (
+    CHECKSUM_BLOCK,
+    Artifact,
+    CacheInfo,
+    CarriedInfo,
+    KernelInfo,
+    Manifest,
+    TensorInfo,
+)
 from tilewright.runtime.native import allocate
-from tilewright.schedule.knobs import sample_points, typical
+from tilewright.schedule.knobs import Knobs, sample_points, typical
 from tilewright.schedule.weights import Weight
-from tilewright.settings import Settings
-from tilewright.tasks import Task
 
 
 class _Weights:
-    """Gives each weight its offset at once, and its contents only when they are asked for."""
+    """Gives each weight its offset at once, and computes its contents only when it writes them."""
 
-    def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._offsets: dict[Hashable, int] = {}
-        self._makers: list[tuple[int, Callable[[], np.ndarray]]] = []
+        self._makers: list[Callable[[], np.ndarray]] = []
         self.size = 0
 
     def place(self, key: Hashable, size: int, make: Callable[[], np.ndarray]) -> Place:
         if key not in self._offsets:
             self._offsets[key] = self.size
-            self._makers.append((self.size, make))
+            self._makers.append(make)
             self.size += aligned(size)
-        return Place("weights", self._offsets[key], self._on_gpu)
+        return Place("weights", self._offsets[key], self._device)
 
     def write(self, memory: np.ndarray) -> None:
-        for offset, make in self._makers:
+        def write_one(offset: int, make: Callable[[], np.ndarray]) -> None:
             data = make().ravel().view(np.uint8)
             memory[offset : offset + data.size] = data
+
+        # Most of the time goes to copies, for which NumPy releases the GIL but uses one thread.
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(worker_count()) as threads:
+            list(threads.map(write_one, self._offsets.values(), self._makers))
 
 
 class Assembly:
     def __init__(
         self,
         module: IRModule,
-        kernels: Mapping[Task, Compiled],
+        tasks: Sequence[Task],
+        knobs: Mapping[Task, Knobs],
         settings: Settings,
-        tuned: Container[Task] = (),
-        sums: dict[Hashable, np.ndarray] | None = None,
+        transformed: dict[Hashable, np.ndarray] | None = None,
+        beside: Sequence["Assembly"] = (),
     ) -> None:
-        """Builds of one module that share `sums` compute each transformed weight only once."""
-        self.code = Module(settings.target)
-        self._weights = {on_gpu: _Weights(on_gpu) for on_gpu in (False, True)}
-        self._kernels, self._sums = kernels, sums
-        run = Program(module, list(kernels), self._arguments)
-        callees = [Callee(k.symbol, k.scratch, task.on_gpu) for task, k in kernels.items()]
-        self._places = self._ends(run)
+        """Builds of one module that share `transformed` compute each such weight only once.
+
+        One that is made `beside` those for other CPUs adds its weights to theirs.
+        """
+        self.code, backends = Module(settings.target), backends_for(settings)
+        self._weights: dict[str, _Weights] = (
+            beside[0]._weights if beside else {device: _Weights(device) for device in backends}
+        )
+        self._distinct: DistinctConstants = beside[0]._distinct if beside else DistinctConstants()
+        suffix = f"_{len(beside)}" if beside else ""
+        self._kernels, self._transformed = compile_kernels(tasks, knobs), transformed
+        kernels, run = self._kernels, Program(module, tasks, self._arguments)
+        # A kernel that uses an extension is called by way of its portable form.
+        extended = [task for task, kernel in kernels.items() if kernel.extension]
+        self._portable = compile_kernels(extended, knobs, portable=True)
+        extensions = sorted({kernels[task].extension for task in extended})
+        for extension in extensions:
+            self.code.add(f"@{flag_of(extension)} = weak global i8 0")
+        # Kernels write the model's outputs in place.
+        given = enumerate([*run.inputs, *run.outputs, *run.caches])
+        self._places = {tensor: Place("tensors", n) for n, tensor in given}
+        self._places |= {grown: self._places[cache] for grown, cache in run.grown.items()}
         lives = spans(run.instructions)
-        devices = sorted({False, *map(is_on_gpu, lives)})
-        plans = {on_gpu: self._plan(lives, on_gpu) for on_gpu in devices}
-        arenas = {on_gpu: size for on_gpu, (size, _) in plans.items()}
+        used = {settings.target.device, *map(device_of, lives)}
+        if absent := used - backends.keys():
+            raise TilewrightError(NO_SUCH_DEVICE.format(*absent))
+        plans = {device: self._plan(lives, device) for device in backends if device in used}
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
-        emit_shapes(self.code, free + found, [dim for kind in ends for dim in kind.shape])
-        entry = Entry(self.code, free + found, self._place)
-        errors = entry.emit(run.instructions, arenas, callees)
-        gpu = None
-        if True in plans:
-            code = [kernel.ptx for kernel in kernels.values() if kernel.ptx]
-            checks = any(task.on_gpu and task.func.checks for task in kernels)
-            target, start = settings.of_device(True).target.cpu, self._weights[False].size
-            gpu = GpuInfo(target, code, start, *plans[True], QUEUE_SLOT, checks)
+        lengths, of_state = _state(module, run)
+        sizes = [*(dim for kind in ends for dim in kind.shape), *lengths]
+        emit_shapes(self.code, free + found, sizes, suffix)
+        errors = Entry(self.code, free + found, self._place, suffix).emit(
+            run.instructions,
+            {device: (backends[device].linkage, size) for device, (size, _) in plans.items()},
+            [
+                Callee(k.symbol, k.scratch, task.device)
+                for task, k in (kernels | self._portable).items()
+            ],
+        )
+        by_device: dict[str, Any] = {}
+        for device, start in self._weight_starts().items():
+            own = [kernel for task, kernel in kernels.items() if task.device == device]
+            if device in plans:
+                by_device |= backends[device].manifest_fields(
+                    own, start, *plans[device], run.ends_for(device)
+                )
 
         def info(task: Task) -> KernelInfo:
-            traffic = kernels[task].traffic
-            return KernelInfo(
-                task.name, task.signature, task.flops, traffic, task in tuned, task.on_gpu
-            )
+            figures = task.flops, kernels[task].traffic, task in knobs
+            on_gpu = task.device != settings.target.device
+            details = next(iter(task.nodes), ""), kernels[task].instruction
+            return KernelInfo(task.name, task.signature, *figures, on_gpu, *details)
 
-        names = module.main.output_names or [f"output{n}" for n in range(len(run.outputs))]
         outputs = ends[len(run.inputs) :]
-        self._manifest = Manifest(
+        self.manifest = Manifest(
             source=module.source.path if module.source else None,
             arch=settings.target.arch,
             cpu=settings.target.cpu,
             features=list(settings.target.features),
             threads=settings.threads,
             math=settings.math,
-            dims={symbol.name: [symbol.low, symbol.high] for symbol in free},
-            samples=[{s.name: n for s, n in point.items()} for point in sample_points(free)],
+            **free_dims(free),
+            samples=[
+                {s.dimension: n * s.step for s, n in at.items()} for at in sample_points(free)
+            ],
             found=[symbol.low for symbol in found],
-            inputs=[_described(var.name, tensor_type(var)) for var in run.inputs],
-            outputs=[_described(*pair) for pair in zip(names, outputs, strict=True)],
+            inputs=[tensor_info(var.name, tensor_type(var)) for var in run.inputs],
+            outputs=[tensor_info(*pair) for pair in zip(run.output_names, outputs, strict=True)],
             unforeseen=[n for n, t in enumerate(outputs) if set(ix.leaves(*t.shape)) - set(free)],
             weight_bytes=sum(weights.size for weights in self._weights.values()),
-            arena_bytes=arenas[False],
-            slots=plans[False][1],
             kernels=list(map(info, kernels)),
             calls=[each.kernel for each in run.instructions if isinstance(each, Launch)],
             errors=errors,
-            gpu=gpu,
+            extensions=extensions,
+            suffix=suffix,
+            **by_device,
+            **of_state,
         )
 
-    def artifact(self) -> Artifact:
-        kernels = (kernel.code for kernel in self._kernels.values())
-        objects = machine.object_code(self.code), *kernels, support_code(self.code.target)
-        memory = allocate(aligned(self._manifest.weight_bytes, 4096))
-        self._weights[False].write(memory)
-        self._weights[True].write(memory[self._weights[False].size :])
-        return Artifact(self._manifest, objects, memory)
+    def artifact(self, *others: "Assembly") -> Artifact:
+        """Return the build, with those that were made beside it."""
+        size = sum(weights.size for weights in self._weights.values())
+        memory = allocate(aligned(size, CHECKSUM_BLOCK))
+        for device, start in self._weight_starts().items():
+            self._weights[device].write(memory[start:])
+        rest = tuple(Artifact(other.manifest, other._objects(), memory) for other in others)
+        return Artifact(self.manifest, self._objects(), memory, rest)
 
-    def _ends(self, run: Program) -> dict[Tensor, Place]:
-        """Kernels write the model's outputs in place."""
-        return {t: Place("tensors", n) for n, t in enumerate([*run.inputs, *run.outputs])}
+    def _objects(self) -> tuple[bytes, ...]:
+        kernels = (kernel.code for kernel in (*self._kernels.values(), *self._portable.values()))
+        return _object_code(self.code), *kernels, _object_code(support_module(self.code.target))
 
-    def _plan(self, lives: Mapping[Tensor, tuple[int, int]], on_gpu: bool) -> tuple[int, int]:
-        """Places the tensors of one device. Returns the size of its arena, and its slots."""
-        fixed: dict[Tensor, Life] = {}
-        varying: dict[Tensor, Life] = {}
+    def _weight_starts(self) -> dict[str, int]:
+        starts = accumulate((weights.size for weights in self._weights.values()), initial=0)
+        return dict(zip(self._weights, starts, strict=False))
+
+    def _plan(self, lives: Mapping[Tensor, tuple[int, int]], device: str) -> tuple[int, int]:
+        """Place the tensors of one device. Return the size of its arena, and its slots."""
+        fixed: dict[Tensor, LiveRange] = {}
+        varying: dict[Tensor, LiveRange] = {}
         for tensor, span in lives.items():
-            is_own = is_on_gpu(tensor) == on_gpu and not isinstance(tensor, Constant)
+            is_own = device_of(tensor) == device and not isinstance(tensor, Constant)
             if is_own and tensor not in self._places:
                 size = tensor_type(tensor).nbytes
-                (fixed if isinstance(size, int) else varying)[tensor] = Life(typical(size), *span)
+                ranges = fixed if isinstance(size, int) else varying
+                ranges[tensor] = LiveRange(typical(size), *span)
         (offsets, arena_bytes), (numbers, count) = plan_arena(fixed), plan_slots(varying)
-        self._places |= {tensor: Place("arena", at, on_gpu) for tensor, at in offsets.items()}
-        self._places |= {t: Place("slots", FIRST_FREE_SLOT + n, on_gpu) for t, n in numbers.items()}
+        self._places |= {tensor: Place("arena", at, device) for tensor, at in offsets.items()}
+        self._places |= {t: Place("slots", FIRST_FREE_SLOT + n, device) for t, n in numbers.items()}
         return arena_bytes, FIRST_FREE_SLOT + count
 
-    def _place(self, tensor: Tensor, on_gpu: bool = False) -> Place:
-        """A constant is stored on each device that reads it."""
+    def _place(self, tensor: Tensor, device: str = "cpu") -> Place:
+        """Return where a tensor is stored. A constant is stored on each device that reads it."""
         if isinstance(tensor, Constant):
-            return self._weights[on_gpu].place(tensor, tensor.data.nbytes, lambda: tensor.data)
+            first = self._distinct[tensor]
+            return self._weights[device].place(first, first.data.nbytes, lambda: first.data)
         return self._places[tensor]
 
     def _arguments(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor | Place]:
         def argument(need: int | Weight) -> Tensor | Place:
             if isinstance(need, int):
                 given = inputs[need]
-                return self._place(given, task.on_gpu) if isinstance(given, Constant) else given
-            sources = [c for n in need.sources if isinstance(c := inputs[n], Constant)]
-            make = partial(_packed, need, sources, self._sums)
-            return self._weights[task.on_gpu].place((need, *sources), need.nbytes, make)
+                return self._place(given, task.device) if isinstance(given, Constant) else given
+            sources = [
+                self._distinct[c] for n in need.sources if isinstance(c := inputs[n], Constant)
+            ]
+            make = partial(_packed, need, sources, self._transformed)
+            return self._weights[task.device].place((need.key, *sources), need.nbytes, make)
 
         return list(map(argument, self._kernels[task].arguments))
 
 
+def _object_code(module: Module) -> bytes:
+    code: bytes | None = cache.load(key := cache.key_of(module.target, str(module)))
+    if code is None:
+        cache.store(key, code := machine.object_code(module))
+    return code
+
+
 def _packed(
-    weight: Weight, sources: list[Constant], sums: dict[Hashable, np.ndarray] | None
+    weight: Weight, sources: list[Constant], transformed: dict[Hashable, np.ndarray] | None
 ) -> np.ndarray:
     compute = partial(weight.compute, [constant.data for constant in sources])
-    if sums is None or not weight.has_sums:
+    if transformed is None or not weight.has_sums:
         return weight.layout.arrange(compute())
-    if (key := (structural_hash(weight.recipe), *sources)) not in sums:
-        sums[key] = compute()
-    return weight.layout.arrange(sums[key])
+    if (key := (weight.key[0], *sources)) not in transformed:
+        transformed[key] = compute()
+    return weight.layout.arrange(transformed[key])
 
 
 def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:
-    """The sizes that are read off the inputs, and those that a run finds."""
-    dims = [dim for var in run.inputs for dim in tensor_type(var).shape]
-    free = {dim: None for dim in dims if isinstance(dim, Symbol)}
+    """Return the sizes that are read off the inputs, and those that a run finds."""
+    dims = [dim for var in (*run.inputs, *run.caches) for dim in tensor_type(var).shape]
+    free = dict.fromkeys(run.free)
     found = {s.symbol: None for s in run.instructions if isinstance(s, Bind)}
     taken = (symbol for s in run.instructions if isinstance(s, Launch) for symbol in s.symbols)
     unreadable = [s for s in ix.leaves(*dims) if s not in free]
@@ -178,8 +245,36 @@ def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:
             f"The free dimensions {unreadable or list(free)} cannot be read off the inputs. "
             "Give each a name of its own, and let it be a whole dimension of some input."
         )
-    return list(free), [symbol for symbol in found if symbol not in free]
+    return list(free), [symbol for symbol in {**run.positions, **found} if symbol not in free]
 
 
-def _described(name: str, kind: TensorType) -> TensorInfo:
-    return TensorInfo(name, kind.dtype, [d if isinstance(d, int) else repr(d) for d in kind.shape])
+def _state(module: IRModule, run: Program) -> tuple[list[Dim], dict[str, Any]]:
+    """Return the caches' lengths after a run, and what the manifest says of the state."""
+    kinds = {var.name: tensor_type(var) for var in (*run.inputs, *run.caches)}
+    carried, caches, lengths = [], [], dict[str, Dim]()
+    for tie in module.state:
+        info = tensor_info(tie.input, kind := kinds[tie.input])
+        if tie.axis is None:
+            carried.append(CarriedInfo(**vars(info), is_set_once=tie.is_set_once))
+        else:
+            info.shape.insert(tie.axis, length := info.shape.pop(0))
+            caches.append(CacheInfo(**vars(info), axis=tie.axis))
+            lengths[str(length)] = kind.shape[0] + tie.step
+    rooms = {name: ix.upper(length) for name, length in lengths.items()}
+    return list(lengths.values()), {"carried": carried, "caches": caches, "lengths": rooms}
+
+
+def free_dims(free: Sequence[Symbol]) -> dict[str, Any]:
+    """Return the range and any step of each free dimension, as a manifest has them."""
+    return {
+        "dims": {s.dimension: [s.low * s.step, s.high * s.step] for s in free},
+        "steps": {s.dimension: s.step for s in free if s.step > 1},
+    }
+
+
+def tensor_info(name: str, kind: TensorType) -> TensorInfo:
+    def size(dim: Dim) -> int | str:
+        symbol = ix.symbol_of(dim)
+        return dim if isinstance(dim, int) else symbol.dimension if symbol else repr(dim)
+
+    return TensorInfo(name, kind.dtype, list(map(size, kind.shape)))

@@ -1,24 +1,29 @@
-"""`build`: the passes, then a schedule for each kernel, then the model."""
+"""Defines `build`, which compiles a model with the best knobs that the database has."""
 
 import logging
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.choices import Choices, best_knobs
-from tilewright.compiler.single import Compiled, compile_kernel
-from tilewright.database.store import Database
+from tilewright.base.files import PathLike
+from tilewright.base.target import level_of, resolve_target, target_name
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import with_plan, with_precision
+from tilewright.compiler.records import NoRecords, best_knobs
+from tilewright.compiler.tasks import Task
 from tilewright.errors import TilewrightError, TilewrightWarning
-from tilewright.files import PathLike
+from tilewright.frontend.loading import import_model
+from tilewright.frontend.onnx.opening import SampleShapes
 from tilewright.ir import IRModule
-from tilewright.ir.structure import gpu_obstacle
-from tilewright.runtime.cuda import UNTRIED
+from tilewright.options.config import Options, checked_budget
+from tilewright.options.settings import Settings, target_names
+from tilewright.runtime.artifact import Manifest
 from tilewright.runtime.model import Model
-from tilewright.schedule.knobs import Knobs, Space, replaying
-from tilewright.schedule.lower import AnySchedule
-from tilewright.settings import Settings
-from tilewright.tasks import Task, extract_tasks
-from tilewright.transform.pipeline import optimize
+from tilewright.schedule.knobs import Knobs
+
+if TYPE_CHECKING:
+    from tilewright.database.store import Database
 
 _log = logging.getLogger(__name__)
 
@@ -28,59 +33,162 @@ def build(
     *,
     db: PathLike | None = None,
     threads: int | None = None,
-    target: str = "host",
+    target: str | Sequence[str] = "host",
     math: str = "fast",
     strict: bool = False,
     place: Mapping[str, str] | None = None,
+    error: float | None = None,
+    precision: str | None = None,
 ) -> Model:
     """Compile a module from the best records in `db`, or without one from analytic defaults.
 
     A kernel with no record for this many threads is a warning, or with `strict` an error.
-    `place` puts nodes, by name or operator type, on "cpu" or "cuda".
+    `place` puts nodes, by name or operator type, on "cpu" or "cuda". `error` picks the fastest
+    stored plan within it, and `precision` narrows the layers with no measure of the error.
+    Given several targets, the build holds them all, and runs the best that the CPU can.
     """
-    settings = Settings.of(target, threads, math, place)
-    fused = optimize(module, settings)
-    tasks = extract_tasks(fused)
-    say_what_stays_on_the_cpu(tasks, settings)
-    knobs, tuned = stored_knobs(db, tasks, settings, strict)
-    return Model(assemble(fused, tasks, knobs, settings, tuned).artifact())
+    each = [
+        Settings.of(_target_for(db, name), threads, math, place) for name in target_names(target)
+    ]
+    require_database(error := checked_budget(error, precision), db)
+    fleet = [_as_asked(one, precision, error, db) for one in for_targets(module, each)]
+    return build_from(fleet, db, needs_records=strict)
 
 
-def say_what_stays_on_the_cpu(tasks: Sequence[Task], settings: Settings) -> None:
-    if settings.gpu:
-        _log.warning(UNTRIED)
-        if stuck := [f"{t.name} ({why})" for t in tasks if (why := gpu_obstacle(t.func))]:
-            message = f"These kernels have no GPU rule, and run on the CPU: {', '.join(stuck)}."
-            warnings.warn(message, TilewrightWarning, stacklevel=3)
+def for_targets(module: IRModule, settings: Sequence[Settings]) -> list[Compilation]:
+    """Return a compilation for each of several CPUs, or for one GPU. They share their graph."""
+    first = Compilation(module, settings[0])
+    return [first, *map(first.retargeted, settings[1:])]
+
+
+def require_database(error: float | None, db: PathLike | None) -> None:
+    if error is not None and db is None:
+        raise TilewrightError(
+            "A build within an error needs the plan that `tune` stored. Add --from-db, or pass db=."
+        )
+
+
+def _as_asked(
+    compilation: Compilation, precision: str | None, error: float | None, db: PathLike | None
+) -> Compilation:
+    if precision is not None:
+        return with_precision(compilation, precision)
+    if error is None or db is None:
+        return compilation
+    with _open(db) as database:
+        return with_plan(compilation, database, error)
+
+
+def build_from(
+    fleet: Sequence[Compilation], db: PathLike | None, needs_records: bool = False
+) -> Model:
+    """Build a model for all its targets. Only some of them need have records."""
+    knobs, unknown = dict[Task, Knobs](), list[NoRecords]()
+    fleet[0].warn_of_limits()
+    for compilation in fleet if db else fleet[:1]:
+        try:
+            knobs |= stored_knobs(compilation, db, needs_records)
+        except NoRecords as error:
+            unknown.append(error)
+    if unknown and (needs_records or len(unknown) == len(fleet)):
+        raise unknown[0]
+    for problem in unknown:
+        warnings.warn(f"{problem} Until then it gets defaults.", TilewrightWarning, stacklevel=3)
+    return fleet[0].build(knobs, fleet[1:])
+
+
+def load_fleet(
+    path: PathLike,
+    options: Options,
+    db: PathLike | None = None,
+    samples: SampleShapes = lambda declared: (),
+    last: Options | None = None,
+) -> list[Compilation]:
+    """Import a model's file for each target, at the level of its CPU that `db` has records for."""
+    names = (_target_for(db, name) for name in options.targets)
+    settings = [options.model_copy(update={"target": name}).settings for name in names]
+    fleet = for_targets(import_model(path, options, samples, last), settings)
+    return [_as_asked(compilation, options.precision, options.error, db) for compilation in fleet]
+
+
+def load_compilation(path: PathLike, options: Options, db: PathLike | None = None) -> Compilation:
+    """Import a model's file for its first target."""
+    return load_fleet(path, options.model_copy(update={"target": options.targets[0]}), db)[0]
+
+
+def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Compilation]:
+    """Import a tuned model. With no path, it is the database's only one, as it was last tuned."""
+    with _open(db) as database:
+        known = {entry.path: entry for entry in database.models()}
+    last = None
+    if path is None:
+        if len(known) != 1:
+            held = "".join(f"\n  {name}" for name in known)
+            raise TilewrightError(
+                f"The database {database.name} knows {len(known)} model files. "
+                f"Name the one to build: build MODEL --from-db{held}"
+            )
+        (only,) = known.values()
+        path, options = Path(only.path), Options(**only.options).updated(options)
+    elif entry := known.get(str(path.expanduser().absolute())):
+        last = Options(**entry.options)
+        narrowing = last.model_dump(include={"error", "precision"}, exclude_unset=True)
+        options = Options(**narrowing).updated(options)
+    fleet = load_fleet(path, options, db, last=last)
+    source = fleet[0].module.source
+    if source and source.path in known and known[source.path].digest != source.digest:
+        warnings.warn(
+            f"{path} has changed since it was tuned. Its records serve the kernels that are the "
+            "same; run `tune` for the rest.",
+            TilewrightWarning,
+            stacklevel=2,
+        )
+    return fleet
+
+
+def reference_build(manifest: Manifest) -> Model:
+    """Return the strict build of the file that a model was built from."""
+    if manifest.source is None or manifest.imported is None:
+        raise TilewrightError(
+            "This build names no model file to compare with. Build it again from one."
+        )
+    sizes = {key: value for key, value in manifest.imported.items() if key != "digest"}
+    compilation = load_compilation(manifest.source, Options(math="strict", **sizes))
+    if (source := compilation.module.source) and source.digest != manifest.imported["digest"]:
+        raise TilewrightError(f"{source.path} has changed since this build. Build it again.")
+    return compilation.build({})
 
 
 def stored_knobs(
-    db: PathLike | None, tasks: Sequence[Task], settings: Settings, strict: bool = False
-) -> Choices:
+    compilation: Compilation, db: PathLike | None, needs_records: bool = False
+) -> dict[Task, Knobs]:
     if db is not None:
-        with Database(db) as database:
-            return best_knobs(database, tasks, settings, strict)
-    if strict:
+        with _open(db) as database:
+            return best_knobs(database, compilation.tasks, compilation.settings, needs_records)
+    if needs_records:
         raise TilewrightError("A strict build needs tuning records. Add --from-db, or pass db=.")
     _log.info("Using default schedules. For tuned ones, run `tune` and add --from-db.")
-    return Choices({}, ())
+    return {}
 
 
-def schedule_task(task: Task, knobs: Knobs, settings: Settings) -> AnySchedule:
-    return task.rule.apply(task.func, Space(task.own(settings), replaying(knobs)))
+def _open(db: PathLike) -> "Database":
+    from tilewright.database.store import Database  # slow to import, and not every build needs it
+
+    return Database(db)
 
 
-def compile_task(task: Task, knobs: Knobs, settings: Settings) -> Compiled:
-    return compile_kernel(schedule_task(task, knobs, settings), task.own(settings).target)
+def _target_for(db: PathLike | None, name: str) -> str:
+    if db is None or name == "host":
+        return name
+    with _open(db) as database:
+        return recorded_target(database, name)
 
 
-def assemble(
-    fused: IRModule,
-    tasks: Sequence[Task],
-    knobs: Mapping[Task, Knobs],
-    settings: Settings,
-    tuned: Container[Task] | None = None,
-) -> Assembly:
-    """Unless `tuned` says otherwise, every task that has knobs counts as tuned."""
-    kernels = {task: compile_task(task, knobs.get(task, {}), settings) for task in tasks}
-    return Assembly(fused, kernels, settings, knobs if tuned is None else tuned)
+def recorded_target(database: "Database", name: str) -> str:
+    """Return `name`, or if that CPU has records only at other levels, it at the highest of them."""
+    recorded = {machine.features for machine in database.machines() if machine.cpu == name}
+    if not recorded or resolve_target(name).level in map(level_of, recorded):
+        return name
+    found = target_name(name, max(recorded, key=len), always_level=True)
+    _log.info("Building for %s, which is what the database has records for.", found)
+    return found

@@ -1,4 +1,4 @@
-"""An optimised graph as a flat list of instructions over tensors."""
+"""Turns an optimised graph into a flat list of instructions over tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +14,10 @@ from tilewright.codegen.instructions import (
     Place,
     Require,
     Tensor,
+    touched,
 )
+from tilewright.compiler.bands import Bands
+from tilewright.compiler.tasks import Task
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, PrimFunc, Symbol, Var, structural_hash
 from tilewright.ir import index as ix
@@ -28,12 +31,13 @@ from tilewright.ir.graph import (
     TupleGetItem,
     Value,
     While,
-    is_on_gpu,
+    device_of,
     tensor_type,
 )
+from tilewright.ir.index import Dim
 from tilewright.ir.traverse import device_map
-from tilewright.ir.types import ANY_DEVICE, TupleType, Type, VirtualDevice
-from tilewright.tasks import Task
+from tilewright.ir.types import ANY_DEVICE, HOST, TupleType, Type, VirtualDevice
+from tilewright.runtime.context import SIZE_MARK
 
 # Given a task and the tensors of one call, what its scheduled kernel takes.
 Arguments = Callable[[Task, Sequence[Tensor]], Sequence[Tensor | Place]]
@@ -42,77 +46,144 @@ Arguments = Callable[[Task, Sequence[Tensor]], Sequence[Tensor | Place]]
 class Program:
     def __init__(self, module: IRModule, tasks: Sequence[Task], arguments: Arguments) -> None:
         self._module, self._tasks, self._arguments = module, tasks, arguments
-        self._numbers = {(task.key, task.on_gpu): n for n, task in enumerate(tasks)}
+        self._numbers = {(task.key, task.device): n for n, task in enumerate(tasks)}
         self._keys = {task.func: task.key for task in tasks}
+        self._bands = Bands(module)
         self._aliases: dict[Value, Any] = {}  # a tensor, or a list for a tuple
         for device in set(device_map(module).values()):
             _require_support(device)
         self.instructions: list[Instruction] = []
+        dims = (dim for param in module.main.params for dim in tensor_type(param).shape)
+        # Where a run keeps the sizes that errors can quote. The free dimensions come first.
+        self.free = list(dict.fromkeys(filter(None, map(ix.symbol_of, dims))))
+        self.positions = {symbol: n for n, symbol in enumerate(self.free)}
+        # A state's inputs and outputs come last, in the order of its ties.
+        named, tied = {p.name: p for p in module.main.params}, {t.input for t in module.state}
+        carried = [tie for tie in module.state if tie.axis is None]
+        params = [p for p in module.main.params if p.name not in tied]
+        params += [named[tie.input] for tie in carried]
+        self.caches = [named[tie.input] for tie in module.state if tie.axis is not None]
+        self.grown: dict[Tensor, Tensor] = {}  # the cache that each result of an append lies in
         # The caller's arrays are in the host's memory, wherever the graph wants them.
-        self.inputs = [_on_host(p) if is_on_gpu(p) else p for p in module.main.params]
-        pairs = zip(self.inputs, module.main.params, strict=True)
+        self.inputs = [p if device_of(p) == HOST.kind else _on_host(p) for p in params]
+        pairs = zip(self.inputs, params, strict=True)
         self.instructions += [Copy(given, param) for given, param in pairs if given is not param]
         self.outputs: list[Tensor] = []  # each its own, even where the graph's repeat
         written: set[Tensor] = set(self.inputs)
         for tensor in _tensors(self._block(module.main.body)):
-            shared = tensor in written or not isinstance(tensor, Var) or is_on_gpu(tensor)
-            self.outputs.append(self._copied(tensor, _on_host(tensor)) if shared else tensor)
+            on_host = isinstance(tensor, Var) and device_of(tensor) == HOST.kind
+            in_place = on_host and tensor not in written
+            self.outputs.append(tensor if in_place else self._copied(tensor, _on_host(tensor)))
             written.add(tensor)
+        names = module.main.output_names or [f"output{n}" for n in range(len(self.outputs))]
+        places = {tie.output: n for n, tie in enumerate(carried)}
+        order = sorted(range(len(names)), key=lambda n: places.get(names[n], -1))
+        self.outputs, self.output_names = (
+            [self.outputs[n] for n in order],
+            [names[n] for n in order],
+        )
 
-    def _meant(self, value: Value) -> Any:
+    def ends_for(self, device: str) -> list[int]:
+        """Return the positions of the inputs and outputs that are only copied to or from there."""
+
+        def is_transfer(s: Instruction) -> bool:
+            is_whole = isinstance(s, Copy) and s.at == 0
+            return is_whole and device in map(device_of, touched(s))
+
+        others = {t for s in self.instructions if not is_transfer(s) for t in touched(s)}
+        ends = enumerate([*self.inputs, *self.outputs])
+        sized = ((n, t) for n, t in ends if {*ix.leaves(*tensor_type(t).shape)} <= {*self.free})
+        return [n for n, tensor in sized if tensor not in others]
+
+    def _resolve(self, value: Value) -> Any:
         return self._aliases.get(value, value)
 
     def _block(self, block: Block) -> Any:
         for binding in block.bindings:
             self._aliases[binding.var] = self._binding(binding)
-        return self._meant(block.result)
+        return self._resolve(block.result)
 
     def _binding(self, binding: Binding) -> Any:
         match node := binding.node:
             case Call(Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
-                return self._launch(func, list(map(self._meant, args)), binding)
+                return self._call(func, list(map(self._resolve, args)), binding)
+            case Call(Intrinsic.APPEND, (cache, rows)):
+                self.instructions.append(
+                    Copy(self._resolve(rows), cache, tensor_type(cache).nbytes)
+                )
+                self.grown[binding.var] = cache
+                return binding.var
             case Call(Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
                 outside = f"The size {symbol.name!r} is outside {symbol.low}:{symbol.high}"
-                error = _failure(node.attrs.get("problem") or outside, binding.origin)
-                self.instructions.append(Bind(symbol, self._meant(value), error))
-                return self._meant(value)
+                values = self._values(node.attrs.get("sizes", ()))
+                error = _failure(node.attrs.get("problem") or outside, binding.origin, values)
+                self.instructions.append(Bind(symbol, self._resolve(value), error))
+                return self._resolve(value)
             case Call(Intrinsic.DEVICE_COPY, (value,)):
-                return self._copied(self._meant(value), _fresh(binding.var.type))
+                return self._copied(self._resolve(value), _fresh(binding.var.type))
             case Tuple(fields):
-                return list(map(self._meant, fields))
+                return list(map(self._resolve, fields))
             case TupleGetItem(value, index):
-                return self._meant(value)[index]
+                return self._resolve(value)[index]
             case If():
                 return self._branch(node, binding.var.type)
         assert isinstance(node, While)
         return self._loop(node, binding)
 
-    def _launch(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
+    def _call(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
+        """Launch the band of a kernel that serves the run's sizes."""
+        result, end = _fresh(binding.var.type), Label()
+        outputs, bands = _tensors(result), self._bands[func]
+        error = self._index_error(func, outputs, binding)
+        for band in bands:
+            number, following = self._number(band.func, binding), Label()
+            args = self._arguments(self._tasks[number], inputs)
+            launch = Launch(number, args, outputs, band.symbols, error)
+            if isinstance(band.unless, ix.Index):
+                self.instructions += Jump(following, band.unless), launch, Jump(end), following
+            else:
+                self.instructions += [launch, end] if len(bands) > 1 else [launch]
+        return result
+
+    def _number(self, func: PrimFunc, binding: Binding) -> int:
         key = self._keys[func] = self._keys.get(func) or structural_hash(func)
-        number = self._numbers[key, is_on_gpu(binding.var)]
-        result, error = _fresh(binding.var.type), None
-        task, outputs = self._tasks[number], _tensors(result)
+        return self._numbers[key, device_of(binding.var)]
+
+    def _index_error(self, func: PrimFunc, outputs: list[Tensor], binding: Binding) -> str | None:
+        """Return what it means if a kernel fails, after checking that it has elements to index."""
+        error, task = None, self._tasks[self._number(self._bands[func][0].func, binding)]
         if extents := dict.fromkeys(check.extent for check in func.checks):
             origin = binding.origin or (task.name,)
             nodes = [name for name in origin if "gather" in name.lower()] or origin[:1]
             error = (
                 f"An index is out of range for a dimension of {' or '.join(map(str, extents))}, "
-                f"at {' or '.join(map(repr, nodes))}. "
+                f"at {' or '.join(map(repr, nodes))}{self._values(list(extents))}. "
                 "Check the indices, such as token ids, among the inputs."
             )
             # A kernel reads element 0 in the place of a bad index, and an empty tensor has none.
             wanted = ix.minimum(tensor_type(outputs[0]).nbytes, 1)
             self.instructions += [Require(n - wanted, error) for n in extents if ix.lower(n) < 1]
-        args = self._arguments(task, inputs)
-        self.instructions.append(Launch(number, args, outputs, func.symbols, error))
-        return result
+        return error
+
+    def _values(self, sizes: Sequence[Dim]) -> str:
+        """Return a clause for an error, into which a failed run puts the values of these sizes."""
+        parts = []
+        for size in dict.fromkeys([*sizes, *ix.leaves(*sizes)]):
+            if isinstance(size, int):
+                continue
+            symbol = size if isinstance(size, Symbol) else Symbol("quoted", *ix.bounds(size))
+            if symbol is not size:
+                self.instructions.append(Bind(symbol, size))
+            position = self.positions.setdefault(symbol, len(self.positions))
+            parts.append(f"{size} = {SIZE_MARK}{position}")
+        return f", where {', '.join(parts)}" if parts else ""
 
     def _copied(self, tensor: Tensor, copy: Tensor) -> Tensor:
         self.instructions.append(Copy(tensor, copy))
         return copy
 
     def _assign(self, targets: Any, sources: Any) -> None:
-        """All at once: a source may be one of the targets."""
+        """Copy the sources to the targets as if all at once, since a source may be a target too."""
         old, new = _tensors(targets), _tensors(sources)
         pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not b]
         safe = [self._copied(b, _fresh(b.type)) if b in old else b for _, b in pairs]
@@ -120,7 +191,7 @@ class Program:
 
     def _branch(self, node: If, kind: Type) -> Any:
         result, otherwise, end = _fresh(kind), Label(), Label()
-        self.instructions.append(Jump(otherwise, unless=self._meant(node.condition)))
+        self.instructions.append(Jump(otherwise, unless=self._resolve(node.condition)))
         self._assign(result, self._block(node.then))
         self.instructions += Jump(end), otherwise
         self._assign(result, self._block(node.otherwise))
@@ -132,7 +203,7 @@ class Program:
         self._aliases[node.state] = state
         top, end = Label(), Label()
         count, *filled = counters = [Symbol("count", 0, 1 << 62) for _ in range(1 + len(stacks))]
-        self._assign(state, self._meant(node.initial))
+        self._assign(state, self._resolve(node.initial))
         self.instructions += [*(Bind(counter, 0) for counter in counters), top]
         test = self._block(node.condition)
         self.instructions.append(Jump(end, unless=test))
@@ -172,5 +243,6 @@ def _tensors(value: Any) -> list[Tensor]:
     return [t for part in value for t in _tensors(part)] if isinstance(value, list) else [value]
 
 
-def _failure(problem: str, origin: Sequence[str]) -> str:
-    return f"{problem}{f', at {origin[0]!r}' if origin else ''}. Check the values of the inputs."
+def _failure(problem: str, origin: Sequence[str], values: str = "") -> str:
+    place = f", at {origin[0]!r}" if origin else ""
+    return f"{problem}{place}{values}. Check the shapes and values of the inputs."

@@ -1,1 +1,1 @@
-"""The SQL store of tuning records: tables, queries and migrations."""
+"""Stores tuning records in an SQL database, and holds its tables, queries and migrations."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
@@ -9,14 +10,14 @@ from typing import Self, TypeVar
 import sqlalchemy as sa
 import tenacity
 
+from tilewright.base.files import PathLike
 from tilewright.database import engines
 from tilewright.database.tables import REVISION, VERSION_TABLE, metadata
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike
 
 T = TypeVar("T")
 
-PATIENCE = 120.0  # seconds to go on trying a database that is unavailable
+RETRY_SECONDS = 120.0  # for an unavailable database, long enough for a server to restart
 _log = logging.getLogger(__name__)
 
 
@@ -25,7 +26,9 @@ class Unavailable(TilewrightError):
 
 
 class Connection:
-    def __init__(self, location: PathLike, create: bool = False) -> None:
+    def __init__(self, location: PathLike, create: bool = False, upgrade: bool = False) -> None:
+        """Open a database. An old file is upgraded with `create` or `upgrade`, else a copy is."""
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
         self._engine, self.name = engines.open_engine(location)
         self.file = engines.file_of(self._engine)
         if self.file and not create and not self.file.exists():
@@ -33,7 +36,7 @@ class Connection:
                 f"There is no database at {self.name}. Run `tune` first, or name one with --db."
             )
         try:
-            self._prepare(create)  # not retried: a wrong address or password should fail at once
+            self._prepare(create, upgrade)  # not retried: a wrong password should fail at once
         except BaseException:
             self.close()
             raise
@@ -46,6 +49,8 @@ class Connection:
 
     def close(self) -> None:
         self._engine.dispose()
+        if self._copy:
+            self._copy.cleanup()
 
     def transact(self, work: Callable[[sa.Connection], T], writes: bool = False) -> T:
         """Do `work` in one transaction. Writers take turns.
@@ -56,12 +61,12 @@ class Connection:
 
         def note(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 2:  # the first failure may be only a stale connection
-                _log.info("Waiting up to %.0f s for the database %s.", PATIENCE, self.name)
+                _log.info("Waiting up to %.0f s for the database %s.", RETRY_SECONDS, self.name)
 
         @tenacity.retry(
             retry=tenacity.retry_if_exception_type(Unavailable),
             wait=tenacity.wait_exponential(0.05, max=5),
-            stop=tenacity.stop_after_delay(PATIENCE),
+            stop=tenacity.stop_after_delay(RETRY_SECONDS),
             before_sleep=note,
             reraise=True,
         )
@@ -73,7 +78,7 @@ class Connection:
 
     @contextlib.contextmanager
     def transaction(self, writes: bool = False) -> Iterator[sa.Connection]:
-        """A single attempt."""
+        """Open a transaction that is not retried."""
         with self._explaining("write" if writes else "read"), self._engine.begin() as connection:
             engines.begin(connection, writes)
             yield connection
@@ -91,22 +96,29 @@ class Connection:
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0].rstrip(".")
             if self.file and "not a database" in cause:
-                raise self._foreign() from error
+                raise self._not_ours() from error
             remedy = (
                 "Check the path, that the file and its folder are writable, and the free space"
                 if self.file
                 else "Check the URL, the user's rights, and that the server is up and has room"
             )
-            raise (Unavailable if engines.may_pass(error) else TilewrightError)(
+            raise (Unavailable if engines.is_transient(error) else TilewrightError)(
                 f"Cannot {verb} the database {self.name}: {cause}. {remedy}."
             ) from error
 
-    def _prepare(self, create: bool) -> None:
+    def _prepare(self, create: bool, upgrade: bool) -> None:
         with self.transaction() as connection:
             if self._is_current(connection, create):
                 return
         from alembic import command, config  # slow to import, and seldom needed
 
+        if self.file and not (create or upgrade):  # it may be read-only, or serve an older release
+            self._copy = tempfile.TemporaryDirectory(prefix="tilewright-")
+            copy = str(Path(self._copy.name, "copy.db"))
+            with self._explaining("read"), self._engine.connect() as connection:
+                connection.exec_driver_sql("VACUUM INTO ?", (copy,))
+            self._engine.dispose()
+            self._engine = engines.open_engine(copy)[0]
         with self.transaction(writes=True) as connection:
             if not self._is_current(connection, create):
                 settings = config.Config(attributes={"connection": connection})
@@ -119,7 +131,7 @@ class Connection:
         if VERSION_TABLE not in names:
             # A server's database may be shared with other applications. A file may not.
             if not create or (names if self.file else names & metadata.tables.keys()):
-                raise self._foreign()
+                raise self._not_ours()
             return False
         revision = connection.scalar(sa.select(sa.table(VERSION_TABLE, sa.column("version_num"))))
         if str(revision) > REVISION:
@@ -129,7 +141,7 @@ class Connection:
             )
         return bool(revision == REVISION)
 
-    def _foreign(self) -> TilewrightError:
+    def _not_ours(self) -> TilewrightError:
         return TilewrightError(
             f"{self.name} is not a Tilewright database, and was left as it is. "
             "Name another with --db."

@@ -1,4 +1,4 @@
-"""A database as JSON Lines: a header, then a row to a line.
+"""Writes and reads a database as JSON Lines: a header, then a row to a line.
 
 The same rows always give the same bytes, and paths are relative to the file, so that it can be
 committed beside a model and serve in any checkout.
@@ -13,23 +13,23 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from tilewright.base.files import reading, replacing
 from tilewright.database.tables import metadata
 from tilewright.database.transfer import Row
-from tilewright.database.validation import Inspector
+from tilewright.database.validation import RowValidator
 from tilewright.errors import TilewrightError
-from tilewright.files import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 4
 _HEADER = {"format": "tilewright-records", "version": FORMAT_VERSION}
 
 
 def write_export(path: Path, rows: Iterable[Row]) -> dict[str, int]:
-    """Returns how many rows of each table it wrote."""
+    """Write an export, and return how many rows of each table it has."""
     counts = Counter(dict.fromkeys(metadata.tables, 0))
     with replacing(path) as file:
         file.write(_line(_HEADER))
         for table, row in rows:
-            if "path" in row:
+            if row.get("path"):
                 row["path"] = os.path.relpath(row["path"], path.absolute().parent)
             for column in ("knobs", "departures", "traits"):
                 if row.get(column):
@@ -44,8 +44,8 @@ def _line(value: dict[str, Any]) -> bytes:
 
 
 def read_export(path: Path) -> Iterator[Row]:
-    """Validated rows. Exports that were joined end to end read as one."""
-    inspector, has_header = Inspector(), False
+    """Yield the validated rows. Exports that were joined end to end read as one."""
+    validator, has_header = RowValidator(), False
     for number, line in _lines(path):
         try:
             fields = _parse(line)
@@ -58,13 +58,13 @@ def read_export(path: Path) -> Iterator[Row]:
             table = metadata.tables.get(str(fields.pop("table", "")))
             if table is None:
                 raise ValueError(f"table: it is not one of {', '.join(metadata.tables)}")
-            row = inspector.admit(table, fields)
+            row = validator.check(table, fields)
         except ValueError as error:
             raise TilewrightError(
                 f"{path}, line {number}: {error}. Nothing was imported. "
                 "Mend or delete that line, or export again."
             ) from error
-        if "path" in row:
+        if row.get("path"):
             row["path"] = os.path.normpath(path.absolute().parent / row["path"])
         yield table, row
     if not has_header:
@@ -72,7 +72,7 @@ def read_export(path: Path) -> Iterator[Row]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
+    with reading(path):
         with path.open("rb") as raw:
             start = raw.read(16)
         if start.startswith(b"SQLite format"):
@@ -80,8 +80,6 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
             yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    except OSError as error:
-        raise TilewrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def _parse(line: str) -> dict[str, Any]:

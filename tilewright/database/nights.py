@@ -1,4 +1,4 @@
-"""How each model came out of each night, and what a report reads from the trials."""
+"""Stores each model's nightly outcomes, and queries the trials for a report."""
 
 import contextlib
 import uuid
@@ -16,12 +16,12 @@ from tilewright.database.store import Database, insert_new
 from tilewright.database.tables import nights, targets, trials
 
 Status = Literal["published", "kept", "regression", "failed", "skipped"]
-_NIGHTS_READ = 120
+_NIGHTS_READ = 120  # about four months, which one chart can show
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One model's night. Fields that have no column are stored in `details`."""
+    """Describes one model's night. Fields that have no column are stored in `details`."""
 
     name: str
     path: str
@@ -44,7 +44,7 @@ class Outcome:
 
     @property
     def served_ms(self) -> float | None:
-        """Of the build that was in place at the end."""
+        """Return the time of the build that was in place at the end."""
         return self.ms if self.status == "published" else self.previous_ms
 
     def noting(self, *notes: str) -> Self:
@@ -56,7 +56,7 @@ _OUTCOME = pydantic.TypeAdapter(Outcome)
 
 @dataclass(frozen=True)
 class Scope:
-    """The trials that a model can be built from."""
+    """Selects the trials that a model can be built from."""
 
     versions: Mapping[Machine, Mapping[str, int]]  # for each task's key, the version of its rule
     strict: bool
@@ -78,7 +78,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Gain:
-    """A trial that beat all earlier ones of its task."""
+    """Marks a trial that beat all earlier ones of its task."""
 
     number: int  # among all trials in the scope, from 1
     task: str
@@ -103,7 +103,7 @@ def add_outcome(database: Database, outcome: Outcome) -> None:
 
 
 def history(database: Database, name: str, machine: Machine) -> list[Outcome]:
-    """A model's recent nights, the oldest first."""
+    """Return a model's recent nights, the oldest first."""
     own = nights.c.name == name, nights.c.target == machine.id
     query = sa.select(nights).where(*own).order_by(nights.c.measured_at.desc())
     found = []
@@ -116,7 +116,7 @@ def history(database: Database, name: str, machine: Machine) -> list[Outcome]:
 
 
 def histories(database: Database) -> list[list[Outcome]]:
-    """Of every model that has had a night, on every machine."""
+    """Return the history of every model that has had a night, on every machine."""
     columns = nights.c.name, targets.c.cpu, targets.c.features, targets.c.threads
     query = sa.select(*columns).select_from(nights.join(targets)).distinct().order_by(*columns)
     found = (history(database, name, Machine(*rest)) for name, *rest in database.rows(query))
@@ -124,14 +124,14 @@ def histories(database: Database) -> list[list[Outcome]]:
 
 
 def recent_trials(database: Database, scope: Scope, since: datetime) -> list[tuple[int, int]]:
-    """For each task that has had trials since then: how many, and how many of them failed."""
+    """Return the counts of all trials and of failed ones since a time, for each task with any."""
     query = scope.select(sa.func.count(), sa.func.count(trials.c.failure))
     rows = database.rows(query.where(trials.c.measured_at >= since).group_by(trials.c.task))
     return [(count, failed) for count, failed in rows]
 
 
 def gains(database: Database, scope: Scope) -> tuple[list[Gain], Counter[str]]:
-    """The course of the search, and each task's number of trials."""
+    """Return the gains in the order of their trials, and each task's number of trials."""
     query = scope.select(trials.c.task, trials.c.score).order_by(trials.c.measured_at)
 
     def follow(connection: sa.Connection) -> tuple[list[Gain], Counter[str]]:

@@ -16,7 +16,7 @@ from typing import Self
 from tilewright.database.connection import Unavailable
 from tilewright.database.records import Machine, Record, TaskEntry
 from tilewright.database.store import Database, insert_new, insert_trial
-from tilewright.database.transfer import absorb, contents
+from tilewright.database.transfer import contents, merge_rows
 from tilewright.errors import TilewrightWarning
 
 PAUSE = 20.0  # seconds between attempts, each of which may have to time out
@@ -25,7 +25,6 @@ _log = logging.getLogger(__name__)
 
 class Outbox:
     def __init__(self, database: Database, tasks: Mapping[Machine, Sequence[TaskEntry]]) -> None:
-        """For the trials of these tasks."""
         self._database, self._tasks = database, tasks
         self._spare: Database | None = None
         self._next_attempt = 0.0
@@ -37,7 +36,7 @@ class Outbox:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if (spare := self._spare) and not failure:
-                absorb(self._database, lambda: contents(spare))
+                merge_rows(self._database, lambda: contents(spare))
                 self._discard_spare()
         finally:
             if self._spare:

@@ -1,38 +1,39 @@
-"""Deletes the trials that no build would use."""
+"""Deletes the trials and plans that no build would use."""
 
 from functools import partial
 
 import sqlalchemy as sa
 
+from tilewright.database.plans import prune_plans
 from tilewright.database.records import Machine, ties
 from tilewright.database.store import Database
 from tilewright.database.tables import trials
 
-KEEP = 4
+KEEP = 4  # trials of each task, as many as the in-model validation compares
 
 
 def best_ids(database: Database, keep: int = KEEP) -> set[str]:
-    """The trials that pruning would keep."""
-    return {each for contest in _contests(database) for each in _best(database, keep, *contest)}
+    """Return the ids of the trials that pruning would keep."""
+    return {each for search in _searches(database) for each in _best(database, keep, *search)}
 
 
 def prune(database: Database, keep: int = KEEP) -> int:
-    """Returns how many trials went. Each task is a transaction, so tuners are not held up."""
+    """Prune, and return how many trials went. Each task is a transaction, so no tuner waits."""
     removed = 0
-    for task, machine, version in _contests(database):
+    for task, machine, version in _searches(database):
         own = sa.select(trials.c.id).filter_by(task=task, target=machine.id, rule_version=version)
         # Listed before the best are, so that a trial which arrives meanwhile is left alone.
         listed = {row.id for row in database.rows(own)}
-        if losers := listed - _best(database, keep, task, machine, version):
-            database.transact(partial(_delete, losers), writes=True)
-            removed += len(losers)
-    if removed:
+        if pruned := listed - _best(database, keep, task, machine, version):
+            database.transact(partial(_delete, pruned), writes=True)
+            removed += len(pruned)
+    if prune_plans(database) or removed:
         database.compact()
     return removed
 
 
-def _contests(database: Database) -> list[tuple[str, Machine, int]]:
-    """Older rule versions count too: their winners seed searches, and teammates may use them."""
+def _searches(database: Database) -> list[tuple[str, Machine, int]]:
+    """List each task, machine and rule version. Old versions serve warm starts and teammates."""
     found = database.rows(
         sa.select(trials.c.task, trials.c.target, trials.c.rule_version).distinct()
     )
@@ -43,12 +44,12 @@ def _contests(database: Database) -> list[tuple[str, Machine, int]]:
 def _best(database: Database, keep: int, task: str, machine: Machine, version: int) -> set[str]:
     kept = set()
     for strict in (False, True):
-        leaders = database.best(task, machine, version, strict, limit=keep)
-        leaders += ties(database.best(task, machine, version, strict))
-        kept |= {record.id for record in leaders}
+        best = database.best(task, machine, version, strict, limit=keep)[:keep]
+        best += ties(database.best(task, machine, version, strict))
+        kept |= {record.id for record in best}
     return kept
 
 
 def _delete(ids: set[str], connection: sa.Connection) -> None:
-    statement = trials.delete().where(trials.c.id == sa.bindparam("loser"))
-    connection.execute(statement, [{"loser": each} for each in sorted(ids)])
+    statement = trials.delete().where(trials.c.id == sa.bindparam("pruned"))
+    connection.execute(statement, [{"pruned": each} for each in sorted(ids)])

@@ -1,13 +1,16 @@
-"""What the database holds, as plain values."""
+"""Defines what the database holds, as plain values."""
 
 import uuid
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from tilewright.base.target import target_name
 
 # Scores this close are a tie, which goes to the record whose weights are clearly smaller.
-_TIE, _CLEARLY_SMALLER = 1.01, 0.9
+TIE, _CLEARLY_SMALLER = 1.01, 0.9
+Verdict = Literal["confirmed", "rejected"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,11 @@ class Machine:
     @property
     def id(self) -> str:
         return f"{self.cpu}-{self.threads}-{zlib.crc32(self.features.encode()):08x}"
+
+    @property
+    def target(self) -> str:
+        """Return the name that `--target` takes."""
+        return target_name(self.cpu, self.features)
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,11 @@ class TaskEntry:
 
 @dataclass(frozen=True)
 class Record:
-    """One trial.
+    """Describes one trial.
 
     `score` is its time over that of its task's baseline, the default schedule under strict math.
     It comes from kernels that were timed in turn, so it holds as the machine's speed drifts. It is
-    revised for leaders and finalists, which are timed again, and is None for a failure.
+    None for a failure, and never changes. The `verdict` says how the schedule did inside a model.
     """
 
     task: str
@@ -58,18 +66,20 @@ class Record:
     error: float | None = None
     failure: str | None = None  # "compile", "crash", "timeout", "wrong" or "error"
     detail: str | None = None
-    departures: Mapping[str, Any] | None = None  # of the knobs from their defaults
+    departures: Mapping[str, Any] | None = None  # the knobs' deltas from their defaults
+    verdict: Verdict | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 def ties(records: Sequence[Record]) -> list[Record]:
-    """The best record, then all that are too close to it to tell apart."""
+    """Return the best record that no model rejected, then all that are too close to tell apart."""
     timed = sorted((r for r in records if r.score is not None), key=lambda r: r.score or 0)
-    return [r for r in timed if (r.score or 0) <= (timed[0].score or 0) * _TIE]
+    timed = [r for r in timed if r.verdict != "rejected"] or timed
+    return [r for r in timed if (r.score or 0) <= (timed[0].score or 0) * TIE]
 
 
 def winner(records: Sequence[Record]) -> Record | None:
-    """The record to build from."""
+    """Return the record to build from."""
     best = None
     for record in ties(records):
         if best is None or record.weight_bytes < best.weight_bytes * _CLEARLY_SMALLER:

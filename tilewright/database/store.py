@@ -1,6 +1,6 @@
-"""The queries. Every write is a transaction of its own, so a killed run loses nothing finished."""
+"""Holds the queries. Each write is its own transaction, so a killed run loses nothing finished."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from tilewright.base.target import target_name
 from tilewright.database.connection import Connection
-from tilewright.database.records import Machine, ModelEntry, Record, TaskEntry, winner
+from tilewright.database.records import TIE, Machine, ModelEntry, Record, TaskEntry, winner
 from tilewright.database.tables import REVISED_AT, models, targets, tasks, trials
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
 _RANK = trials.c.score, trials.c.id  # equal scores are ranked alike in every copy
+_MOST_COUNTED = 1000  # trials without progress; this is beyond any budget's patience
 
 
 class Database(Connection):
@@ -40,42 +42,50 @@ class Database(Connection):
         self.transact(work, writes=True)
 
     def tasks(self) -> list[TaskEntry]:
-        """Without their definitions, which are long."""
+        """Return the tasks without their definitions, which are long."""
         query = sa.select(tasks.c.key, tasks.c.name, sa.literal(""), tasks.c.traits)
         return [TaskEntry(*row) for row in self.rows(query.order_by(tasks.c.key))]
+
+    def definitions(self, rule: str) -> dict[str, str]:
+        """Return the text of each task that has trials of this rule, by its key."""
+        tried = sa.select(trials.c.task).filter_by(rule=rule)
+        query = sa.select(tasks.c.key, tasks.c.definition).where(tasks.c.key.in_(tried))
+        return dict(map(tuple, self.rows(query.order_by(tasks.c.key))))
 
     def add(self, machine: Machine, record: Record) -> None:
         self.transact(lambda connection: insert_trial(connection, machine, record), writes=True)
 
-    def rescore(self, machine: Machine, records: Sequence[Record]) -> None:
-        """A new score holds for every trial of its schedule: two tuners may have tried the same."""
-
-        def work(connection: sa.Connection) -> None:
-            revise = trials.update().where(trials.c.score.is_not(None)).filter_by(target=machine.id)
-            revise = revise.values(scored_at=datetime.now(UTC))
-            for r in records:
-                same = {
-                    "task": r.task,
-                    "rule_version": r.rule_version,
-                    "fingerprint": r.fingerprint,
-                }
-                connection.execute(revise.filter_by(**same).values(score=r.score))
-
-        self.transact(work, writes=True)
+    def confirm(self, machine: Machine, record: Record, strict: bool) -> None:
+        """Confirm a schedule, and reject all others whose scores alone would beat or tie it."""
+        is_same = trials.c.fingerprint == record.fingerprint
+        competes = (trials.c.score <= (record.score or 0) * TIE) | (trials.c.verdict == "confirmed")
+        own = {"task": record.task, "target": machine.id, "rule_version": record.rule_version}
+        revise = trials.update().filter_by(**own).where(trials.c.score.is_not(None))
+        revise = revise.where(is_same | competes, trials.c.strict if strict else sa.true()).values(
+            verdict=sa.case((is_same, "confirmed"), else_="rejected"), scored_at=datetime.now(UTC)
+        )
+        self.transact(lambda connection: connection.execute(revise), writes=True)
 
     def best(
         self, task: str, machine: Machine, version: int | None, strict: bool, limit: int = 16
     ) -> list[Record]:
-        """The trials that worked, best first. A version of None admits stale ones too."""
+        """Return the best trials that worked, and beside any rejected ones as many that are not.
+
+        A version of None admits those of older rules too.
+        """
         query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
         if version is not None:
             query = query.where(trials.c.rule_version == version)
         if strict:
             query = query.where(trials.c.strict)
-        return [Record(*row) for row in self.rows(query.order_by(*_RANK).limit(limit))]
+        query = query.order_by(*_RANK).limit(limit)
+        rows = self.rows(query)
+        if len(rows) == limit and any(row.verdict == "rejected" for row in rows):
+            rows += self.rows(query.where(trials.c.verdict.is_distinct_from("rejected")))
+        return list({row.id: Record(*row) for row in rows}.values())
 
     def find(self, task: str, machine: Machine, version: int, fingerprint: str) -> Record | None:
-        """The trial of one schedule, if it worked."""
+        """Return the trial of one schedule, if it worked."""
         query = _of(task, machine, *_RECORD)
         rows = self.rows(query.filter_by(rule_version=version, fingerprint=fingerprint))
         return winner([Record(*row) for row in rows])
@@ -87,12 +97,12 @@ class Database(Connection):
     def trials_since(
         self, score: float, task: str, machine: Machine, version: int, strict: bool
     ) -> int:
-        """How many trials, up to a thousand, came after the first that reached a score."""
+        """Return how many trials, up to a limit, came after the first that reached a score."""
         times = _of(task, machine, trials.c.measured_at).where(trials.c.rule_version == version)
         times = times.where(trials.c.strict) if strict else times
         reached = times.where(trials.c.score <= score).subquery()
         first = sa.select(sa.func.min(reached.c.measured_at)).scalar_subquery()
-        later = times.where(trials.c.measured_at > first).limit(1000).subquery()
+        later = times.where(trials.c.measured_at > first).limit(_MOST_COUNTED).subquery()
         return int(self.rows(sa.select(sa.func.count()).select_from(later))[0][0])
 
     def machines(self) -> list[Machine]:
@@ -104,13 +114,15 @@ class Database(Connection):
         distinct = (sa.func.count(column.distinct()) for column in (trials.c.task, trials.c.target))
         (totals,) = self.rows(sa.select(count, *distinct))
         failed = sa.select(trials.c.failure, count).where(trials.c.failure.is_not(None))
-        each = (
-            sa.select(targets.c.cpu, targets.c.threads, count).join(trials).group_by(targets.c.id)
-        )
+        kinds = sa.select(targets.c.cpu, targets.c.features, targets.c.threads, count)
+        each = [
+            {"cpu": cpu, "target": target_name(cpu, features), "threads": threads, "trials": n}
+            for cpu, features, threads, n in self.rows(kinds.join(trials).group_by(targets.c.id))
+        ]
         return {
             **dict(zip(("trials", "tasks", "targets"), totals, strict=True)),
             "failures": dict(map(tuple, self.rows(failed.group_by(trials.c.failure)))),
-            "by_target": [{"cpu": c, "threads": t, "trials": n} for c, t, n in self.rows(each)],
+            "by_target": each,
             "models": [model.path for model in self.models()],
         }
 
@@ -119,7 +131,7 @@ class Database(Connection):
 
 
 def insert_new(connection: sa.Connection, table: sa.Table, *rows: Mapping[str, Any]) -> int:
-    """Insert the rows that are new, or later than the table's copy. Returns how many were."""
+    """Insert the rows that are new, or later than the table's copy, and return their number."""
     if not rows:
         return 0
     insert = (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
@@ -142,12 +154,9 @@ def insert_new(connection: sa.Connection, table: sa.Table, *rows: Mapping[str, A
 
 
 def insert_trial(connection: sa.Connection, machine: Machine, record: Record) -> None:
-    """Or, if it is there already, take its new score."""
     now = datetime.now(UTC)
-    revise = trials.update().filter_by(id=record.id).values(score=record.score, scored_at=now)
-    if not connection.execute(revise).rowcount:
-        place = {"target": machine.id, "measured_at": now, "scored_at": now}
-        insert_new(connection, trials, asdict(record) | place)
+    place = {"target": machine.id, "measured_at": now, "scored_at": now}
+    insert_new(connection, trials, asdict(record) | place)
 
 
 def _of(task: str, machine: Machine, *columns: Any) -> Any:

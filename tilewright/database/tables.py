@@ -1,19 +1,30 @@
-"""The schema. Any change to it needs a migration, and a test holds the two together."""
+"""Defines the schema. Any change to it needs a migration, and a test holds the two together."""
 
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0004"
 # Not Alembic's default name, which another application in the same database may be using.
 VERSION_TABLE = "tilewright_version"
 
+
+class Text(sa.TypeDecorator[str]):
+    """Stores text with NUL and lone surrogates escaped, since a database cannot hold them."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
+
+
 # Every key is the same in every copy of a database, and sorts the same in either kind.
-Key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+Key = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-class Moment(sa.TypeDecorator[datetime]):
-    """Always read in UTC. SQLite keeps no zone, and PostgreSQL answers in the server's."""
+class Timestamp(sa.TypeDecorator[datetime]):
+    """Reads a time in UTC, since SQLite keeps no zone and PostgreSQL answers in the server's."""
 
     impl = sa.DateTime(timezone=True)
     cache_ok = True
@@ -28,17 +39,17 @@ models = sa.Table(
     "models",
     metadata,
     sa.Column("path", Key, primary_key=True),
-    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("digest", Text, nullable=False),
     sa.Column("options", sa.JSON, nullable=False),  # as it was last tuned
-    sa.Column("tuned_at", Moment, nullable=False),
+    sa.Column("tuned_at", Timestamp, nullable=False),
 )
 
 tasks = sa.Table(
     "tasks",
     metadata,
     sa.Column("key", Key, primary_key=True),
-    sa.Column("name", sa.Text, nullable=False),
-    sa.Column("definition", sa.Text, nullable=False),
+    sa.Column("name", Text, nullable=False),
+    sa.Column("definition", Text, nullable=False),
     sa.Column("traits", sa.JSON(none_as_null=True)),
 )
 
@@ -46,8 +57,8 @@ targets = sa.Table(
     "targets",
     metadata,
     sa.Column("id", Key, primary_key=True),
-    sa.Column("cpu", sa.Text, nullable=False),
-    sa.Column("features", sa.Text, nullable=False),
+    sa.Column("cpu", Text, nullable=False),
+    sa.Column("features", Text, nullable=False),
     sa.Column("threads", sa.Integer, nullable=False),
 )
 
@@ -57,21 +68,22 @@ trials = sa.Table(
     sa.Column("id", Key, primary_key=True),  # random
     sa.Column("task", Key, sa.ForeignKey("tasks.key"), nullable=False),
     sa.Column("target", Key, sa.ForeignKey("targets.id"), nullable=False),
-    sa.Column("rule", sa.Text, nullable=False),
+    sa.Column("rule", Text, nullable=False),
     sa.Column("rule_version", sa.Integer, nullable=False),
     sa.Column("knobs", sa.JSON, nullable=False),
-    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("fingerprint", Text, nullable=False),
     sa.Column("strict", sa.Boolean, nullable=False),
     sa.Column("weight_bytes", sa.BigInteger, nullable=False),
     sa.Column("seconds", sa.Double),
     sa.Column("baseline_seconds", sa.Double),
     sa.Column("score", sa.Double),
     sa.Column("error", sa.Double),
-    sa.Column("failure", sa.Text),
-    sa.Column("detail", sa.Text),
-    sa.Column("measured_at", Moment, nullable=False),
-    sa.Column("scored_at", Moment, nullable=False),  # later than that if it was timed again
+    sa.Column("failure", Text),
+    sa.Column("detail", Text),
+    sa.Column("measured_at", Timestamp, nullable=False),
+    sa.Column("scored_at", Timestamp, nullable=False),  # later than that if it has a verdict
     sa.Column("departures", sa.JSON(none_as_null=True)),
+    sa.Column("verdict", sa.Text),
     # They cover what a tuner asks as it starts, which then reads few rows.
     sa.Index("best_trials", "task", "target", "score", "rule_version", "strict"),
     sa.Index("history", "task", "target", "rule_version", "measured_at", "strict", "fingerprint"),
@@ -82,15 +94,28 @@ nights = sa.Table(
     "nights",
     metadata,
     sa.Column("id", Key, primary_key=True),
-    sa.Column("name", sa.Text, nullable=False),
-    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("name", Text, nullable=False),
+    sa.Column("path", Text, nullable=False),
     sa.Column("target", Key, sa.ForeignKey("targets.id"), nullable=False),
-    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("status", Text, nullable=False),
     sa.Column("ms", sa.Double),
     sa.Column("previous_ms", sa.Double),
     sa.Column("details", sa.JSON, nullable=False),
-    sa.Column("measured_at", Moment, nullable=False),
+    sa.Column("measured_at", Timestamp, nullable=False),
+)
+
+# The curve of error against time for one model's weights, inputs and machine.
+plans = sa.Table(
+    "plans",
+    metadata,
+    sa.Column("id", Key, primary_key=True),  # a hash of those three
+    sa.Column("path", Text, nullable=False),  # empty for a model that came from no file
+    sa.Column("weights", Text, nullable=False),
+    sa.Column("signature", Text, nullable=False),
+    sa.Column("target", Key, sa.ForeignKey("targets.id"), nullable=False),
+    sa.Column("curve", sa.JSON, nullable=False),
+    sa.Column("tuned_at", Timestamp, nullable=False),
 )
 
 # The only rows that change, and the column that tells which of two copies is the later.
-REVISED_AT = {models: "tuned_at", trials: "scored_at"}
+REVISED_AT = {models: "tuned_at", trials: "scored_at", plans: "tuned_at"}

@@ -1,4 +1,4 @@
-"""Rows on their way between databases. Absorbing them again, or in another order, is harmless."""
+"""Moves rows between databases. Importing them again, or in another order, is harmless."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,12 +18,13 @@ _ORDER = {
     tables.models: ("path",),
     tables.trials: ("task", "target", "rule_version", "measured_at", "id"),
     tables.nights: ("measured_at", "id"),
+    tables.plans: ("id",),
 }
-_PAGE = 2000
+_PAGE = 2000  # rows at a time, so that memory does not grow with the database
 
 
 def contents(database: Database) -> Iterator[Row]:
-    """Every row as of one moment, in an order that depends on nothing but the rows."""
+    """Yield every row as of one moment, in an order that depends on nothing but the rows."""
     with database.transaction() as connection:
         for table, order in _ORDER.items():
             query = table.select().order_by(*order).execution_options(yield_per=_PAGE)
@@ -31,8 +32,8 @@ def contents(database: Database) -> Iterator[Row]:
                 yield from ((table, dict(row)) for row in rows.mappings())
 
 
-def absorb(database: Database, source: Callable[[], Iterable[Row]]) -> dict[str, int]:
-    """Take in all of some rows, or none. Counts those of each table that were new or revised."""
+def merge_rows(database: Database, source: Callable[[], Iterable[Row]]) -> dict[str, int]:
+    """Insert all of the rows or none, and count those of each table that were new or revised."""
 
     def work(connection: sa.Connection) -> dict[str, int]:
         changed = {table.name: 0 for table in _ORDER}

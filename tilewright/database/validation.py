@@ -1,4 +1,4 @@
-"""What a row must be before it is let in. Exports and other databases are data from outside.
+"""Validates the rows of exports and other databases, which are untrusted input.
 
 A knob's options depend on its kernel, so here only its form is checked. A build checks the rest.
 """
@@ -12,12 +12,13 @@ import pydantic
 import sqlalchemy as sa
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, StrictStr
 
-from tilewright.config import Options
 from tilewright.database import tables
-from tilewright.database.records import Machine
+from tilewright.database.plans import CURVE
+from tilewright.database.records import Machine, Verdict
 from tilewright.database.store import Database
 from tilewright.database.transfer import Row, contents
 from tilewright.errors import TilewrightError, listed
+from tilewright.options.config import Options
 
 
 def _matching(pattern: str) -> Any:
@@ -36,9 +37,10 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-def _tuned_for(options: dict[str, Any]) -> dict[str, Any]:
-    """Only what describes the model: a record must not point a build at a server."""
-    if others := options.keys() - {"shapes", "dims", "threads", "target", "math", "place"}:
+def _model_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Admit only options that describe the model, so that no row points a build at a server."""
+    known = {"shapes", "dims", "state", "threads", "target", "math", "place", "error", "precision"}
+    if others := options.keys() - known:
         raise ValueError(f"there is no option {listed(sorted(others))}")
     return Options.model_validate(options).model_dump(exclude_unset=True)
 
@@ -48,7 +50,7 @@ Word = Annotated[StrictStr, _matching(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,127}")]
 Hash = Annotated[StrictStr, _matching("[0-9a-f]{32,64}")]
 Whole = Annotated[StrictInt, Field(ge=0, lt=1 << 31)]
 Positive = Annotated[float, Field(strict=True, gt=0)]
-Moment = Annotated[pydantic.AwareDatetime, AfterValidator(_in_utc)]
+Timestamp = Annotated[pydantic.AwareDatetime, AfterValidator(_in_utc)]
 
 
 class _Fields(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
@@ -78,8 +80,8 @@ class _Task(_Fields):
 class _Model(_Fields):
     path: Text
     digest: Hash
-    options: Annotated[dict[str, Any], AfterValidator(_tuned_for)]
-    tuned_at: Moment
+    options: Annotated[dict[str, Any], AfterValidator(_model_options)]
+    tuned_at: Timestamp
 
 
 class _Trial(_Fields):
@@ -97,12 +99,13 @@ class _Trial(_Fields):
     score: Positive | None
     error: Annotated[float, Field(strict=True, ge=0)] | None
     failure: Literal["compile", "crash", "timeout", "wrong", "error"] | None
-    detail: Text | None
-    measured_at: Moment
-    scored_at: Moment
+    detail: StrictStr | None  # an older SQLite file may have NUL here, which storing spells out
+    measured_at: Timestamp
+    scored_at: Timestamp
     departures: (
         dict[Word, Word | StrictBool | Annotated[Positive, Field(ge=1e-9, le=1e9)]] | None
     ) = None
+    verdict: Verdict | None = None
 
     @pydantic.model_validator(mode="after")
     def _worked_or_failed(self) -> Self:
@@ -121,7 +124,26 @@ class _Night(_Fields):
     ms: Positive | None
     previous_ms: Positive | None
     details: Annotated[dict[str, Any], AfterValidator(_storable)]
-    measured_at: Moment
+    measured_at: Timestamp
+
+
+def _curve(value: dict[str, Any]) -> dict[str, Any]:
+    points = CURVE.validate_json(json.dumps(value, allow_nan=False), strict=True).points
+    if not points or points[0].variants or any(p.error < 0 or p.ms <= 0 for p in points):
+        raise ValueError(
+            "a curve starts at float32, and has errors and times that are not negative"
+        )
+    return value
+
+
+class _Plan(_Fields):
+    id: Hash
+    path: Text
+    weights: Hash
+    signature: Hash
+    target: Word
+    curve: Annotated[dict[str, Any], AfterValidator(_curve)]
+    tuned_at: Timestamp
 
 
 _FIELDS: dict[sa.Table, type[_Fields]] = {
@@ -130,17 +152,18 @@ _FIELDS: dict[sa.Table, type[_Fields]] = {
     tables.models: _Model,
     tables.trials: _Trial,
     tables.nights: _Night,
+    tables.plans: _Plan,
 }
 
 
-class Inspector:
+class RowValidator:
     """Checks the rows of one source, in their order."""
 
     def __init__(self) -> None:
         self._known: dict[str, set[str]] = {"task": set(), "target": set()}
 
-    def admit(self, table: sa.Table, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """The row as it should be stored. A `ValueError` says what is wrong with it."""
+    def check(self, table: sa.Table, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the row as it should be stored. A `ValueError` says what is wrong with it."""
         try:
             row = vars(_FIELDS[table].model_validate(fields))
         except pydantic.ValidationError as error:
@@ -159,11 +182,11 @@ class Inspector:
 
 
 def checked_contents(database: Database) -> Iterator[Row]:
-    inspector, what = Inspector(), "row"
+    validator, what = RowValidator(), "row"
     try:
         for table, row in contents(database):
             what = f"row {next(iter(row.values()))!r} in {table.name}"
-            yield table, inspector.admit(table, row)
+            yield table, validator.check(table, row)
             what = f"row after {next(iter(row.values()))!r} in {table.name}"
     except ValueError as error:  # also from a cell that holds no JSON, or no date
         raise TilewrightError(

@@ -1,1 +1,1 @@
-"""Translations of other frameworks' models onto `ops`."""
+"""Translates other frameworks' models onto `ops`."""

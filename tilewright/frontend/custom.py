@@ -1,4 +1,4 @@
-"""Users' own operators, and tensor expressions that stand alone."""
+"""Imports users' own operators, and tensor expressions that stand alone."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ TORCH: dict[str, Definition] = {}
 
 
 def register_op(*, onnx: str | None = None, torch: str | None = None) -> Callable[[D], D]:
-    """A decorator that makes a tensor expression known as "domain.Name", "library::name" or both.
+    """Return a decorator that registers a tensor expression as "domain.Name" or "library::name".
 
     The function gets the operator's tensors by position, and its attributes by name.
     """
@@ -43,7 +43,7 @@ def translate(emit: Emitter, define: Definition, *args: Value, **attrs: Any) -> 
 
 
 def from_te(define: Definition, *args: Any, **attrs: Any) -> IRModule:
-    """A module of one tensor expression.
+    """Return a module of one tensor expression.
 
     Each argument is a `TensorType`, an example array, or a `Constant` for a weight.
     """

@@ -1,4 +1,4 @@
-"""What a frontend's translations work with: calls that fold at once, and sizes found at run time.
+"""Emits a frontend's calls, folds them where it can, and binds sizes that are found at run time.
 
 Where two symbolic sizes must agree and algebra cannot show it, the run checks that they do.
 """
@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import HALVES, INTEGERS, numpy_type
+from tilewright.base.dtypes import BYTES, HALVES, INTEGERS, numpy_type
 from tilewright.errors import TilewrightError
+from tilewright.frontend import shape_arithmetic
 from tilewright.ir import BlockBuilder, Constant, Symbol, Var
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr
@@ -21,13 +22,14 @@ from tilewright.ir.folding import dimension_array, fold
 from tilewright.ir.graph import Call, Value, bind_dim, tensor_type
 from tilewright.ir.index import Dim, Shape
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, movement
+from tilewright.ops import linear, movement, quantized
 from tilewright.ops.shapes import axis_number, replaced, require
 
 # An argument that may be a tensor, or plain numbers.
 Known = Value | Sequence[Any] | float
 
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
+# A model that goes beyond either of these two is taken to be malformed.
 LARGEST_TENSOR = 1 << 36  # bytes
 HIGHEST_RANK = 16
 LARGEST_FOUND = 1 << 20  # a size that comes from data, where nothing else bounds it
@@ -60,16 +62,24 @@ def dtype_of(value: Value) -> str:
 
 
 def like(known: Value | float, other: Value) -> Value:
-    """A number as a tensor of another's type."""
+    """Return a number as a tensor of another's type."""
     if isinstance(known, Value):
         return known
     return Constant(np.array(known).astype(numpy_type(dtype_of(other))))
 
 
+class Found(Symbol):
+    """Stands for a size that the run finds. One that is made later has a higher `serial`."""
+
+    def __init__(self, serial: int, low: int, high: int, likely: Sequence[int]) -> None:
+        super().__init__(f"size#{serial}", low, high, likely)
+        self.serial = serial
+
+
 @dataclass(frozen=True)
 class Emitter:
     builder: BlockBuilder
-    # Told of each value that decides a shape and is not known yet.
+    # It is called with each value that decides a shape and is not known yet.
     on_unknown_size: Callable[[Value], None] = lambda value: None
     found: ChainMap[object, Any] = field(default_factory=ChainMap)  # and checked, in this scope
     serial: Iterator[int] = field(default_factory=itertools.count)
@@ -81,7 +91,8 @@ class Emitter:
     def several(self, call: Call) -> list[Value]:
         if isinstance(call.op, ew.Elementwise):
             call = replace(call, args=self.aligned(*call.args))
-        results = [*(fold(call) or self.builder.fields(self.builder.emit(call)))]
+        known = None if _widens_weights(call) else fold(call)
+        results = [*(known or self.builder.fields(self.builder.emit(call)))]
         for kind in map(tensor_type, results):
             if ix.lower(kind.nbytes) > LARGEST_TENSOR or len(kind.shape) > HIGHEST_RANK:
                 raise TilewrightError(
@@ -91,7 +102,7 @@ class Emitter:
         return results
 
     def map(self, scalar: Callable[..., Expr], *args: Value) -> Value:
-        """A function of single elements, over tensors that broadcast."""
+        """Apply a function of single elements, over tensors that broadcast."""
         return self(ew.elementwise("map", scalar)(*args))
 
     def cast(self, x: Value, dtype: str) -> Value:
@@ -101,24 +112,24 @@ class Emitter:
         return self.cast(x, "float32") if dtype_of(x) in HALVES else x
 
     def number(self, size: Dim | Value, dtype: str = "int64") -> Value:
-        return self.cast(
-            size if isinstance(size, Value) else Constant(dimension_array(size)), dtype
-        )
+        value = size if isinstance(size, Value) else Constant(dimension_array(size))
+        return self.cast(value, dtype)
 
     def arange(self, size: Dim, axis: int = 0, rank: int = 1) -> Value:
-        """0, 1, 2, ... along one axis of a tensor that is otherwise of size 1."""
+        """Return 0, 1, 2, ... along one axis of a tensor that is otherwise of size 1."""
         shape = replaced([1] * rank, axis_number(axis, rank), size)
         return self.reshape(self(movement.arange(size=size)), shape)
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """One size may be -1, which takes what the others leave."""
+        """Reshape a tensor. One size may be -1, which takes what the others leave."""
         total, shape = ix.product(shape_of(x)), tuple(shape)
         if -1 in shape:
             rest = ix.product(n for n in shape if n != -1)
             shape = replaced(shape, shape.index(-1), total // rest if rest != 0 else 0)
         if isinstance(gap := total - ix.product(shape), int):
             return x if shape == shape_of(x) else self(movement.reshape(x, shape=shape))
-        self.check(gap, f"A tensor of {list(shape_of(x))} cannot be reshaped to {list(shape)}")
+        problem = f"A tensor of {list(shape_of(x))} cannot be reshaped to {list(shape)}"
+        self.check(gap, problem, *shape_of(x), *shape)
         return self(movement.refill(self.reshape(x, [total]), shape=shape))
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
@@ -140,12 +151,12 @@ class Emitter:
         return x if order == sorted(order) else self.transpose(x, order)
 
     def slice(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
-        """The caller sees to it that this lies within `x`."""
+        """Slice a tensor along one axis. The caller must keep the slice within bounds."""
         d = axis_number(axis, rank_of(x))
         return self(movement.slice_(x, axis=d, start=start, size=size, step=step))
 
     def pick(self, x: Value, axis: int, position: Dim) -> Value:
-        """One element along an axis, which is dropped. A negative position counts from the end."""
+        """Select one position along an axis, and drop it. A negative one counts from the end."""
         n = shape_of(x)[axis_number(axis, rank_of(x))]
         start = position + n if ix.upper(position) < 0 else position
         if ix.non_negative(start) and ix.non_negative(n - 1 - start):
@@ -153,16 +164,15 @@ class Emitter:
         return self(movement.gather(x, self.number(position), axis=axis))
 
     def chunks(self, x: Value, axis: int, count: int) -> list[Value]:
-        size = shape_of(x)[axis] // count
-        require(
-            size * count == shape_of(x)[axis], f"{list(shape_of(x))} has no {count} equal parts."
-        )
+        shape = list(shape_of(x))
+        size = shape[axis] // count
+        require(size * count == shape[axis], f"{shape} has no {count} equal parts.")
         return [self.slice(x, axis, n * size, size) for n in range(count)]
 
     def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
         wanted = _broadcast([tuple(shape), shape_of(x)])
         for n, m in zip(reversed(shape), reversed(wanted), strict=False):
-            self.check((n - m) * (n - 1), f"The sizes {n} and {m} do not broadcast")
+            self._check_broadcast(n, m)
         if wanted == shape_of(x):
             return x
         return self(movement.expand(self._stretched(x, wanted), shape=wanted))
@@ -172,39 +182,54 @@ class Emitter:
         fitted = (self.conformed(x, replaced(first, d, *shape_of(x)[d : d + 1])) for x in parts)
         return self(movement.concat(*fitted, axis=d))
 
-    def matmul(self, a: Value, b: Value) -> Value:
+    def matmul(self, a: Value, b: Value, **attrs: str) -> Value:
         if rank_of(a) and rank_of(b):
             depth = shape_of(b)[max(rank_of(b) - 2, 0)]
             a = self.conformed(a, (*shape_of(a)[:-1], depth))
             batch = _broadcast([shape_of(a)[:-2], shape_of(b)[:-2]])
             a, b = (self._stretched(x, (*batch, *shape_of(x)[-2:])) for x in (a, b))
-        return self(linear.matmul(a, b))
+        return self(linear.matmul(a, b, **attrs))
 
     def aligned(self, *args: Value) -> tuple[Value, ...]:
-        """The same tensors, with shapes that can be seen to broadcast."""
+        """Return the same tensors, with shapes that can be seen to broadcast."""
         shape = _broadcast(list(map(shape_of, args)))
         return tuple(self._stretched(x, shape) for x in args)
 
     def conformed(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """`x` under a shape that must turn out to be its own. A plain mismatch is left as it is."""
+        """Return `x` with a shape that the run checks is its own. A static mismatch stays."""
         gaps = [a - b for a, b in zip(shape_of(x), shape, strict=False) if a != b]
         if not gaps or len(shape) != rank_of(x) or any(isinstance(gap, int) for gap in gaps):
             return x
+        problem = f"The shapes {list(shape_of(x))} and {list(shape)} differ"
         for gap in gaps:
-            self.check(gap, f"The shapes {list(shape_of(x))} and {list(shape)} differ")
+            self.check(gap, problem, *shape_of(x), *shape)
         return self.relabelled(x, shape)
 
     def relabelled(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """The corner of `x` that has this shape."""
-        corner = {"starts": (0,) * len(shape), "steps": (1,) * len(shape)}
-        return (
-            x
-            if shape_of(x) == tuple(shape)
-            else self(movement.window(x, shape=tuple(shape), **corner))
-        )
+        """Return the corner of `x` that has this shape."""
+        if shape_of(x) == tuple(shape):
+            return x
+        rank = len(shape)
+        return self(movement.window(x, shape=tuple(shape), starts=(0,) * rank, steps=(1,) * rank))
+
+    def settled(self, x: Value) -> Value:
+        """Return an integer tensor as a constant, if it follows from shapes. Else return it."""
+        return shape_arithmetic.settled(self.builder, x)
+
+    def elements(self, known: Known) -> list[Any]:
+        """Return the elements of a short list: numbers where known, and else scalars."""
+        if not isinstance(known, Var):
+            return self.numbers(known)
+        count = ix.product(shape_of(known))
+        require(isinstance(count, int) and count <= 2 * HIGHEST_RANK, "Its rank cannot be told.")
+        items = shape_arithmetic.elements(self.builder, known)
+        if any(isinstance(item, Var) for item in items):
+            self.on_unknown_size(known)
+        return [item.data.item() if isinstance(item, Constant) else item for item in items]
 
     def numbers(self, known: Known) -> list[Any]:
-        """The elements of an argument that must be known at build time."""
+        """Return the elements of an argument that must be known at build time."""
+        known = self.settled(known) if isinstance(known, Var) else known
         if isinstance(known, Constant):
             return list(known.data.ravel().tolist())
         if isinstance(known, Var):
@@ -216,7 +241,8 @@ class Emitter:
         return list(known) if isinstance(known, Sequence) else [known]
 
     def entries(self, known: Known) -> list[Dim | Var]:
-        """The elements of a short list of integers: sizes where known, and else scalars."""
+        """Return the elements of a short list of integers: sizes where known, and else scalars."""
+        known = self.settled(known) if isinstance(known, Var) else known
         if not isinstance(known, Var):
             return self.numbers(known)
         match self.builder.node_of(known):
@@ -238,30 +264,40 @@ class Emitter:
     def size(
         self, scalar: Dim | Value, most: Dim, least: int = 0, likely: Sequence[int] = ()
     ) -> Dim:
-        """An int64 scalar as a dimension. Outside its range, the run fails."""
+        """Return an int64 scalar as a dimension. Outside its range, the run fails."""
+        scalar = self.settled(scalar) if isinstance(scalar, Var) else scalar
         if not isinstance(scalar, Var):
             size: Dim = scalar.data.item() if isinstance(scalar, Constant) else scalar
             return size
         if (key := (scalar, least, most)) not in self.found:
-            symbol = self.found[key] = self.symbol(least, ix.upper(most), likely)
-            problem = f"A size that depends on data is outside {least}:{symbol.high}"
-            self.builder.emit(bind_dim(symbol, self.reshape(scalar, ()), problem))
+            self.found[key] = self.found_size(scalar, least, ix.upper(most), likely)
         found: Dim = self.found[key]
         return found
 
-    def symbol(self, low: int, high: int, likely: Sequence[int] = ()) -> Symbol:
-        return Symbol(f"size#{next(self.serial)}", low, high, likely)
+    def found_size(self, scalar: Value, low: int, high: int, likely: Sequence[int] = ()) -> Found:
+        """Return a new symbol, which the run sets to the value of a scalar."""
+        symbol = self.symbol(low, high, likely)
+        problem = f"A size that depends on data is outside {low}:{high}"
+        self.builder.emit(bind_dim(symbol, self.reshape(scalar, ()), problem))
+        return symbol
 
-    def check(self, zero: Dim | Value, problem: str) -> None:
-        """Fail the run unless a size, or a scalar, is zero."""
+    def symbol(self, low: int, high: int, likely: Sequence[int] = ()) -> Found:
+        return Found(next(self.serial), low, high, likely)
+
+    def check(self, zero: Dim | Value, problem: str, *sizes: Dim) -> None:
+        """Fail the run unless a size, or a scalar, is zero. The error quotes `sizes`."""
         if isinstance(zero, int | Constant) and not isinstance(self.size(zero, 0), ix.Index):
             require(not self.size(zero, 0), f"{problem}.")
         elif self.found.setdefault(("check", zero), token := object()) is token:
             scalar = self.reshape(self.number(zero), ())
-            self.builder.emit(bind_dim(self.symbol(0, 0), scalar, problem))
+            sizes += () if isinstance(zero, Value) else ix.leaves(zero)
+            self.builder.emit(bind_dim(self.symbol(0, 0), scalar, problem, sizes))
+
+    def _check_broadcast(self, n: Dim, m: Dim) -> None:
+        self.check((n - m) * (n - 1), f"The sizes {n} and {m} do not broadcast", n, m)
 
     def _stretched(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """A symbolic size that differs from the one wanted must be equal to it, or 1."""
+        """Broadcast each symbolic size that differs from the wanted one, if it is that or 1."""
         own = shape_of(x)
         wanted = shape[len(shape) - len(own) :]
         pairs = list(zip(own, wanted, strict=True))
@@ -269,14 +305,22 @@ class Emitter:
         if not any(unsure):
             return x
         for n, m in itertools.compress(pairs, unsure):
-            self.check((n - m) * (n - 1), f"The sizes {n} and {m} do not broadcast")
+            self._check_broadcast(n, m)
         sizes = tuple(m if u else n for (n, m), u in zip(pairs, unsure, strict=True))
         steps = tuple(ix.minimum(n - 1, 1) if u else 1 for n, u in zip(own, unsure, strict=True))
         return self(movement.window(x, starts=(0,) * len(own), shape=sizes, steps=steps))
 
 
+def _widens_weights(call: Call) -> bool:
+    """Return whether a call decodes a narrow matrix, which passes may be able to keep narrow."""
+    if call.op not in (ew.cast, quantized.dequantize, quantized.centre):
+        return False
+    is_wide = call.op is not ew.cast or call.attrs["dtype"] in ("float32", "int32")
+    return is_wide and rank_of(call.args[0]) > 1 and dtype_of(call.args[0]) in (*BYTES, *HALVES)
+
+
 def _broadcast(shapes: Sequence[Shape]) -> Shape:
-    """The shape of the result, if there is one."""
+    """Return the shape that these broadcast to, assuming that they do."""
     result: list[Dim] = []
     for position in range(-max(map(len, shapes), default=0), 0):
         sizes = [s[position] for s in shapes if len(s) >= -position and s[position] != 1]

@@ -1,7 +1,8 @@
-"""Branches and loops as graph expressions. Shapes that differ by path become run-time sizes."""
+"""Emits branches and loops. Shapes that differ by path become run-time sizes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, dtype_of, rank_of, shape_of
 from tilewright.ir import Constant, Symbol, TensorType, Var
@@ -14,7 +15,7 @@ from tilewright.ops import movement
 from tilewright.ops.shapes import require
 
 Values = list[Value]
-# From the number of the turn and the state, to the next state and the rows of this turn.
+# Maps an iteration's number and the state to the next state and the iteration's rows.
 Step = Callable[[Value, Values], tuple[Values, Values]]
 
 
@@ -24,7 +25,7 @@ def branch(
     if isinstance(condition, Constant):
         return then() if condition.data.item() else otherwise()
     condition = emit.reshape(condition, ())
-    (first, ours), (second, theirs) = _draft(emit, then), _draft(emit, otherwise)
+    (first, ours), (second, theirs) = open_block(emit, then), open_block(emit, otherwise)
     _require_alike(ours, theirs, "The two branches")
 
     def either(a: Dim, b: Dim) -> Dim:
@@ -34,7 +35,7 @@ def branch(
     pairs = zip(ours, theirs, strict=True)
     shapes = [tuple(map(either, shape_of(a), shape_of(b))) for a, b in pairs]
     arms = (
-        _resumed(emit, arm, lambda own=own: _tuple(emit, _renamed(emit, own, shapes)))  # type: ignore[misc]
+        _close_block(emit, arm, lambda own=own: _tuple(emit, _renamed(emit, own, shapes)))  # type: ignore[misc]
         for arm, own in ((first, ours), (second, theirs))
     )
     return emit.builder.fields(emit.builder.emit(If(condition, *arms)))
@@ -43,31 +44,30 @@ def branch(
 def loop(
     emit: Emitter,
     initial: Values,
-    holds: Callable[[Value, Values], Value],
+    keep_going: Callable[[Value, Values], Value],
     step: Step,
     trips: Callable[[], Dim | None] = lambda: None,
 ) -> tuple[Values, Values]:
-    """The last state, and each row stacked over the turns. `trips` is asked after `step` was."""
+    """Emit a loop, and return its last state and stacked rows. `trips` is called after `step`."""
     builder, initial = emit.builder, [emit.number(0), *initial]
     kinds = [TensorType(shape_of(x), dtype_of(x)) for x in initial]
     growing: set[Dim] = set()
+    free_size = partial(emit.symbol, 0, LARGEST_FOUND)
     while True:  # again whenever a dimension of the state turns out to change
         state = Var("state", TupleType(tuple(kinds)))
 
-        def turn(state: Var = state) -> Values:
+        def iteration(state: Var = state) -> Values:
             number, *values = builder.fields(state)
             following, rows = step(number, values)
             _require_alike(following, values, "A loop's first state and its next")
             return [emit(ew.add(number, emit.number(1))), *following, *rows]
 
-        body, made = _draft(emit, turn)
+        body, made = open_block(emit, iteration)
         following, rows = made[: len(kinds)], made[len(kinds) :]
         settled = set(growing)
         for n, (kind, x) in enumerate(zip(kinds, following, strict=True)):
             pairs = zip(kind.shape, shape_of(x), strict=True)
-            shape = [
-                a if a == b or a in settled else emit.symbol(0, LARGEST_FOUND) for a, b in pairs
-            ]
+            shape = [a if a == b or a in settled else free_size() for a, b in pairs]
             growing |= set(shape) - set(kind.shape)
             kinds[n] = replace(kind, shape=tuple(shape))
         if growing == settled:
@@ -76,20 +76,19 @@ def loop(
 
     def test() -> Values:
         number, *values = builder.fields(state)
-        return [emit.reshape(holds(number, values), ())]
+        return [emit.reshape(keep_going(number, values), ())]
 
-    def hand_on() -> Value:
+    def next_state() -> Value:
         # By way of other symbols, since the next sizes are expressions in the present ones.
-        spare = [[emit.symbol(0, LARGEST_FOUND) if n in growing else n for n in s] for s in shapes]
+        spare = [[free_size() if n in growing else n for n in s] for s in shapes]
         moved = _renamed(emit, _renamed(emit, following, spare), shapes)
         return _tuple(emit, [_tuple(emit, moved), _tuple(emit, rows)])
 
     start = _tuple(emit, _renamed(emit, initial, shapes))
-    condition, (verdict,) = _draft(emit, test)
-    count = emit.symbol(0, LARGEST_FOUND) if (known := trips()) is None else known
-    node = While(
-        state, start, replace(condition, result=verdict), _resumed(emit, body, hand_on), count
-    )
+    condition, (flag,) = open_block(emit, test)
+    count = free_size() if (known := trips()) is None else known
+    condition = replace(condition, result=flag)
+    node = While(state, start, condition, _close_block(emit, body, next_state), count)
     last, stacks = map(builder.fields, builder.fields(builder.emit(node)))
     return last[1:], stacks
 
@@ -100,24 +99,26 @@ def scan(
     sequences: Values,
     step: Callable[[Values, Values], tuple[Values, Values]],
 ) -> tuple[Values, Values]:
-    """A loop over the first axis of some sequences. `step` gets the state and an item of each."""
+    """Loop over the first axis of some sequences. `step` gets the state and an item of each."""
     length = shape_of(sequences[0])[0]
     for other in sequences:
         emit.check(shape_of(other)[0] - length, "The scanned inputs differ in length")
 
-    def turn(number: Value, state: Values) -> tuple[Values, Values]:
+    def iteration(number: Value, state: Values) -> tuple[Values, Values]:
         return step(state, [emit(movement.gather(x, number, axis=0)) for x in sequences])
 
     limit = emit.number(length)
-    return loop(emit, initial, lambda number, _: emit(ew.less(number, limit)), turn, lambda: length)
+    return loop(
+        emit, initial, lambda number, _: emit(ew.less(number, limit)), iteration, lambda: length
+    )
 
 
 def _tuple(emit: Emitter, values: Sequence[Value]) -> Value:
     return emit.builder.emit(Tuple(tuple(values)))
 
 
-def _draft(emit: Emitter, build: Callable[[], Values]) -> tuple[Block, Values]:
-    """A block that is still to get its result, and the values made in it."""
+def open_block(emit: Emitter, build: Callable[[], Values]) -> tuple[Block, Values]:
+    """Return a block that is still to get its result, and the values made in it."""
     made: Values = []
 
     def run() -> Value:
@@ -131,13 +132,13 @@ def _draft(emit: Emitter, build: Callable[[], Values]) -> tuple[Block, Values]:
         del emit.found.maps[0]
 
 
-def _resumed(emit: Emitter, draft: Block, finish: Callable[[], Value]) -> Block:
+def _close_block(emit: Emitter, begun: Block, finish: Callable[[], Value]) -> Block:
     ending = emit.builder.block(finish)
-    return Block(draft.bindings + ending.bindings, ending.result)
+    return Block(begun.bindings + ending.bindings, ending.result)
 
 
 def _renamed(emit: Emitter, values: Values, shapes: Sequence[Sequence[Dim]]) -> Values:
-    """The same values under other shapes, whose new symbols are bound to the present sizes."""
+    """Return the values under other shapes, whose new symbols are bound to the present sizes."""
     for x, shape in zip(values, shapes, strict=True):
         for size, name in zip(shape_of(x), shape, strict=True):
             if size != name and isinstance(name, Symbol):

@@ -1,4 +1,4 @@
-"""Layers that take several calls. Both frontends use these, so their kernels are the same."""
+"""Emits layers that take several calls. Both frontends use these, so their kernels are the same."""
 
 import math
 import string
@@ -49,9 +49,8 @@ def sliding(
             after = both - before
         elif ceil_mode and auto_pad == "NOTSET":
             # The last window may overhang, but may not start beyond the input.
-            last = ix.minimum(
-                ix.ceil_div(before + n + after - reach, step), (before + n - 1) // step
-            )
+            last = ix.ceil_div(before + n + after - reach, step)
+            last = ix.minimum(last, (before + n - 1) // step)
             overhang = last * step + reach - (before + n + after)
         edges.append((before, after, overhang))
     sides = zip(*edges, strict=True)
@@ -59,7 +58,7 @@ def sliding(
 
 
 def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Window:
-    """A window that overhangs even at its first position is cut to what it can reach."""
+    """Return a pool's window. One that overhangs even at its first position is cut to fit."""
     window = sliding(x, kernel_shape, **attrs)
     size, overhang = list(window.size), list(window.overhang)
     for d, n in enumerate(shape_of(x)[2:]):
@@ -68,10 +67,6 @@ def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Windo
         if isinstance(padded, int) and plain and padded < size[d] == padded + overhang[d]:
             size[d], overhang[d] = padded, 0
     return replace(window, size=tuple(size), overhang=tuple(overhang))
-
-
-def per_channel(emit: Emitter, values: Value, x: Value) -> Value:
-    return emit.reshape(values, (*shape_of(values), *[1] * (rank_of(x) - 2)))
 
 
 def scaled(emit: Emitter, x: Value, factor: float) -> Value:
@@ -84,20 +79,21 @@ def affine(emit: Emitter, x: Value, scale: Value | None, bias: Value | None) -> 
 
 
 def channel_affine(emit: Emitter, x: Value, scale: Value | None, bias: Value | None) -> Value:
-    return affine(emit, x, *(each and per_channel(emit, each, x) for each in (scale, bias)))
+    ones = [1] * (rank_of(x) - 2)
+    return affine(emit, x, *(v and emit.reshape(v, [*shape_of(v), *ones]) for v in (scale, bias)))
 
 
 def batch_norm(
     emit: Emitter, mean: Value, variance: Value, scale: Value, bias: Value, epsilon: float
 ) -> tuple[Value, Value]:
-    """The factor and the shift that it comes to."""
+    """Return the factor and the shift that a batch norm amounts to."""
     spread = emit(ew.sqrt(emit(ew.add(variance, like(epsilon, variance)))))
     factor = emit(ew.divide(scale, spread))
     return factor, emit(ew.subtract(bias, emit(ew.multiply(mean, factor))))
 
 
 def statistics(emit: Emitter, x: Value, axes: tuple[int, ...], epsilon: float) -> list[Value]:
-    """The mean, and the inverse of the standard deviation."""
+    """Return the mean, and the inverse of the standard deviation."""
     mean = emit(reductions.mean(x, axes=axes))
     variance = emit(reductions.mean(emit.map(lambda a, b: (a - b) * (a - b), x, mean), axes=axes))
     return [mean, emit.map(lambda v: 1 / apply("sqrt", v + epsilon), variance)]
@@ -107,9 +103,8 @@ def group_norm(emit: Emitter, x: Value, groups: int, epsilon: float) -> Value:
     batch, channels, *rest = shape_of(x)
     grouped = emit.reshape(x, [batch, groups, channels // groups, *rest])
     axes = tuple(range(2, rank_of(grouped)))
-    return emit.reshape(
-        emit(reductions.normalize(grouped, axes=axes, epsilon=epsilon)), shape_of(x)
-    )
+    normal = emit(reductions.normalize(grouped, axes=axes, epsilon=epsilon))
+    return emit.reshape(normal, shape_of(x))
 
 
 def conv_transpose(
@@ -122,7 +117,7 @@ def conv_transpose(
     starts: Sequence[Dim],
     size: Sequence[Dim],
 ) -> Value:
-    """The part of the full result that has `size` elements from `starts` on."""
+    """Return the part of the full result that has `size` elements from `starts` on."""
     fits = groups > 0 and rank_of(w) == rank_of(x) and shape_of(w)[0] == shape_of(x)[1]
     require(fits, f"Weights of {list(shape_of(w))} do not fit {list(shape_of(x))}.")
     require(min(*strides, *dilations) > 0, "Window sizes must be positive.")
@@ -144,13 +139,10 @@ def fold_blocks(
     dilations: Sequence[int],
     pads: Sequence[int],
 ) -> Value:
-    """Sums columns of blocks back into an image, by scattering each element to its pixel."""
+    """Sum columns of blocks back into an image, by scattering each element to its pixel."""
     rank, taps = len(block), math.prod(block)
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
     padded = [n + pads[d] + pads[rank + d] for d, n in enumerate(image)]
     pixel = emit.number(0)
     for d, (n, k, s, gap) in enumerate(zip(padded, block, strides, dilations, strict=True)):
@@ -172,19 +164,16 @@ def fold_blocks(
 def attention(
     emit: Emitter, q: Value, k: Value, v: Value, scale: float, *biases: Value, guarded: bool = False
 ) -> Value:
-    """On [..., heads, tokens, depth]. If `guarded`, a row that is wholly masked gives zeros."""
+    """Attend on [..., heads, tokens, depth]. If `guarded`, a wholly masked row gives zeros."""
     q, k = (scaled(emit, x, abs(scale) ** 0.5) for x in (q, emit.move_axis(k, -1, -2)))
     scores = emit.matmul(scaled(emit, q, math.copysign(1, scale)), k)
     for bias in biases:
         scores = emit(ew.add(scores, bias))
-    weights = emit(reductions.softmax(scores, axes=(-1,)))
-    if guarded:
-        weights = emit(ew.where(emit(ew.is_nan(weights)), like(0, weights), weights))
-    return emit.matmul(weights, v)
+    return emit.matmul(emit(reductions.softmax(scores, axes=(-1,), masked=guarded)), v)
 
 
 def einsum(emit: Emitter, equation: str, operands: Sequence[Value]) -> Value:
-    """Two operands at a time, from the left."""
+    """Contract two operands at a time, from the left."""
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     require(len(terms) == len(operands), f"{equation!r} does not fit {len(operands)} operands.")

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.config import Options
+from tilewright.base.files import PathLike
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike
-from tilewright.frontend.onnx import from_onnx
+from tilewright.frontend.onnx.opening import SampleShapes, import_open, open_dims
+from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.frontend.ties import offer_state, with_ties
 from tilewright.ir import IRModule
+from tilewright.options.config import Options
 
 
 def from_torch(
@@ -20,6 +22,7 @@ def from_torch(
     *,
     dynamic_shapes: Any = None,
     dims: Mapping[str, int | Sequence[int] | str] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> IRModule:
     """Import an `nn.Module` or `fx.GraphModule` with example inputs, an `ExportedProgram`, or a
     `.pt2` file, which runs code as it is loaded. `dynamic_shapes` is `torch.export`'s.
@@ -30,22 +33,40 @@ def from_torch(
         raise TilewrightError(
             f"This model needs PyTorch ({error}). Install it: pip install 'tilewright[torch]'"
         ) from error
-    return import_model(model, args, kwargs, dynamic_shapes, dims or {})
+    return with_ties(import_model(model, args, kwargs, dynamic_shapes, dims or {}), state)
 
 
-def import_model(path: PathLike, options: Options) -> IRModule:
-    for plugin in options.plugins:
-        _load_plugin(Path(plugin).expanduser().resolve())
+def import_model(
+    path: PathLike,
+    options: Options,
+    samples: SampleShapes = lambda declared: (),
+    last: Options | None = None,
+) -> IRModule:
+    """Import a file. Open dimensions get the samples' sizes, or those it was `last` tuned for."""
+    load_plugins(options)
     if Path(path).suffix.lower() != ".pt2":
-        return from_onnx(path, shapes=options.shapes, dims=options.dims)
+        file = ModelFile(path)
+        is_unsized = last is not None and not (options.shapes or options.dims)
+        if last and is_unsized and not all(d.is_leading for d in open_dims(file, {}, {}).values()):
+            options = Options(**last.model_dump(include={"shapes", "dims", "state"})).updated(
+                options
+            )
+        module = import_open(file, options.shapes, options.dims, options.state, samples)
+        offer_state(module)
+        return module
     if options.shapes:
         raise TilewrightError("A .pt2 file has its shapes. Fix a free one with --dim INPUT.AXIS=N.")
-    return from_torch(path, dims=options.dims)
+    return from_torch(path, dims=options.dims, state=options.state)
+
+
+def load_plugins(options: Options) -> None:
+    for plugin in options.plugins:
+        _load_plugin(Path(plugin).expanduser().resolve())
 
 
 @functools.cache
 def _load_plugin(path: Path) -> object:
-    """What it defines is kept, since its operators refer to it."""
+    """Run a plugin once. The cache keeps its globals alive, since its operators refer to them."""
     if not path.is_file():
         raise TilewrightError(f"There is no plugin {path}. Give the path of a Python file.")
     try:

@@ -1,6 +1,7 @@
-"""Slices, sorts and selections, some of whose sizes depend on data."""
+"""Emits slices and selections, some of whose sizes depend on data."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,15 +14,18 @@ from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Constant, Operator, Value, Var
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, ordering, reductions, scattering
+from tilewright.ops import movement, ordering
 from tilewright.ops.sampling import clamp
 from tilewright.ops.shapes import axis_number, replaced, require
+
+_USUAL_SIZE = 128  # that a free dimension is tuned for
+_MOST_PARTS = 1 << 12  # of a split, each of which is a node of the graph
 
 
 def sliced(
     emit: Emitter, x: Value, axis: int, start: Dim | Var, end: Dim | Var, step: Dim | Var
 ) -> Value:
-    """Bounds count from the end if they are negative, and are clipped to the axis."""
+    """Slice an axis. Bounds count from the end if they are negative, and are clipped to it."""
     d = axis_number(axis, rank_of(x))
     n = shape_of(x)[d]
     require(step != 0, "The step of a slice cannot be 0.")
@@ -67,9 +71,8 @@ def _count(first: Expr, last: Expr, step: Expr) -> Expr:
     if "int" not in step.dtype:
         return apply("max", te.cast(apply("ceil", (last - first) / step), "int64"), 0)
     first, last, step = (te.cast(e, "int64") for e in (first, last, step))
-    return apply(
-        "max", (select(step < 0, first - last, last - first) + abs(step) - 1) / abs(step), 0
-    )
+    distance = select(step < 0, first - last, last - first)
+    return apply("max", (distance + abs(step) - 1) / abs(step), 0)
 
 
 def flipped(emit: Emitter, x: Value, axis: int) -> Value:
@@ -78,27 +81,43 @@ def flipped(emit: Emitter, x: Value, axis: int) -> Value:
 
 
 def part_sizes(extent: Dim, each: Dim) -> list[Dim]:
-    """Parts of one size, but for the last. Their number must be known at build time."""
+    """Return equal sizes, but for the last. Their number must be known at build time."""
     require(ix.lower(each) > 0 or extent == each, f"Parts cannot have the size {each}.")
     count = 1 if extent == each else -(-extent // each)
-    require(isinstance(count, int) and count <= 1 << 12, f"It would make {count} parts.")
+    require(isinstance(count, int) and count <= _MOST_PARTS, f"It would make {count} parts.")
     return [each] * (ix.upper(count) - 1) + [extent - each * (count - 1)]
 
 
 def parts(emit: Emitter, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     d = axis_number(axis, rank_of(x))
-    x = emit.conformed(x, replaced(shape_of(x), d, ix.total(sizes)))
-    require(
-        ix.total(sizes) == shape_of(x)[d], f"Parts of {sizes} do not add up to {shape_of(x)[d]}."
-    )
+    total = ix.total(sizes)
+    x = emit.conformed(x, replaced(shape_of(x), d, total))
+    require(total == shape_of(x)[d], f"Parts of {sizes} do not add up to {shape_of(x)[d]}.")
     starts = itertools.accumulate(sizes, initial=0)
     return [emit.slice(x, d, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def padding(emit: Emitter, n: Dim, before: Dim | Var, after: Dim | Var) -> tuple[Dim, Dim]:
+    """Return the amounts for an axis of size `n` as sizes. The run fails if they crop too much."""
+    most = ix.upper(n) + LARGEST_FOUND
+    first = emit.size(before, most, -most, [0])
+    if isinstance(before, Var) or isinstance(after, Var):
+        whole = emit(ew.add(emit.number(first + n), emit.number(after)))
+        return first, emit.size(whole, most, 0, likely_size(n)) - first - n
+    emit.check(ix.minimum(first + n + after, 0), f"More than the size {n} is cropped", n)
+    return first, after
+
+
+def likely_size(n: Dim) -> list[int]:
+    """Return what to tune for, for a size that the run finds and that should be near `n`."""
+    sizes = {s: (*s.likely, min(max(s.low, _USUAL_SIZE), s.high))[0] for s in ix.leaves(n)}
+    return [max(int(ix.evaluate(n, sizes)), 1)]
 
 
 def padded(
     emit: Emitter, x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: str, fill: Value
 ) -> Value:
-    """Negative amounts crop, and what is cropped is not repeated."""
+    """Pad a tensor. Negative amounts crop, and what is cropped is not repeated."""
     require(mode in ("constant", "edge", "reflect", "wrap"), f"There is no mode {mode!r}.")
     if mode != "constant":
         for d, (first, last) in enumerate(zip(before, after, strict=True)):
@@ -114,25 +133,40 @@ def padded(
 
 
 def progression(emit: Emitter, start: Value, limit: Value, step: Value) -> Value:
-    """From `start` up to `limit`, exclusive."""
+    """Return the range from `start` up to `limit`, exclusive."""
     ends = start, limit, step = [emit.reshape(x, ()) for x in (start, limit, step)]
-    for end in ends:
-        if isinstance(end, Var):
-            emit.on_unknown_size(end)
-    if dtype_of(step) == "int64" and not any(isinstance(end, Var) for end in ends):
+    unknown = [end for end in map(emit.settled, ends) if isinstance(end, Var)]
+    for end in unknown:
+        emit.on_unknown_size(end)
+    if "int" in dtype_of(step) and not unknown:
         a, b, k = (emit.numbers(end)[0] for end in ends)
         require(isinstance(k, int) and k, "The step of a range must be a number other than 0.")
         size = ix.maximum(ix.ceil_div(b - a if k > 0 else a - b, abs(k)), 0)
     else:
-        size = emit.size(emit.map(_count, *ends), LARGEST_FOUND)
+        # ONNX Runtime and PyTorch count in float64, so 0.3 / 0.1 is above 3.
+        is_exact = "int" in dtype_of(step) or _counts_exactly(start, step)
+        wide = ends if is_exact else [emit.cast(end, "float64") for end in ends]
+        size = emit.size(emit.map(_count, *wide), LARGEST_FOUND)
     return emit.map(lambda i, a, k: a + te.cast(i, k.dtype) * k, emit.arange(size), start, step)
 
 
+def _counts_exactly(start: Value, step: Value) -> bool:
+    """Tell whether (limit - start) / step needs no rounding, whatever the limit is."""
+    if not (isinstance(start, Constant) and isinstance(step, Constant)):
+        return False
+    first, stride = float(start.data), float(step.data)
+    return first >= 0 and (2 * first).is_integer() and math.frexp(stride)[0] == 0.5
+
+
 def true_positions(emit: Emitter, mask: Value) -> Value:
-    """Of the elements that are not zero, in the flattened tensor."""
+    """Return the positions of the elements that are not zero, in the flattened tensor."""
     flat = emit.reshape(emit.cast(mask, "bool"), [-1])
-    found = emit(ordering.true_positions(flat))
-    count = emit.size(emit.pick(found, 0, 0), shape_of(flat)[0])
+    return counted(emit, emit(ordering.true_positions(flat)))
+
+
+def counted(emit: Emitter, found: Value) -> Value:
+    """Return the numbers that follow the first, which says how many they are."""
+    count = emit.size(emit.pick(found, 0, 0), shape_of(found)[0] - 1)
     return emit(movement.window(found, starts=(1,), shape=(count,), steps=(1,)))
 
 
@@ -149,58 +183,17 @@ def stacked(emit: Emitter, parts: Sequence[Value], axis: int) -> Value:
 
 
 def nonzero(emit: Emitter, x: Value) -> Value:
-    """A row for each dimension, and a column for each element that is not zero."""
+    """Return a row for each dimension, and a column for each element that is not zero."""
     positions = true_positions(emit, x)
     if not rank_of(x):
         return emit.relabelled(emit.unsqueeze(positions, 0), (0, *shape_of(positions)))
     return stacked(emit, coordinates(emit, positions, shape_of(x)), 0)
 
 
-def top(emit: Emitter, x: Value, count: Dim, axis: int, largest: bool) -> list[Value]:
-    """The values and their positions, in order. Equal ones keep theirs."""
-    n = shape_of(x)[axis_number(axis, rank_of(x))]
-    emit.check(ix.maximum(count - n, 0), f"There are no {count} elements among {n}")
-    keys = emit.unsqueeze(emit.move_axis(x, axis, -1), -1)
-    ranked = emit(ordering.ranking(keys, count=count, descending=largest))
-    positions = emit.move_axis(ranked, -1, axis)
-    return [emit(movement.gather_elements(x, positions, axis=axis)), positions]
-
-
-def unique(emit: Emitter, x: Value, in_order: bool) -> list[Value]:
-    """Along the first axis: the distinct items, where each is first, each item's, their counts."""
-    n = shape_of(x)[0]
-    rows = emit.reshape(x, [n, ix.product(shape_of(x)[1:])])
-    order = emit(ordering.ranking(rows, count=n, descending=False))
-
-    def take(values: Value, positions: Value) -> Value:
-        return emit(movement.gather(values, positions, axis=0))
-
-    def differs(a: Expr, b: Expr) -> Expr:
-        both_nan = apply("and", apply("isnan", a), apply("isnan", b))
-        return apply("xor", apply("or", apply("eq", a, b), both_nan), True)
-
-    def inverse(permutation: Value, values: Value) -> Value:
-        return emit(scattering.scatter_elements(permutation, permutation, values, axis=0))
-
-    ranked, number = take(rows, order), emit.arange(n)
-    before = take(ranked, emit.map(lambda i: apply("max", i - 1, 0), number))
-    changes = emit(reductions.reduce(emit.map(differs, ranked, before), combine="or", axes=(1,)))
-    is_first = emit.map(lambda new, i: apply("or", new, i < 1), emit.squeeze(changes, 1), number)
-    groups = emit(reductions.cumulative(emit.cast(is_first, "int64"), combine="add", axis=0))
-    owners = inverse(order, emit.map(lambda group: group - 1, groups))
-    firsts = take(order, true_positions(emit, is_first))
-    if not in_order:
-        firsts, by_appearance = top(emit, firsts, shape_of(firsts)[0], 0, largest=False)
-        owners = take(inverse(by_appearance, emit.arange(shape_of(firsts)[0])), owners)
-    zeros, ones = emit.expand(emit.number(0), shape_of(firsts)), emit.expand(emit.number(1), [n])
-    counts = emit(scattering.scatter_elements(zeros, owners, ones, axis=0, combine="add"))
-    return [take(x, firsts), firsts, owners, counts]
-
-
 def scatter(
     emit: Emitter, op: Operator, x: Value, *rest: Value, how: str | None, **attrs: int
 ) -> Value:
-    """`rest` is the indices and the updates. A mean counts the element that was there."""
+    """Scatter, given the indices and the updates as `rest`. A mean counts the old element too."""
     if how != "mean":
         return emit(op(x, *rest, combine=how, **attrs))
     indices, updates = rest

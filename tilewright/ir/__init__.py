@@ -1,4 +1,4 @@
-"""The two levels of IR: graphs of whole tensors, and the kernels that they call.
+"""The IR has two levels: graphs of whole tensors, and the kernels that they call.
 
 The names listed here are public. The modules beneath them are private.
 """

@@ -1,4 +1,4 @@
-"""Reshapes a stage's iteration space without changing what it computes."""
+"""These functions split and merge a stage's axes without changing what it computes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ from tilewright.ir.prim import Stage
 
 
 def _divisions(index: Dim) -> Iterator[Apply]:
-    """The `//` and `%` in an index that involve axes, innermost first."""
+    """Yield the `//` and `%` in an index that involve axes, innermost first."""
     for atom in ix.linear(index)[0]:
         for factor in atom.factors if isinstance(atom, ix.Product) else [atom]:
             if isinstance(factor, Apply):
@@ -44,7 +44,7 @@ def _next_split(stage: Stage) -> tuple[Axis, Dim] | None:
 
 
 def merge(stage: Stage, axes: Sequence[Axis]) -> tuple[Stage, Axis]:
-    """One axis in place of several. Where they are contiguous, offsets stay free of division."""
+    """Fuse several axes into one. Where they are contiguous, offsets stay free of division."""
     if len(axes) == 1:
         return stage, axes[0]
     extents = [axis.extent for axis in axes]
@@ -53,7 +53,7 @@ def merge(stage: Stage, axes: Sequence[Axis]) -> tuple[Stage, Axis]:
 
 
 def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
-    """Whether every access steps over `outer` exactly where `inner` ends."""
+    """Return whether every access steps over `outer` exactly where `inner` ends."""
     offsets = [stage.offset]
     for e in expr.nodes(stage.value):
         offsets += [e.offset] if isinstance(e, expr.Load) else expr.indices_of(e)
@@ -65,7 +65,7 @@ def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
 
 
 def is_permutation(load: expr.Load, axes: Sequence[Axis]) -> bool:
-    """Whether the points of `axes` read each element of the buffer exactly once."""
+    """Return whether the points of `axes` read each element of the buffer exactly once."""
     left = set(axes)
     reached: Dim = 1
     while found := next((a for a in left if ix.stride(load.offset, a) == reached), None):

@@ -1,4 +1,4 @@
-"""`BlockBuilder`: the one way bindings are emitted. Each gets its type at once."""
+"""Every binding is emitted through a `BlockBuilder`, which infers its type at once."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ from tilewright.ir.types import ANY_DEVICE, TupleType, VirtualDevice, located
 
 
 class BlockBuilder:
-    """Builds an `IRModule`.
+    """A block builder builds an `IRModule`, one binding at a time.
 
     builder = BlockBuilder()
     with builder.function("main", [x]):
@@ -36,6 +36,7 @@ class BlockBuilder:
     def __init__(self, module: IRModule | None = None) -> None:
         self._functions = dict(module.functions) if module else {}
         self._source = module.source if module else None
+        self._state = module.state if module else ()
         self._scopes: list[list[Binding]] = []
         self._output: tuple[Value, tuple[str, ...]] | None = None
         self._bound: dict[Value, Binding] = {}
@@ -63,7 +64,7 @@ class BlockBuilder:
         self._output = value, tuple(names)
 
     def block(self, build: Callable[[], Value]) -> Block:
-        """What `build` emits and returns, as a branch or a loop body."""
+        """Return what `build` emits and returns, as a branch or a loop body."""
         with self._scope() as bindings:
             result = build()
         return Block(tuple(bindings), result)
@@ -90,7 +91,7 @@ class BlockBuilder:
         return self.emit(call_tir(self.add_func(func, name), args, result_type(func.outputs)))
 
     def fields(self, value: Value) -> list[Value]:
-        """The fields of a tuple, or a tensor alone."""
+        """Return the fields of a tuple, or a list of one tensor."""
         if not isinstance(value.type, TupleType):
             return [value]
         if isinstance(node := self.node_of(value), Tuple):
@@ -113,7 +114,8 @@ class BlockBuilder:
         return self._bound[value].origin if value in self._bound else ()
 
     def module(self, source: Source | None = None) -> IRModule:
-        return IRModule(dict(self._functions), source or self._source, self.operators)
+        functions = dict(self._functions)
+        return IRModule(functions, source or self._source, self.operators, state=self._state)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[Binding]]:

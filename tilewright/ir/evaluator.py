@@ -1,25 +1,26 @@
-"""The NumPy evaluator: what an IR means. It folds constants and judges compiled kernels.
+"""The NumPy evaluator defines what the IR means. It folds constants and checks compiled kernels.
 
 A stage is evaluated over its whole grid at once, with one NumPy dimension for each axis.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.dtypes import numpy_type
+from tilewright.base.dtypes import INTEGERS, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, graph, loops, scalar
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op, Reduce
+from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op, Reduce, unwidened
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.infer import instantiate
 from tilewright.ir.prim import PrimFunc, Stage
-from tilewright.ir.types import is_float
+from tilewright.ir.types import is_float, itemsize
 
-_LARGEST_GRID = 1 << 24  # points of a reduction that are held in memory at once
+_LARGEST_GRID = 1 << 22  # points of a reduction that are held in memory at once
 
 
 def evaluate_prim_func(
@@ -28,7 +29,7 @@ def evaluate_prim_func(
     dims: Mapping[Symbol, int] | None = None,
     precise: bool = False,
 ) -> list[np.ndarray]:
-    """The outputs of a kernel. `precise` computes and returns all floats as float64."""
+    """Return the outputs of a kernel. With `precise`, all floats are float64, the outputs too."""
     state = _Evaluator(dict(zip(func.inputs, inputs, strict=True)), dict(dims or {}), precise)
     with np.errstate(all="ignore"):
         for stage in func.stages:
@@ -98,7 +99,7 @@ class _Evaluator:
                         self.values[var] = count
                         self.run_body(inner)
                 case loops.Let(var, index, inner):
-                    self.values[var] = now(expr.IndexValue(index))
+                    self.values[var] = int(now(expr.IndexValue(index)))
                     self.run_body(inner)
                 case loops.While(condition, inner):
                     while now(condition):
@@ -122,7 +123,7 @@ class _Evaluator:
         return ix.evaluate(index, self.values)
 
     def value(self, e: Expr, active: Any) -> np.ndarray:
-        """`active` marks the points of the grid at which a lazy select takes this value."""
+        """Evaluate `e` over the grid. `active` marks the points at which a lazy select takes it."""
         key = e, id(active)
         if key not in self.cache:  # the entry keeps `active` alive, and so its id unique
             self.cache[key] = np.asarray(self._compute(e, active)), active
@@ -167,7 +168,7 @@ class _Evaluator:
         return array[tuple(np.clip(i, 0, n - 1) for i, n in zip(where, array.shape, strict=True))]
 
     def view(self, array: np.ndarray, indices: Sequence[Dim]) -> np.ndarray | None:
-        """An affine access within bounds, as a view that copies nothing."""
+        """Return an access as a view that copies nothing, if it is affine and within bounds."""
         if array.dtype == object or not array.size:
             return None
         steps = dict.fromkeys(self.grid, 0)
@@ -193,12 +194,17 @@ class _Evaluator:
         if 0 in sizes:
             return start
         factors = _factors(e.body)
-        if e.combine == "add" and is_float(e.dtype) and len(factors) > 1:
+        if e.combine == "add" and is_float(e.dtype) and len(set(factors)) > 1:
             return self._contract([self.value(f, active) for f in factors], sizes, kept)
+        if e.combine == "add" and len(set(factors)) > 1 and _is_exact_in_float64(e, sizes[kept:]):
+            wide_factors = [self.value(f, active).astype(np.float64) for f in factors]
+            return self._contract(wide_factors, sizes, kept).astype(np.int64).astype(e.dtype)
         combine: Any = scalar.MEANING[e.combine]
         longest = max(e.axes, key=lambda axis: self.values[axis].size)
         whole, position, outer = self.values[longest], self.grid.index(longest), self.cache
         pieces = min(whole.size, 1 + int(np.prod(sizes, dtype=float)) // _LARGEST_GRID)
+        # NumPy sums in pairs along one axis alone, so float32 would lose accuracy along the others.
+        wide = np.dtype("float64") if (e.combine, e.dtype) == ("add", "float32") else None
         result = start
         for piece in np.array_split(whole, pieces, axis=position):
             self.values[longest], self.cache = piece - piece.min(), {}
@@ -206,15 +212,14 @@ class _Evaluator:
             sizes[position] = piece.size
             body = np.broadcast_to(body, np.broadcast_shapes(body.shape, (*sizes[kept:],)))
             last = tuple(range(-len(e.axes), 0))
-            result = combine(
-                np.asarray(result), combine.reduce(body, last, body.dtype, keepdims=True)
-            )
+            part = combine.reduce(body, last, wide or body.dtype, keepdims=True)
+            result = combine(np.asarray(result), part)
         self.values[longest], self.cache = whole, outer
-        return result
+        return result.astype(start.dtype) if wide else result
 
     @staticmethod
     def _contract(factors: list[np.ndarray], sizes: list[int], kept: int) -> Any:
-        """A sum of products, by way of BLAS."""
+        """Return a sum of products, computed by BLAS."""
         operands: list[Any] = []
         present: set[int] = set()
         for factor in factors:
@@ -227,6 +232,13 @@ class _Evaluator:
         return np.reshape(result * int(np.prod(repeats)) if repeats else result, shape)
 
 
+def _is_exact_in_float64(e: Reduce, lengths: Sequence[int]) -> bool:
+    """Return whether a sum of products of widened integers is small enough for BLAS to take."""
+    own = [unwidened(factor).dtype for factor in _factors(e.body)]
+    bits = sum(8 * itemsize(dtype) for dtype in own) + math.prod(lengths).bit_length()
+    return e.dtype in INTEGERS and set(own) <= set(INTEGERS) and bits <= np.finfo(np.float64).nmant
+
+
 def _factors(e: Expr) -> list[Expr]:
     if isinstance(e, Op) and e.name == "mul":
         return [factor for arg in e.args for factor in _factors(arg)]
@@ -234,11 +246,11 @@ def _factors(e: Expr) -> list[Expr]:
 
 
 def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False) -> Any:
-    """The result of `main`: an array, or a tuple of them."""
+    """Return the result of `main`, which is an array or a tuple of them."""
     dims: dict[Symbol, int] = {}
     for param, array in zip(module.main.params, inputs, strict=True):
         pairs = zip(graph.tensor_type(param).shape, array.shape, strict=True)
-        dims.update({dim: size for dim, size in pairs if isinstance(dim, Symbol)})
+        dims.update({s: size // s.step for dim, size in pairs if (s := ix.symbol_of(dim))})
 
     def run(block: graph.Block, values: dict[graph.Value, Any]) -> Any:
         def get(value: graph.Value) -> Any:
@@ -295,6 +307,6 @@ def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False)
             if not symbol.low <= size <= symbol.high:
                 raise TilewrightError(node.attrs["problem"] or f"{symbol.name!r} cannot be {size}.")
             dims[symbol] = size
-        return args[0]
+        return np.concatenate(args) if node.op is graph.Intrinsic.APPEND else args[0]
 
     return run(module.main.body, dict(zip(module.main.params, inputs, strict=True)))

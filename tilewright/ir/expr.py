@@ -1,4 +1,4 @@
-"""Scalar expressions: what a kernel computes for one element.
+"""A scalar expression says what a kernel computes for one element.
 
 Expressions form a DAG whose nodes compare by identity. Fusion bounds their depth, so they may be
 walked by recursion.
@@ -8,20 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.dtypes import HALVES, numpy_type
+from tilewright.base.dtypes import HALVES, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis, Dim, Shape, Symbol
-from tilewright.ir.types import is_float
+from tilewright.ir.types import is_float, itemsize
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Buffer:
-    """A row-major array. `constant` marks a parameter whose contents are known at build time."""
+    """A buffer is a row-major array. It is `constant` if its contents are known at build time."""
 
     name: str
     shape: Shape
@@ -41,7 +42,7 @@ class Buffer:
 
 
 class Table(Buffer):
-    """A literal. Where unrolling fixes the index, factors of 0 and ±1 cost nothing."""
+    """A table is a literal buffer. At an index that unrolling fixes, factors 0 and ±1 are free."""
 
     values: np.ndarray
 
@@ -52,6 +53,11 @@ class Table(Buffer):
 
 class Expr:
     dtype: str
+
+    @cached_property
+    def checked_values(self) -> tuple[Expr, ...]:
+        """These are the values from data that its own indices hold. Every walk asks for them."""
+        return tuple(s.value for s in ix.leaves(*indices_of(self)) if isinstance(s, Checked))
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)
@@ -116,7 +122,7 @@ class IndexValue(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Guard(Expr):
-    """The condition `index >= 0`. Being affine, it can be settled from the ranges of loops."""
+    """A guard is the condition `index >= 0`. It is affine, so the ranges of loops can decide it."""
 
     index: Dim
     dtype: str = "bool"
@@ -137,7 +143,7 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """A scalar operation. `select` is lazy: the side not taken reads and checks nothing."""
+    """This is a scalar operation. `select` is lazy: the side not taken reads and checks nothing."""
 
     name: str
     args: tuple[Expr, ...]
@@ -146,7 +152,7 @@ class Op(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Expr):
-    """`body` combined over `axes` by the associative operation `combine`, in any order."""
+    """A reduction combines `body` over `axes` by the associative `combine`, in any order."""
 
     combine: str
     axes: tuple[Axis, ...]
@@ -157,7 +163,7 @@ class Reduce(Expr):
 
 
 class Checked(Symbol):
-    """An index read from data. Outside `range(extent)` the run fails; nothing stray is read."""
+    """A checked index comes from data. Outside `range(extent)`, the run fails with no access."""
 
     def __init__(self, value: Expr, extent: Dim) -> None:
         super().__init__("checked", 0, max(ix.upper(extent) - 1, 0))
@@ -165,13 +171,14 @@ class Checked(Symbol):
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
-# Those that the C library computes, one element at a time.
+# The C library computes these, one element at a time.
 FROM_LIBRARY = frozenset(
     {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
     | {"expm1", "log1p"}
 )
 # Operations on floats alone, each many times the cost of an addition.
 TRANSCENDENTAL = FROM_LIBRARY | {"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"}
+_SLOW_COST = 12  # roughly the instructions in one of those, or in an operation on half floats
 _COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
 
 
@@ -188,7 +195,7 @@ def _alike(name: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
 
 
 def apply(name: str, *operands: Operand) -> Expr:
-    """A scalar operation by name; Python numbers take the type of the other operands."""
+    """Apply a scalar operation by name. Python numbers take the type of the other operands."""
     args = _alike(name, operands)
     if args[0].dtype in HALVES:
         wide = apply(name, *(cast(arg, "float32") for arg in args))
@@ -212,8 +219,13 @@ def cast(value: Expr, dtype: str) -> Expr:
     return Op("cast", (value,), dtype)
 
 
+def unwidened(e: Expr) -> Expr:
+    """Return a value as it is stored, before any cast to a wider type."""
+    narrow = e.args[0] if isinstance(e, Op) and e.name == "cast" else e
+    return narrow if itemsize(narrow.dtype) < itemsize(e.dtype) else e
+
+
 def bitcast(value: Expr, dtype: str) -> Expr:
-    """The same bits as another type of the same size."""
     if "bool" in (value.dtype, dtype):
         return cast(value, dtype)
     return Op("bitcast", (value,), dtype)
@@ -229,7 +241,7 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
 
 
 def guard(*indices: Dim) -> Expr:
-    """The condition that every index is at least zero, less what their ranges settle."""
+    """Return the condition that no index is negative, without the tests that ranges decide."""
     condition: Expr = TRUE
     for index in indices:
         if ix.upper(index) < 0:
@@ -244,7 +256,7 @@ def inside(indices: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
 
 
 def identity(combine: str, dtype: str) -> Const:
-    """The value that a reduction starts from."""
+    """Return the value that a reduction starts from."""
     if combine in ("add", "or", "mul", "and"):
         return const(int(combine in ("mul", "and")), dtype)
     if dtype == "bool":
@@ -264,11 +276,11 @@ def children(e: Expr) -> tuple[Expr, ...]:
         return e.args
     if isinstance(e, Reduce):
         return (e.body,)
-    return tuple(leaf.value for leaf in ix.leaves(*indices_of(e)) if isinstance(leaf, Checked))
+    return e.checked_values
 
 
 def nodes(*roots: Expr) -> list[Expr]:
-    """Every node once, each after its children."""
+    """Return every node once, each after its children."""
     seen: dict[Expr, None] = {}
 
     def visit(e: Expr) -> None:
@@ -291,17 +303,17 @@ def symbols(*roots: Expr) -> tuple[Symbol, ...]:
 
 
 def cost(e: Expr) -> int:
-    """Roughly the instructions that one evaluation takes, leaving out any reduction."""
+    """Estimate the instructions that one evaluation takes, leaving out any reduction."""
 
     def weight(root: Expr) -> int:
         each = (n for n in nodes(root) if isinstance(n, Op))
-        return sum(12 if n.name in TRANSCENDENTAL or n.dtype in HALVES else 1 for n in each)
+        return sum(_SLOW_COST if n.name in TRANSCENDENTAL or n.dtype in HALVES else 1 for n in each)
 
     return weight(e) - sum(weight(n.body) for n in nodes(e) if isinstance(n, Reduce))
 
 
 def is_movement(e: Expr) -> bool:
-    """Whether `e` only picks an element or a constant by position, as padding and concat do."""
+    """Return whether `e` only picks an element or a constant by position, as padding does."""
     if isinstance(e, Op) and e.name == "select":
         return not loads(e.args[0]) and all(map(is_movement, e.args[1:]))
     return isinstance(e, Load | Const) and not children(e)
@@ -319,7 +331,7 @@ def rewrite(
     def index(i: Dim) -> Dim:
         for leaf in ix.leaves(i):
             if isinstance(leaf, Checked) and leaf not in known:
-                known[leaf] = Checked(visit(leaf.value), leaf.extent)
+                known[leaf] = Checked(visit(leaf.value), ix.substitute(leaf.extent, known))
         return ix.substitute(i, known)
 
     def rebuild(e: Expr) -> Expr:
@@ -353,7 +365,7 @@ def rewrite(
 
 
 def swap(root: Expr, old: Expr, new: Expr) -> Expr:
-    """`root` with one of its operations, reductions or loads replaced."""
+    """Return `root` with one of its operations, reductions or loads replaced."""
     done = {old: new}
     for e in nodes(root):
         if e not in done:
@@ -370,7 +382,7 @@ def swap(root: Expr, old: Expr, new: Expr) -> Expr:
 def rewrite_loads(
     root: Expr, replace: Callable[[Load], Expr], values: Mapping[Any, Dim] | None = None
 ) -> Expr:
-    """Replace loads; those of one element share one replacement."""
+    """Replace each load. Loads of the same element share one replacement."""
     shared: dict[tuple[Buffer, Shape], Expr] = {}
 
     def once(e: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Folds a call by evaluating its operator's own definition, so folder and kernel agree."""
+"""A call is folded by evaluating its operator's own definition, so folding and kernels agree."""
 
 import math
 
@@ -13,18 +13,18 @@ from tilewright.ir.prim import Opaque
 
 # A broadcast of more elements than this is cheaper to compute in a kernel than to store.
 _LARGEST_EXPANSION = 1 << 20
-LARGEST_FOLD = 1 << 28  # elements; beyond this, only what is no larger than its argument
+LARGEST_FOLD = 1 << 28  # a result of more elements is folded only if an argument is as large
 _LARGEST_SCRIPTED = 1 << 12  # the evaluator takes an opaque stage one element at a time
 
 
 def dimension_array(dims: object) -> np.ndarray:
-    """An int64 array, or one of objects if any of its dimensions is symbolic."""
+    """Return an int64 array, or an array of objects if any of the dimensions is symbolic."""
     array = np.array(dims, dtype=object)
     return array if any(isinstance(d, ix.Index) for d in array.flat) else array.astype(np.int64)
 
 
 def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | None:
-    """The results of a node, if they can be known at build time."""
+    """Return the results of a node, if they can be known at build time."""
     if not (isinstance(node, Call) and isinstance(node.op, Operator)):
         return None
     args = [arg for arg in node.args if isinstance(arg, Constant)]
@@ -38,7 +38,8 @@ def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | No
     if size > max(expansion, min(2 * sum(given), LARGEST_FOLD), *given):
         return None
     is_scripted = any(isinstance(stage, Opaque) for stage in func.stages)
-    if is_scripted and (max(size, *given) > _LARGEST_SCRIPTED or any(a.is_symbolic for a in args)):
+    largest = max(*given, *(math.prod(ix.concrete(b.shape, {})) for b in func.outputs))
+    if is_scripted and (largest > _LARGEST_SCRIPTED or any(a.is_symbolic for a in args)):
         return None
     try:
         results = evaluate_prim_func(func, [arg.data for arg in args])
@@ -47,9 +48,8 @@ def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | No
             return None
         raise
     unsure = any(isinstance(e, Op | Reduce) and e.dtype != "int64" for e in func.nodes)
-    if any(
-        r.dtype == object and b.dtype != "int64" for r, b in zip(results, func.outputs, strict=True)
-    ):
+    pairs = zip(results, func.outputs, strict=True)
+    if any(r.dtype == object and b.dtype != "int64" for r, b in pairs):
         return None
     if unsure and any(arg.is_symbolic for arg in args) and not _settled(node, args):
         return None
@@ -57,7 +57,7 @@ def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | No
 
 
 def _settled(call: Call, args: list[Constant]) -> bool:
-    """Whether comparing dimensions as written gives the answer for all their sizes."""
+    """Return whether comparing dimensions as written gives the answer for all their sizes."""
     if not (isinstance(call.op, Operator) and call.op.name == "equal"):
         return False
     gaps = np.ravel(args[0].data - args[1].data)

@@ -1,4 +1,4 @@
-"""The graph level: functions over whole tensors.
+"""The graph level of the IR has functions over whole tensors.
 
 A body is a flat list of bindings whose arguments are variables or constants; only control flow
 nests. Nodes compare by identity, so nothing recurses along the graph.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir import te
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.prim import PrimFunc
+from tilewright.ir.text import as_text
 from tilewright.ir.types import ANY_DEVICE, TensorType, Type, VirtualDevice
 
 
@@ -28,7 +30,7 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A tensor known at build time. An array of objects holds dimensions, and counts as int64."""
+    """A constant is a tensor known at build time. An array of objects holds int64 dimensions."""
 
     data: np.ndarray
 
@@ -36,9 +38,13 @@ class Constant:
     def is_symbolic(self) -> bool:
         return bool(self.data.dtype == object)
 
-    @property
+    @cached_property
     def type(self) -> TensorType:
         return TensorType(self.data.shape, "int64" if self.is_symbolic else self.data.dtype.name)
+
+
+class Parameter(Constant):
+    """A parameter is a constant that kernels read from memory, even if it is a single number."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ Value: TypeAlias = Var | Constant
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A named function from tensors, and keyword attributes, to tensor expressions."""
+    """An operator is a named function from tensors and keyword attributes to tensor expressions."""
 
     name: str
     define: Callable[..., te.Tensor | Sequence[te.Tensor]]
@@ -65,6 +71,7 @@ class Intrinsic(enum.Enum):
     ON_DEVICE = "on_device"
     DEVICE_COPY = "device_copy"
     BIND_DIM = "bind_dim"
+    APPEND = "append"
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +101,10 @@ class If:
 
 @dataclass(frozen=True, eq=False)
 class While:
-    """`state` starts as `initial`. While `condition` gives true, `body` gives (next state, rows).
+    """A loop runs `body`, which gives (next state, rows), while `condition` gives true.
 
-    The result is (last state, stacks): each of the tuple of rows, stacked over all the turns.
-    `trips` is their number: a size that is certain, or a symbol, which the loop binds.
+    `state` starts as `initial`. The result is the last state, and each row stacked over all the
+    iterations. `trips` is their number: a size that is certain, or a symbol that the loop binds.
     """
 
     state: Var
@@ -133,21 +140,52 @@ class Function:
 
 @dataclass(frozen=True)
 class Source:
-    """The file that a module came from, and the choices that fixed its shapes."""
+    """A source is the file that a module came from, and the choices that fixed its shapes."""
 
     path: str
     digest: str
     shapes: Mapping[str, Sequence[int]]
     dims: Mapping[str, int | Sequence[int] | str]
+    state: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Return those choices as a config file would give them."""
+        state = {"state": self.state} if self.state else {}
+        return {"shapes": self.shapes, "dims": self.dims, **state}
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A tie says that an output of one run is an input of the next. That tensor is a state."""
+
+    input: str
+    output: str
+    # A cache grows in place along this axis, by `step` rows, and is no longer among the outputs.
+    axis: int | None = None
+    step: Dim = 0
+    is_set_once: bool = False  # an output with no elements leaves it as it was
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Defaults are the inputs that were imported as constants, as the model has values for them."""
+
+    names: tuple[str, ...]
+    # Imports the model again, with some of them as parameters of these shapes.
+    reimport: Callable[[Mapping[str, Sequence[int]]], IRModule]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IRModule:
-    """Graph functions and `PrimFunc`s under global names. A model starts at `main`."""
+    """A module holds graph functions and `PrimFunc`s by name. A model starts at `main`."""
 
     functions: Mapping[str, Function | PrimFunc]
     source: Source | None = None
     operators: Mapping[str, str] = field(default_factory=dict)  # of the imported nodes, by name
+    defaults: Defaults | None = None
+    state: tuple[Tie, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # what its file says of itself
 
     @property
     def main(self) -> Function:
@@ -157,7 +195,7 @@ class IRModule:
         return function
 
     def kernel(self, node: Node) -> PrimFunc | None:
-        """The `PrimFunc` that a node calls, if it is a `call_tir`."""
+        """Return the `PrimFunc` that a node calls, if it is a `call_tir`."""
         if not (isinstance(node, Call) and node.op is Intrinsic.CALL_TIR):
             return None
         func = self.functions[node.attrs["func"].name]
@@ -165,13 +203,11 @@ class IRModule:
         return func
 
     def __repr__(self) -> str:
-        from tilewright.ir.printer import format_module
-
-        return format_module(self)
+        return as_text(self)
 
 
 def call_tir(func: GlobalVar, args: Sequence[Value], out_type: Type) -> Call:
-    """Call a `PrimFunc`: pure in the graph, while the kernel writes to buffers made for it."""
+    """Call a `PrimFunc`. The call is pure, since the kernel writes only to buffers made for it."""
     return Call(Intrinsic.CALL_TIR, tuple(args), {"func": func, "out_type": out_type})
 
 
@@ -185,12 +221,19 @@ def device_copy(value: Value, device: VirtualDevice) -> Call:
     return Call(Intrinsic.DEVICE_COPY, (value,), {"device": device})
 
 
-def bind_dim(symbol: Symbol, scalar: Value, problem: str = "") -> Call:
+def bind_dim(symbol: Symbol, scalar: Value, problem: str = "", sizes: Sequence[Dim] = ()) -> Call:
     """Give a dimension the value of an integer that is known only at run time.
 
-    Outside the symbol's range the run fails, and `problem` says what that means.
+    Outside the symbol's range the run fails, and `problem` says what that means. The error
+    adds the values that `sizes` have in that run.
     """
-    return Call(Intrinsic.BIND_DIM, (scalar,), {"symbol": symbol, "problem": problem})
+    quoted = {"sizes": tuple(sizes)} if sizes else {}
+    return Call(Intrinsic.BIND_DIM, (scalar,), {"symbol": symbol, "problem": problem, **quoted})
+
+
+def append(cache: Value, rows: Value) -> Call:
+    """Write rows after the last of a cache, which is a parameter, and give the longer tensor."""
+    return Call(Intrinsic.APPEND, (cache, rows))
 
 
 def tensor_type(value: Value) -> TensorType:
@@ -199,6 +242,6 @@ def tensor_type(value: Value) -> TensorType:
     return value.type
 
 
-def is_on_gpu(value: Value) -> bool:
-    """Once devices are planned."""
-    return value.type.device.kind == "cuda"
+def device_of(value: Value) -> str:
+    """Return the kind of device that holds a value, once devices are planned."""
+    return value.type.device.kind or "cpu"

@@ -1,4 +1,4 @@
-"""Integer expressions over ranged symbols: tensor dimensions and loop indices alike.
+"""Tensor dimensions and loop indices are both integer expressions over symbols with ranges.
 
 Every expression is kept in one normal form, a sum of atoms with integer coefficients, and one that
 is constant is a plain `int`. `//` and `%` round down, and vanish wherever the ranges allow.
@@ -15,9 +15,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tilewright.errors import one_line
+
 
 class Index:
-    """An integer expression that is not a constant."""
+    """An index is an integer expression that is not a constant."""
 
     low: int
     high: int
@@ -54,7 +56,7 @@ class Index:
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return text(self, {leaf: leaf.name for leaf in self.leaves})
+        return text(self, {leaf: one_line(leaf.name) for leaf in self.leaves})
 
 
 Dim: TypeAlias = int | Index
@@ -62,18 +64,26 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 class Symbol(Index):
-    """An integer known only at run time, within `low..high`. Equal to itself alone.
+    """A symbol is an integer within `low..high` that is known at run time. It equals only itself.
 
-    `likely` has the sizes that matter for speed, the chief one first.
+    `likely` has the sizes that matter for speed, the primary one first. A free dimension whose
+    sizes are multiples of `step` is that many times its symbol, which is named like `height/32`.
     """
 
-    def __init__(self, name: str, low: int, high: int, likely: Sequence[int] = ()) -> None:
+    def __init__(
+        self, name: str, low: int, high: int, likely: Sequence[int] = (), step: int = 1
+    ) -> None:
         self.name, self.low, self.high, self.likely = name, low, high, tuple(likely)
-        self.leaves = (self,)
+        self.step, self.leaves = step, (self,)
+
+    @property
+    def dimension(self) -> str:
+        """Return the name of the free dimension that this symbol stands for."""
+        return self.name if self.step == 1 else self.name.rpartition("/")[0]
 
 
 class Axis(Symbol):
-    """A symbol that runs over `range(extent)`."""
+    """An axis is a symbol that runs over `range(extent)`."""
 
     def __init__(self, name: str, extent: Dim) -> None:
         super().__init__(name, 0, max(upper(extent) - 1, 0))
@@ -146,14 +156,19 @@ def upper(e: Dim) -> int:
 
 
 def leaves(*es: Dim) -> tuple[Symbol, ...]:
-    """The symbols in some expressions, in order of first appearance."""
+    """Return the symbols in some expressions, in order of first appearance."""
     if len(es) == 1:
         return es[0].leaves if isinstance(es[0], Index) else ()
     return tuple({leaf: None for e in es if isinstance(e, Index) for leaf in e.leaves})
 
 
+def symbol_of(dim: Dim) -> Symbol | None:
+    """Return the symbol of a dimension that is free, and neither fixed nor a formula."""
+    return next((symbol for symbol in leaves(dim) if dim == symbol.step * symbol), None)
+
+
 def linear(e: Dim) -> tuple[Mapping[Index, int], int]:
-    """The coefficient of each atom, and the constant term."""
+    """Return the coefficient of each atom, and the constant term."""
     if isinstance(e, Sum):
         return e.terms, e.constant
     return ({e: 1}, 0) if isinstance(e, Index) else ({}, int(e))
@@ -199,7 +214,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def non_negative(e: Dim) -> bool:
-    """Whether `e >= 0` can be proved, also where an axis is bounded by a symbolic extent."""
+    """Return whether `e >= 0` can be proved, also where a symbolic extent bounds an axis."""
     if lower(e) >= 0:
         return True
     for leaf in leaves(e):
@@ -212,7 +227,7 @@ def non_negative(e: Dim) -> bool:
 
 
 def assume(e: Dim, facts: Iterable[Dim]) -> Dim:
-    """`e` over narrower symbols, given that no fact is negative. Good only for its bounds."""
+    """Return `e` over symbols narrowed so that no fact is negative. Use only its bounds."""
     ranges: dict[Symbol, tuple[int, int]] = {}
     for fact in facts:
         terms, constant = linear(fact)
@@ -224,7 +239,7 @@ def assume(e: Dim, facts: Iterable[Dim]) -> Dim:
 
 
 def stride(e: Dim, symbol: Symbol) -> Dim | None:
-    """How far `e` moves for each step of `symbol`; None unless it is linear in the symbol."""
+    """Return how far `e` moves for each step of `symbol`, or None if it is not linear in it."""
     parts: list[Dim] = []
     for atom, k in linear(e)[0].items():
         if symbol in atom.leaves:
@@ -252,7 +267,7 @@ def substitute(e: Dim, values: Mapping[Any, Dim]) -> Dim:
 
 
 def evaluate(e: Dim, values: Mapping[Any, Any]) -> Any:
-    """The value of `e`, given an integer or an array of them for each symbol."""
+    """Return the value of `e`, given an integer or an array of them for each symbol."""
     match e:
         case Sum():
             return sum((evaluate(a, values) * k for a, k in e.terms.items()), e.constant)
@@ -270,7 +285,7 @@ def concrete(shape: Sequence[Dim], values: Mapping[Any, Any]) -> tuple[int, ...]
 
 
 def flatten(indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
-    """The row-major offset of an element. Undoes `unflatten` exactly."""
+    """Return the row-major offset of an element. This undoes `unflatten` exactly."""
     offset: Dim = 0
     for index, extent in zip(indices, shape, strict=True):
         offset = offset * extent + index
@@ -293,7 +308,7 @@ def unflatten(offset: Dim, shape: Sequence[Dim]) -> tuple[Dim, ...]:
 
 
 def text(e: Dim, names: Mapping[Any, str]) -> str:
-    """Terms are sorted, so equal expressions print alike."""
+    """Return `e` as text. Terms are sorted, so equal expressions print alike."""
 
     def operand(part: Dim) -> str:
         bare = not isinstance(part, Index) or isinstance(part, Symbol)
@@ -331,7 +346,7 @@ def _monomial(factors: Sequence[Index]) -> Dim:
 
 
 def _without(atom: Index, divisor: Index) -> Dim | None:
-    """`atom / divisor`, if all the factors of one are among those of the other."""
+    """Return `atom / divisor`, if all the factors of the divisor are among the atom's."""
     have, want = Counter(_factors(atom)), Counter(_factors(divisor))
     return _monomial(list((have - want).elements())) if want <= have else None
 
@@ -353,7 +368,7 @@ def _multiply(a: Index, b: Dim) -> Dim:
 
 
 def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
-    """Quotient and remainder by a positive divisor."""
+    """Return the quotient and the remainder by a positive divisor."""
     if e == divisor:
         return 1, 0
     if isinstance(divisor, Index):
@@ -379,7 +394,7 @@ def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def _divide_symbolically(e: Dim, divisor: Index) -> tuple[Dim, Dim]:
-    """Long division by the divisor's term of highest degree."""
+    """Divide by long division, using the divisor's term of highest degree."""
     lead, scale = max(linear(divisor)[0].items(), key=lambda term: len(_factors(term[0])))
     quotients = [(_without(atom, lead), k) for atom, k in linear(e)[0].items() if k % scale == 0]
     whole = total(q * (k // scale) for q, k in quotients if q is not None)

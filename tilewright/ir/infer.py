@@ -1,4 +1,4 @@
-"""The type of a graph node. An operator's is read off its own definition."""
+"""This module infers the type of a graph node. An operator's is read off its own definition."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -37,12 +37,11 @@ def _trace(
 
 
 def instantiate(define: Definition, args: Sequence[Value], attrs: Mapping[str, Any]) -> PrimFunc:
-    """A definition at the types of these arguments."""
+    """Return the kernel that a definition gives for the types of these arguments."""
     return te.prim_func(*_trace(define, args, attrs))
 
 
 def result_type(outputs: Sequence[Buffer]) -> Type:
-    """One output is a tensor, and several are a tuple."""
     types = tuple(TensorType(buffer.shape, buffer.dtype) for buffer in outputs)
     return types[0] if len(types) == 1 else TupleType(types)
 
@@ -96,19 +95,25 @@ def _call_type(call: Call, functions: Functions) -> Type:
             return replace(pinned, device=pinned.device.unify(attrs["device"]))
         case Intrinsic.DEVICE_COPY:
             return replace(tensor_type(args[0]), device=attrs["device"])
+        case Intrinsic.APPEND:
+            cache, rows = map(tensor_type, args)
+            _expect(
+                rows, replace(cache, shape=(rows.shape[0], *cache.shape[1:])), "What is appended"
+            )
+            return replace(cache, shape=(cache.shape[0] + rows.shape[0], *cache.shape[1:]))
     _expect(args[0].type, TensorType((), "int64"), "The argument of bind_dim")
     return _unplaced(args[0].type)
 
 
 def _unplaced(kind: Type) -> Type:
-    """A device in a type is a pin, so only the planner carries one from value to value."""
+    """Return the type without devices. They are pins, which only the planner may propagate."""
     if isinstance(kind, TupleType):
         return TupleType(tuple(map(_unplaced, kind.fields)))
     return replace(kind, device=ANY_DEVICE)
 
 
 def same_type(a: Type, b: Type) -> bool:
-    """Equality, leaving devices aside."""
+    """Return whether two types are equal, leaving devices aside."""
     if isinstance(a, TensorType) and isinstance(b, TensorType):
         return (a.shape, a.dtype) == (b.shape, b.dtype)
     if isinstance(a, TupleType) and isinstance(b, TupleType):

@@ -1,4 +1,4 @@
-"""Imperative loops: what a schedule lowers to, and the body of an opaque stage."""
+"""Imperative loops are what a schedule lowers to, and also the body of an opaque stage."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from tilewright.ir.expr import Buffer, Expr, IndexValue, Load
 from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.matrix import WORD, Instruction
 
 
 class Kind(enum.Enum):
@@ -29,7 +30,7 @@ class Scope(enum.Enum):
 
 @dataclass(frozen=True)
 class For:
-    """`var` runs over `range(extent)`. A vector loop is `lanes` wide; spare lanes are masked."""
+    """A loop runs `var` over `range(extent)`. A vector loop has `lanes`, and masks spare ones."""
 
     var: Symbol
     extent: Dim
@@ -67,7 +68,7 @@ class Alloc:
 
 @dataclass(frozen=True)
 class Store:
-    """`target = value`, or with `combine`, `target = combine(target, value)`."""
+    """A store sets `target = value`, or `target = combine(target, value)` if `combine` is given."""
 
     target: Load
     value: Expr
@@ -76,7 +77,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint, which may point outside its buffer."""
+    """A prefetch is only a hint, so it may point outside its buffer."""
 
     target: Load
 
@@ -86,13 +87,108 @@ class Barrier:
     """Every thread of a GPU block waits here for the others."""
 
 
-Statement: TypeAlias = For | While | If | Let | Alloc | Store | Prefetch | Barrier
+@dataclass(frozen=True)
+class AsyncCopy:
+    """This starts a copy of 16 bytes to a GPU's shared memory, or of zeros unless `condition`."""
+
+    target: Load
+    source: Load
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class CommitCopies:
+    """The copies that a thread has started since its last commit become a group."""
+
+
+@dataclass(frozen=True)
+class AwaitCopies:
+    """A thread waits until no more than so many of its latest groups are pending."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class LoadMatrices:
+    """A warp loads four matrices of 8 rows by 16 bytes. A thread names a row and gets 4 words."""
+
+    target: Load
+    row: Load
+    is_transposed: bool = False
+
+
+@dataclass(frozen=True)
+class WarpMultiply:
+    """A warp sets four totals in each thread, from 4 left words, 2 right ones and 4 addends."""
+
+    instruction: Instruction
+    target: Load
+    operands: tuple[Expr, ...]
+
+
+class Role(enum.StrEnum):
+    TOTAL = enum.auto()
+    LEFT = enum.auto()
+    RIGHT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A fragment is one operand of a matrix instruction, in a register that only those touch."""
+
+    instruction: Instruction
+    role: Role
+    number: int
+
+    @property
+    def dtype(self) -> str:
+        return self.instruction.total if self.role is Role.TOTAL else WORD
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, words, columns = self.instruction.shape
+        right = (columns, words) if self.instruction.is_transposed else (words, columns)
+        return {Role.TOTAL: (rows, columns), Role.LEFT: (rows, words), Role.RIGHT: right}[self.role]
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+@dataclass(frozen=True)
+class FragmentZero:
+    fragment: Fragment
+
+
+@dataclass(frozen=True)
+class FragmentCopy:
+    """This loads or stores a fragment, whose rows lie `stride` elements apart from `place` on."""
+
+    fragment: Fragment
+    place: Load
+    stride: Dim
+    is_store: bool = False
+
+
+@dataclass(frozen=True)
+class FragmentMultiply:
+    """This adds the product of `left` and `right` to `fragment`."""
+
+    fragment: Fragment
+    left: Fragment
+    right: Fragment
+
+
+FragmentStatement: TypeAlias = FragmentZero | FragmentCopy | FragmentMultiply
+WarpStatement: TypeAlias = AsyncCopy | CommitCopies | AwaitCopies | LoadMatrices | WarpMultiply
+Compound: TypeAlias = For | While | If | Let | Alloc
+Statement: TypeAlias = Compound | Store | Prefetch | Barrier | FragmentStatement | WarpStatement
 Body: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
 class LoopFunc:
-    """A lowered kernel. Buffers are flat, and parallel loops stand only at the top."""
+    """This is a lowered kernel. Its buffers are flat, and parallel loops stand only at the top."""
 
     params: tuple[Buffer, ...]
     symbols: tuple[Symbol, ...]
@@ -104,18 +200,31 @@ class LoopFunc:
 def statements(body: Body) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if not isinstance(statement, Store | Prefetch | Barrier):
+        if isinstance(statement, Compound):
             yield from statements(statement.body)
         if isinstance(statement, If):
             yield from statements(statement.otherwise)
 
 
+def instruction_of(body: Body) -> Instruction | None:
+    """Return the matrix instruction that some loops use. A kernel uses at most one."""
+    for statement in statements(body):
+        match statement:
+            case FragmentMultiply(Fragment(instruction)) | WarpMultiply(instruction):
+                return instruction
+    return None
+
+
 def expressions(body: Body) -> Iterator[Expr]:
     for statement in statements(body):
         match statement:
-            case Store(target, value):
+            case Store(target, value) | LoadMatrices(target, value):
                 yield from (target, value)
-            case Prefetch(target):
+            case AsyncCopy(target, source, condition):
+                yield from (target, source, condition)
+            case WarpMultiply(_, target, operands):
+                yield from (target, *operands)
+            case Prefetch(target) | FragmentCopy(_, target):
                 yield target
             case While(condition) | If(condition):
                 yield condition
@@ -126,7 +235,7 @@ def expressions(body: Body) -> Iterator[Expr]:
 def map_expressions(
     body: Body, change: Callable[[Expr], Expr], allocated: Callable[[Buffer], Buffer] = lambda b: b
 ) -> Body:
-    """The same statements over changed expressions. A store's target must remain a load."""
+    """Return the statements with each expression changed. A store's target must remain a load."""
 
     def target(load: Load) -> Load:
         changed = change(load)
@@ -137,8 +246,16 @@ def map_expressions(
         match s:
             case Store():
                 return Store(target(s.target), change(s.value), s.combine)
-            case Barrier():
+            case Barrier() | FragmentZero() | FragmentMultiply() | CommitCopies() | AwaitCopies():
                 return s
+            case AsyncCopy():
+                return AsyncCopy(target(s.target), target(s.source), change(s.condition))
+            case LoadMatrices():
+                return replace(s, target=target(s.target), row=target(s.row))
+            case WarpMultiply():
+                return WarpMultiply(s.instruction, target(s.target), tuple(map(change, s.operands)))
+            case FragmentCopy():
+                return replace(s, place=target(s.place))
             case Prefetch():
                 return Prefetch(target(s.target))
             case If():

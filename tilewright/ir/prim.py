@@ -1,4 +1,4 @@
-"""`PrimFunc`: what a kernel computes, as a list of stages, with nothing said about how."""
+"""A `PrimFunc` says what a kernel computes, as a list of stages, and nothing about how."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Load, Reduce
 from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.text import as_text
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`buffer[store] = value` for every point of `axes`.
+    """A stage sets `buffer[store] = value` for every point of `axes`.
 
     The store is injective and clipped to the buffer. The value holds at most one reduction; what
     surrounds it is the epilogue.
@@ -48,19 +49,19 @@ class Stage:
 
     @property
     def is_plain(self) -> bool:
-        """Whether each dimension is stored by an axis of its own, so that the stage can inline."""
+        """A plain stage stores each dimension by an axis of its own, so that it can be inlined."""
         return all(
             i.extent == n if isinstance(i, Axis) else (i, n) == (0, 1)
             for i, n in zip(self.store, self.buffer.shape, strict=True)
         )
 
     def at(self, indices: tuple[Dim, ...]) -> Expr:
-        """The value of one element of a plain stage."""
+        """Return the value of one element of a plain stage."""
         pairs = zip(self.store, indices, strict=True)
         return expr.rewrite(self.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
 
     def reindex(self, values: Mapping[Any, Dim]) -> Stage:
-        """The same stage over other axes, in terms of which `values` gives the present ones."""
+        """Return the stage over new axes. `values` gives the present axes in terms of those."""
         new = ix.leaves(*(ix.substitute(axis, values) for axis in self.axes))
         axes = tuple(axis for axis in new if isinstance(axis, Axis))
         store = tuple(ix.substitute(i, values) for i in self.store)
@@ -70,18 +71,20 @@ class Stage:
         return replace(self, value=expr.rewrite_loads(self.value, change))
 
     def inline(self, producer: Stage) -> Stage:
-        return self.map_loads(
-            lambda load: producer.at(load.indices) if load.buffer is producer.buffer else load
-        )
+        return self.map_loads(producer._expand)
+
+    def _expand(self, load: Load) -> Expr:
+        return self.at(load.indices) if load.buffer is self.buffer else load
 
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """An imperative body, run independently for every point of `axes`. A barrier to fusion."""
+    """An opaque stage runs an imperative body independently for each point. Fusion stops at it."""
 
     writes: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     body: loops.Body
+    is_sparse: bool = False  # it reads few elements of its inputs, as a rule
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -93,8 +96,17 @@ class Opaque:
         body = loops.map_expressions(self.body, lambda e: expr.rewrite_loads(e, change))
         return replace(self, body=body)
 
+    def inline(self, producer: Stage) -> Opaque:
+        return self.map_loads(producer._expand)
+
 
 AnyStage: TypeAlias = Stage | Opaque
+
+
+def _decoding(operand: Expr) -> int:
+    """Return the cost of widening an operand or decoding a weight, which is not arithmetic."""
+    is_weight = all(load.buffer.constant for load in expr.loads(operand))
+    return expr.cost(operand) if is_weight else int(operand is not expr.unwidened(operand))
 
 
 def reads(stage: AnyStage) -> list[Buffer]:
@@ -103,7 +115,7 @@ def reads(stage: AnyStage) -> list[Buffer]:
 
 
 def rebind(stage: AnyStage, buffers: Mapping[Buffer, Buffer]) -> AnyStage:
-    """The same stage, reading and writing other buffers of the same shapes."""
+    """Return the stage with its reads and writes moved to other buffers of the same shapes."""
     moved = stage.map_loads(lambda load: Load(buffers.get(load.buffer, load.buffer), load.indices))
     if isinstance(moved, Stage):
         return replace(moved, buffer=buffers.get(moved.buffer, moved.buffer))
@@ -112,12 +124,13 @@ def rebind(stage: AnyStage, buffers: Mapping[Buffer, Buffer]) -> AnyStage:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PrimFunc:
-    """Stages in the order they may run. A buffer that is no parameter is private to the kernel."""
+    """A kernel lists its stages in order. A buffer that is no parameter is private to it."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     stages: tuple[AnyStage, ...]
     exact: bool = False  # admits no algorithm that rounds unlike the definition
+    is_band: bool = False  # it serves some of the sizes, and shares its weights with the others
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -128,7 +141,7 @@ class PrimFunc:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """The free dimensions, which the kernel takes at run time in this order."""
+        """These are the free dimensions, which the kernel takes at run time in this order."""
         buffers = (*self.inputs, *(buffer for stage in self.stages for buffer in stage.writes))
         dims = [dim for buffer in buffers for dim in buffer.shape]
         for e in self.nodes:
@@ -144,25 +157,29 @@ class PrimFunc:
         return tuple(s for s in free if s not in bound)
 
     @property
+    def is_opaque(self) -> bool:
+        """An opaque kernel has all its loops written out, so it has just one schedule."""
+        return all(isinstance(stage, Opaque) for stage in self.stages)
+
+    @property
     def checks(self) -> list[Checked]:
         found = ix.leaves(*(index for e in self.nodes for index in expr.indices_of(e)))
         return [leaf for leaf in found if isinstance(leaf, Checked)]
 
     @property
     def flops(self) -> Dim:
-        """Arithmetic operations in the definition, with a multiply-add as two."""
+        """This counts the arithmetic operations in the definition, with a multiply-add as two."""
         counts: list[Dim] = []
         for stage in self.stages:
             each: Dim = 0
             if isinstance(stage, Stage) and stage.reduction is not None:
                 steps = ix.product(axis.extent for axis in stage.reduce_axes)
-                each = steps * (1 + expr.cost(stage.reduction.body))
+                body = stage.reduction.body
+                each = steps * (1 + expr.cost(body) - sum(map(_decoding, expr.children(body))))
             elif isinstance(stage, Stage) and not expr.is_movement(stage.value):
                 each = expr.cost(stage.value)
             counts.append(ix.product(axis.extent for axis in stage.axes) * each)
         return ix.total(counts)
 
     def __repr__(self) -> str:
-        from tilewright.ir.printer import format_prim_func
-
-        return format_prim_func(self)
+        return as_text(self)

@@ -1,4 +1,4 @@
-"""Every IR as text. With names made positional, the text is the canonical form that is hashed."""
+"""The printer writes every IR as text. With positional names, that text is what gets hashed."""
 
 import hashlib
 import re
@@ -11,10 +11,12 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.prim import AnyStage, PrimFunc, Stage
+from tilewright.ir.text import as_text
 from tilewright.ir.types import ANY_DEVICE, TensorType, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
 _INFIX["and"] = "&"
+_MOST_SHOWN = 4  # a constant of more elements is abridged; module hashes depend on this number
 
 
 def _digest(data: bytes) -> str:
@@ -25,8 +27,12 @@ def _indent(lines: Iterator[str] | Sequence[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
+def _register(fragment: loops.Fragment) -> str:
+    return f"{fragment.role}{fragment.number}"
+
+
 class Printer(dict[Any, str]):
-    """Maps each thing printed to a distinct name."""
+    """A printer maps each thing that it prints to a distinct name."""
 
     def __init__(self, canonical: bool = False) -> None:
         self.canonical = canonical
@@ -57,7 +63,7 @@ class Printer(dict[Any, str]):
         return f"[{ranges}]" if ranges else ""
 
     def expr(self, root: Expr) -> str:
-        """A subexpression that occurs twice is named at its first occurrence, with `:=`."""
+        """Return an expression as text. A repeated part is named with `:=` at its first use."""
         numbers: dict[Expr, int] = {}
         distinct: dict[tuple[str, tuple[int, ...]], int] = {}
         for e in expr.nodes(root):
@@ -110,6 +116,28 @@ class Printer(dict[Any, str]):
                     yield "barrier"
                 case loops.Prefetch(target):
                     yield f"prefetch {self.expr(target)}"
+                case loops.FragmentZero(fragment):
+                    yield f"{_register(fragment)} = 0"
+                case loops.FragmentCopy(fragment, place, stride, is_store):
+                    apart = f" by {self.index(stride)}" * (fragment.shape[0] > 1)
+                    ends = _register(fragment), self.expr(place) + apart
+                    yield " = ".join(ends[::-1] if is_store else ends)
+                case loops.FragmentMultiply(total, left, right):
+                    operands = f"{_register(left)}, {_register(right)}"
+                    yield f"{_register(total)} += {total.instruction}({operands})"
+                case loops.AsyncCopy(target, source, condition):
+                    copied = f"copy_async({self.expr(source)} if {self.expr(condition)})"
+                    yield f"{self.expr(target)} = {copied}"
+                case loops.CommitCopies():
+                    yield "commit_copies"
+                case loops.AwaitCopies(pending):
+                    yield f"await_copies({pending})"
+                case loops.LoadMatrices(target, row, is_transposed):
+                    name = "load_matrices" + "_transposed" * is_transposed
+                    yield f"{self.expr(target)} = {name}({self.expr(row)})"
+                case loops.WarpMultiply(instruction, target, operands):
+                    shown = ", ".join(map(self.expr, operands))
+                    yield f"{self.expr(target)} = {instruction}({shown})"
                 case loops.Let(var, index, inner):
                     yield f"{self[var]} = {self.index(index)}"
                     yield from self.body(inner)
@@ -137,7 +165,8 @@ class Printer(dict[Any, str]):
     def prim_func(self, func: PrimFunc, name: str) -> Iterator[str]:
         symbols = self.symbols(func.symbols)
         inputs, outputs = (", ".join(map(self.buffer, b)) for b in (func.inputs, func.outputs))
-        yield f"{'exact ' * func.exact}prim {name}{symbols}({inputs}) -> ({outputs}):"
+        marks = "exact " * func.exact + "band " * func.is_band
+        yield f"{marks}prim {name}{symbols}({inputs}) -> ({outputs}):"
         for stage in func.stages:
             yield from (f"  {self.buffer(b)}" for b in stage.writes if b not in func.outputs)
             yield from _indent(self.stage(stage))
@@ -151,7 +180,7 @@ class Printer(dict[Any, str]):
     def value(self, value: graph.Value) -> str:
         if isinstance(value, graph.Var):
             return f"%{self[value]}"
-        if value.data.size <= 4 or value.is_symbolic:
+        if value.data.size <= _MOST_SHOWN or value.is_symbolic:
             return f"{self.type(value.type)}{self._attribute(value.data.ravel().tolist())}"
         contents = _digest(value.data.tobytes()) if self.canonical else "..."
         return f"{self.type(value.type)}({contents})"
@@ -200,10 +229,12 @@ class Printer(dict[Any, str]):
             yield ""
 
 
+@as_text.register
 def format_prim_func(func: PrimFunc, name: str = "kernel") -> str:
     return "\n".join(Printer().prim_func(func, name))
 
 
+@as_text.register
 def format_module(module: graph.IRModule) -> str:
     return "\n".join(Printer().module(module))
 
@@ -216,7 +247,7 @@ def format_loops(func: loops.LoopFunc, name: str = "kernel") -> str:
 
 
 def structural_hash(item: PrimFunc | graph.IRModule) -> str:
-    """SHA-256 of the canonical form: no names, but shapes, types and what is constant.
+    """Return the SHA-256 of the canonical text, which has shapes, types and constness but no names.
 
     Stored records are keyed by this, so a change to the canonical text orphans them all.
     """

@@ -1,4 +1,4 @@
-"""What each scalar operation means, in NumPy. Generated code must agree with this table."""
+"""This table defines each scalar operation in NumPy. Generated code must agree with it."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def _erf(x: np.ndarray) -> np.ndarray:
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> Any:
-    """Integers round toward zero, and division by zero gives zero."""
+    """Divide two arrays. Integers round toward zero, and their division by zero gives zero."""
     if object in (a.dtype, b.dtype):
         if min(map(ix.lower, (*a.flat, *b.flat)), default=0) < 0 or 0 in list(b.flat):
             raise TypeError("dimensions are divided by rounding down")
@@ -25,7 +25,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> Any:
 
 
 def convert(x: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """A cast. Floats saturate on their way to integers, and NaN becomes zero."""
+    """Cast an array. Floats saturate on their way to integers, and NaN becomes zero."""
     if x.dtype.kind == "f" and dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         within = np.where(np.isnan(x), 0, x).astype(dtype)
@@ -47,8 +47,8 @@ MEANING: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    # Of two int32s that each hold two int16s: the sum of both products.
-    "dot2": lambda a, b: (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16),
+    # It may round once or twice.
+    "fma": lambda a, b, c: a * b + c,
     "div": _divide,
     "rem": np.fmod,
     "max": _also_on_dimensions(np.maximum, ix.maximum),
@@ -70,6 +70,10 @@ MEANING: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    # The int32 nearest to a float32, which must be within ±2²².
+    "nearest": lambda x: np.rint(x).astype(np.int32),
+    # The two signed bytes of a uint16, as the two int16 of a uint32.
+    "spread": lambda x: x[..., None].copy().view(np.int8).astype(np.int16).view(np.uint32)[..., 0],
     "sqrt": np.sqrt,
     "exp": np.exp,
     # exp of an argument that is never positive, where only the absolute error counts.

@@ -1,4 +1,4 @@
-"""Recognises what kind of work a stage is from its indices alone, whatever operator made it."""
+"""This module tells what kind of work a stage is from its indices, whatever operator made it."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,14 @@ from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr, Load, Op
 from tilewright.ir.index import Axis
-from tilewright.ir.prim import PrimFunc, Stage
-from tilewright.ir.types import is_float
+from tilewright.ir.prim import Stage
 
-_NEED_THE_C_LIBRARY = expr.FROM_LIBRARY | {"sin", "cos", "pow", "rem"}
+_FEWEST_COLUMNS = 4  # an operand with fewer columns cannot fill even the narrowest vector
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """A reduction in which `right` serves every row and the rest serves every column."""
+    """A contraction is a reduction whose rows all share `right`, and whose columns share `left`."""
 
     right: Expr
     left: Expr
@@ -28,13 +27,18 @@ class Contraction:
 
 
 def is_constant(e: Expr) -> bool:
-    return all(load.buffer.constant for load in expr.loads(e)) and all(
-        isinstance(s, Axis) and isinstance(s.extent, int) for s in expr.symbols(e)
-    )
+    fixed = (isinstance(s, Axis) and isinstance(s.extent, int) for s in expr.symbols(e))
+    return all(load.buffer.constant for load in expr.loads(e)) and all(fixed)
+
+
+def is_packed(right: Expr) -> bool:
+    """Return whether an operand picks fields out of words, which the graph has laid out."""
+    shifts = (e.args for e in expr.nodes(right) if isinstance(e, Op) and e.name == "shr")
+    return any(isinstance(word, Load) and not expr.loads(amount) for word, amount in shifts)
 
 
 def has_window(e: Expr, reduce_axes: tuple[Axis, ...]) -> bool:
-    """Whether neighbouring outputs read overlapping elements, as in `x[i + k]`."""
+    """Return whether neighbouring outputs read overlapping elements, as in `x[i + k]`."""
     return any(_slides(index, reduce_axes) for load in expr.loads(e) for index in load.indices)
 
 
@@ -65,27 +69,24 @@ def contraction(stage: Stage) -> Contraction | None:
         in_place = isinstance(right, Load) and ix.stride(right.offset, column) == 1
         if rows or in_place or is_constant(right):  # else a copy would cost more than it saves
             batch = tuple(a for a in stage.axes if a not in rows and a is not column)
-            merit = column.high >= 3, is_constant(right), ix.stride(stage.offset, column) == 1
+            is_wide = column.high + 1 >= _FEWEST_COLUMNS
+            merit = is_wide, is_constant(right), ix.stride(stage.offset, column) == 1
             found.append((merit, Contraction(right, left, rows, column, batch)))
     return max(found, key=lambda entry: entry[0])[1] if found else None
 
 
+def sums_groups(stage: Stage, user: Stage) -> bool:
+    """Return whether a stage takes exact sums of packed codes, which its user scales and adds."""
+    if user.reduction is None or stage.buffer.dtype != "int32" or not (form := contraction(stage)):
+        return False
+    is_read = any(load.buffer is stage.buffer for load in expr.loads(user.reduction))
+    return is_read and is_packed(form.right)
+
+
 def reduces_rows(stage: Stage) -> bool:
-    """Whether a stage reduces along contiguous memory, and reads each element once."""
+    """Return whether a stage reduces along contiguous memory, and reads each element once."""
     if stage.reduction is None or contraction(stage):
         return False
     body, last = stage.reduction.body, stage.reduce_axes[-1]
     along = any(ix.stride(load.offset, last) == 1 for load in expr.loads(body))
     return along and not has_window(body, stage.reduce_axes)
-
-
-def gpu_obstacle(func: PrimFunc) -> str | None:
-    """What keeps a kernel off a GPU, if anything does."""
-    if not all(isinstance(stage, Stage) for stage in func.stages):
-        return "a kernel that works in sequence, such as a sort or a scatter"
-    for e in func.nodes:
-        if isinstance(e, Op) and is_float(e.dtype):
-            precise = e.dtype == "float64" and e.name in expr.TRANSCENDENTAL - {"sqrt"}
-            if precise or e.name in _NEED_THE_C_LIBRARY:
-                return f"{e.name} of {e.dtype}"
-    return None

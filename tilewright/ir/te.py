@@ -1,4 +1,4 @@
-"""Tensor expressions: the notation in which operators are defined.
+"""Tensor expressions are the notation in which operators are defined.
 
 k = te.axis(a.shape[1])
 c = te.compute((m, n), lambda i, j: te.reduce("add", [k], a[i, k] * b[k, j]))
@@ -6,7 +6,7 @@ c = te.compute((m, n), lambda i, j: te.reduce("add", [k], a[i, k] * b[k, j]))
 
 from collections.abc import Callable, Sequence
 
-from tilewright.dtypes import HALVES
+from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, loops
 from tilewright.ir.expr import Buffer, Checked, Expr, Reduce, apply, cast, const, inside, select
@@ -32,7 +32,7 @@ __all__ = [
 
 
 class Tensor(Buffer):
-    """A buffer that remembers the stage that fills it, if any."""
+    """A tensor is a buffer that remembers the stage that fills it, if any."""
 
     stage: AnyStage | None = None
 
@@ -46,7 +46,7 @@ def placeholder(shape: Sequence[Dim], dtype: str = "float32", name: str = "x") -
 
 
 def axis(extent: Dim, name: str = "k") -> Axis:
-    """An axis to reduce over."""
+    """Return an axis to reduce over."""
     return Axis(name, extent)
 
 
@@ -60,28 +60,28 @@ def reduce(combine: str, axes: Sequence[Axis], body: Expr) -> Expr:
 
 
 def checked(value: Expr, extent: Dim) -> Dim:
-    """An integer from data, as an index into `extent` elements. Out of range, the run fails."""
+    """Return an integer from data as an index into `extent` elements, checked at run time."""
     return Checked(cast(value, "int64"), extent)
 
 
 def index(value: Dim, dtype: str = "int64") -> Expr:
-    """An index or a size, as a value to compute with."""
+    """Return an index or a size as a value to compute with."""
     return cast(expr.IndexValue(value), dtype)
 
 
 def read(x: Buffer, indices: Sequence[Dim], otherwise: expr.Operand = 0) -> Expr:
-    """`x[indices]`, or `otherwise` where that is out of bounds."""
+    """Return `x[indices]`, or `otherwise` where that is out of bounds."""
     return select(inside(indices, x.shape), x[indices], otherwise)
 
 
 def grid(shape: Sequence[Dim]) -> tuple[tuple[Axis, ...], tuple[Dim, ...]]:
-    """The axes that cover a shape, and the index of each dimension. Extents of 1 need no axis."""
+    """Return the axes that cover a shape, and each dimension's index. Extents of 1 get no axis."""
     indices = tuple(0 if n == 1 else Axis(f"i{d}", n) for d, n in enumerate(shape))
     return tuple(i for i in indices if isinstance(i, Axis)), indices
 
 
 def compute(shape: Sequence[Dim], element: Callable[..., Expr], name: str = "t") -> Tensor:
-    """The tensor that holds `element(*indices)` at every position."""
+    """Return the tensor that holds `element(*indices)` at every position."""
     if any(lower(n) < 0 for n in shape):
         raise TilewrightError(f"The shape {list(shape)} has a dimension that can be negative.")
     axes, indices = grid(shape)
@@ -93,15 +93,17 @@ def compute(shape: Sequence[Dim], element: Callable[..., Expr], name: str = "t")
     return tensor
 
 
-def opaque(results: Sequence[Tensor], axes: Sequence[Axis], body: loops.Body) -> None:
+def opaque(
+    results: Sequence[Tensor], axes: Sequence[Axis], body: loops.Body, is_sparse: bool = False
+) -> None:
     """Define the placeholders `results` by an imperative body, run for every point of `axes`."""
-    stage = Opaque(tuple(results), tuple(axes), body)
+    stage = Opaque(tuple(results), tuple(axes), body, is_sparse)
     for tensor in results:
         vars(tensor)["stage"] = stage
 
 
 def prim_func(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> PrimFunc:
-    """The kernel that computes `outputs` from the placeholders `inputs`."""
+    """Return the kernel that computes `outputs` from the placeholders `inputs`."""
     results: list[Tensor] = []
     for tensor in outputs:
         fresh = tensor.stage is not None and tensor not in results

@@ -1,4 +1,4 @@
-"""The walks over the graph that passes share. Only control flow recurses."""
+"""Passes share these walks over the graph. Only control flow recurses."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -54,7 +54,7 @@ def map_node(node: Node, value: Callable[[Value], Value], block: Callable[[Block
 
 
 def bindings(block: Block) -> Iterator[Binding]:
-    """Every binding, nested ones too, in the order of execution."""
+    """Yield every binding, nested ones too, in the order of execution."""
     for binding in block.bindings:
         for inner in blocks(binding.node):
             yield from bindings(inner)
@@ -62,7 +62,7 @@ def bindings(block: Block) -> Iterator[Binding]:
 
 
 def placed(function: Function) -> Iterator[tuple[Binding, VirtualDevice]]:
-    """Every binding with the device that its scope gives it, which may be open in part.
+    """Yield every binding with the device that its scope gives it, which may be partly open.
 
     That is its type's, else an `on_device` of it, else the enclosing `If`, `While` or function's.
     """
@@ -80,7 +80,7 @@ def placed(function: Function) -> Iterator[tuple[Binding, VirtualDevice]]:
 
 
 def device_map(module: IRModule) -> dict[Var | GlobalVar, VirtualDevice]:
-    """The device of every variable, and of each graph function's result. Kernels have no inside."""
+    """Return the device of every variable, and of each graph function's result."""
     devices: dict[Var | GlobalVar, VirtualDevice] = {}
     functions = graph_functions(module)
     for name, function in functions.items():

@@ -1,11 +1,11 @@
-"""The types of graph values: element type, shape and the device that holds them."""
+"""The type of a graph value is its element type, its shape and the device that holds it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilewright.dtypes import DTYPES, FLOATS, numpy_type
+from tilewright.base.dtypes import DTYPES, FLOATS, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.ir.index import Dim, Shape, product
 
@@ -20,7 +20,7 @@ def itemsize(dtype: str) -> int:
 
 @dataclass(frozen=True)
 class VirtualDevice:
-    """Where a value lives. A field that is None is unconstrained."""
+    """A virtual device says where a value lives. A field that is None is unconstrained."""
 
     kind: str | None = None
     index: int | None = None
@@ -28,12 +28,12 @@ class VirtualDevice:
     scope: str | None = None
 
     def admits(self, other: VirtualDevice) -> bool:
-        """Whether one device could meet the constraints of both."""
+        """Return whether one device could meet the constraints of both."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     def unify(self, other: VirtualDevice) -> VirtualDevice:
-        """The device that meets the constraints of both."""
+        """Return the device that meets the constraints of both."""
         if not self.admits(other):
             raise TilewrightError(
                 f"A value cannot be on both {self} and {other}. Move it with device_copy."
@@ -41,13 +41,13 @@ class VirtualDevice:
         return self.filled(other)
 
     def filled(self, other: VirtualDevice) -> VirtualDevice:
-        """With what it leaves open taken from another, unless that is of another kind."""
+        """Return this device with its open fields taken from `other`, unless their kinds differ."""
         if None not in (self.kind, other.kind) and self.kind != other.kind:
             return self
         return replace(self, **{k: v for k, v in vars(other).items() if vars(self)[k] is None})
 
     def completed(self) -> VirtualDevice:
-        """By default it is the first of its kind. Global memory goes without saying."""
+        """Return the device with its index 0 by default, and with a global scope left unset."""
         scope = None if self.scope == "global" else self.scope
         return replace(self, index=self.index or 0, scope=scope)
 
@@ -87,7 +87,7 @@ class TupleType:
 
     @property
     def device(self) -> VirtualDevice:
-        """The one that all its fields are on, if there is one."""
+        """A tuple's device is the one that all its fields are on, if there is one."""
         devices = {field.device for field in self.fields}
         return devices.pop() if len(devices) == 1 else ANY_DEVICE
 
@@ -99,7 +99,7 @@ Type: TypeAlias = TensorType | TupleType
 
 
 def located(kind: Type, device: VirtualDevice) -> Type:
-    """With a device for each tensor that has none."""
+    """Return the type with `device` given to each tensor that has none."""
     if device == ANY_DEVICE:
         return kind
     if isinstance(kind, TupleType):

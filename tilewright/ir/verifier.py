@@ -1,4 +1,4 @@
-"""Checks that a module is well formed: scopes, types, and the bounds of every access."""
+"""The verifier checks that a module is well formed: scopes, types and the bounds of accesses."""
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, traverse
@@ -100,7 +100,7 @@ def _verify_stage(stage: Stage) -> None:
 
 
 def _guards(condition: Expr) -> tuple[Dim, ...]:
-    """Indices that are not negative when a condition holds."""
+    """Return the indices that are not negative when a condition holds."""
     if isinstance(condition, Op) and condition.name == "and":
         return tuple(index for part in condition.args for index in _guards(part))
     if condition is expr.FALSE:

@@ -1,1 +1,1 @@
-"""A night's work on many models: tune, check, compare with the last build, and publish."""
+"""Tunes many models, checks each build, compares it with the last, and publishes it."""

@@ -1,4 +1,4 @@
-"""The output folder. One night holds it at a time, and a build enters it by a rename."""
+"""Manages the output folder. One night holds it at a time, and a build enters it by a rename."""
 
 import contextlib
 import logging
@@ -9,8 +9,8 @@ from pathlib import Path
 
 import filelock
 
+from tilewright.base.units import format_duration
 from tilewright.errors import TilewrightError
-from tilewright.units import format_duration
 
 _log = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ class Folder:
             return self.draft(name).replace(self.build(name))
 
     @contextlib.contextmanager
-    def held(self, patience: float) -> Iterator[None]:
-        """The system frees the lock when its holder ends, even by SIGKILL."""
+    def held(self, timeout: float) -> Iterator[None]:
+        """Lock the folder. The system frees the lock when the process ends, even by SIGKILL."""
         lock = filelock.FileLock(self.path / ".lock")
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            self._acquire(lock, patience)
+            self._acquire(lock, timeout)
         try:
             with self._writing():
                 shutil.rmtree(self._drafts, ignore_errors=True)  # of a night that was killed
@@ -49,13 +49,13 @@ class Folder:
     def _drafts(self) -> Path:
         return self.path / ".drafts"
 
-    def _acquire(self, lock: filelock.BaseFileLock, patience: float) -> None:
+    def _acquire(self, lock: filelock.BaseFileLock, timeout: float) -> None:
         with contextlib.suppress(filelock.Timeout):
             lock.acquire(blocking=False)
             return
-        _log.info("Another night has %s. Waiting up to %s.", self.path, format_duration(patience))
+        _log.info("Another night has %s. Waiting up to %s.", self.path, format_duration(timeout))
         try:
-            lock.acquire(patience, poll_interval=0.5)
+            lock.acquire(timeout, poll_interval=0.5)
         except filelock.Timeout as error:
             raise TilewrightError(
                 f"Another night is still writing to {self.path}, so this one did nothing. "

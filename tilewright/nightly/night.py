@@ -1,4 +1,4 @@
-"""The night: gives each model its turn, then writes the summary and the report."""
+"""Runs each model of a night, then writes the summary and the report."""
 
 import json
 import logging
@@ -9,81 +9,85 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tilewright.base.files import replacing
 from tilewright.database.nights import Outcome, add_outcome
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
-from tilewright.files import replacing
 from tilewright.nightly.folder import Folder
+from tilewright.nightly.model_run import ModelRun
 from tilewright.nightly.plan import Plan
-from tilewright.nightly.turn import Turn
 from tilewright.report.page import Section, write_page
 
 SUMMARY_VERSION = 1
 # The gravest first.
 EXIT_STATUS = {"interrupted": 130, "failed": 1, "regression": 3, "ok": 0}
+# The seconds, and the share of the night, that are kept back for the summary and the report.
+_WRITING_PER_MODEL, _MOST_WRITING, _SLACK = 0.1, 60, 0.01
 _log = logging.getLogger(__name__)
 
 
 def run_night(plan: Plan, start: float) -> dict[str, Any]:
-    """Gives the summary. The time limit counts from `start`, on the monotonic clock."""
+    """Return the night's summary. Its time limit counts from `start`, on the monotonic clock."""
     folder = Folder(Path(plan.output))
-    writing = min(1 + 0.1 * len(plan.model) + plan.time / 100, 60)
-    with folder.held(patience=plan.time / 2), Database(str(plan.db), create=True) as database:
-        dusk = datetime.now(UTC)
-        turns = [Turn(entry, database, folder, plan.regression) for entry in plan.model]
+    writing = min(1 + _WRITING_PER_MODEL * len(plan.model) + plan.time * _SLACK, _MOST_WRITING)
+    with folder.held(timeout=plan.time / 2), Database(str(plan.db), create=True) as database:
+        began_at = datetime.now(UTC)
+        runs = [ModelRun(entry, database, folder, plan.regression) for entry in plan.model]
         interrupted = True
         try:
-            _take_turns(turns, database, dusk, start + plan.time - writing)
+            _run_models(runs, database, began_at, start + plan.time - writing)
             interrupted = False
         finally:
-            outcomes = [turn.outcome for turn in turns]
+            outcomes = [run.outcome for run in runs]
             status = "interrupted" if interrupted else _status(outcomes)
             summary = {
                 "version": SUMMARY_VERSION,
                 "status": status,
                 "exit_status": EXIT_STATUS[status],
-                "started": dusk.isoformat(timespec="seconds"),
+                "started": began_at.isoformat(timespec="seconds"),
                 "seconds": time.monotonic() - start,
                 "database": database.name,
                 "models": [_summarised(outcome, folder) for outcome in outcomes],
             }
             with replacing(folder.path / "summary.json") as file:
                 file.write(json.dumps(summary, indent=2).encode() + b"\n")
-            sections = [Section.of([*t.history, t.outcome], t.portrait) for t in turns]
+            sections = [Section.of([*t.history, t.outcome], t.profile) for t in runs]
             write_page(folder.path / "report.html", "Nightly report", database.name, sections)
     return summary
 
 
-def share(now: float, dawn: float, models: int, least: float) -> tuple[float, float]:
-    """When the next of so many turns should end, and when it must.
+def share(now: float, deadline: float, models: int, least: float) -> tuple[float, float]:
+    """Return when the next of so many models should end, and when it must.
 
     It gets an equal share of what is left. Rather than fail, it may take up to as much again, so
     long as each of the others keeps the `least` seconds.
     """
-    equal = (dawn - now) / models
-    return now + equal, max(now + equal, min(now + 2 * equal, dawn - (models - 1) * least))
+    equal = (deadline - now) / models
+    return now + equal, max(now + equal, min(now + 2 * equal, deadline - (models - 1) * least))
 
 
-def _take_turns(turns: Sequence[Turn], database: Database, dusk: datetime, dawn: float) -> None:
+def _run_models(
+    runs: Sequence[ModelRun], database: Database, began_at: datetime, deadline: float
+) -> None:
     # Those that were quick last time go first, so that the time they leave serves the slow.
-    ordered = sorted(turns, key=lambda t: t.history[-1].seconds if t.history else math.inf)
-    least = (dawn - time.monotonic()) / len(turns) / 2
-    for number, turn in enumerate(ordered):
-        _log.info("%s: model %d of %d.", turn.entry.name, number + 1, len(turns))
+    ordered = sorted(runs, key=lambda t: t.history[-1].seconds if t.history else math.inf)
+    least = (deadline - time.monotonic()) / len(runs) / 2
+    for number, run in enumerate(ordered):
+        _log.info("%s: model %d of %d.", run.entry.name, number + 1, len(runs))
         try:
-            turn.take(dusk, *share(time.monotonic(), dawn, len(turns) - number, least))
+            run.take(began_at, *share(time.monotonic(), deadline, len(runs) - number, least))
         finally:  # it may have published before an interrupt
-            _record(turn, database)
-        for note in turn.outcome.notes:
-            _log.info("%s: %s", turn.entry.name, note)
-        _log.info("%s: %s.", turn.entry.name, turn.outcome.status)
+            _record(run, database)
+        for note in run.outcome.notes:
+            _log.info("%s: %s", run.entry.name, note)
+        _log.info("%s: %s.", run.entry.name, run.outcome.status)
 
 
-def _record(turn: Turn, database: Database) -> None:
+def _record(run: ModelRun, database: Database) -> None:
     try:
-        add_outcome(database, turn.outcome)
+        add_outcome(database, run.outcome)
     except TilewrightError as error:
-        turn.outcome = turn.outcome.noting(f"This night is not in the history. {error}")
+        run.outcome = run.outcome.noting(f"This night is not in the history. {error}")
 
 
 def _status(outcomes: Sequence[Outcome]) -> str:

@@ -1,4 +1,4 @@
-"""The night's config file, and each model's options as they come out of it."""
+"""Reads a night's config file, and completes each model's options from it."""
 
 import os
 import re
@@ -7,20 +7,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, Strict
+from pydantic import AfterValidator, BeforeValidator
 
-from tilewright.config import Duration, Options, from_text, located, read_config
+from tilewright.base.target import fitness, resolve_target
 from tilewright.errors import TilewrightError
-from tilewright.settings import Settings
+from tilewright.options.config import Duration, Fraction, Options, located, read_config
+from tilewright.options.settings import Settings, target_names
 
 _WEEK = 7 * 86400
-_LONGEST_NAME = 200  # bytes
-
-
-def _percentage(text: str) -> float:
-    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text)):
-        raise TilewrightError(f'{text!r} is not a fraction. Write it like 0.05 or "5%".')
-    return float(found[1]) / 100
+_LONGEST_NAME = 200  # bytes; file systems allow 255, and a suffix is added
 
 
 def _file_name(name: str) -> str:
@@ -46,30 +41,31 @@ def _tables(value: object) -> object:
 
 
 _Path = Annotated[str, AfterValidator(_path)]
-_Fraction = Annotated[float, Strict(), Field(ge=0, allow_inf_nan=False), from_text(_percentage)]
 
 
 class _Tuned(Options, frozen=True):
-    """What may be said of one model, or of all."""
+    """Holds the options that may be set for one model or for all."""
 
-    tolerance: _Fraction = 1e-4
+    tolerance: Fraction = 1e-4
+    inputs: _Path | None = None
 
     @pydantic.field_validator("target", "threads")
     @classmethod
     def _is_possible(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
         try:
-            Settings.of(**{str(field.field_name): value})
+            each: list[Any] = target_names(value) if field.field_name == "target" else [value]
+            for one in each:
+                Settings.of(**{str(field.field_name): one})
         except TilewrightError as error:
             raise ValueError(str(error)) from error
         return value
 
 
 class Entry(_Tuned, frozen=True):
-    """One [[model]]. Its `time` limits its own search."""
+    """Holds one [[model]]. Its `time` limits its own search."""
 
     name: Annotated[str, AfterValidator(_file_name)]
     path: _Path
-    inputs: _Path | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -85,12 +81,12 @@ class Entry(_Tuned, frozen=True):
 
 
 class Plan(_Tuned, frozen=True):
-    """The whole file. An option above the first [[model]] is a default for them all."""
+    """Holds the whole file. An option above the first [[model]] is a default for them all."""
 
     db: _Path | None = None
     output: _Path = "out"
     time: Duration = 6 * 3600
-    regression: _Fraction = 0.05
+    regression: Fraction = 0.05
     model: Annotated[list[Entry], BeforeValidator(_tables)]
 
     @pydantic.field_validator("time")
@@ -113,8 +109,13 @@ class Plan(_Tuned, frozen=True):
         return entries
 
 
+def _suits_host(name: str) -> tuple[int, ...]:
+    target = resolve_target(name)
+    return fitness(target.arch, target.cpu, target.features, target.extensions)
+
+
 def read_plan(path: Path, flags: Options) -> Plan:
-    """With every path absolute, and the defaults and the database filled in for each model.
+    """Return the plan, with absolute paths, and each model's defaults and database filled in.
 
     `flags` overrule the top of the file.
     """
@@ -126,14 +127,26 @@ def read_plan(path: Path, flags: Options) -> Plan:
     # Where cron happens to start a night must not decide which database it continues.
     own = plan.db if plan.db and "://" in plan.db else beside(plan.db or "tilewright.db")
     db = flags.db or (own if plan.db else os.environ.get("TILEWRIGHT_DB") or own)
-    said = flags.model_dump(exclude_unset=True, exclude_defaults=True)
-    plan = plan.model_copy(update=said | {"db": db, "output": beside(plan.output)})
+    given = flags.model_dump(exclude_unset=True, exclude_defaults=True)
+    plan = plan.model_copy(update=given | {"db": db, "output": beside(plan.output)})
     defaults = plan.model_dump(exclude_unset=True, include=set(_Tuned.model_fields) - {"time"})
 
     def completed(entry: Entry) -> Entry:
         own = entry.model_dump(exclude_unset=True) | plan.tables_with(entry)
-        paths = {"path": beside(entry.path), "inputs": entry.inputs and beside(entry.inputs)}
+        if own.keys() & {"error", "precision"}:  # either replaces both
+            own = {"error": None, "precision": None} | own
+        inputs = entry.inputs or plan.inputs
+        paths = {"path": beside(entry.path), "inputs": inputs and beside(inputs)}
         code = {"plugins": list(map(beside, plan.plugins + entry.plugins))}
-        return entry.model_copy(update=defaults | own | paths | code)
+        whole = entry.model_copy(update=defaults | own | paths | code)
+        if len(whole.targets) > 1:  # the night is judged by the one that runs here
+            whole = whole.model_copy(
+                update={"target": sorted(whole.targets, key=_suits_host)[::-1]}
+            )
+        if whole.budget is not None and not inputs:
+            raise TilewrightError(
+                f"{path}: {entry.name!r} has an `error` and no `inputs`. Name its samples."
+            )
+        return whole
 
     return plan.model_copy(update={"model": list(map(completed, plan.model))})

@@ -1,17 +1,18 @@
-"""What a build's outputs should be, from a source that shares no pass or schedule with it."""
+"""Computes a build's expected outputs, from a source that shares no pass or schedule with it."""
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.peers import Feeds, open_peer, output_error
+from tilewright.bench.samples import first_feed
 from tilewright.errors import TilewrightError, listed
 from tilewright.ir import IRModule, evaluate
 from tilewright.nightly.plan import Entry
 from tilewright.runtime.model import Model
-from tilewright.runtime.npz import read_arrays
-from tilewright.timing import sample_inputs
 
 
 @dataclass(frozen=True)
@@ -23,19 +24,22 @@ class Reference:
 
     @staticmethod
     def of(entry: Entry, module: IRModule, model: Model) -> "Reference":
-        """`module` is as it was imported. `model` only says what the inputs and outputs are."""
+        """Return the reference for an imported module. `model` names its inputs and outputs."""
         feeds, recorded = _samples(entry.inputs, model)
         if recorded:
             return Reference("the sample outputs", feeds, recorded, entry.tolerance)
+        names = [info.name for info in model.outputs]
         with contextlib.suppress(TilewrightError):  # it is not installed, or cannot run this model
-            outputs = open_peer("onnxruntime", entry.path, feeds, model.threads)()
+            outputs = open_peer("onnxruntime", entry.path, feeds, model.threads, names)()
             return Reference("ONNX Runtime", feeds, outputs, entry.tolerance)
-        result = evaluate(module, *(feeds[info.name] for info in model.inputs))
+        result = evaluate(module, *(feeds[info.name] for info in module.main.params))
         outputs = list(result) if isinstance(result, tuple) else [result]
+        if module.state:
+            outputs = [outputs[module.main.output_names.index(name)] for name in names]
         return Reference("the NumPy evaluator", feeds, outputs, entry.tolerance)
 
     def check(self, model: Model) -> float:
-        """The model's error, if that is within the tolerance. Integers must be exact."""
+        """Return the model's error, if that is within the tolerance. Integers must be exact."""
         errors = []
         for info, found, expected in zip(
             model.outputs, model.run(self.feeds), self.outputs, strict=True
@@ -57,10 +61,10 @@ class Reference:
 
 
 def _samples(path: str | None, model: Model) -> tuple[Feeds, list[np.ndarray]]:
-    """The inputs, and the outputs if the file has those too."""
+    """Return the inputs, and the outputs if the file has those too."""
     if path is None:
         return sample_inputs(model), []
-    arrays = read_arrays(path)
+    arrays = first_feed(Path(path), model)
     names = [info.name for info in model.outputs]
     only_outputs = set(names) - {info.name for info in model.inputs}
     feeds = {name: array for name, array in arrays.items() if name not in only_outputs}

@@ -1,10 +1,10 @@
-"""Operators that compute each element from the same element of their broadcast arguments."""
+"""These operators compute each element from the same element of their broadcast arguments."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.dtypes import INTEGERS
+from tilewright.base.dtypes import INTEGERS
 from tilewright.ir import te
 from tilewright.ir.expr import FALSE, FROM_LIBRARY, Expr, apply, bitcast, select
 from tilewright.ir.graph import Operator
@@ -12,9 +12,11 @@ from tilewright.ir.te import Tensor
 from tilewright.ir.types import is_float
 from tilewright.ops.shapes import broadcast_load, broadcast_shapes
 
+_EXPONENT_BITS = 6  # integer powers are exact for exponents of so many bits; larger ones overflow
+
 
 class Elementwise(Operator):
-    """One whose arguments broadcast."""
+    """An elementwise operator broadcasts its arguments against one another."""
 
 
 def elementwise(name: str, scalar: Callable[..., Expr]) -> Operator:
@@ -50,16 +52,16 @@ def power_of(base: Expr, exponent: Expr) -> Expr:
     rough = te.cast(apply("pow", te.cast(base, wide), te.cast(exponent, wide)), base.dtype)
     if not {base.dtype, exponent.dtype} <= set(INTEGERS):
         return rough
-    # By squaring, since float64 cannot hold every int64. Larger exponents overflow anyway.
+    # The exact power is taken by squaring, since float64 cannot hold every int64.
     exact: Expr = te.const(1, base.dtype)
-    for bit in range(6):
+    for bit in range(_EXPONENT_BITS):
         exact = select(apply("and", exponent, 1 << bit) > 0, exact * base, exact)
         base = base * base
-    return select(apply("and", exponent >= 0, exponent < 64), exact, rough)
+    return select(apply("and", exponent >= 0, exponent < 1 << _EXPONENT_BITS), exact, rough)
 
 
 def _elu(x: Expr, alpha: float, scale: float = 1, inner: float = 1) -> Expr:
-    """exp(x) - 1 by way of tanh, which keeps its precision near zero and runs on vectors."""
+    """Return ELU, with exp(x) - 1 taken through tanh, which is precise near zero and vectorises."""
     half = apply("tanh", x * (inner / 2))
     return select(x > 0, x * scale, 2 * alpha * scale * half / (1 - half))
 
@@ -69,7 +71,7 @@ def _softplus(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """For finite x, on vectors. The rounding error of 1 + x cancels in the quotient."""
+    """Return log(1 + x) for finite x, on vectors. The rounding of 1 + x cancels in the quotient."""
     rounded = 1 + x
     return select(apply("eq", rounded, 1), x, apply("log", rounded) * x / (rounded - 1))
 
@@ -82,14 +84,10 @@ def _is_inf(x: Expr, negative: bool = True, positive: bool = True) -> Expr:
 
 
 def floor_mod(a: Expr, b: Expr) -> Expr:
-    """The remainder that has the sign of the divisor."""
+    """Return the remainder that has the sign of the divisor."""
     rest = apply("rem", a, b)
     opposed = apply("or", apply("and", rest < 0, b > 0), apply("and", rest > 0, b < 0))
     return select(opposed, rest + b, rest)
-
-
-def _cast(x: Expr, dtype: str) -> Expr:
-    return te.cast(x, dtype)
 
 
 add, subtract = _primitive("add"), _primitive("subtract", "sub")
@@ -111,9 +109,9 @@ is_nan, is_inf = _primitive("is_nan", "isnan"), elementwise("is_inf", _is_inf)
 invert = elementwise("not", lambda x: apply("xor", x, -1))
 sign = elementwise("sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)))
 softplus, elu = elementwise("softplus", _softplus), elementwise("elu", _elu)
-reinterpret = elementwise("bitcast", lambda x, dtype: bitcast(x, dtype))
+reinterpret = elementwise("bitcast", bitcast)
 where = elementwise("where", select)
-cast = elementwise("cast", _cast)
+cast = elementwise("cast", te.cast)
 power = elementwise("power", power_of)
 reciprocal = elementwise("reciprocal", lambda x: 1 / x)
 relu = elementwise("relu", lambda x: apply("max", x, 0))

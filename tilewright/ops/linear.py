@@ -1,11 +1,11 @@
-"""Matrix products, convolutions and pooling."""
+"""These operators are matrix products, convolutions and pooling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, IndexValue, apply, guard, identity
+from tilewright.ir.expr import Expr, IndexValue, guard, identity
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.te import Tensor
 from tilewright.ops.movement import padded, transposed
@@ -13,9 +13,14 @@ from tilewright.ops.reductions import matches
 from tilewright.ops.shapes import broadcast_load, broadcast_shapes, operator, replaced, require
 
 
+def _term(a: Expr, b: Expr, dtype: str | None) -> Expr:
+    """Return a product of two elements, which are first widened to `dtype` if that is given."""
+    return te.cast(a, dtype) * te.cast(b, dtype) if dtype else a * b
+
+
 @operator
-def matmul(a: Tensor, b: Tensor, *, multiply: str = "mul") -> Tensor:
-    """NumPy's matmul: leading dimensions broadcast, and a vector counts as a row or a column."""
+def matmul(a: Tensor, b: Tensor, *, dtype: str | None = None) -> Tensor:
+    """Multiply as NumPy does: leading dimensions broadcast, and a vector is a row or a column."""
     fits = a.rank and b.rank and a.shape[-1] == b.shape[max(b.rank - 2, 0)]
     require(fits, f"The shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied.")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -26,28 +31,25 @@ def matmul(a: Tensor, b: Tensor, *, multiply: str = "mul") -> Tensor:
         split = len(batch) + len(rows)
         left = broadcast_load(a, (*i[:split], k))
         right = broadcast_load(b, (*i[: len(batch)], k, *i[split:]))
-        return te.reduce("add", [k], apply(multiply, left, right))
+        return te.reduce("add", [k], _term(left, right, dtype))
 
     return te.compute((*batch, *rows, *columns), element, "matmul")
 
 
 @operator
-def pairs(x: Tensor, *, axis: int) -> Tensor:
-    """For `dot2`: the two halves of an axis of small integers, in those of each element."""
-    axis %= x.rank
-    half = ix.ceil_div(x.shape[axis], 2)
+def rotate_blocks(x: Tensor, matrix: Tensor) -> Tensor:
+    """Multiply each block of the last axis by a square matrix. The blocks get a dimension."""
+    k = te.axis(size := matrix.shape[0])
 
     def element(*at: Dim) -> Expr:
-        other = replaced(at, axis, at[axis] + half)
-        high = te.select(te.inside(other, x.shape), x[other], 0)
-        return apply("or", apply("and", x[at], 0xFFFF), apply("shl", high, 16))
+        return te.reduce("add", [k], x[(*at[:-2], at[-2] * size + k)] * matrix[k, at[-1]])
 
-    return te.compute(replaced(x.shape, axis, half), element, "pairs")
+    return te.compute((*x.shape[:-1], x.shape[-1] // size, size), element, "rotation")
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a window slides over the spatial dimensions, which follow batch and channel."""
+    """A window slides over the spatial dimensions, which follow the batch and the channel."""
 
     size: tuple[int, ...]
     strides: tuple[int, ...]
@@ -62,7 +64,7 @@ class Window:
         return padded(x, (0, 0, *self.before), (0, 0, *after), fill)
 
     def positions(self, x: Tensor) -> list[Dim]:
-        """The extents of the result, for a padded input."""
+        """Return the spatial extents of the result, given a padded input."""
         each = zip(x.shape[2:], self.size, self.strides, self.dilations, strict=True)
         extents = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
         # A dimension that may be empty gives an empty result. Any other must always fit.
@@ -80,18 +82,13 @@ class Window:
 
 @operator
 def conv(
-    x: Tensor, weight: Tensor, *, window: Window, groups: int, multiply: str = "mul"
+    x: Tensor, weight: Tensor, *, window: Window, groups: int, dtype: str | None = None
 ) -> Tensor:
-    """Computed channels-last; the layout pass carries that order on to all that follows."""
+    """Convolve channels-last. The layout pass carries that order on to all that follows."""
     filters, depth = weight.shape[:2]
-    fits = (
-        groups > 0
-        and x.rank == weight.rank
-        and x.shape[1] == depth * groups
-        and filters % groups == 0
-    )
+    fits = groups > 0 and x.rank == weight.rank and x.shape[1] == depth * groups
     require(
-        fits and weight.shape[2:] == window.size,
+        fits and filters % groups == 0 and weight.shape[2:] == window.size,
         f"Weights of {list(weight.shape)} in {groups} groups do not fit {list(x.shape)}.",
     )
     source, taps, c = window.pad(x, 0), window.axes(), te.axis(depth, "c")
@@ -99,7 +96,7 @@ def conv(
     def element(n: Dim, *rest: Dim) -> Expr:
         *at, f = rest
         pixel = source[(n, f // (filters // groups) * depth + c, *window.source(at, taps))]
-        return te.reduce("add", [*taps, c], apply(multiply, pixel, weight[(f, c, *taps)]))
+        return te.reduce("add", [*taps, c], _term(pixel, weight[(f, c, *taps)], dtype))
 
     result = te.compute((x.shape[0], *window.positions(source), filters), element, "conv")
     return transposed(result, (0, x.rank - 1, *range(1, x.rank - 1)))
@@ -126,7 +123,7 @@ def sum_pool(x: Tensor, *, window: Window) -> Tensor:
 
 @operator
 def neighbouring_squares(x: Tensor, *, size: int) -> Tensor:
-    """The sum of the squares in a window of channels."""
+    """Sum the squares in a window of channels."""
     before, after = (replaced([0] * x.rank, 1, n) for n in ((size - 1) // 2, size // 2))
     source, tap = padded(x, before, after), te.axis(size, "w")
 
@@ -139,7 +136,7 @@ def neighbouring_squares(x: Tensor, *, size: int) -> Tensor:
 
 @operator
 def max_pool_positions(x: Tensor, peaks: Tensor, *, window: Window) -> Tensor:
-    """Where in its own channel, row-major, each maximum was found first."""
+    """Return where each maximum first occurs, as a row-major position in its own channel."""
 
     def element(*at: Dim) -> Expr:
         taps = window.axes()
@@ -153,7 +150,7 @@ def max_pool_positions(x: Tensor, peaks: Tensor, *, window: Window) -> Tensor:
 
 @operator
 def adaptive_average_pool(x: Tensor, *, axis: int, size: int) -> Tensor:
-    """Along one axis, into windows as even as its size allows."""
+    """Average along one axis, in `size` windows that are as even as its extent allows."""
     n = x.shape[axis]
     tap = te.axis(ix.ceil_div(n, size) + (n % size != 0), "w")
 
@@ -171,7 +168,7 @@ def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:
     source = window.pad(x, 0)
 
     def counted(d: int, i: Dim) -> Dim:
-        """How many taps of the window at `i` count, along one dimension."""
+        """Return how many taps of the window at `i` count, along one dimension."""
         start, end = window.before[d], window.before[d] + x.shape[2 + d]
         if count_padding:
             start, end = 0, end + window.after[d]

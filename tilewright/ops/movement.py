@@ -1,8 +1,8 @@
-"""Operators that move elements without changing them. Fusion folds most into other indexing."""
+"""These operators move elements without changing them. Fusion folds most into other indexing."""
 
 from collections.abc import Sequence
 
-from tilewright.dtypes import INTEGERS
+from tilewright.base.dtypes import INTEGERS
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, IndexValue, guard, select
@@ -59,7 +59,7 @@ def slice_(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Ten
 def window(
     x: Tensor, *, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[Dim]
 ) -> Tensor:
-    """A slice whose sizes are found at run time. It stays within `x`, whatever they are."""
+    """Take a slice whose sizes are found at run time. It never reads outside `x`."""
 
     def element(*at: Dim) -> Expr:
         return te.read(x, [a + i * k for a, i, k in zip(starts, at, steps, strict=True)])
@@ -69,7 +69,7 @@ def window(
 
 @operator
 def refill(flat: Tensor, *, shape: Sequence[Dim]) -> Tensor:
-    """A reshape whose sizes agree only at run time."""
+    """Reshape a flat tensor to a shape whose size is known to match only at run time."""
     return te.compute(shape, lambda *i: te.read(flat, [ix.flatten(i, shape)]), "reshape")
 
 
@@ -92,8 +92,36 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return te.compute(shape, lambda *i: element(filled, i), "concat")
 
 
+@operator
+def written_at(past: Tensor, rows: Tensor, starts: Tensor, *, axis: int) -> Tensor:
+    """Lengthen `past` by some rows, which begin for each batch at its start. Zeros follow them."""
+    length, count = past.shape[axis], rows.shape[axis]
+
+    def element(*at: Dim) -> Expr:
+        beyond = te.index(at[axis]) - starts[at[0]]
+        old = past[replaced(at, axis, te.checked(te.index(at[axis]), length))]
+        new = rows[replaced(at, axis, te.checked(beyond, count))]
+        return select(beyond < 0, old, select(beyond < te.index(count), new, 0))
+
+    return te.compute(replaced(past.shape, axis, length + count), element, "concat")
+
+
+@operator
+def gather_columns(x: Tensor, indices: Tensor) -> Tensor:
+    """Look up rows of the transpose of a matrix."""
+
+    def element(*i: Dim) -> Expr:
+        return x[i[-1], position(indices[i[:-1]], x.shape[1])]
+
+    return te.compute((*indices.shape, x.shape[0]), element, "gather")
+
+
 def padded(
-    x: Tensor, before: Sequence[Dim], after: Sequence[Dim], fill: float = 0, mode: str = "constant"
+    x: Tensor,
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    fill: Expr | float = 0,
+    mode: str = "constant",
 ) -> Tensor:
     require(len(before) == len(after) == x.rank, f"Padding must cover all {x.rank} axes.")
     if not any((*before, *after)):
@@ -114,16 +142,15 @@ def padded(
             return te.read(x, moved, fill)
         return x[list(map(source, moved, x.shape))]
 
-    return te.compute(
-        [b + n + a for b, n, a in zip(before, x.shape, after, strict=True)], element, "pad"
-    )
+    shape = [b + n + a for b, n, a in zip(before, x.shape, after, strict=True)]
+    return te.compute(shape, element, "pad")
 
 
 pad = Operator("pad", padded)
 
 
 def position(index: Expr, extent: Dim) -> Dim:
-    """An index from data; a negative one counts from the end."""
+    """Return a checked index from data. A negative one counts from the end."""
     require(index.dtype in INTEGERS, f"Indices must be integers, not {index.dtype}. Cast them.")
     wide = te.cast(index, "int64")
     return te.checked(select(wide < 0, wide + IndexValue(extent), wide), extent)
@@ -142,7 +169,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 @operator
 def resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """Along one axis, each element is a weighted sum of the few that its row of `indices` names."""
+    """Make each element along an axis a weighted sum of those that its row of `indices` names."""
 
     def element(*i: Dim) -> Expr:
         def tap(n: int) -> Expr:
@@ -155,11 +182,9 @@ def resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Tenso
 
 
 def element_place(x: Tensor, indices: Tensor, axis: int, at: Sequence[Dim]) -> list[Dim]:
-    """Along `axis` an index says where. Along the others its own place does, if `x` reaches it."""
-    d, gaps = (
-        axis_number(axis, x.rank),
-        [n - m for n, m in zip(x.shape, indices.shape, strict=False)],
-    )
+    """Return the position `at` in `x`, with `indices[at]` in the place of its `axis` coordinate."""
+    d = axis_number(axis, x.rank)
+    gaps = [n - m for n, m in zip(x.shape, indices.shape, strict=False)]
     fits = indices.rank == x.rank and all(ix.upper(gap) >= 0 for gap in replaced(gaps, d))
     require(fits, f"Indices of {list(indices.shape)} do not fit {list(x.shape)}.")
     each = zip(at, x.shape, gaps, strict=True)
@@ -176,17 +201,14 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 def gather_nd(x: Tensor, indices: Tensor, *, batch: int) -> Tensor:
     depth, outer = ix.upper(indices.shape[-1]), indices.rank - 1
     fits = 0 <= batch <= outer and batch + depth <= x.rank and depth == indices.shape[-1]
-    fits = fits and all(
-        n in (1, m) or m == 1 for n, m in zip(x.shape[:batch], indices.shape, strict=False)
-    )
+    leading = zip(x.shape[:batch], indices.shape, strict=False)
+    fits = fits and all(n in (1, m) or m == 1 for n, m in leading)
     require(fits, f"Indices of {list(indices.shape)} do not fit {list(x.shape)}.")
     shared = broadcast_shapes(x.shape[:batch], indices.shape[:batch])
 
     def element(*i: Dim) -> Expr:
-        picked = [
-            position(broadcast_load(indices, (*i[:outer], j)), x.shape[batch + j])
-            for j in range(depth)
-        ]
+        row = (broadcast_load(indices, (*i[:outer], j)) for j in range(depth))
+        picked = [position(index, x.shape[batch + j]) for j, index in enumerate(row)]
         return broadcast_load(x, (*i[:batch], *picked, *i[outer:]))
 
     shape = (*shared, *indices.shape[batch:-1], *x.shape[batch + depth :])

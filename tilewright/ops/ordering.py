@@ -1,109 +1,155 @@
-"""Operators that rank and select. Each gives positions, and gathers do the rest."""
+"""These operators rank and select. Each gives positions, and gathers then fetch the elements."""
 
+from collections.abc import Callable
+
+from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import FALSE, TRUE, Expr, Load, apply, guard, select
+from tilewright.ir.expr import FALSE, Expr, Load, apply, guard, select
 from tilewright.ir.index import Dim
-from tilewright.ir.script import Script
+from tilewright.ir.script import Row, Script, as_index
 from tilewright.ir.te import Tensor
+from tilewright.ops.radix import Sorter, insert, sort_key
 from tilewright.ops.shapes import operator
+
+_FEW = 16  # up to so many top elements are found by insertion, without a sort
+_FIRST_STRETCH = 16  # columns, which is about a line of the cache
+
+_Key = Callable[[Dim | Expr, Dim | Expr], Expr]  # of a row and a column
 
 
 @operator
 def true_positions(mask: Tensor) -> Tensor:
-    """For n flags, n + 1 numbers: how many are true, their positions, and then zeros."""
+    """Return how many of n flags are true and then their positions, in room for n + 1 numbers."""
     (n,), script = mask.shape, Script()
     result = te.placeholder([n + 1], "int64", "true_positions")
     count = script.variable(te.index(0))
-    with script.each(n) as (i,):
-        script.set(result[i + 1], 0)
-        with script.when(mask[i]):
-            script.set(count, 1, "add")
-            script.set(result[te.checked(count, n + 1)], te.index(i))
+    with script.each_where(te.index(0), te.index(n), n, lambda i: mask[i]) as i:
+        script.set(count, 1, "add")
+        script.set(Row(result)[count], te.index(i))
     script.set(result[0], count)
     return script.define([result])
 
 
-def _below(a: Expr, b: Expr) -> Expr:
-    """A NaN ranks above everything."""
-    return select(apply("isnan", a), FALSE, apply("or", a < b, apply("isnan", b)))
-
-
 @operator
 def ranking(keys: Tensor, *, count: Dim, descending: bool) -> Tensor:
-    """For keys of [..., n, m], the positions of the first `count` of n rows, compared as words are.
+    """Return the positions of the first `count` rows of keys [..., n, m], in lexicographic order.
 
-    Equal rows keep their order. It is a heapsort that stops early.
+    Equal rows keep their order, and a NaN ranks above everything.
     """
     (*batch, n, width), script = keys.shape, Script()
-    axes, at = te.grid(batch)
     result = te.placeholder([*batch, count], "int64", "ranking")
-    heap = te.placeholder([*batch, n], "int64", "heap")
+    wanted = ix.minimum(count, n)
+    with script.each_row(*batch) as at:
 
-    def entry(place: Expr) -> Load:
-        return heap[(*at, te.checked(place, n))]
+        def key(row: Dim | Expr, column: Dim | Expr = 0) -> Expr:
+            return sort_key(Row(keys, (*at, as_index(row, n)))[column], descending)
 
-    def precedes(a: Expr, b: Expr) -> Expr:
-        verdict = script.variable(a < b)
-        with script.each(width) as (back,):
-            x, y = (keys[(*at, te.checked(row, n), width - 1 - back)] for row in (a, b))
-            x, y = (y, x) if descending else (x, y)
-            script.set(verdict, select(_below(x, y), TRUE, select(_below(y, x), FALSE, verdict)))
-        return verdict
+        def rank(condition: Expr, method: Callable[[], Row]) -> None:
+            if condition is not FALSE:
+                with script.when(condition):
+                    positions = method()
+                    with script.each(wanted) as (i,):
+                        script.set(result[(*at, i)], positions[i])
 
-    def sink(start: Expr) -> None:
-        parent = script.variable(start)
-        with script.as_long_as(2 * parent + 1 < size):
-            child = script.variable(2 * parent + 1)
-            other = apply("min", child + 1, size - 1)
-            script.set(child, select(precedes(entry(other), entry(child)), other, child))
-            above, below = (script.variable(entry(place)) for place in (parent, child))
-            rises = precedes(below, above)
-            script.set(entry(parent), select(rises, below, above))
-            script.set(entry(child), select(rises, above, below))
-            script.set(parent, select(rises, child, size))
+        if width == 1:
+            rank(guard(wanted - 1, _FEW - wanted), lambda: _first_few(script, key, n, wanted))
+            rank(guard(wanted - _FEW - 1), lambda: _first_many(script, key, n, wanted))
+        else:
+            rank(guard(wanted - 1), lambda: _by_columns(script, key, n, width))
+    return script.define([result])
 
-    size = script.variable(te.index(n))
+
+def _first_few(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) -> Row:
+    """Keep the best so far in order, and insert each element that beats the last of them."""
+    keys = script.small_array(_FEW, key(0).dtype, "keys")
+    positions = script.small_array(_FEW, "int64", "positions")
+    with script.each(count) as (i,):
+        insert(script, keys, positions, te.index(0), te.index(i), key(i), te.index(i))
+    bound = script.variable(keys[count - 1])
+    with script.each_where(te.index(count), te.index(n), n, lambda i: key(i) < bound) as i:
+        insert(script, keys, positions, te.index(0), te.index(count - 1), key(i), te.index(i))
+        script.set(bound, keys[count - 1])
+    return positions
+
+
+def _first_many(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) -> Row:
+    """Collect the elements that beat the last of the best so far, and sort when room runs short.
+
+    A sort comes only after twice `count` new elements, so the time is linear for any input.
+    """
+    room = ix.minimum(4 * count, n)
+    sorter, best, end = Sorter(script, room, key(0).dtype, n), te.index(count), te.index(n)
+    with script.each(room) as (i,):
+        sorter.put(i, key(i), te.index(i))
+    size, seen = (script.variable(te.index(room)) for _ in range(2))
+    with script.as_long_as(size > 0):
+        sorter.sort(te.index(0), size, best)
+        script.set(size, select(seen < end, best, 0))
+        bound = script.variable(sorter.keys[count - 1])
+        with script.as_long_as(apply("and", seen < end, size < 3 * best)):
+            stop = script.variable(apply("min", seen + 4 * best - size, end))
+            with script.each_where(seen, stop, n, lambda i: key(i) < bound) as i:
+                sorter.put(size, key(i), te.index(i))
+                script.set(size, 1, "add")
+            script.set(seen, stop)
+    return sorter.positions
+
+
+def _by_columns(script: Script, key: _Key, n: Dim, width: Dim) -> Row:
+    """Sort each group of tied rows by the first column that tells any apart, until none is left."""
+    sorter = Sorter(script, n, key(0, 0).dtype, n)
+    keys, positions = sorter.keys, sorter.positions
+    # Where a group starts, these hold where it ends and how many columns its rows are tied in.
+    ends, tied = script.array(n, sorter.place_type, "ends"), script.array(n, "int64", "tied")
     with script.each(n) as (i,):
-        script.set(heap[(*at, i)], te.index(i))
-    with script.each(n // 2) as (i,):
-        sink(te.index(n // 2 - 1 - i))
-    with script.each(count) as (i,), script.when(guard(n - 1 - i)):
-        script.set(result[(*at, i)], entry(te.index(0)))
-        script.set(size, -1, "add")
-        script.set(entry(te.index(0)), entry(size))
-        sink(te.index(0))
-    return script.define([result, heap], axes)
+        script.set(positions[i], te.index(i))
+    script.set(ends[0], te.index(n))
+    script.set(tied[0], 0)
+    start = script.variable(te.index(0))
+    with script.as_long_as(start < te.index(n)):
+        end = script.variable(te.cast(ends[start], "int64"))
+        column = script.variable(select(end - start > 1, tied[start], te.index(width)))
+        _skip_ties(script, key, positions, (start, end, n), column, width)
+        with script.when(column < te.index(width)):
+            with script.between(start, end, n) as i:
+                script.set(keys[i], key(positions[i], column))
+            sorter.sort(start, end, end)
+            group = script.variable(start)
+            with script.between(start, end, n) as i:
+                script.set(group, select(keys[group] < keys[i], te.index(i), group))
+                script.set(ends[group], te.index(i + 1))
+                script.set(tied[i], column + 1)
+        with script.otherwise():
+            script.set(start, end)
+    return positions
+
+
+def _skip_ties(
+    script: Script, key: _Key, rows: Row, group: tuple[Expr, Expr, Dim], column: Load, width: Dim
+) -> None:
+    """Move `column` on to the first in which the rows of a group differ.
+
+    Rows are read along their length, in stretches that double, so that little is read in vain.
+    """
+    stretch = script.variable(te.index(_FIRST_STRETCH))
+    with script.as_long_as(apply("and", column < te.index(width), stretch > 0)):
+        stop = script.variable(apply("min", column + stretch, te.index(width)))
+        first, limit = script.variable(rows[group[0]]), script.variable(stop)
+        with script.between(*group) as i, script.between(column, limit, width) as j:
+            differs = apply("xor", key(rows[i], j), key(first, j)) > 0
+            with script.when(differs):
+                script.set(limit, te.index(j), "min")
+        script.set(stretch, select(limit < stop, 0, 2 * stretch))
+        script.set(column, limit)
 
 
 @operator
-def survivors(boxes: Tensor, eligible: Tensor, most: Tensor, overlap: Tensor) -> Tensor:
-    """Non-maximum suppression of ranked boxes, [..., n, 4] as two opposite corners: which stay."""
-    (*batch, n), script = eligible.shape, Script()
-    axes, at = te.grid(batch)
-    result = te.placeholder(eligible.shape, "bool", "survivors")
-    kept = te.placeholder(eligible.shape, "int64", "kept")
-
-    def sides(box: Dim) -> list[tuple[Expr, Expr]]:
-        ends = ((boxes[(*at, box, d)], boxes[(*at, box, d + 2)]) for d in (0, 1))
-        return [(apply("min", *pair), apply("max", *pair)) for pair in ends]
-
-    def area(box: list[tuple[Expr, Expr]]) -> Expr:
-        height, width = (apply("max", high - low, 0) for low, high in box)
-        return height * width
-
-    count = script.variable(te.index(0))
+def group_numbers(order: Tensor, is_first: Tensor) -> Tensor:
+    """Return the number of each item's group. `is_first` marks where a group starts in `order`."""
+    (n,), script = order.shape, Script()
+    result = te.placeholder([n], "int64", "group_numbers")
+    number = script.variable(te.index(-1))
     with script.each(n) as (i,):
-        stays = script.variable(apply("and", eligible[(*at, i)], count < most[()]))
-        earlier = script.variable(te.index(0))
-        with script.as_long_as(apply("and", stays, earlier < count)):
-            a, b = sides(i), sides(te.checked(kept[(*at, te.checked(earlier, n))], n))
-            pairs = zip(a, b, strict=True)
-            shared = area([(apply("max", p[0], q[0]), apply("min", p[1], q[1])) for p, q in pairs])
-            ratio = shared / (area(a) + area(b) - shared)
-            script.set(stays, select(ratio > overlap[()], FALSE, TRUE))
-            script.set(earlier, 1, "add")
-        script.set(result[(*at, i)], stays)
-        with script.when(stays):
-            script.set(kept[(*at, te.checked(count, n))], te.index(i))
-            script.set(count, 1, "add")
-    return script.define([result, kept], axes)
+        script.set(number, is_first[i], "add")
+        script.set(Row(result)[order[i]], number)
+    return script.define([result])

@@ -1,11 +1,15 @@
-"""Reductions, and the normalisations that are built from them."""
+"""These operators are reductions, and the normalisations that are built from them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from tilewright.base.dtypes import INTEGERS
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, IndexValue, apply, identity
+from tilewright.ir.expr import Expr, apply, guard, identity
 from tilewright.ir.index import Dim
 from tilewright.ir.script import Script
 from tilewright.ir.te import Tensor
@@ -19,8 +23,10 @@ from tilewright.ops.shapes import (
     require,
 )
 
+_SCAN_BLOCK = 16  # terms; a larger block makes fewer launches on a GPU, and more work in each
 
-def _reduced(
+
+def reduced(
     name: str,
     x: Tensor,
     axes: Sequence[int],
@@ -28,7 +34,7 @@ def _reduced(
     element: Callable[[Sequence[Dim]], Expr],
     finish: Callable[[Expr], Expr] = lambda total: total,
 ) -> Tensor:
-    """`element` combined over some dimensions of `x`, which are kept with extent 1."""
+    """Combine `element` over some dimensions of `x`, which are kept with extent 1."""
     over = {d: te.axis(x.shape[d]) for d in sorted(axis_number(a, x.rank) for a in axes)}
 
     def value(*at: Dim) -> Expr:
@@ -46,30 +52,40 @@ def _mean(
     finish: Callable[[Expr], Expr] = lambda mean: mean,
 ) -> Tensor:
     count = ix.product(x.shape[axis_number(a, x.rank)] for a in axes)
-    divisor = te.cast(IndexValue(count), x.dtype)
-    return _reduced(name, x, axes, "add", element, lambda total: finish(total / divisor))
+    return reduced(
+        name, x, axes, "add", element, lambda total: finish(total / te.index(count, total.dtype))
+    )
 
 
 @operator
 def reduce(x: Tensor, *, combine: str, axes: Sequence[int]) -> Tensor:
-    return _reduced(combine, x, axes, combine, x.__getitem__)
+    return reduced(combine, x, axes, combine, x.__getitem__)
 
 
 @operator
 def mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    return _mean("mean", x, axes, x.__getitem__)
+    """Return the mean. Integers are summed in 64 bits, and their mean is rounded toward zero."""
+    wide = x.dtype.rstrip("0123456789") + "64" if x.dtype in INTEGERS else x.dtype
+    return _mean("mean", x, axes, lambda i: te.cast(x[i], wide), lambda m: te.cast(m, x.dtype))
 
 
 @operator
-def softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    peak = _reduced("peak", x, axes, "peak", x.__getitem__)
+def softmax(x: Tensor, *, axes: Sequence[int], masked: bool = False) -> Tensor:
+    """Return the softmax. A row that is all −∞ gives NaN, or zeros if `masked` is set."""
+
+    def at_least(value: Expr, floor: float) -> Expr:
+        return apply("max", value, floor) if masked else value
+
+    lowest = float(np.finfo("float64" if x.dtype == "float64" else "float32").min)
+    peak = reduced("peak", x, axes, "peak", x.__getitem__, lambda top: at_least(top, lowest))
     powers = te.compute(x.shape, lambda *i: apply("decay", x[i] - broadcast_load(peak, i)), "exp")
-    scale = _reduced("scale", x, axes, "add", powers.__getitem__, lambda total: 1 / total)
+    # The peak alone adds 1 to the sum, so only a row of zeros sums to less than a half.
+    scale = reduced("scale", x, axes, "add", powers.__getitem__, lambda s: 1 / at_least(s, 0.5))
     return te.compute(x.shape, lambda *i: powers[i] * broadcast_load(scale, i), "softmax")
 
 
 def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
-    """log(sum(exp(x - peak)))."""
+    """Return log(sum(exp(x - peak)))."""
 
     def shifted(i: Sequence[Dim]) -> Expr:
         return x[i] - broadcast_load(peak, i)
@@ -78,8 +94,8 @@ def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
     def at_peak(i: Sequence[Dim]) -> Expr:
         return apply("eq", shifted(i), 0)
 
-    ties = _reduced("ties", x, axes, "add", lambda i: te.cast(at_peak(i), x.dtype))
-    rest = _reduced(
+    ties = reduced("ties", x, axes, "add", lambda i: te.cast(at_peak(i), x.dtype))
+    rest = reduced(
         "rest", x, axes, "add", lambda i: te.select(at_peak(i), 0, apply("exp", shifted(i)))
     )
     return te.compute(peak.shape, lambda *i: log1p(rest[i] + (ties[i] - 1)), "log")
@@ -87,7 +103,7 @@ def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
 
 @operator
 def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    peak = _reduced("peak", x, axes, "peak", x.__getitem__)
+    peak = reduced("peak", x, axes, "peak", x.__getitem__)
     log = _log_of_sum(x, axes, peak)
 
     def element(*i: Dim) -> Expr:
@@ -98,7 +114,7 @@ def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 @operator
 def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = True) -> Tensor:
-    """Layer norm without its scale and bias; with `center` off, RMS norm."""
+    """Return layer norm without its scale and bias, or RMS norm if `center` is off."""
     average = _mean("mean", x, axes, x.__getitem__)
 
     def deviation(i: Sequence[Dim]) -> Expr:
@@ -114,7 +130,7 @@ def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = 
 
 @operator
 def log_sum_exp(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    peak = _reduced("peak", x, axes, "max", x.__getitem__)
+    peak = reduced("peak", x, axes, "max", x.__getitem__)
     log = _log_of_sum(x, axes, peak)
 
     def element(*i: Dim) -> Expr:
@@ -124,22 +140,22 @@ def log_sum_exp(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 
 def matches(value: Expr, extreme: Expr) -> Expr:
-    """Whether a value is the one that made a maximum or a minimum. A NaN always is."""
+    """Return whether a value is the one that made a maximum or a minimum. A NaN always is."""
     return apply("or", apply("eq", value, extreme), apply("isnan", value))
 
 
 @operator
 def arg_extreme(x: Tensor, *, combine: str, axis: int, last: bool = False) -> Tensor:
-    """The first or the last position of the max or the min."""
+    """Return the first or the last position of the maximum or the minimum."""
     d = axis_number(axis, x.rank)
     require(x.shape[d] != 0, "An empty axis has no largest or smallest element.")
-    extreme, pick = _reduced(combine, x, [d], combine, x.__getitem__), "max" if last else "min"
+    extreme, pick = reduced(combine, x, [d], combine, x.__getitem__), "max" if last else "min"
 
     def position(i: Sequence[Dim]) -> Expr:
         found = matches(x[i], broadcast_load(extreme, i))
         return te.select(found, te.index(i[d]), identity(pick, "int64"))
 
-    return _reduced(f"arg{combine}", x, [d], pick, position)
+    return reduced(f"arg{combine}", x, [d], pick, position)
 
 
 @operator
@@ -150,23 +166,63 @@ def cumulative(
     d, script = axis_number(axis, x.rank), Script()
     outer, at = te.grid(replaced(x.shape, d, 1))
     result = te.placeholder(x.shape, x.dtype, "cumulative")
-    total = script.variable(identity(combine, x.dtype))
+    # Every partial result is wanted, so the sum cannot be taken in chunks. It uses float64.
+    wide = "float64" if x.dtype == "float32" else x.dtype
+    total = script.variable(identity(combine, wide))
     with script.each(x.shape[d]) as (step,):
         at = replaced(at, d, x.shape[d] - 1 - step if reverse else step)
-        following = apply(combine, total, x[at])
-        script.set(result[at], total if exclusive else following)
+        following = apply(combine, total, te.cast(x[at], wide))
+        script.set(result[at], te.cast(total if exclusive else following, x.dtype))
         script.set(total, following)
     return script.define([result], outer)
 
 
 @operator
+def cumulative_in_blocks(
+    x: Tensor, *, combine: str, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Return the same from a tree of blocks' totals, which takes more work but no sequence."""
+    d, wide = axis_number(axis, x.rank), "float64" if "float" in x.dtype else x.dtype
+    length, nothing = x.shape[d], identity(combine, wide)
+
+    def place(step: Dim) -> Dim:
+        return length - 1 - step if reverse else step
+
+    def part(level: Tensor, i: Sequence[Dim], block: Dim, count: Dim, k: Dim) -> Expr:
+        """Return element `k` of a block, if it is among the first `count`."""
+        step = block * _SCAN_BLOCK + k
+        value = te.cast(level[replaced(i, d, place(step) if level is x else step)], wide)
+        return te.select(guard(count - 1 - k, level.shape[d] - 1 - step), value, nothing)
+
+    def totals(level: Tensor) -> Tensor:
+        def element(*i: Dim) -> Expr:
+            k = te.axis(_SCAN_BLOCK)
+            return te.reduce(combine, [k], part(level, i, i[d], _SCAN_BLOCK, k))
+
+        blocks = ix.ceil_div(level.shape[d], _SCAN_BLOCK)
+        return te.compute(replaced(x.shape, d, blocks), element, "totals")
+
+    levels = [x]
+    while ix.upper(levels[-1].shape[d]) >= _SCAN_BLOCK:
+        levels.append(totals(levels[-1]))
+
+    def element(*i: Dim) -> Expr:
+        """Each digit of the number of terms says how many totals of its level they take."""
+        k, terms = te.axis(_SCAN_BLOCK), place(i[d]) + (not exclusive)
+        counts = (terms // _SCAN_BLOCK**n for n in range(len(levels)))
+        each = zip(levels, counts, strict=True)
+        parts = (part(level, i, n // _SCAN_BLOCK, n % _SCAN_BLOCK, k) for level, n in each)
+        term = functools.reduce(functools.partial(apply, combine), parts)
+        return te.cast(te.reduce(combine, [k], term), x.dtype)
+
+    return te.compute(x.shape, element, "cumulative")
+
+
+@operator
 def contract(*factors: Tensor, labels: Sequence[str], output: str) -> Tensor:
-    """A sum of products, as in an einsum with every axis named. Axes of size 1 broadcast."""
-    named = [
-        pair
-        for x, own in zip(factors, labels, strict=True)
-        for pair in zip(own, x.shape, strict=True)
-    ]
+    """Return a sum of products, as an einsum with every axis named. Axes of size 1 broadcast."""
+    each = zip(factors, labels, strict=True)
+    named = [pair for x, own in each for pair in zip(own, x.shape, strict=True)]
     sizes = {a: broadcast_shapes(*([n] for b, n in named if b == a))[0] for a, _ in named}
     summed = {label: te.axis(n) for label, n in sizes.items() if label not in output}
 

@@ -1,4 +1,4 @@
-"""Operators that read an image at coordinates that are data."""
+"""These operators read an image at coordinates that are data, or make random numbers."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from tilewright.ops.elementwise import floor_mod
 from tilewright.ops.shapes import operator, require
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_MOST_SAMPLES = 1 << 12  # along one side of a bin, so that a huge region takes bounded time
 
 
 def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
@@ -20,7 +21,7 @@ def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
 
 
 def tap_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:
-    """How much a pixel counts at some distance. `a` shapes the cubic."""
+    """Return the weight of a pixel at some distance. `a` is the parameter of the cubic kernel."""
     d = abs(distance)
     if mode == "linear":
         return apply("max", 1 - d, 0)
@@ -30,14 +31,14 @@ def tap_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:
 
 @operator
 def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, corners: bool) -> Tensor:
-    """`grid` has coordinates from -1 to 1, the last dimension's first."""
+    """Sample `x` at the coordinates in `grid`, which run from -1 to 1, last dimension first."""
     rank = x.rank - 2
     fits = grid.rank == x.rank and grid.shape[-1] == rank and grid.shape[0] == x.shape[0]
     require(fits, f"A grid of {list(grid.shape)} does not fit {list(x.shape)}.")
     require(padding in ("zeros", "border", "reflection"), f"There is no padding {padding!r}.")
 
     def tap(at: Sequence[Dim], d: int, number: Dim) -> tuple[Dim, Expr]:
-        """Its pixel along one dimension, and its weight."""
+        """Return the pixel that a tap reads along one dimension, and its weight."""
         size = x.shape[2 + d]
         n, last = te.index(size, x.dtype), te.index(size - 1)
         unit = te.cast(grid[(*at, rank - 1 - d)], x.dtype) + 1
@@ -59,9 +60,8 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, corners: bo
         pixels, weights = zip(*(tap((n, *at), d, a) for d, a in enumerate(axes)), strict=True)
         weight = math.prod(weights[1:], start=weights[0])
         # An infinity outside the image's reach must not come in as 0 × ∞.
-        return te.reduce(
-            "add", axes, select(apply("eq", weight, 0), 0, weight * x[(n, c, *pixels)])
-        )
+        term = select(apply("eq", weight, 0), 0, weight * x[(n, c, *pixels)])
+        return te.reduce("add", axes, term)
 
     return te.compute((*x.shape[:2], *grid.shape[1:-1]), element, "grid_sample")
 
@@ -78,7 +78,7 @@ def roi_align(
     half_pixel: bool,
     combine: str,
 ) -> Tensor:
-    """Each bin of each region, from `samples`² bilinear samples; with 0, one for each pixel."""
+    """Pool each bin of each region from `samples`² bilinear samples, or for 0, one per pixel."""
     require(x.rank == 4 and rois.shape == (*images.shape, 4), "The regions do not fit the images.")
     result, script = te.placeholder((rois.shape[0], x.shape[1], *size), x.dtype, "roi"), Script()
     axes, (r, c) = te.grid(result.shape[:2])
@@ -86,10 +86,9 @@ def roi_align(
     for d, n in enumerate(size):
         low, high = (rois[r, at - d] * scale - 0.5 * half_pixel for at in (1, 3))
         starts.append(script.variable(low))
-        bins.append(
-            script.variable((high - low if half_pixel else apply("max", high - low, 1)) / n)
-        )
-        fitting = clamp(apply("ceil", bins[d]), 0, 1 << 12)
+        length = high - low if half_pixel else apply("max", high - low, 1)
+        bins.append(script.variable(length / n))
+        fitting = clamp(apply("ceil", bins[d]), 0, _MOST_SAMPLES)
         counts.append(script.variable(te.const(samples, x.dtype) if samples > 0 else fitting))
 
     def taps(d: int, at: Dim, sample: Expr) -> list[tuple[Dim, Expr]]:
@@ -113,15 +112,14 @@ def roi_align(
                 script.set(column, 1, "add")
             script.set(row, 1, "add")
         count = counts[0] * counts[1]
-        script.set(
-            result[r, c, i, j], select(count > 0, total / count if combine == "add" else total, 0)
-        )
+        pooled = total / count if combine == "add" else total
+        script.set(result[r, c, i, j], select(count > 0, pooled, 0))
     return script.define([result], axes)
 
 
 @operator
 def uniform_noise(*, shape: Sequence[Dim], seed: int) -> Tensor:
-    """Floats between 0 and 1, exclusive, hashed from the seed and each element's position."""
+    """Return floats strictly between 0 and 1, hashed from the seed and each element's position."""
 
     def element(*at: Dim) -> Expr:
         bits = (te.index(ix.flatten(at, shape), "uint64") + 1) * 0x9E3779B97F4A7C15 + seed

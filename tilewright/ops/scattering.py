@@ -1,4 +1,4 @@
-"""Operators that write where their indices say. Updates are applied in order."""
+"""These operators write where their indices say. Updates are applied in order."""
 
 from collections.abc import Callable, Sequence
 

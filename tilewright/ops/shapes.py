@@ -1,4 +1,4 @@
-"""What operator definitions share: broadcasting, axis numbers and the `operator` decorator."""
+"""Operator definitions share these helpers for broadcasting, axis numbers and shape errors."""
 
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""The two halves of a transposed convolution, which is a plain one for each phase of its stride.
+"""A transposed convolution runs as a plain one for each phase of its stride, then interleaves.
 
 So it multiplies no inserted zeros, and is scheduled as any convolution is.
 """
@@ -19,7 +19,7 @@ from tilewright.ops.shapes import operator
 def phase_weights(
     w: Tensor, *, strides: Sequence[int], dilations: Sequence[int], groups: int
 ) -> Tensor:
-    """From [channels, filters of a group, *taps] to filters ordered by group, phase and filter."""
+    """Rearrange weights of [channels, filters of a group, *taps] by group, phase and filter."""
     depth, filters = w.shape[0] // groups, w.shape[1]
     each = zip(w.shape[2:], strides, dilations, strict=True)
     taps = [ix.ceil_div((k - 1) * d + 1, s) for k, s, d in each]
@@ -39,7 +39,7 @@ def phase_weights(
 def interleave(
     x: Tensor, *, strides: Sequence[int], groups: int, starts: Sequence[Dim], size: Sequence[Dim]
 ) -> Tensor:
-    """The phases woven together again, from `starts` on."""
+    """Interleave the phases into one image, and crop it to `size` from `starts` on."""
     filters = x.shape[1] // (groups * math.prod(strides))
 
     def element(n: Dim, *rest: Dim) -> Expr:

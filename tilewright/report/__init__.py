@@ -1,1 +1,1 @@
-"""The HTML report: what is measured for it, and how it is drawn."""
+"""Measures and draws the HTML report."""

@@ -1,10 +1,12 @@
-"""A chart's axes: where a value lies, from 0 to 1, and the round values that get a tick."""
+"""Lays out a chart's axes: where a value lies, from 0 to 1, and which round values get a tick."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_TICKS = 5  # about
+_TICKS = 5  # about so many labels fit along an axis
+_LOG_MARGIN = 1.6  # the factor beyond the outermost values, which keeps their dots inside
+_WIDE_RANGE = 300  # beyond this ratio, there is room for ticks only at the powers of ten
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Axis:
 
 
 def linear(title: str, values: Sequence[float]) -> Axis:
-    """It spans at least a tenth of the largest value, so that noise looks like noise."""
+    """Return an axis that spans at least a tenth of the largest value, so noise looks small."""
     slack = max(max(values) / 10 - (max(values) - min(values)), 0) / 2
     low, high = max(min(values) - slack, 0), max(values) + slack
     step = _round_step((high - low) / _TICKS)
@@ -37,15 +39,15 @@ def counting(title: str, count: int) -> Axis:
 
 
 def logarithmic(title: str, values: Sequence[float]) -> Axis:
-    low, high = min(values) / 1.6, max(values) * 1.6
-    leads = (1,) if high / low > 300 else (1, 3)
+    low, high = min(values) / _LOG_MARGIN, max(values) * _LOG_MARGIN
+    leads = (1,) if high / low > _WIDE_RANGE else (1, 3)
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
     ticks = [lead * 10.0**power for power in powers for lead in leads]
     return Axis(title, low, high, [(t, f"{t:,g}") for t in ticks if low <= t <= high], is_log=True)
 
 
 def labelled(title: str, labels: Sequence[str]) -> Axis:
-    """For evenly spaced things, numbered from 0. The last always has its label."""
+    """Return an axis of evenly spaced items, numbered from 0. The last always has its label."""
     shown = range(len(labels) - 1, -1, -math.ceil(len(labels) / _TICKS))
     return Axis(title, -0.5, len(labels) - 0.5, [(n, labels[n]) for n in shown])
 

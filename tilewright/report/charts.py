@@ -1,17 +1,18 @@
-"""The report's three charts, as lines and dots in the units of their axes."""
+"""Computes the report's three charts, as lines and dots in the units of their axes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tilewright.base.units import format_ms
 from tilewright.database.nights import Outcome
 from tilewright.report import axes
-from tilewright.report.portrait import Portrait
-from tilewright.units import format_ms
+from tilewright.report.profile import Profile
 
 Point: TypeAlias = tuple[float, float]
 _NUMBERED, _APART = 10, 0.07  # kernels on the roofline; the fraction of a chart between numbers
+_CROWDED = 45  # from so many nights on, the uneventful ones get smaller dots
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class Chart:
     y: axes.Axis
     line: Sequence[Point]
     dots: Sequence[Dot]
+    other_lines: Mapping[str, Sequence[Point]] = field(default_factory=dict)  # by their labels
 
 
 def latency_by_night(nights: Sequence[Outcome]) -> Chart | None:
-    """The line follows the build that was served, and each dot is a night's own build."""
+    """Chart the served build's latency as a line, and each night's own build as a dot."""
     served = [(n, night.served_ms) for n, night in enumerate(nights) if night.served_ms]
     times = [night.ms for night in nights if night.ms] + [ms for _, ms in served]
     if not times:
@@ -46,35 +48,58 @@ def latency_by_night(nights: Sequence[Outcome]) -> Chart | None:
         is_new = night.changed or night.options != nights[max(number - 1, 0)].options
         facts += [is_new and "another model or other options"]
         hint = f"{night.measured_at:%Y-%m-%d %H:%M} UTC: {', '.join(map(str, filter(None, facts)))}"
-        radius = 4.5 if len(nights) < 45 or night.status not in ("published", "kept") else 2.5
+        radius = 4.5 if len(nights) < _CROWDED or night.status not in ("published", "kept") else 2.5
         return Dot((number, night.ms or y.low), night.status + " new" * is_new, hint, radius)
 
     return Chart(x, y, served, [dot(*each) for each in enumerate(nights)])
 
 
-def best_against_trials(portrait: Portrait) -> Chart | None:
-    if not any(ms for _, ms in portrait.curve):
+def best_against_trials(profile: Profile) -> Chart | None:
+    if not any(ms for _, ms in profile.curve):
         return None
-    ends = [*portrait.curve[1:], (portrait.trials, 0)]
-    pairs = zip(portrait.curve, ends, strict=True)
+    ends = [*profile.curve[1:], (profile.trials, 0)]
+    pairs = zip(profile.curve, ends, strict=True)
     steps = [(x, ms) for (start, ms), (end, _) in pairs for x in (start, end)]
     dots = [Dot(at, "kernel", f"After {at[0]:,} trials: {format_ms(at[1])}") for at in steps]
     y = axes.linear("ms", [ms for _, ms in steps])
-    return Chart(axes.counting("trials", portrait.trials), y, steps, [dots[0], dots[-1]])
+    return Chart(axes.counting("trials", profile.trials), y, steps, [dots[0], dots[-1]])
 
 
-def roofline(portrait: Portrait) -> Chart | None:
-    """Of the CPU's kernels that do arithmetic. A dot's area grows with its share of the time."""
-    timed = [(rank, k.time) for rank, k in enumerate(portrait.kernels, 1) if k.time]
+def time_against_error(profile: Profile) -> Chart | None:
+    """Chart the stored plans. That of float32 stands a decade below the first narrower one."""
+    if not profile.plans or len(points := profile.plans.points) < 2:
+        return None
+    least = min((point.error for point in points[1:] if point.error), default=1) / 10
+    line = [(max(point.error, least), point.ms) for point in points]
+    dots = [
+        Dot(
+            at,
+            "kernel",
+            f"Error {point.error:.2g}: {format_ms(point.ms)}",
+            4 + 3 * (point.error == profile.error),
+        )
+        for at, point in zip(line, points, strict=True)
+    ]
+    x = axes.logarithmic("error", [error for error, _ in line])
+    return Chart(x, axes.linear("ms", [ms for _, ms in line]), line, dots)
+
+
+def roofline(profile: Profile) -> Chart | None:
+    """Chart the CPU's kernels that do arithmetic. A dot's area grows with its share of time."""
+    timed = [(rank, k.time) for rank, k in enumerate(profile.kernels, 1) if k.time]
     timed = [(rank, time) for rank, time in timed if time.of_peak_flops and time.gbytes]
-    if not (timed and portrait.peaks):
+    if not (timed and profile.peaks):
         return None
     points = [(time.gflops / time.gbytes, time.gflops) for _, time in timed]
-    peak, bandwidth = portrait.peaks.flops / 1e9, portrait.peaks.bytes / 1e9
-    ridge = peak / bandwidth
-    x = axes.logarithmic("FLOP per byte", [ridge, *(x for x, _ in points)])
-    y = axes.logarithmic("GFLOP/s", [peak, peak / 4, *(y for _, y in points)])
+    peak, bandwidth = profile.peaks.flops / 1e9, profile.peaks.bytes / 1e9
+    ridge, others = peak / bandwidth, profile.peaks.instructions.items()
+    corners = {name: (ops / 1e9 / bandwidth, ops / 1e9) for name, ops in others}
+    x = axes.logarithmic("FLOP per byte", [ridge, *(x for x, _ in (*points, *corners.values()))])
+    y = axes.logarithmic("GFLOP/s", [peak, peak / 4, *(y for _, y in (*points, *corners.values()))])
     start = max(x.low, y.low / bandwidth)
+
+    def roof(corner: Point) -> list[Point]:
+        return [(start, start * bandwidth), corner, (x.high, corner[1])]
 
     dots, numbered = [], list[Point]()
     for (rank, time), at in zip(timed, points, strict=True):
@@ -83,10 +108,10 @@ def roofline(portrait: Portrait) -> Chart | None:
         numbered += [place] * has_room
         hint = (
             f"{rank}. {time.name}: {time.gflops:,.1f} GFLOP/s, {time.gbytes:,.1f} GB/s, "
-            f"{time.share:.1%} of the time"
+            f"{time.share:.1%} of the time{time.instruction and f', on {time.instruction}'}"
         )
         radius = max(3.5 + 14 * math.sqrt(time.share), 8 * has_room)
         kind = "kernel numbered" if has_room else "kernel minor"
         dots.append(Dot(at, kind, hint, radius, rank, str(rank) * has_room))
     dots.sort(key=lambda dot: bool(dot.label))  # those with numbers are drawn on top
-    return Chart(x, y, [(start, start * bandwidth), (ridge, peak), (x.high, peak)], dots)
+    return Chart(x, y, roof((ridge, peak)), dots, {name: roof(at) for name, at in corners.items()})

@@ -1,6 +1,5 @@
 """Writes the report: one file with no script, which fetches nothing. All names are escaped."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,31 +11,29 @@ from markupsafe import Markup
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
+from tilewright.base.files import PathLike, replacing
+from tilewright.base.units import format_duration, format_ms
 from tilewright.database.nights import Outcome
-from tilewright.files import PathLike, replacing
+from tilewright.errors import escape_controls
 from tilewright.report import charts
-from tilewright.report.portrait import Portrait
-from tilewright.units import format_duration, format_ms
-
-# They could hide or reorder the text around them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from tilewright.report.profile import Profile
 
 
 @dataclass(frozen=True)
 class Section:
-    """One model, built one way."""
+    """Describes one model, built one way."""
 
     name: str
     path: str
     options: Mapping[str, Any] = field(default_factory=dict)
     nights: Sequence[Outcome] = ()  # the oldest first
-    portrait: Portrait | None = None
-    problem: str | None = None  # why it has no portrait
+    profile: Profile | None = None
+    problem: str | None = None  # why it has no profile
 
     @staticmethod
-    def of(nights: Sequence[Outcome], portrait: Portrait | None = None) -> "Section":
+    def of(nights: Sequence[Outcome], profile: Profile | None = None) -> "Section":
         last = nights[-1]
-        return Section(last.name, last.path, last.options, nights, portrait)
+        return Section(last.name, last.path, last.options, nights, profile)
 
     @property
     def last(self) -> Outcome | None:
@@ -44,10 +41,10 @@ class Section:
 
     @property
     def ms(self) -> float | None:
-        """Of the build in place after the last night. With no nights, of the one profiled."""
+        """Return the time of the build that is served, or with no nights of the one profiled."""
         if self.last:
             return self.last.served_ms
-        kernels = self.portrait.kernels if self.portrait else []
+        kernels = self.profile.kernels if self.profile else []
         return sum(kernel.time.ms for kernel in kernels if kernel.time) or None
 
 
@@ -65,9 +62,9 @@ def write_page(path: PathLike, title: str, database: str, sections: Sequence[Sec
         title=title, database=database, sections=sections, now=datetime.now(UTC)
     )
     with replacing(path) as file:
-        file.write(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], page).encode())
+        file.write(escape_controls(page).encode())
 
 
 def _coloured(loops: str) -> Markup:
-    """Loops read much like Python. Pygments escapes what it is given."""
+    """Highlight loops as Python, which they resemble. Pygments escapes what it is given."""
     return Markup(pygments.highlight(loops, PythonLexer(), HtmlFormatter(nowrap=True)))

@@ -1,1 +1,1 @@
-"""Opens and runs a built model. Needs only NumPy and llvmlite."""
+"""Opens and runs a built model, with only NumPy and llvmlite."""

@@ -1,36 +1,56 @@
-"""A built model, and the `.tw` file that holds it.
+"""Defines a built model, and the `.tw` file that holds it.
 
-The file is a header, a JSON manifest, object files, and the weights on a page boundary so that
-they can be mapped. The header has a checksum of all the rest.
+The file is a header, a JSON manifest, object files, and the weights on a page boundary. The header
+has a checksum of all the rest. A file is read, not mapped: a mapping would follow later writes to
+the file, and kill the process once the file was cut short.
 """
 
 import hashlib
 import itertools
 import json
-import mmap
+import os
 import struct
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from tilewright.base.files import PathLike, reading, replacing
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike, replacing
+from tilewright.runtime.native import allocate
 
-FORMAT_VERSION = 2
-_MAGIC = b"TILEWRIGHT\r\n"
+FORMAT_VERSION = 3
+MAGIC = b"TILEWRIGHT\r\n"
 # Magic, version; sizes of the manifest, the model's code, the support code and weights; checksum.
 _HEADER = struct.Struct("<12sI4Q32s")
-_PAGE = 1 << 16
+_PAGE = 1 << 16  # the largest page size of any supported system
+CHECKSUM_BLOCK = 4096  # bytes of weights that enter the checksum as one sum
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. A dimension that is not fixed is given as text."""
+    """Describes an input or output. A dimension that is not fixed is given as text."""
 
     name: str
     dtype: str
     shape: list[int | str]
+
+
+@dataclass(frozen=True)
+class CarriedInfo(TensorInfo):
+    """Describes a state that each run replaces as a whole."""
+
+    is_set_once: bool  # a run that gives it no elements leaves it as it was
+
+
+@dataclass(frozen=True)
+class CacheInfo(TensorInfo):
+    """Describes a state that each run appends to. It is stored with `axis` outermost."""
+
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,8 @@ class KernelInfo:
     bytes: int  # read and written by one call, at least
     tuned: bool
     on_gpu: bool = False
+    node: str = ""  # the first of the model's own nodes that it computes
+    instruction: str = ""  # the matrix instruction that it runs on
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,8 @@ class GpuInfo:
     slots: int  # in its queue
     queue_slot: int  # the slot of a context that holds the queue's address
     checks: bool  # whether a kernel may fail
+    # The inputs and outputs, counted together, that the host only copies to or from the GPU.
+    direct: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -75,70 +99,165 @@ class Manifest:
     calls: list[int]  # the kernel of each call
     errors: list[str]  # what each status from 1 on means
     gpu: GpuInfo | None = None
+    defaults: list[str] = field(default_factory=list)  # inputs that were compiled in as constants
+    extensions: list[str] = field(default_factory=list)  # without one, portable code runs
+    precisions: dict[str, int] = field(default_factory=dict)  # how many layers have each variant
+    error: float | None = None  # of those, as measured on held-out samples
+    imported: dict[str, Any] | None = None  # the source's digest, and the shapes and dims given
+    steps: dict[str, int] = field(default_factory=dict)  # the code takes such a dimension in steps
+    carried: list[CarriedInfo] = field(default_factory=list)  # the last inputs and outputs
+    caches: list[CacheInfo] = field(default_factory=list)  # their slots follow the outputs'
+    metadata: dict[str, Any] = field(default_factory=dict)  # what its ONNX file said of itself
+    version: str = ""  # of Tilewright
+    suffix: str = ""  # of its entry points, which differs for each target in a file
+    lengths: dict[str, int] = field(default_factory=dict)  # the caches' room along each that grows
+
+    @property
+    def fed(self) -> list[TensorInfo]:
+        """Return the inputs that a caller gives, which are those that are no state."""
+        return self.inputs[: len(self.inputs) - len(self.carried)]
+
+    @property
+    def returned(self) -> list[TensorInfo]:
+        return self.outputs[: len(self.outputs) - len(self.carried)]
+
+    @property
+    def state(self) -> list[TensorInfo]:
+        return [*self.carried, *self.caches]
+
+
+_LISTS = {
+    "inputs": TensorInfo,
+    "outputs": TensorInfo,
+    "kernels": KernelInfo,
+    "carried": CarriedInfo,
+    "caches": CacheInfo,
+}
 
 
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
     objects: tuple[bytes, ...]  # the entry point, each kernel, and last the support code
-    weights: np.ndarray  # bytes, in whole pages of 4 KiB
+    weights: np.ndarray  # bytes, in whole checksum blocks
+    others: tuple["Artifact", ...] = ()  # the model for more targets, on the same weights
+
+    @property
+    def targets(self) -> list["Artifact"]:
+        return [replace(self, others=()), *self.others]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_weights, ([(t.manifest, t.objects) for t in self.targets], self.weights)
 
     def save(self, path: PathLike) -> None:
-        *pieces, support = map(len, self.objects)
-        manifest = json.dumps(asdict(self.manifest) | {"pieces": pieces}).encode()
-        front = manifest + b"".join(self.objects)
+        objects = [code for each in self.targets for code in each.objects]
+        *pieces, support = map(len, objects)
+        others = [asdict(each.manifest) | {"objects": len(each.objects)} for each in self.others]
+        manifest = json.dumps(asdict(self.manifest) | {"pieces": pieces, "others": others}).encode()
+        front = manifest + b"".join(objects)
         front += bytes(-(_HEADER.size + len(front)) % _PAGE)
         sizes = len(manifest), sum(pieces), support, self.weights.size
+        checksum = _checksum(sizes, front, self.weights)
         with replacing(path) as file:
-            file.write(
-                _HEADER.pack(_MAGIC, FORMAT_VERSION, *sizes, _checksum(sizes, front, self.weights))
-            )
+            file.write(_HEADER.pack(MAGIC, FORMAT_VERSION, *sizes, checksum))
             file.write(front)
             file.write(self.weights.data)
+
+
+def _joined(targets: Sequence[tuple[Manifest, tuple[bytes, ...]]], weights: np.ndarray) -> Artifact:
+    first, *others = (Artifact(*each, weights) for each in targets)
+    return replace(first, others=tuple(others))
+
+
+def _with_weights(
+    targets: Sequence[tuple[Manifest, tuple[bytes, ...]]], weights: np.ndarray
+) -> Artifact:
+    """Return an artifact that has been through a pickle, with its weights aligned again."""
+    (memory := allocate(weights.size))[:] = weights
+    return _joined(targets, memory)
 
 
 def is_artifact(path: PathLike) -> bool:
     try:
         with Path(path).open("rb") as file:
-            return file.read(len(_MAGIC)) == _MAGIC
+            return file.read(len(MAGIC)) == MAGIC
     except OSError:
         return False
 
 
 def read_artifact(path: PathLike) -> Artifact:
-    try:
-        with Path(path).open("rb") as file:
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-                raise TilewrightError(f"{path} is not a built model. Make one with `build`.")
-            data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    except OSError as error:
-        raise TilewrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    """Read and check a whole file. Nothing that happens to the file afterwards has any effect."""
+    with reading(path), Path(path).open("rb") as file:
+        return parse_artifact(file, path)
+
+
+def read_manifest(path: PathLike) -> Manifest:
+    """Return the manifest of a file's first target, with no check of the rest."""
+    with reading(path), Path(path).open("rb") as file:
+        sizes, _ = _read_header(file, path)
+        try:
+            fields = json.loads(file.read(min(sizes[0], os.fstat(file.fileno()).st_size)))
+            return _manifest({k: v for k, v in fields.items() if k not in ("pieces", "others")})
+        except (ValueError, TypeError) as error:
+            raise _damaged(path) from error
+
+
+def parse_artifact(file: BufferedIOBase, path: PathLike) -> Artifact:
+    sizes, front, weights = _read_parts(file, path)
+    code_at, support_at, end = itertools.accumulate(sizes[:3])
+    fields = json.loads(front[:code_at])
+    pieces = fields.pop("pieces", [support_at - code_at])  # format 1 has one object for them all
+    cuts = itertools.pairwise([*itertools.accumulate([code_at, *pieces]), end])
+    objects, others = [front[a:b] for a, b in cuts], fields.pop("others", [])
+    counts = [other.pop("objects") for other in others]
+    each, counts = iter(objects), [len(objects) - sum(counts), *counts]
+    pairs = zip(map(_manifest, [fields, *others]), counts, strict=True)
+    return _joined([(own, tuple(itertools.islice(each, n))) for own, n in pairs], weights)
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    lists = {key: [kind(**entry) for entry in fields.get(key, ())] for key, kind in _LISTS.items()}
+    parsed: dict[str, Any] = {**lists, "gpu": fields.get("gpu") and GpuInfo(**fields["gpu"])}
+    return Manifest(**fields | parsed)
+
+
+def _damaged(path: PathLike) -> TilewrightError:
+    return TilewrightError(f"{path} is damaged or cut short. Copy or build it again.")
+
+
+def _read_header(file: BufferedIOBase, path: PathLike) -> tuple[list[int], bytes]:
+    """Return the sizes of a file's parts, and its checksum."""
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(MAGIC):
+        raise TilewrightError(f"{path} is not a built model. Make one with `build`.")
     _, version, *sizes, checksum = _HEADER.unpack(header)
     if version > FORMAT_VERSION:
         raise TilewrightError(
             f"{path} has format {version}, and this Tilewright reads up to {FORMAT_VERSION}. "
             "Upgrade Tilewright, or build the model again."
         )
-    code_at, support_at, end = itertools.accumulate(sizes[:3])
-    start, weights_size = _HEADER.size + end, sizes[3]
+    if version < 1:
+        raise _damaged(path)
+    return sizes, checksum
+
+
+def _read_parts(file: BufferedIOBase, path: PathLike) -> tuple[list[int], bytes, np.ndarray]:
+    """Return the header's sizes, all that lies between it and the weights, and the weights."""
+    sizes, checksum = _read_header(file, path)
+    start, weights_size = _HEADER.size + sum(sizes[:3]), sizes[3]
     start += -start % _PAGE
-    damaged = TilewrightError(f"{path} is damaged or cut short. Copy or build it again.")
-    if version < 1 or start + weights_size != len(data) or weights_size % 4096:
-        raise damaged
-    front, weights = data[_HEADER.size : start], np.frombuffer(data, np.uint8)[start:]
+    if start + weights_size != file.seek(0, os.SEEK_END) or weights_size % CHECKSUM_BLOCK:
+        raise _damaged(path)
+    file.seek(_HEADER.size)
+    front, weights = file.read(start - _HEADER.size), allocate(weights_size)
+    # The checksum is of the copy, so it also finds a file that changed while it was being read.
+    file.readinto(weights.data)
     if _checksum(tuple(sizes), front, weights) != checksum:
-        raise damaged
-    fields = json.loads(front[:code_at])
-    for key, kind in (("inputs", TensorInfo), ("outputs", TensorInfo), ("kernels", KernelInfo)):
-        fields[key] = [kind(**entry) for entry in fields[key]]
-    fields["gpu"] = fields.get("gpu") and GpuInfo(**fields["gpu"])
-    pieces = fields.pop("pieces", [support_at - code_at])  # format 1 has one object for them all
-    cuts = itertools.pairwise([*itertools.accumulate([code_at, *pieces]), end])
-    return Artifact(Manifest(**fields), tuple(front[a:b] for a, b in cuts), weights)
+        raise _damaged(path)
+    return sizes, front, weights
 
 
 def _checksum(sizes: tuple[int, ...], front: bytes, weights: np.ndarray) -> bytes:
-    """Weights enter as one sum for each page, which runs at the speed of memory."""
-    sums = weights.view("<u8").reshape(-1, 512).sum(axis=1)
+    """Return a file's checksum. Weights enter as a sum for each block, which is much quicker."""
+    sums = weights.view("<u8").reshape(-1, CHECKSUM_BLOCK // 8).sum(axis=1)
     return hashlib.sha256(struct.pack("<4Q", *sizes) + front + sums.tobytes()).digest()

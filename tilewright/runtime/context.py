@@ -1,96 +1,132 @@
-"""All that one run changes. Runs that overlap each have a context of their own."""
+"""Holds all that one run changes. Runs that overlap each have a context of their own."""
 
 import ctypes
+import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import numpy_type
+from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.crew import crew_of
+from tilewright.runtime.caches import Caches
 from tilewright.runtime.native import INT32, INT64, POINTER, POOL_FUNCTIONS, Library, Signatures
-from tilewright.runtime.queue import Queue, Resident
+from tilewright.runtime.pools import pool_registry
 
-EXPORTS: Signatures = {
-    **POOL_FUNCTIONS,
-    "tw_infer": (INT32, *[POINTER] * 6),
-    "tw_shapes": (None, POINTER, POINTER),
-    "tw_release": (None, POINTER, INT64),
-}
+Empty = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray]  # makes a dense output array
+# In an error's text, this and a number stand for the size at that position of the run's `dims`.
+SIZE_MARK = "\x1a"
+_NO_CACHES = Caches({})
 _free = ctypes.CFUNCTYPE(None, POINTER)(("free", ctypes.CDLL(None)))
 
 
+def exports(suffix: str) -> Signatures:
+    return {
+        **POOL_FUNCTIONS,
+        f"tw_infer{suffix}": (INT32, *[POINTER] * 6),
+        f"tw_shapes{suffix}": (None, POINTER, POINTER),
+        "tw_release": (None, POINTER, INT64),
+    }
+
+
 class Context:
-    def __init__(
-        self, artifact: Artifact, library: Library, threads: int, resident: Resident | None = None
-    ) -> None:
+    def __init__(self, artifact: Artifact, library: Library, threads: int) -> None:
         manifest = self._manifest = artifact.manifest
-        self._library, self._crew = library, crew_of(library, threads)
+        self._library, self._pools = library, pool_registry(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]
-        self._input_types, self._output_types = (
-            [numpy_type(info.dtype) for info in infos]
-            for infos in (manifest.inputs, manifest.outputs)
-        )
+        self._output_types = [numpy_type(info.dtype) for info in manifest.outputs]
         slots = (INT64 * (2 * manifest.slots))()
-        self._infer = library["tw_infer"]
-        if resident and (gpu := manifest.gpu):
-            queue = Queue(resident, gpu.slots, gpu.checks)
-            slots[2 * gpu.queue_slot], self._infer = queue.address, queue.served(self._infer)
-        self._tensors: Any = (INT64 * (2 * len(self._ends)))()
+        self._infer = library[f"tw_infer{manifest.suffix}"]
+        self._tensors: Any = (INT64 * (2 * (len(self._ends) + len(manifest.caches))))()
         self._dims: Any = (INT64 * (len(manifest.dims) + len(manifest.found)))()
         self._arguments = slots, self._tensors, self._dims, artifact.weights.ctypes.data
         # What follows from the inputs' shapes is kept for as long as they stay the same.
-        self._given: list[tuple[int, ...]] | None = None
+        self._given: object = None
         self._sizes: list[int] = []
         self._expected: list[tuple[int, ...]] = []
+        self.lengths: dict[str, int] = {}  # of the caches, after the run
         finalizer = weakref.finalize(self, _release, library, slots, manifest.slots)
         finalizer.atexit = False  # a daemon thread may still be running the model then
 
-    def run(self, values: Sequence[object], clocks: int | None) -> list[np.ndarray]:
-        manifest, first = self._manifest, len(self._input_types)
-        inputs = list(map(feeds.dense, manifest.inputs, self._input_types, values))
-        if (given := [array.shape for array in inputs]) != self._given:
-            self._plan(given)
-        outputs = list(map(np.empty, self._expected, self._output_types))
+    def run(
+        self, values: Sequence[Any], clocks: int | None, empty: Empty, caches: Caches = _NO_CACHES
+    ) -> list[np.ndarray]:
+        manifest, first = self._manifest, len(self._manifest.inputs)
+        inputs = self._taken(values)
+        if (given := ([array.shape for array in inputs], caches.sizes)) != self._given:
+            self._plan(*given)
+            self._given = given
+        outputs = self._allocated(empty)
         self._dims[:] = self._sizes
-        self._tensors[:] = [n for a in inputs + outputs for n in (a.ctypes.data, a.nbytes)]
+        self._tensors[:] = [*self._slots(inputs + outputs), *caches.slots]
         for n in manifest.unforeseen:
             self._tensors[2 * (first + n) : 2 * (first + n + 1)] = 0, 0
-        pool = self._crew.take()
+        pool = self._pools.take()
         try:
             if status := self._infer(pool.address, *self._arguments, clocks):
-                raise TilewrightError(manifest.errors[status - 1])
+                raise self._error(status)
             for n in manifest.unforeseen:
-                outputs[n] = np.empty(self._shapes()[first + n], outputs[n].dtype)
+                outputs[n] = empty(self._shapes()[first + n], outputs[n].dtype)
                 source = self._tensors[2 * (first + n)]
                 ctypes.memmove(outputs[n].ctypes.data, source, outputs[n].nbytes)
         finally:
-            self._crew.give_back(pool)
+            self._pools.give_back(pool)
             for n in manifest.unforeseen:
                 _free(self._tensors[2 * (first + n)])
         return outputs
 
-    def shapes_at(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
-        """Of the inputs and then the outputs, for these sizes of the free dimensions."""
-        self._dims[:] = [*sizes, *self._manifest.found]
-        return self._shapes()
+    def shapes_at(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+        """Return the inputs' and then the outputs' shapes, given the free dimensions' sizes."""
+        self._dims[:] = self._counted(sizes)
+        return self._shapes()[:-1]
+
+    def _counted(self, sizes: Mapping[str, int]) -> list[int]:
+        """Return the sizes as the code takes them."""
+        manifest = self._manifest
+        for name, step in manifest.steps.items():
+            if sizes[name] % step:
+                raise TilewrightError(
+                    f"{name!r} is {sizes[name]}, and the model was built for multiples of {step}. "
+                    "Pad or resize the input, or build with another step in --dim."
+                )
+        return [*(sizes[n] // manifest.steps.get(n, 1) for n in manifest.dims), *manifest.found]
+
+    def _taken(self, values: Sequence[Any]) -> list[Any]:
+        return list(map(feeds.dense, self._manifest.inputs, values))
+
+    def _allocated(self, empty: Empty) -> list[Any]:
+        return list(map(empty, self._expected, self._output_types))
+
+    def _slots(self, tensors: Sequence[Any]) -> list[int]:
+        return [n for array in tensors for n in (array.ctypes.data, array.nbytes)]
+
+    def _error(self, status: int) -> TilewrightError:
+        sizes = {f"{SIZE_MARK}{n}": str(size) for n, size in enumerate(self._dims)}
+        text = self._manifest.errors[status - 1]
+        return TilewrightError(re.sub(rf"{SIZE_MARK}\d+", lambda m: sizes.get(m[0], "?"), text))
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        sizes = (INT64 * sum(len(info.shape) for info in self._ends))()
-        self._library["tw_shapes"](self._dims, sizes)
+        """Return the inputs' and the outputs' shapes, and last the caches' next lengths."""
+        ranks = [*(len(info.shape) for info in self._ends), len(self._manifest.lengths)]
+        sizes = (INT64 * sum(ranks))()
+        self._library[f"tw_shapes{self._manifest.suffix}"](self._dims, sizes)
         each = iter(sizes)
-        return [tuple(islice(each, len(info.shape))) for info in self._ends]
+        return [tuple(islice(each, rank)) for rank in ranks]
 
-    def _plan(self, given: list[tuple[int, ...]]) -> None:
-        shapes = self.shapes_at(feeds.free_sizes(self._manifest, given))
-        feeds.require_shapes(self._manifest.inputs, given, shapes)
-        self._given, self._sizes, self._expected = given, list(self._dims), shapes[len(given) :]
-        for n in self._manifest.unforeseen:
+    def _plan(self, given: list[tuple[int, ...]], of_caches: Mapping[str, int]) -> None:
+        manifest = self._manifest
+        sizes = {**feeds.free_sizes(manifest.dims, manifest.inputs, given), **of_caches}
+        feeds.require_room(manifest, sizes)
+        self._dims[:] = planned = self._counted(sizes)
+        *shapes, lengths = self._shapes()
+        feeds.require_shapes(manifest.inputs, given, shapes)
+        self._sizes, self._expected = planned, shapes[len(given) :]
+        self.lengths = dict(zip(manifest.lengths, lengths, strict=True))
+        for n in manifest.unforeseen:
             self._expected[n] = (0,)
 
 

@@ -1,18 +1,21 @@
-"""NVIDIA's driver, through `cuda-bindings`. Every call to it is in this file."""
+"""Wraps NVIDIA's driver, through `cuda-bindings`. Every call to it is in this file."""
 
 import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.errors import DeviceFault, TilewrightError
 
 # Until `make gpu-check` has passed on a GPU.
-UNTRIED = "The CUDA target passes its tests on an H100, but its speed has not been measured."
+UNTRIED = (
+    "The CUDA target has never been timed, and its present code has run only on a simulator. "
+    "Check a build's outputs against the CPU's."
+)
 _NO_GPU = "Use a machine with an NVIDIA GPU and its driver, or build with --target host."
 
 
@@ -28,7 +31,7 @@ def _driver() -> Any:
 
 
 def _call(name: str, *args: object) -> Any:
-    """The bindings give a status, and then the result if there is one."""
+    """Call the driver, check its status, and return its result if there is one."""
     status, *results = getattr(_driver(), name)(*args)
     if status == _driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise TilewrightError("The GPU is out of memory. Use smaller shapes, or free some of it.")
@@ -41,7 +44,7 @@ def _call(name: str, *args: object) -> Any:
 
 
 class Device:
-    """The first GPU that the process can see. Its context is the one that PyTorch uses too."""
+    """Opens the first GPU that the process can see, in the context that PyTorch uses too."""
 
     def __init__(self) -> None:
         try:
@@ -64,12 +67,12 @@ class Device:
 
     @property
     def label(self) -> str:
-        """Its name, as records are keyed by it."""
+        """Return the GPU's name in the form that records are keyed by."""
         return "-".join(re.findall("[a-z0-9]+", self.name.lower()))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """All other calls are made within this."""
+        """Make the GPU's context current, as all other calls need."""
         _call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -81,7 +84,7 @@ _device = functools.cache(Device)
 
 
 def open_device(target: str) -> Device:
-    """PTX for a target such as sm_80 runs on that GPU and on later ones."""
+    """Return the GPU, if it runs a target's code. PTX for sm_80 runs on later GPUs too."""
     device = _device()
     if device.capability < int(target.removeprefix("sm_")):
         raise TilewrightError(
@@ -89,6 +92,10 @@ def open_device(target: str) -> Device:
             f"sm_{device.capability}. Use an older --target, or a newer GPU."
         )
     return device
+
+
+def current_device() -> contextlib.AbstractContextManager[None]:
+    return _device().current()
 
 
 def _owned(owner: object, release: str, handle: Any) -> Any:
@@ -106,75 +113,91 @@ class Memory:
         self.address = int(_owned(self, "cuMemFree", _call("cuMemAlloc", max(size, 1))))
 
 
+class Function(NamedTuple):
+    handle: Any
+    shared_bytes: int  # that a launch must ask for
+
+
 class Code:
-    """The driver compiles the PTX, and keeps the result in a cache of its own on disk."""
+    """Loads PTX, which the driver compiles and keeps in a cache of its own on disk."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        self.launches: dict[int, Any] = {}
+        self.launches: dict[int, Function] = {}
+        limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for text in texts:
             image = np.frombuffer(bytearray(text.encode() + b"\0"), np.uint8)
             module = _owned(self, "cuModuleUnload", _call("cuModuleLoadData", image.ctypes.data))
+            asked = dict(re.findall(r"(launch_[0-9a-f]+)_asks_(\d+)\[", text))
             for name, number in re.findall(r"\.entry (launch_(\w+))", text):
-                self.launches[int(number, 16)] = _call("cuModuleGetFunction", module, name.encode())
+                handle = _call("cuModuleGetFunction", module, name.encode())
+                if size := int(asked.get(name, 0)):
+                    _call("cuFuncSetAttribute", handle, limit, size)
+                self.launches[int(number, 16)] = Function(handle, size)
 
 
 class Graph:
-    def __init__(self, recorded: Any) -> None:
+    """Chains launches, each given by its function, blocks, threads and words of arguments.
+
+    It is built node by node. Capturing a stream would make other threads' waits for the GPU fail.
+    """
+
+    def __init__(self, launches: Iterable[tuple[Function, int, int, np.ndarray]]) -> None:
+        graph, before = _call("cuGraphCreate", 0), list[Any]()
         try:
-            self.handle = _owned(
-                self, "cuGraphExecDestroy", _call("cuGraphInstantiate", recorded, 0)
-            )
+            for function, blocks, threads, words in launches:
+                pointers = words.ctypes.data + 8 * np.arange(words.size, dtype=np.int64)
+                node = _driver().CUDA_KERNEL_NODE_PARAMS()
+                node.func, node.sharedMemBytes = function
+                node.gridDimX, node.blockDimX = blocks, threads
+                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+                node.kernelParams = pointers.ctypes.data
+                before = [_call("cuGraphAddKernelNode", graph, before, len(before), node)]
+            self.handle = _owned(self, "cuGraphExecDestroy", _call("cuGraphInstantiate", graph, 0))
         finally:
-            _call("cuGraphDestroy", recorded)
+            _call("cuGraphDestroy", graph)
+
+
+class Event:
+    """Marks the work that a stream has been given so far."""
+
+    def __init__(self, stream: int) -> None:
+        self.handle = _owned(self, "cuEventDestroy", _call("cuEventCreate", 0))
+        _call("cuEventRecord", self.handle, stream)
+
+    def hold_back(self, stream: int) -> None:
+        """Have all later work of a stream wait for it."""
+        _call("cuStreamWaitEvent", stream, self.handle, 0)
 
 
 class Stream:
     def __init__(self) -> None:
         apart = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._handle = _owned(self, "cuStreamDestroy", _call("cuStreamCreate", apart))
-        self._events = [_owned(self, "cuEventDestroy", _call("cuEventCreate", 0)) for _ in range(2)]
+        self.handle = int(_owned(self, "cuStreamDestroy", _call("cuStreamCreate", apart)))
 
     def wait(self) -> None:
-        _call("cuStreamSynchronize", self._handle)
+        _call("cuStreamSynchronize", self.handle)
 
     def upload(self, target: int, source: int, size: int) -> None:
-        """As `download`, it returns when the host's memory is free to change."""
+        """Copy to the GPU, and return once the host's memory is free to change."""
         if size:
-            _call("cuMemcpyHtoDAsync", target, source, size, self._handle)
+            _call("cuMemcpyHtoDAsync", target, source, size, self.handle)
         self.wait()
 
     def download(self, target: int, source: int, size: int) -> None:
         if size:
-            _call("cuMemcpyDtoHAsync", target, source, size, self._handle)
+            _call("cuMemcpyDtoHAsync", target, source, size, self.handle)
         self.wait()
 
     def copy(self, target: int, source: int, size: int) -> None:
-        _call("cuMemcpyDtoDAsync", target, source, size, self._handle)
-
-    def launch(self, function: Any, blocks: int, threads: int, words: np.ndarray) -> None:
-        pointers = words.ctypes.data + 8 * np.arange(words.size, dtype=np.int64)
-        shape = blocks, 1, 1, threads, 1, 1
-        _call("cuLaunchKernel", function, *shape, 0, self._handle, pointers.ctypes.data, 0)
-
-    def record(self, launches: Callable[[], None]) -> Graph:
-        """Relaxed, since the garbage collector may free another model's memory meanwhile."""
-        mode = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _call("cuStreamBeginCapture", self._handle, mode)
-        try:
-            launches()
-        except BaseException:
-            _driver().cuStreamEndCapture(self._handle)
-            raise
-        return Graph(_call("cuStreamEndCapture", self._handle))
+        _call("cuMemcpyDtoDAsync", target, source, size, self.handle)
 
     def replay(self, graph: Graph) -> None:
-        _call("cuGraphLaunch", graph.handle, self._handle)
+        _call("cuGraphLaunch", graph.handle, self.handle)
 
     def time(self, graph: Graph) -> float:
-        """Seconds, by the GPU's own clock."""
-        start, end = self._events
-        _call("cuEventRecord", start, self._handle)
+        """Return the seconds of one replay, by the GPU's own clock."""
+        start = Event(self.handle)
         self.replay(graph)
-        _call("cuEventRecord", end, self._handle)
-        _call("cuEventSynchronize", end)
-        return float(_call("cuEventElapsedTime", start, end)) / 1e3
+        end = Event(self.handle)
+        _call("cuEventSynchronize", end.handle)
+        return float(_call("cuEventElapsedTime", start.handle, end.handle)) / 1e3

@@ -1,14 +1,17 @@
 """Checks a model's inputs, and reads the sizes of its free dimensions off them."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.runtime.artifact import Manifest, TensorInfo
 
 Shapes = Sequence[tuple[int, ...]]
+NamedShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
@@ -29,59 +32,97 @@ def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
     raise TilewrightError(f"Inputs are missing: {listed(missing)}. Give an array for each.")
 
 
-def dense(info: TensorInfo, dtype: np.dtype[Any], value: Any) -> np.ndarray:
-    """An input as an array that native code can read, and the same memory if it already can."""
-    array = value if type(value) is np.ndarray else _view(info, value)
-    if array.dtype != dtype:
+def replaced_defaults(manifest: Manifest, feeds: Mapping[str, Any]) -> NamedShapes:
+    """Return the name and shape of each feed that replaces a default."""
+    if not isinstance(feeds, dict | Mapping):
+        return ()
+    others = feeds.keys() - {info.name for info in manifest.inputs}
+    fed = filter(others.__contains__, manifest.defaults) if others else ()
+    return tuple((name, _view(name, feeds[name]).shape) for name in fed)
+
+
+def typed(info: TensorInfo, value: Any) -> np.ndarray:
+    """Return an input as an array, if it has the right type."""
+    array = value if type(value) is np.ndarray else _view(info.name, value)
+    if array.dtype != numpy_type(info.dtype):
         raise TilewrightError(
             f"The input {info.name!r} must be {info.dtype}, but is {array.dtype}. "
             f"Convert it with .astype('{info.dtype}')."
         )
-    flags = array.flags
+    return array
+
+
+def dense(info: TensorInfo, value: Any) -> np.ndarray:
+    """Return an input as an array that native code can read, copied only if it must be."""
+    flags = (array := typed(info, value)).flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def _view(info: TensorInfo, value: Any) -> np.ndarray:
+def _view(name: str, value: Any) -> np.ndarray:
     try:
+        # Whoever holds a tensor of PyTorch's has imported it already.
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return _view_of_tensor(torch, value)
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             return np.from_dlpack(value)
         return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TilewrightError(
-            f"The input {info.name!r} cannot be read ({error}). Pass an array in main memory."
+            f"The input {name!r} cannot be read ({error}). Pass an array in main memory."
         ) from error
 
 
-def free_sizes(manifest: Manifest, shapes: Shapes) -> list[int]:
+def _view_of_tensor(torch: Any, tensor: Any) -> np.ndarray:
+    """View a tensor even if it needs gradients, is negated lazily, or holds bfloat16."""
+    plain = tensor.detach().resolve_neg()
+    if plain.dtype == torch.bfloat16:
+        return np.from_dlpack(plain.view(torch.int16)).view(numpy_type("bfloat16"))
+    return np.from_dlpack(plain)
+
+
+def free_sizes(
+    ranges: Mapping[str, Sequence[int]], infos: Sequence[TensorInfo], shapes: Shapes
+) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for info, shape in zip(manifest.inputs, shapes, strict=True):
+    for info, shape in zip(infos, shapes, strict=True):
         if len(shape) != len(info.shape):
-            raise _misfit(info, shape)
+            raise shape_error(info, shape)
         for dim, size in zip(info.shape, shape, strict=True):
-            if isinstance(dim, str) and dim in manifest.dims:
-                low, high = manifest.dims[dim]
+            if isinstance(dim, str) and dim in ranges:
+                low, high = ranges[dim]
                 if not low <= size <= high:
                     raise TilewrightError(
                         f"The input {info.name!r} has {dim!r} = {size}, outside {low}:{high}. "
                         "Build with a wider range in --dim."
                     )
                 sizes.setdefault(dim, size)
-    return [sizes[name] for name in manifest.dims]
+    return sizes
+
+
+def require_room(manifest: Manifest, sizes: Mapping[str, int]) -> None:
+    for name in manifest.lengths:
+        if not (low := manifest.dims[name][0]) <= sizes[name] <= (high := manifest.dims[name][1]):
+            raise TilewrightError(
+                f"The state is {'full' if sizes[name] > high else 'too short'}: it has "
+                f"{sizes[name]} rows, and {name!r} is {low}:{high}. "
+                f"{'Truncate or reset it' if sizes[name] > high else 'Fill it in new_state()'}, "
+                "or build with a wider range in --dim."
+            )
 
 
 def require_shapes(infos: Sequence[TensorInfo], given: Shapes, wanted: Shapes) -> None:
     for info, shape, right in zip(infos, given, wanted, strict=False):
-        for dim, size, settled in zip(info.shape, shape, right, strict=True):
-            if size != settled and isinstance(dim, int):
-                raise _misfit(info, shape)
-            if size != settled:
+        for dim, size, expected in zip(info.shape, shape, right, strict=True):
+            if size != expected and isinstance(dim, int):
+                raise shape_error(info, shape)
+            if size != expected:
                 raise TilewrightError(
-                    f"The input {info.name!r} has {dim!r} = {size}, where another has {settled}. "
+                    f"The input {info.name!r} has {dim!r} = {size}, where another has {expected}. "
                     "Give them sizes that agree."
                 )
 
 
-def _misfit(info: TensorInfo, shape: tuple[int, ...]) -> TilewrightError:
+def shape_error(info: TensorInfo, shape: tuple[int, ...]) -> TilewrightError:
     return TilewrightError(
         f"The input {info.name!r} must have the shape {info.shape}, but has {list(shape)}. "
         "Reshape it, or build for that shape with --shape or --dim."

@@ -1,62 +1,124 @@
-"""`Model`: a built model that can be run and saved."""
+"""Defines `Model`, a built model that can be run and saved."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
 
-from tilewright.errors import TilewrightError, listed
-from tilewright.files import PathLike
+from tilewright.base.extensions import flag_of, portable_warning
+from tilewright.base.files import PathLike
+from tilewright.base.host import resolve_threads
+from tilewright.base.target import fitness, host, missing_on_host
+from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_line
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
-from tilewright.runtime.context import EXPORTS, Context
-from tilewright.runtime.feeds import by_position
+from tilewright.runtime.context import Context, Empty, exports
+from tilewright.runtime.dlpack import CudaTensor
+from tilewright.runtime.feeds import NamedShapes, by_position, free_sizes, replaced_defaults
+from tilewright.runtime.gpu_context import EmptyOnGpu, GpuContext
 from tilewright.runtime.native import Library
 from tilewright.runtime.queue import Resident
-from tilewright.target import missing_on_host, resolve_threads
+from tilewright.runtime.state import State, advance, blank_arrays, require_own
+
+_VARIANTS_KEPT = 4  # each has its own copy of the weights
 
 
 class Model:
-    """Made by `build` or `load`. It may be run from several threads at once, and after a fork."""
+    """Runs a model from `build` or `load`, also from several threads at once or after a fork."""
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        self._artifact, self._manifest = artifact, artifact.manifest
+    def __init__(
+        self,
+        artifact: Artifact,
+        threads: int | None = None,
+        build_variant: Callable[[Mapping[str, tuple[int, ...]]], "Model"] | None = None,
+    ) -> None:
+        """Wrap an artifact. `build_variant` compiles it again with some defaults as inputs."""
+        self._whole, self._artifact = artifact, max(artifact.targets, key=_fitness)
+        self._manifest = self._artifact.manifest
         self._threads = resolve_threads(self._manifest.threads if threads is None else threads)
         self._idle: list[Context] = []
-        self._names = [info.name for info in self._manifest.inputs]
+        self._names = [info.name for info in self._manifest.fed]
+        self._state_names = [info.name for info in self._manifest.state]
+        self._build_variant = build_variant or _refuse_variant
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """The `name`, `dtype` and `shape` of each input."""
-        return list(self._manifest.inputs)
+        """Return the `name`, `dtype` and `shape` of each input."""
+        return self._manifest.fed
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        return list(self._manifest.outputs)
+        return self._manifest.returned
 
     @property
     def threads(self) -> int:
         return self._threads
 
-    def run(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
-        """The outputs, in the graph's order, for inputs given by name."""
-        return self._run(by_position(self._names, feeds))
+    def new_state(self, initial: Mapping[str, Any] | None = None) -> State:
+        """Return a state that is empty along a free axis and else zeros, but for `initial`."""
+        if not self._state_names:
+            raise TilewrightError(
+                "The model has no state. Tie outputs to inputs with --state, or with state=."
+            )
+        return State(self._manifest, initial or {})
 
-    def __call__(self, *inputs: Any) -> list[np.ndarray]:
-        return self._run(inputs)
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        state: State | None = None,
+        *,
+        device: str = "cpu",
+        stream: Any = None,
+    ) -> list[Any]:
+        """Return the outputs, in the graph's order, for inputs given by name.
+
+        A model with a state needs `state`, or else each of its tensors among the feeds.
+        Feeding an input that has a default compiles the model again, once for each shape.
+        A build for a GPU takes CUDA tensors too, and with `device="cuda"` it gives them.
+        With a CUDA `stream`, the run takes its turn there, and may return before it has ended.
+        """
+        if self._manifest.defaults and (shapes := replaced_defaults(self._manifest, feeds)):
+            return self._variant(shapes).run(feeds, state, device=device, stream=stream)
+        has_all = state is None and self._state_names and len(feeds) > len(self._names)
+        names = self._names + self._state_names if has_all else self._names
+        return self(*by_position(names, feeds), state=state, device=device, stream=stream)
+
+    def __call__(
+        self, *inputs: Any, state: State | None = None, device: str = "cpu", stream: Any = None
+    ) -> list[Any]:
+        if device == "cpu" and stream is None:
+            return self._run(inputs, state=state)
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        if device not in ("cpu", "cuda") or not isinstance(handle, int | None):
+            raise TilewrightError(
+                f"device is {device!r} and stream is {stream!r}. Give 'cpu' or 'cuda', and a "
+                "stream of PyTorch or CuPy, or its handle."
+            )
+        return run_on_gpu(self, inputs, CudaTensor.empty if device == "cuda" else None, handle)
 
     def save(self, path: PathLike) -> None:
-        self._artifact.save(path)
+        self._whole.save(path)
 
     def close(self) -> None:
         """Give back the threads and working memory now. A later run takes them again."""
         self._idle.clear()
+        vars(self).pop("_variant", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model pickles as its file would hold it."""
+        return Model, (self._whole, self._threads)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def _variant(self) -> Callable[[NamedShapes], "Model"]:
+        build = self._build_variant  # and not `self`, which a cycle would keep alive
+        return lru_cache(_VARIANTS_KEPT)(lambda shapes: build(dict(shapes)))
 
     @cached_property
     def _library(self) -> Library:
@@ -66,7 +128,14 @@ class Model:
                 f"The model was built for {manifest.cpu} ({manifest.arch}), and this CPU lacks "
                 f"{', '.join(missing)}. Build it with --target host."
             )
-        return Library(self._artifact.objects, EXPORTS)
+        flags = []
+        for extension in manifest.extensions:
+            if extension in host().extensions:
+                flags.append(flag_of(extension))
+            else:
+                message = portable_warning(manifest.cpu, extension)
+                warnings.warn(message, TilewrightWarning, stacklevel=4)
+        return Library(self._artifact.objects, exports(manifest.suffix), flags)
 
     @cached_property
     def _resident(self) -> Resident | None:
@@ -75,40 +144,129 @@ class Model:
         weights = self._artifact.weights[gpu.weights_at : self._manifest.weight_bytes]
         return Resident(gpu.target, gpu.code, weights)
 
-    def _run(self, values: Sequence[Any], clocks: int | None = None) -> list[np.ndarray]:
+    def _run(
+        self,
+        values: Sequence[Any],
+        clocks: int | None = None,
+        empty: Empty = np.empty,
+        state: State | None = None,
+        keeps: bool = True,
+    ) -> list[np.ndarray]:
+        if state is None and self._state_names:
+            values, state = self._with_own_state(values)
+        context = self._context_for(values)
+        try:
+            if state is None:
+                return context.run(values, clocks, empty)
+            own = require_own(state, self._manifest)
+            return advance(own, context, values, clocks, empty, keeps)
+        finally:
+            self._idle.append(context)
+
+    def _context_for(self, values: Sequence[Any]) -> Context:
         if len(values) != len(self._names):
             raise TilewrightError(
                 f"The model got {len(values)} inputs. It takes, in order: {listed(self._names)}."
             )
         try:
-            context = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            context = Context(self._artifact, self._library, self._threads, self._resident)
-        try:
-            return context.run(values, clocks)
-        finally:
-            self._idle.append(context)
+            common = self._artifact, self._library, self._threads
+            return GpuContext(*common, self._resident) if self._resident else Context(*common)
+
+    def _with_own_state(self, values: Sequence[Any]) -> tuple[Sequence[Any], State]:
+        """Split values that end with the tensors of a state, which then serves for one run."""
+        count = len(self._names)
+        if len(values) != count + len(self._state_names):
+            raise TilewrightError(
+                "The model keeps a state. Get one from new_state(), and pass it as state=."
+            )
+        initial = dict(zip(self._state_names, values[count:], strict=True))
+        return values[:count], self.new_state(initial)
+
+
+def _fitness(artifact: Artifact) -> tuple[int, ...]:
+    manifest = artifact.manifest
+    return fitness(manifest.arch, manifest.cpu, manifest.features, manifest.extensions)
+
+
+def _refuse_variant(shapes: Mapping[str, tuple[int, ...]]) -> Model:
+    flags = (("--shape", f"{name}={'x'.join(map(str, shape))}") for name, shape in shapes.items())
+    raise TilewrightError(
+        f"A saved model holds the default of {listed(shapes)} as a constant, so it cannot be fed. "
+        "Leave it out, or make it an input by building with this (in Python: shapes=):\n"
+        f"  {shell_line(flags)}"
+    )
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:
     """Open a `.tw` file. It holds native code, so trust it as you would a shared library."""
-    model = Model(read_artifact(path), threads)
-    # A build for another machine fails here, not at the first run.
+    return loaded(Model(read_artifact(path), threads))
+
+
+def loaded(model: Model) -> Model:
+    """Load a model's code now, so that a build for another machine fails before its first run."""
     _ = model._library, model._resident
     return model
 
 
+def run_into(model: Model, inputs: Sequence[Any], empty: Empty) -> list[np.ndarray]:
+    """Run a model, with its outputs in the memory that `empty` gives."""
+    return model._run(inputs, empty=empty)
+
+
+def run_on_gpu(
+    model: Model, inputs: Sequence[Any], empty: EmptyOnGpu | None, stream: int | None
+) -> list[Any]:
+    """Run a model in a stream's order, with its outputs in the memory that `empty` gives."""
+    if model._manifest.gpu is None or model._state_names:
+        raise TilewrightError(
+            "device= and stream= need a build for a GPU, with no state. Leave them out, or build "
+            "with --target cuda:sm_90."
+        )
+    context = model._context_for(inputs)
+    assert isinstance(context, GpuContext)
+    try:
+        return context.run_in_order(inputs, empty, stream)
+    finally:
+        model._idle.append(context)
+
+
 def profile(model: Model, inputs: Sequence[Any]) -> np.ndarray:
-    """The seconds that each kernel call takes within one run."""
+    """Return the seconds that each kernel call takes within one run."""
     clocks = np.zeros(len(model._manifest.calls) + 1, np.int64)
     model._run(inputs, clocks.ctypes.data)
     return clocks[1:] * 1e-9
 
 
+def repeatable(model: Model, feeds: Mapping[str, Any]) -> Callable[[], list[np.ndarray]]:
+    """Return a call to time. A state among the feeds is made once, and no run changes it."""
+    if not model._state_names:
+        return partial(model.run, feeds)
+    values, state = model._with_own_state(by_position(model._names + model._state_names, feeds))
+    return partial(model._run, values, state=state, keeps=False)
+
+
 def shapes_at(model: Model, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
-    """Of the inputs and then the outputs, for these sizes of the free dimensions."""
+    """Return the inputs' and then the outputs' shapes, given the free dimensions' sizes."""
+    return Context(model._artifact, model._library, model.threads).shapes_at(sizes)
+
+
+def blank_state(model: Model, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Return zeros for each tensor of a model's state, at these sizes or else the lowest."""
+    if not model._state_names:
+        return {}
     context = Context(model._artifact, model._library, model.threads)
-    return context.shapes_at([sizes[name] for name in model._manifest.dims])
+    return blank_arrays(model._manifest, context, sizes)
+
+
+def with_state(model: Model, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the feeds, with an empty state's tensors for those that they lack."""
+    manifest = model._manifest
+    given = [info for info in (*manifest.fed, *manifest.state) if info.name in feeds]
+    shapes = [feeds[info.name].shape for info in given]
+    sizes = free_sizes(manifest.dims, given, shapes) if manifest.state else {}
+    return {**blank_state(model, sizes), **feeds}
 
 
 def manifest_of(model: Model) -> Manifest:
@@ -116,4 +274,4 @@ def manifest_of(model: Model) -> Manifest:
 
 
 def artifact_of(model: Model) -> Artifact:
-    return model._artifact
+    return model._whole

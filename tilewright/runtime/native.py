@@ -1,4 +1,4 @@
-"""Object code loaded into this process, and the memory that it works in."""
+"""Loads object code into this process, and allocates the memory that it works in."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.errors import TilewrightError
 
 _HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on
 POINTER, INT64, INT32 = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32
 Signatures = Mapping[str, tuple[Any, ...]]  # for each function: its result, then its parameters
 POOL_FUNCTIONS: Signatures = {
@@ -23,18 +24,22 @@ POOL_FUNCTIONS: Signatures = {
 
 
 class Library:
-    """Linked in memory, with no linker or compiler. Calls release the GIL."""
+    """Links objects in memory, with no linker or compiler. Calls release the GIL."""
 
-    def __init__(self, objects: Sequence[bytes], exports: Signatures) -> None:
+    def __init__(
+        self, objects: Sequence[bytes], exports: Signatures, flags: Sequence[str] = ()
+    ) -> None:
+        """Link the objects, and set the bytes that `flags` names."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in objects:
             builder.add_object_img(code)
-        for name in exports:
+        for name in (*exports, *flags):
             builder.export_symbol(name)
-        # A JIT of its own, because a shared one keeps some memory of every library.
-        self._jit = llvm.create_lljit_compiler()
+        # A JIT of its own, because a shared one keeps some memory of every library. The default
+        # linker maps each section apart, and aborts if two land more than 2 GiB from each other.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         try:
             self._tracker = builder.link(self._jit, "model")
         except RuntimeError as error:
@@ -42,13 +47,15 @@ class Library:
                 f"The compiled code cannot be linked here ({error}). Build it on this machine."
             ) from error
         self._functions = {n: ctypes.CFUNCTYPE(*exports[n])(self._tracker[n]) for n in exports}
+        for name in flags:
+            ctypes.c_uint8.from_address(self._tracker[name]).value = 1
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         return self._functions[name]
 
 
 class Pool:
-    """Native threads. They do not survive a fork, so a child neither uses nor joins them."""
+    """Holds native threads. They do not survive a fork, so a child neither uses nor joins them."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.address: int = library["tw_pool_create"](threads)
@@ -63,15 +70,27 @@ def _destroy(library: Library, address: int, process: int) -> None:
         library["tw_pool_destroy"](address)
 
 
-def allocate(size: int) -> np.ndarray:
-    """Zeroed bytes that take no memory until they are touched, in huge pages where possible."""
-    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 4 else 0
+def _mapped(size: int, flags: int = 0) -> mmap.mmap:
     try:
-        memory = mmap.mmap(-1, size + 2 * slack + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags)
     except (OSError, OverflowError) as error:
         raise TilewrightError(
             f"Cannot reserve {size:,} bytes of memory. Use smaller shapes or narrower ranges."
         ) from error
+
+
+def reserve(size: int) -> mmap.mmap:
+    """Return room of which most may never be used. It takes memory one small page at a time."""
+    memory = _mapped(size, _MAP_NORESERVE)
+    with contextlib.suppress(OSError):  # the system has no huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
+def allocate(size: int) -> np.ndarray:
+    """Return zeroed bytes, in huge pages if possible, that take no memory until they are used."""
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 4 else 0
+    memory = _mapped(size + 2 * slack)
     whole = np.frombuffer(memory, np.uint8)
     if not slack:
         return whole[:size]

@@ -1,29 +1,46 @@
-"""Named arrays in `.npz` files. Nothing is ever unpickled, and any name will do."""
+"""Reads and writes named arrays in `.npz` files. Nothing is unpickled, and any name will do."""
 
+import contextlib
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from tilewright.base.files import PathLike, reading, replacing
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike, replacing
 
 
-def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+@contextlib.contextmanager
+def opened(path: PathLike) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                for name in archive.namelist()
-            }
-    except OSError as error:
-        raise TilewrightError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        with reading(path), zipfile.ZipFile(path) as archive:
+            yield archive
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise TilewrightError(
             f"{path} is not an .npz of numeric arrays ({error}). "
             "Write it with numpy.savez(path, input_name=array)."
         ) from error
+
+
+def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+    with opened(path) as archive:
+        each = members(archive).items()
+        return {name: native(np.lib.format.read_array(archive.open(at))) for name, at in each}
+
+
+def members(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Return the file of each array, without the folders and notes that zip programs add."""
+    files = (
+        name for name in archive.namelist() if not re.search(r"/$|(^|/)(\._|\.DS_Store)", name)
+    )
+    return {name.removesuffix(".npy"): name for name in files}
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """Return an array in this machine's byte order."""
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:

@@ -1,1 +1,1 @@
-"""Schedules as data, the rules that open a space of them, and their lowering to loops."""
+"""This package has schedules as data, the rules that make them, and their lowering to loops."""

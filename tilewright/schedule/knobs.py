@@ -1,4 +1,4 @@
-"""Knobs: the named choices through which one rule gives a whole space of schedules."""
+"""Knobs are the named choices through which one rule gives a whole space of schedules."""
 
 import math
 import statistics
@@ -6,24 +6,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
 
+from tilewright.base.target import Target
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
-from tilewright.settings import Settings
-from tilewright.target import Target
+from tilewright.options.settings import Settings
 
 Knob: TypeAlias = bool | int | str
 Knobs: TypeAlias = Mapping[str, Knob]
-# Given a knob's name, its options and its default, picks one: a search, a record or the default.
+# A chooser picks a knob's value, given its name, its options and its default.
 Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
 K = TypeVar("K", bound=Knob)
 
 ALGORITHM, DIRECT = "algorithm", "direct"
-_LENGTHS = (128, 1, 13, 512)
+_LENGTHS = (128, 1, 13, 512)  # a usual sequence, then a single token, a short one and a long one
+_LARGEST_BATCH = 32  # a free dimension that cannot exceed this is taken for a batch size
+_FEWEST_TO_HALVE = 8  # from so many lanes, half width is offered where it leaves fewer lanes idle
+_WIDE_LANES = 16  # from so many, it is always offered
 
 
 def replaying(knobs: Knobs) -> Chooser:
-    """Stored knobs. One that is absent, or no longer an option, gets its default."""
+    """Return a chooser that gives stored knobs, and the default for one absent or out of range."""
 
     def choose(name: str, options: Sequence[Knob], default: Knob) -> Knob:
         return options[options.index(knobs[name])] if knobs.get(name) in options else default
@@ -36,7 +39,7 @@ DEFAULTS = replaying({})
 
 @dataclass(frozen=True)
 class Space:
-    """What a rule is given: the machine, and a way to choose. Options are fixed for each task."""
+    """A space gives a rule the target and records its choices. Options are fixed for each task."""
 
     settings: Settings
     chooser: Chooser = DEFAULTS
@@ -54,9 +57,9 @@ class Space:
         return self.settings.threads
 
     @property
-    def is_strict(self) -> bool:
-        """Whether what has been chosen computes just as the definition does."""
-        return self.chosen.get(ALGORITHM, DIRECT) == DIRECT
+    def cache_budget(self) -> int:
+        """The budget for one block of a product is half the L2 cache, in float32 elements."""
+        return self.target.l2_bytes // 2 // itemsize("float32")
 
     def choose(self, name: str, options: Sequence[K], default: K) -> K:
         name = self.prefix + name
@@ -69,7 +72,7 @@ class Space:
         return self.choose(name, (False, True), default)
 
     def count(self, name: str, options: Sequence[int], near: float) -> int:
-        """One of some positive numbers; by default the one nearest in ratio to `near`."""
+        """Choose one of some positive numbers, by default the one nearest in ratio to `near`."""
         nearest = min(options, key=lambda n: abs(math.log(n / max(near, 1e-9))))
         return self.choose(name, options, nearest)
 
@@ -77,38 +80,38 @@ class Space:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def fixed(self) -> "Space":
-        """A space with no choices, for a stage too slight to spend trials on."""
+        """Return a space that always gives defaults, for a stage too cheap to spend trials on."""
         return Space(self.settings)
 
     def lanes(self, dtype: str, extent: Dim) -> int:
-        """The vector width along an axis. Half width is a choice where it leaves fewer idle."""
-        widest = self.target.vector_bytes // max(itemsize(dtype), 4)
+        """Choose the vector width along an axis. Half width is an option if fewer lanes idle."""
+        widest = self.target.vector_bytes // max(itemsize(dtype), itemsize("float32"))
         size = max(typical(extent), 1)
         while widest >= 2 * size and widest > 1:
             widest //= 2
-        if widest < 8 or (size % widest == 0 and widest < 16):
+        if widest < _FEWEST_TO_HALVE or (size % widest == 0 and widest < _WIDE_LANES):
             return widest
         return self.choose("lanes", (widest // 2, widest), widest)
 
 
 def likely_sizes(symbol: Symbol) -> Sequence[int]:
-    """The sizes to plan and time a free dimension for. A narrow range is taken for a batch size."""
+    """Return the sizes at which a free dimension is planned and timed, the primary one first."""
     if symbol.likely:
         return symbol.likely
-    wanted = _LENGTHS if symbol.high > 32 else (1, symbol.high)
+    wanted = _LENGTHS if symbol.high > _LARGEST_BATCH else (1, symbol.high)
     return list({min(max(symbol.low, size), symbol.high): None for size in wanted})
 
 
 def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
-    """All symbols at their chief sizes, and then each in turn at its others."""
-    chief = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
-    return [chief, *(chief | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
+    """Return the point with all symbols at their primary sizes, then those where one differs."""
+    primary = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
+    return [primary, *(primary | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
 
 
-def blended(ratios: Sequence[float]) -> float:
-    """One figure for all the sample points: a geometric mean in which the chief weighs half."""
-    chief, *others = ratios
-    return math.sqrt(chief * statistics.geometric_mean(others or [chief]))
+def weighted_mean(ratios: Sequence[float]) -> float:
+    """Return a geometric mean over the sample points, in which the primary one weighs half."""
+    primary, *others = ratios
+    return math.sqrt(primary * statistics.geometric_mean(others or [primary]))
 
 
 def sampled(*extents: Dim) -> list[tuple[int, ...]]:
@@ -121,7 +124,7 @@ def typical(extent: Dim) -> int:
     return int(ix.evaluate(extent, {s: likely_sizes(s)[0] for s in ix.leaves(extent)}))
 
 
-def ladder(limit: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12, ... and last the limit itself."""
-    rungs = {n for power in range(limit.bit_length()) for n in (1 << power, 3 << power)}
-    return sorted({n for n in rungs if n < limit} | {max(limit, 1)})
+def part_counts(limit: int) -> list[int]:
+    """Return the options for a number of parts: 1, 2, 3, 4, 6, 8, 12, ... and the limit itself."""
+    counts = {n for power in range(limit.bit_length()) for n in (1 << power, 3 << power)}
+    return sorted({n for n in counts if n < limit} | {max(limit, 1)})

@@ -1,28 +1,33 @@
-"""How the elements of a buffer lie in memory."""
+"""A layout says how the elements of a buffer lie in memory."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim
 
+LINE_BYTES = 64
 LINE = 16  # float32 elements in a cache line
-_CONFLICT = 128  # strides that are multiples of this fall into few sets of the cache
+_SHORTEST_PADDED = 2  # strides of up to so many lines stay, since padding would waste much
+_CONFLICT = 8  # strides that are multiples of so many lines fall into few sets of the cache
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Levels from outermost to innermost, each a dimension and the block that one step covers.
+    """A layout lists levels, outermost first. Each is a dimension and the block that a step covers.
 
     `((1, 16), (0, 1), (1, 1))` stores a matrix as panels of 16 columns. `skewed` pads strides so
-    that rows start on cache lines and do not evict one another.
+    that rows start on cache lines and do not evict one another, and `spare` says for
+    some levels how many steps past their end may be read.
     """
 
     levels: tuple[tuple[int, int], ...]
     skewed: bool = False
+    # Fingerprints hold a layout's text, and this follows from the rest of a schedule.
+    spare: Mapping[int, int] = field(default_factory=dict, repr=False, hash=False)
 
     @staticmethod
     def ordered(dims: Sequence[int]) -> "Layout":
@@ -33,7 +38,8 @@ class Layout:
         return any(block > 1 for _, block in self.levels)
 
     def size(self, shape: Sequence[Dim]) -> Dim:
-        return self._strides(shape)[0]
+        size, *strides = self._strides(shape)
+        return size + ix.total(strides[level] * steps for level, steps in self.spare.items())
 
     def offset(self, indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
         left, parts = list(indices), []
@@ -43,7 +49,7 @@ class Layout:
         return ix.total(parts)
 
     def arrange(self, array: np.ndarray) -> np.ndarray:
-        """A flat copy of an array in this layout, which must not be skewed."""
+        """Return a flat copy of an array in this layout, which must not be skewed."""
         extents = ix.concrete(self._extents(array.shape), {})
         by_dim = sorted(range(len(extents)), key=lambda level: self.levels[level][0])
         whole = [
@@ -63,12 +69,13 @@ class Layout:
         return extents
 
     def _strides(self, shape: Sequence[Dim]) -> list[Dim]:
-        """The size of the whole, then the stride of each level."""
+        """Return the total size, followed by the stride of each level."""
         strides: list[Dim] = [1]
         for extent in reversed(self._extents(shape)):
             stride = strides[0] * extent
-            if self.skewed and extent != 1 and isinstance(stride, int) and stride > 2 * LINE:
+            is_long = isinstance(stride, int) and stride > _SHORTEST_PADDED * LINE
+            if self.skewed and extent != 1 and is_long:
                 stride += -stride % LINE
-                stride += LINE * (stride % _CONFLICT == 0)
+                stride += LINE * (stride % (_CONFLICT * LINE) == 0)
             strides.insert(0, stride)
         return strides

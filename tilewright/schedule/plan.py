@@ -1,22 +1,47 @@
-"""A schedule: plain data that says how the stages of a kernel become loops."""
+"""A schedule is plain data that says how the stages of a kernel become loops."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
+from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import AnyStage, PrimFunc, Stage, reads
 from tilewright.ir.printer import Printer
 from tilewright.schedule.layout import Layout
 
 
+class AnySchedule(Protocol):
+    @property
+    def func(self) -> PrimFunc: ...
+
+    @property
+    def prepared(self) -> Sequence[Stage]: ...
+
+    @property
+    def layouts(self) -> Mapping[Buffer, Layout]: ...
+
+    @property
+    def reads(self) -> set[Buffer]: ...
+
+    def fingerprint(self) -> str:
+        """Return a hash that is equal for the same code. Records hold it, so it must stay."""
+
+
+def parameters(schedule: AnySchedule) -> list[Buffer]:
+    """Return what a lowered kernel takes: the inputs and weights that it reads, then outputs."""
+    given, used = (*schedule.func.inputs, *(s.buffer for s in schedule.prepared)), schedule.reads
+    return [*(buffer for buffer in given if buffer in used), *schedule.func.outputs]
+
+
 @dataclass(frozen=True)
 class Loop:
-    """Steps through what enclosing loops leave of `axis`, `step` elements at a time.
+    """A loop steps through what enclosing loops leave of `axis`, `step` elements at a time.
 
     `Loop(i, 64), Loop(i, 6)` tiles `i` twice. A step need not divide what it steps through: the
     last piece is shorter. `producers` run first in each iteration, over just the region that the
@@ -30,9 +55,20 @@ class Loop:
     partition: bool = False
 
 
+class Tensorized(NamedTuple):
+    """This says that a reduction sums `dot(left, right)` terms, which an instruction computes.
+
+    The instruction covers the last reduction axis, which has no loop, and some of `row` and of
+    the nest's vector axis.
+    """
+
+    instruction: Instruction
+    row: Axis | None
+
+
 @dataclass(frozen=True)
 class Nest:
-    """The loops of one stage. What they leave of each axis is unrolled, and is the register tile.
+    """A nest has the loops of one stage. The rest of each axis is unrolled, as the register tile.
 
     Accumulators live across the reduction loops at the end. A reduction loop that stands further
     out blocks the reduction. Parallel loops come first, and run as one.
@@ -42,36 +78,36 @@ class Nest:
     loops: tuple[Loop, ...]
     vector: Axis | None = None
     lanes: int = 1
-    # Offsets, in terms of the axes, to fetch in each step of the innermost reduction loop.
+    # These offsets, in terms of the axes, are prefetched in each innermost reduction step.
     prefetch: tuple[tuple[Buffer, Dim], ...] = ()
-    # Accesses to fetch for a whole register tile, before it begins.
+    # These accesses are prefetched for a whole register tile, before it begins.
     warm: tuple[Load, ...] = ()
+    tensorized: Tensorized | None = None
 
     def inside(self, *outer: Loop) -> Nest:
         return replace(self, loops=(*outer, *self.loops))
 
     def walk(self) -> Iterator[Nest]:
-        """This nest and all that are computed inside it, each after those it reads."""
+        """Yield the nests that are computed inside this one, producers first, and then itself."""
         for loop in self.loops:
             for producer in loop.producers:
                 yield from producer.walk()
         yield self
 
 
-def computing(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
-    """The same loops, with `producers` computed at the innermost."""
+def compute_at(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
+    """Return the loops with `producers` computed at the innermost of them."""
     return (*loops[:-1], replace(loops[-1], producers=(*loops[-1].producers, *producers)))
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`nests` run in turn, with a barrier after each. `prepared` stages run at build time."""
+    """A CPU schedule runs `nests` in turn, with barriers between, and `prepared` at build time."""
 
     func: PrimFunc
     nests: tuple[Nest, ...]
     prepared: tuple[Stage, ...] = ()
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
-    delay: float = 1  # the time expected of its algorithm, over that of the cheapest
 
     @property
     def reads(self) -> set[Buffer]:
@@ -79,11 +115,10 @@ class Schedule:
 
     @property
     def writes(self) -> list[Buffer]:
-        """Those that all threads see."""
+        """These are the buffers that the outermost nests write, which all threads see."""
         return [buffer for nest in self.nests for buffer in nest.stage.writes]
 
     def fingerprint(self) -> str:
-        """Equal for knobs that differ but come to the same code."""
         printer = Printer(canonical=True)
 
         def describe(nest: Nest) -> list[object]:
@@ -97,7 +132,8 @@ class Schedule:
             ]
             ahead = [printer.index(offset) for _, offset in nest.prefetch]
             ahead += map(printer.expr, nest.warm)
-            return [stage, loops, nest.vector and printer[nest.vector], nest.lanes, ahead]
+            vector = nest.vector and printer[nest.vector], nest.lanes
+            return [stage, loops, *vector, ahead, *(nest.tensorized or ())[:1]]
 
         parts = [*map(describe, self.nests), *self.layouts.values()]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -1,26 +1,32 @@
-"""The arguments of a scheduled kernel: inputs passed on as they are, and weights made for it."""
+"""A scheduled kernel takes inputs as they are, and weights that are prepared at build time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from tilewright.ir import PrimFunc
+from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.evaluator import evaluate_prim_func
 from tilewright.ir.index import upper
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.lower import AnySchedule, parameters
+from tilewright.schedule.plan import AnySchedule, parameters
 
 
 @dataclass(frozen=True)
 class Weight:
-    """An argument that is computed at build time, from the kernel's inputs at `sources`."""
+    """A weight is an argument computed at build time, from the kernel's inputs at `sources`."""
 
     recipe: PrimFunc
     sources: tuple[int, ...]
     layout: Layout
+
+    @cached_property
+    def key(self) -> tuple[str, Layout]:
+        """Weights with equal keys and sources are equal, whichever kernel asks for them."""
+        return structural_hash(self.recipe), self.layout
 
     @property
     def nbytes(self) -> int:
@@ -32,13 +38,13 @@ class Weight:
         return any(isinstance(s, Stage) and s.reduce_axes for s in self.recipe.stages)
 
     def compute(self, constants: Sequence[np.ndarray]) -> np.ndarray:
-        """The values, before `layout` arranges them. Sums are taken in float64."""
+        """Return the values, before `layout` arranges them. Sums are taken in float64."""
         (values,) = evaluate_prim_func(self.recipe, constants, precise=self.has_sums)
         return values.astype(self.recipe.outputs[0].dtype, copy=False)
 
 
 def arguments(schedule: AnySchedule) -> list[int | Weight]:
-    """For each parameter of the lowered kernel but its outputs, an input's position or a weight."""
+    """Return an input's position, or a weight, for each parameter that the lowered kernel reads."""
     inputs, prepared = schedule.func.inputs, {stage.buffer: stage for stage in schedule.prepared}
 
     def weight(stage: Stage) -> Weight:

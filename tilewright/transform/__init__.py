@@ -1,1 +1,1 @@
-"""Passes from `IRModule` to `IRModule`, one to a file. `pipeline` lists them in order."""
+"""Each file here is a pass from `IRModule` to `IRModule`. `pipeline` lists them in order."""

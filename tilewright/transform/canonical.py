@@ -1,4 +1,4 @@
-"""Spells alike what exporters spell differently, so that one record serves all their kernels."""
+"""This pass gives one form to what exporters write differently, so one record serves them all."""
 
 import math
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _is(value: Value, number: float) -> bool:
 
 
 def _gelu_input(builder: BlockBuilder, product: Call) -> Value | None:
-    """The x of x · ½ · (erf(x / √2) + 1), with the factors in any order."""
+    """Return x if the product is x · ½ · (erf(x / √2) + 1), with the factors in any order."""
 
     def argument(value: Value) -> Value | None:
         match builder.node_of(value):

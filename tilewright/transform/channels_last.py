@@ -1,4 +1,4 @@
-"""Stores each intermediate tensor in the order of the tensor it is computed from.
+"""This pass stores each intermediate tensor in the order of the tensor it is computed from.
 
 Convolutions compute channels-last, so that order spreads to everything after them, and the
 transposes between become plain copies, which fusion removes. No operator needs a rule of its own.
@@ -35,15 +35,14 @@ def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
             buffer = Buffer(old.name, tuple(old.shape[d] for d in order), old.dtype)
             moved[old], flow.origins[buffer] = (buffer, order), flow.origins[old]
             store = tuple(stage.store[d] for d in order)
-            stage = Stage(
-                buffer, tuple(i for i in store if isinstance(i, Axis)), store, stage.value
-            )
+            axes = tuple(i for i in store if isinstance(i, Axis))
+            stage = Stage(buffer, axes, store, stage.value)
         groups.append([stage])
     return groups
 
 
 def _order(stage: Stage) -> list[int] | None:
-    """A new order of the stage's dimensions, if its main input lies in another."""
+    """Return a new order of the stage's dimensions, if its main input is stored in another."""
     if not stage.is_plain or contraction(stage):
         return None
     whole = [e for e in stage.loads if set(stage.axes) <= set(ix.leaves(*e.indices))]
@@ -52,7 +51,7 @@ def _order(stage: Stage) -> list[int] | None:
     main = max(whole, key=lambda e: (not e.buffer.constant, ix.upper(ix.product(e.buffer.shape))))
 
     def innermost(d: int) -> tuple[int, int]:
-        """The last dimension of the input that an axis moves in, and how fast."""
+        """Return the last dimension of the input that an axis moves in, and minus its stride."""
         axis = stage.store[d]
         assert isinstance(axis, Axis)
         at = max(p for p, index in enumerate(main.indices) if axis in ix.leaves(index))

@@ -1,4 +1,4 @@
-"""A run of kernel calls on one device as a list of stages, which layout and fusion work on."""
+"""A dataflow is a run of kernel calls on one device, as the list of stages that fusion edits."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,14 +7,7 @@ from itertools import groupby
 
 from tilewright.ir import BlockBuilder, Constant, IRModule, PrimFunc, expr, structural_hash
 from tilewright.ir.expr import Buffer, Expr, Load
-from tilewright.ir.graph import (
-    Binding,
-    Block,
-    GlobalVar,
-    Value,
-    call_tir,
-    tensor_type,
-)
+from tilewright.ir.graph import Binding, Block, GlobalVar, Value, call_tir, tensor_type
 from tilewright.ir.infer import result_type
 from tilewright.ir.prim import AnyStage, Stage, reads, rebind
 from tilewright.ir.traverse import arguments, graph_functions, map_node, module_uses
@@ -27,15 +20,16 @@ class Dataflow:
     sources: dict[Buffer, Value] = field(default_factory=dict)  # what the run reads from outside
     results: dict[Value, Buffer] = field(default_factory=dict)  # what is needed after it
     origins: dict[Buffer, tuple[str, ...]] = field(default_factory=dict)
-    titles: dict[Buffer, str] = field(default_factory=dict)  # the reduction that a stage took in
+    titles: dict[Buffer, str] = field(default_factory=dict)  # the reduction fused into each stage
 
 
+_NAME_PARTS = 4  # keeps the name of a kernel with many reductions short
 Grouping = Callable[[Dataflow], list[list[AnyStage]]]
 
 
 def regroup(module: IRModule, group: Grouping) -> IRModule:
     """Replace each run of `call_tir`s by one kernel for each group of stages that `group` gives."""
-    builder = BlockBuilder(IRModule({}, module.source))
+    builder = BlockBuilder(IRModule({}, module.source, state=module.state))
     uses = module_uses(module)
     values: dict[Value, Value] = {}
     added: dict[object, GlobalVar] = {}
@@ -68,7 +62,7 @@ def regroup(module: IRModule, group: Grouping) -> IRModule:
         values.update((var, flow.sources[buffer]) for var, buffer in flow.results.items())
 
     def run_of(binding: Binding) -> tuple[bool, VirtualDevice]:
-        """A kernel with several outputs is kept as it was written."""
+        """Return the key that groups bindings into runs, which hold single-output kernels."""
         kind = binding.var.type
         return bool(module.kernel(binding.node)) and isinstance(kind, TensorType), kind.device
 
@@ -97,9 +91,10 @@ def regroup(module: IRModule, group: Grouping) -> IRModule:
 
 
 def _title(stages: Sequence[AnyStage], flow: Dataflow) -> str:
-    """A kernel is named after its reductions, or else after its last stage."""
+    """Name a kernel after its first few reductions, or else after its last stage."""
     heavy = [s.buffer for s in stages if isinstance(s, Stage) and s.reduction is not None]
-    return "_".join(flow.titles.get(b, b.name) for b in heavy[:4] or stages[-1].writes)
+    named = heavy[:_NAME_PARTS] or stages[-1].writes[:1]
+    return "_".join(flow.titles.get(buffer, buffer.name) for buffer in named)
 
 
 def _flatten(module: IRModule, run: list[Binding], uses: Counter[Value]) -> Dataflow:
@@ -110,11 +105,10 @@ def _flatten(module: IRModule, run: list[Binding], uses: Counter[Value]) -> Data
     def buffer_of(value: Value) -> Buffer:
         if value not in buffers:
             kind, constant = tensor_type(value), isinstance(value, Constant)
-            buffer = buffers[value] = Buffer(
-                "w" if constant else "x", kind.shape, kind.dtype, constant
-            )
+            name = "w" if constant else "x"
+            buffer = buffers[value] = Buffer(name, kind.shape, kind.dtype, constant)
             flow.sources[buffer] = value
-            if isinstance(value, Constant) and value.data.size == 1:
+            if type(value) is Constant and value.data.size == 1:  # a Parameter stays data
                 scalars[buffer] = expr.const(value.data.item(), kind.dtype)
         return buffers[value]
 

@@ -1,4 +1,4 @@
-"""Removes the bindings and functions that the result of `main` does not need."""
+"""This pass removes the bindings and functions that the result of `main` does not need."""
 
 from dataclasses import replace
 
@@ -7,18 +7,17 @@ from tilewright.ir.graph import Block, Call, Function, GlobalVar, Intrinsic, Nod
 from tilewright.ir.traverse import arguments, blocks, map_node
 
 
-def _binds_sizes(node: Node) -> bool:
-    """Shapes refer to symbols, and not to the nodes that give them their sizes."""
+def _has_effects(node: Node) -> bool:
+    """Return whether a node gives a symbol its size or appends, which nothing need refer to."""
     if isinstance(node, Call):
-        return node.op is Intrinsic.BIND_DIM
-    counts_turns = isinstance(node, While) and isinstance(node.trips, Symbol)
-    return counts_turns or any(
-        _binds_sizes(b.node) for inner in blocks(node) for b in inner.bindings
-    )
+        return node.op in (Intrinsic.BIND_DIM, Intrinsic.APPEND)
+    binds_trips = isinstance(node, While) and isinstance(node.trips, Symbol)
+    nested = (binding.node for inner in blocks(node) for binding in inner.bindings)
+    return binds_trips or any(map(_has_effects, nested))
 
 
 def _is_pin(node: Node) -> bool:
-    """It holds for its argument, whoever reads it. Planning removes it."""
+    """Return whether a node is an `on_device`, which constrains its argument even if unused."""
     return isinstance(node, Call) and node.op is Intrinsic.ON_DEVICE
 
 
@@ -31,7 +30,7 @@ def remove_dead_code(module: IRModule) -> IRModule:
         kept = []
         for binding in reversed(block.bindings):
             node = binding.node
-            if binding.var in live or _binds_sizes(node) or _is_pin(node):
+            if binding.var in live or _has_effects(node) or _is_pin(node):
                 live.update(arguments(node))
                 kept.append(replace(binding, node=map_node(node, lambda value: value, prune)))
                 if isinstance(node, Call):

@@ -1,4 +1,4 @@
-"""Sets of values that must share a device, with the pins that say which."""
+"""A domain is a set of values that must share a device, with the pins that say which device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Pin:
 
 @dataclass(eq=False)
 class Domain:
-    """A node of a union-find forest. Only a root's fields count."""
+    """A domain is a node of a union-find forest. Only a root's fields count."""
 
     fallback: VirtualDevice = ANY_DEVICE  # that of the enclosing scope, for what pins leave open
     _pins: dict[VirtualDevice, str] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Domain:
         root._spreads &= pin.spreads
 
     def join(self, other: Domain) -> None:
-        """The two are one value."""
+        """Merge two domains that must share a device. Raise an error if their pins conflict."""
         ours, theirs = self._root(), other._root()
         if ours is not theirs:
             for device, reason in theirs._pins.items():
@@ -54,7 +54,7 @@ class Domain:
             ours.fallback, theirs._parent = ours.fallback.filled(theirs.fallback), ours
 
     def attract(self, other: Domain) -> None:
-        """One is read where the other is. They join if they can, and else a copy is needed."""
+        """Merge a value's domain with its reader's if their pins allow. Otherwise a copy is due."""
         ours, theirs = self._root(), other._root()
         agree = ours.settled(ANY_DEVICE).admits(theirs.settled(ANY_DEVICE))
         if ours._spreads and theirs._spreads and agree:

@@ -1,4 +1,4 @@
-"""Keeps fast algorithms out of the product that makes a softmax's logits.
+"""This pass keeps Winograd and Strassen out of the product that makes a softmax's logits.
 
 A softmax turns an absolute error into a relative one, so the error budget does not carry through
 it. Large logits that tie by the definition must tie in the build too.
@@ -30,6 +30,6 @@ def keep_logits_exact(module: IRModule) -> IRModule:
 
 
 def _has_softmax(func: PrimFunc) -> bool:
-    """However it is spelled, it takes a maximum and an exponential."""
+    """Return whether a kernel takes a maximum and an exponential, as any form of softmax does."""
     peaks = any(isinstance(e, Reduce) and e.combine in ("peak", "max") for e in func.nodes)
     return peaks and any(isinstance(e, Op) and e.name in ("exp", "decay") for e in func.nodes)

@@ -1,4 +1,4 @@
-"""Folds a constant scale and shift of each channel into the convolution before it.
+"""This pass folds a constant scale and shift of each channel into the convolution before it.
 
 That is what a batch norm is at inference time, however the exporter spelled it.
 """
@@ -16,7 +16,7 @@ from tilewright.ops import linear
 
 @dataclass(frozen=True)
 class _Affine:
-    """A convolution with constant weights, plus a bias of shape (channels, 1, ...)."""
+    """This is a convolution with constant weights, plus a bias of shape (channels, 1, ...)."""
 
     conv: Call
     weight: np.ndarray
@@ -30,7 +30,9 @@ def fold_batch_norm(module: IRModule) -> IRModule:
 
     def fold(builder: BlockBuilder, binding: Binding) -> Value | None:
         match binding.node:
-            case Call(linear.conv, (_, Constant(weight))) as conv if uses[binding.var] == 1:
+            case Call(linear.conv, (_, Constant(weight))) as conv if (
+                uses[binding.var] == 1 and "dtype" not in conv.attrs  # narrow weights stay so
+            ):
                 bias = np.zeros((len(weight), *[1] * (weight.ndim - 2)), weight.dtype)
                 known[binding.var] = _Affine(conv, weight, bias, binding.origin)
             case Call(ew.add | ew.multiply as op, (x, Constant(data))) | Call(

@@ -1,4 +1,4 @@
-"""Fusion, by structure alone. Stages are first inlined into one another, then grouped as kernels.
+"""This pass fuses by structure alone. It inlines stages, and then groups them into kernels.
 
 Both steps go from the last stage to the first, so a stage's consumers have their final form when
 its turn comes.
@@ -11,20 +11,24 @@ from tilewright.ir import IRModule, axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Load
 from tilewright.ir.prim import AnyStage, Stage, reads
-from tilewright.ir.structure import contraction, reduces_rows
+from tilewright.ir.structure import contraction, reduces_rows, sums_groups
 from tilewright.transform.dataflow import Dataflow, regroup
+from tilewright.transform.opaque_inputs import inline_opaque_inputs
 
 # Limits that keep expressions shallow and kernels quick to compile, however long a chain is.
 _MOST_NODES = 96
 _MOST_STAGES = 16
 # An epilogue may not cut a contraction's columns into shorter runs than this.
-_WIDE_ENOUGH = 63
+_FEWEST_COLUMNS = 64
 
 _Users = dict[int, Stage]  # by their position in the run
 
 
 def fuse(module: IRModule) -> IRModule:
-    return regroup(module, lambda flow: _group(flow, _Inliner(flow).run()))
+    def kernels(flow: Dataflow) -> list[list[AnyStage]]:
+        return inline_opaque_inputs(flow, _group(flow, _Inliner(flow).run()))
+
+    return regroup(module, kernels)
 
 
 class _Inliner:
@@ -48,9 +52,8 @@ class _Inliner:
                 movable = users == found and stage.writes[0] not in self.results
                 if movable and isinstance(stage, Stage) and stage.is_plain:
                     self._commit(n, stage, attempt(stage, users))
-        return [
-            axes.split_divisions(s) if isinstance(s, Stage) else s for s in self.stages.values()
-        ]
+        stages = self.stages.values()
+        return [axes.split_divisions(s) if isinstance(s, Stage) else s for s in stages]
 
     def _commit(self, n: int, stage: Stage, fused: _Users | None) -> None:
         if fused is None or any(len(expr.nodes(s.value)) > _MOST_NODES for s in fused.values()):
@@ -73,9 +76,7 @@ class _Inliner:
     def _chain(self, stage: Stage, users: _Users) -> _Users | None:
         if any(s.reduction is not None for s in (stage, *users.values())):
             return None
-        alike = all(
-            _size(user) == _size(stage) and not _is_guarded(user) for user in users.values()
-        )
+        alike = all(_size(u) == _size(stage) and not _is_guarded(u) for u in users.values())
         return _inlined(stage, users) if alike or _is_free(stage) else None
 
     def _place(self, stage: Stage, users: _Users) -> _Users | None:
@@ -83,20 +84,17 @@ class _Inliner:
             return _with_epilogue(stage, users)
         # Arithmetic, and a reshape that merges axes, are free in the reduction before them.
         awkward = not _is_free(stage) or any(map(axes.divides, stage.loads))
-        return None if awkward and self._follows_a_reduction(stage) else _inlined(stage, users)
+        return None if awkward and self._can_be_epilogue(stage) else _inlined(stage, users)
 
-    def _follows_a_reduction(self, stage: Stage) -> bool:
-        """Whether a reduction can take the stage as its epilogue."""
+    def _can_be_epilogue(self, stage: Stage) -> bool:
         private = (b for b in reads(stage) if len(self.readers[b]) == 1 and b not in self.results)
         sources = (self.stages[self.writer[b]] for b in private if b in self.writer)
-        return any(
-            isinstance(s, Stage) and s.reduction is not None and _with_epilogue(s, {0: stage})
-            for s in sources
-        )
+        reductions = (s for s in sources if isinstance(s, Stage) and s.reduction is not None)
+        return any(_with_epilogue(s, {0: stage}) for s in reductions)
 
 
 def _with_epilogue(stage: Stage, users: _Users) -> _Users | None:
-    """A reduction takes over the one map that reads each of its elements once."""
+    """Fuse a reduction with the one map that reads each of its elements once, if there is one."""
     if len(users) != 1 or not stage.is_plain:
         return None
     ((m, user),) = users.items()
@@ -108,13 +106,13 @@ def _with_epilogue(stage: Stage, users: _Users) -> _Users | None:
         return None
     fused = axes.split_divisions(user.inline(stage))
     before, after = contraction(axes.split_divisions(stage)), contraction(fused)
-    if before and not (after and after.column.high >= min(before.column.high, _WIDE_ENOUGH)):
+    if before and not (after and after.column.high >= min(before.column.high, _FEWEST_COLUMNS - 1)):
         return None
     return {m: fused} if _is_affine(fused) or not _is_affine(stage) else None
 
 
 def _inlined(stage: Stage, users: _Users) -> _Users | None:
-    """A map moves into its users if that repeats no real work and keeps reductions affine."""
+    """Inline a map into its users, if that repeats no real work and keeps reductions affine."""
     accesses = [(user, load) for user in users.values() for load in _accesses(user, stage.buffer)]
     if accesses and not _is_free(stage):
         if len(accesses) > 1 or not _is_read_once(*accesses[0]):
@@ -143,14 +141,13 @@ def _accesses(stage: Stage, buffer: Buffer) -> list[Load]:
 
 
 def _is_read_once(user: Stage, load: Load) -> bool:
-    """Whether a user reads no element twice, so that inlining repeats nothing."""
+    """Return whether a user reads no element twice, so that inlining repeats nothing."""
     inside = user.reduction is not None and load in expr.loads(user.reduction.body)
     grid = user.axes + user.reduce_axes * inside
     points = ix.upper(ix.product(axis.extent for axis in grid))
     fits = (_is_guarded(user) and not inside) or points <= ix.upper(ix.product(load.buffer.shape))
-    return (
-        fits and set(grid) <= set(ix.leaves(*load.indices)) and not (inside and contraction(user))
-    )
+    uses_all_axes = set(grid) <= set(ix.leaves(*load.indices))
+    return fits and uses_all_axes and not (inside and contraction(user))
 
 
 def _is_affine(stage: Stage) -> bool:
@@ -166,18 +163,21 @@ class _Kernel:
     stages: list[AnyStage] = field(default_factory=list)  # last first
 
     def accepts(self, stage: Stage, writers: dict[Buffer, AnyStage]) -> bool:
-        """Whether a stage that only this kernel reads is best computed inside it."""
+        """Return whether a stage that only this kernel reads is best computed inside it."""
         members = [s for s in self.stages if isinstance(s, Stage)]
         if len(members) < len(self.stages) or len(members) >= _MOST_STAGES:
             return False
         users = [s for s in members if stage.buffer in reads(s)]
+        if any(sums_groups(stage, user) for user in users):
+            return True
+        sources = [s for buffer in reads(stage) if isinstance(s := writers.get(buffer), Stage)]
+        if any(sums_groups(source, stage) for source in sources):
+            return False
         if any(s.reduction is not None and not reduces_rows(s) for s in members):
             products = [c for s in members if (c := contraction(s))]
             if not products or any(c.has_weights for c in products):
-                # Heavy work of its own: only padding and the like come along.
-                sources = (writers.get(buffer) for buffer in reads(stage))
-                normalises = any(isinstance(s, Stage) and reduces_rows(s) for s in sources)
-                return stage.reduction is None and not normalises
+                # The kernel has heavy work of its own, so it takes only maps such as padding.
+                return stage.reduction is None and not any(map(reduces_rows, sources))
         if product := contraction(stage):  # the scores of attention
             first = sum(contraction(s) is not None for s in members) < 2
             return first and not product.has_weights and any(map(reduces_rows, users))

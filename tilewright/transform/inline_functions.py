@@ -1,4 +1,4 @@
-"""Replaces each call of a graph function by its body, so that fusion sees across the call."""
+"""This pass replaces each call of a graph function by its body, so fusion sees across calls."""
 
 from tilewright.ir import BlockBuilder, IRModule, Var, device_copy
 from tilewright.ir.graph import Binding, Call, GlobalVar, Value
@@ -30,6 +30,6 @@ def inline_functions(module: IRModule) -> IRModule:
 
 
 def _moved(builder: BlockBuilder, value: Value, device: VirtualDevice) -> Value:
-    """To where a parameter is pinned."""
+    """Copy an argument to the device that its parameter is pinned to, if there is one."""
     pinned = device != ANY_DEVICE and isinstance(value.type, TensorType)
     return builder.emit(device_copy(value, device)) if pinned else value

@@ -1,4 +1,4 @@
-"""Turns each operator call into a `call_tir` of the operator's definition."""
+"""This pass turns each operator call into a `call_tir` of the operator's definition."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ def _is_symbolic(value: Value) -> bool:
 
 
 def _dimensions(*, of: Constant) -> te.Tensor:
-    """A tensor that holds free dimensions, computed when their sizes are known."""
+    """Return a tensor that holds free dimensions, computed once their sizes are known."""
 
     def pick(dims: Sequence[Dim], position: Dim) -> Expr:
         if len(dims) == 1:

@@ -1,14 +1,15 @@
-"""Multiplies once by several weight matrices side by side, as for Q, K and V.
+"""This pass merges products that share an input, as those for Q, K and V do, into a wider one.
 
 Only products that are next reshaped are merged. Others have an activation to fuse, which is
 worth more.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.base.dtypes import numpy_type
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir.graph import Binding, Call, Value, tensor_type
 from tilewright.ir.traverse import arguments, count_uses, rewrite
@@ -24,25 +25,23 @@ class _Projection:
 
 
 def merge_matmuls(module: IRModule) -> IRModule:
-    family_of = {
-        member.steps[0].var: family
-        for family in _families(module)
-        for member in family
-        if len(family) > 1
-    }
+    merged = (group for group in _groups(module) if len(group) > 1)
+    group_of = {member.steps[0].var: group for group in merged for member in group}
     slices: dict[Value, Value] = {}
 
     def merge(builder: BlockBuilder, binding: Binding) -> Value | None:
-        family = family_of.get(binding.var)
-        if family and binding.var is family[0].steps[0].var:
-            builder.origin = tuple(o for p in family for step in p.steps for o in step.origin)
-            weight = Constant(np.concatenate([p.weight for p in family], axis=1))
-            whole = builder.emit(linear.matmul(arguments(binding.node)[0], weight))
-            if any(len(p.steps) > 1 for p in family):
-                bias = Constant(np.concatenate([p.bias for p in family]))
+        group = group_of.get(binding.var)
+        if group and binding.var is group[0].steps[0].var:
+            builder.origin = tuple(o for p in group for step in p.steps for o in step.origin)
+            weight = Constant(np.concatenate([p.weight for p in group], axis=1))
+            first = binding.node
+            assert isinstance(first, Call)
+            whole = builder.emit(replace(first, args=(first.args[0], weight)))
+            if any(len(p.steps) > 1 for p in group):
+                bias = Constant(np.concatenate([p.bias for p in group]))
                 whole = builder.emit(ew.add(whole, bias))
             builder.origin, start, last = (), 0, len(tensor_type(whole).shape) - 1
-            for p in family:
+            for p in group:
                 part = movement.slice_(whole, axis=last, start=start, size=len(p.bias))
                 slices[p.steps[-1].var] = builder.emit(part)
                 start += len(p.bias)
@@ -51,7 +50,7 @@ def merge_matmuls(module: IRModule) -> IRModule:
     return rewrite(module, merge)
 
 
-def _families(module: IRModule) -> list[list[_Projection]]:
+def _groups(module: IRModule) -> list[list[_Projection]]:
     body = module.main.body
     uses = count_uses(body)
     only_user = {v: b for b in body.bindings for v in arguments(b.node) if uses[v] == 1}
@@ -65,11 +64,12 @@ def _families(module: IRModule) -> list[list[_Projection]]:
                 return True
         return False
 
-    families: defaultdict[Value, list[_Projection]] = defaultdict(list)
+    groups: defaultdict[object, list[_Projection]] = defaultdict(list)
     for binding in body.bindings:
         match binding.node:
             case Call(linear.matmul, (x, Constant(weight))) if weight.ndim == 2:
-                found = _Projection(weight, np.zeros(weight.shape[1], weight.dtype), (binding,))
+                dtype = numpy_type(tensor_type(binding.var).dtype)
+                found = _Projection(weight, np.zeros(weight.shape[1], dtype), (binding,))
                 user = only_user.get(binding.var)
                 match user and user.node:
                     case Call(ew.add, (_, Constant(bias)) | (Constant(bias), _)) if (
@@ -77,5 +77,5 @@ def _families(module: IRModule) -> list[list[_Projection]]:
                     ):
                         found = _Projection(weight, bias, (binding, user))
                 if is_reshaped(found.steps[-1].var):
-                    families[x].append(found)
-    return list(families.values())
+                    groups[x, weight.dtype].append(found)
+    return list(groups.values())

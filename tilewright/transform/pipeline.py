@@ -1,31 +1,45 @@
-"""The passes, in order, from an imported model to a graph of fused kernels."""
+"""The pipeline lists the passes, in order, from an imported model to a graph of fused kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
-from tilewright.settings import Settings
+from tilewright.options.settings import Settings
+from tilewright.transform.caches import append_in_place
 from tilewright.transform.canonical import canonicalize
 from tilewright.transform.channels_last import channels_last
 from tilewright.transform.dead_code import remove_dead_code
+from tilewright.transform.domains import Pin
 from tilewright.transform.exact_logits import keep_logits_exact
 from tilewright.transform.fold_batch_norm import fold_batch_norm
 from tilewright.transform.fold_constants import fold_constants
 from tilewright.transform.fuse import fuse
 from tilewright.transform.inline_functions import inline_functions
+from tilewright.transform.integer_products import multiply_integers
+from tilewright.transform.late_decoding import decode_late
+from tilewright.transform.late_kernels import delay_kernels
 from tilewright.transform.legalize import legalize
 from tilewright.transform.merge_matmuls import merge_matmuls
-from tilewright.transform.pair_integers import pair_integers
+from tilewright.transform.packed_products import keep_packed
+from tilewright.transform.parallel_scans import scan_in_parallel
 from tilewright.transform.placement import default_device, node_pins
-from tilewright.transform.plan_devices import mentions_devices, plan_devices
+from tilewright.transform.plan_devices import Obstacle, mentions_devices, plan_devices
 from tilewright.transform.reciprocals import use_reciprocals
 from tilewright.transform.repeated_code import remove_repeated_code
+from tilewright.transform.scales import fold_scales, scales_as_data
+from tilewright.transform.shared_tables import share_tables
 from tilewright.transform.simplify import simplify
+from tilewright.transform.widen_rows import widen_rows
 
 Pass = Callable[[IRModule], IRModule]
 
 ON_OPERATORS: tuple[Pass, ...] = (
+    append_in_place,
     inline_functions,
+    keep_packed,
+    decode_late,
+    multiply_integers,
+    remove_dead_code,
     fold_constants,
     canonicalize,
     simplify,
@@ -34,28 +48,54 @@ ON_OPERATORS: tuple[Pass, ...] = (
     fold_batch_norm,
     use_reciprocals,
     merge_matmuls,
-    pair_integers,
+    fold_scales,
     remove_repeated_code,
     remove_dead_code,
-    legalize,
 )
-# Devices are planned between these two.
-ON_KERNELS: tuple[Pass, ...] = (channels_last, fuse, remove_dead_code, keep_logits_exact)
-_MERGE_NODES = (canonicalize, simplify, fold_batch_norm, merge_matmuls)
+# Layers get their precision between these two, and devices are planned after the second.
+TO_KERNELS: tuple[Pass, ...] = (scales_as_data, share_tables, legalize, delay_kernels)
+ON_KERNELS: tuple[Pass, ...] = (
+    channels_last,
+    fuse,
+    remove_dead_code,
+    widen_rows,
+    keep_logits_exact,
+)
+_MERGE_NODES = (decode_late, canonicalize, simplify, fold_batch_norm, merge_matmuls, fold_scales)
 
 
-def optimize(module: IRModule, settings: Settings | None = None) -> IRModule:
+def optimize(
+    module: IRModule, settings: Settings | None = None, obstacle: Obstacle = lambda func: None
+) -> IRModule:
+    settings = settings or Settings.of()
+    return optimize_kernels(
+        optimize_operators(module, settings), node_pins(module, settings), settings, obstacle
+    )
+
+
+def optimize_operators(module: IRModule, settings: Settings) -> IRModule:
     if not isinstance(module, IRModule):
         raise TilewrightError(f"{module!r:.60} is not an IRModule. Import it with from_onnx first.")
     verify(module)
-    settings = settings or Settings.of()
-    pins = node_pins(module, settings)
     # Nodes that are pinned to different devices must not become one.
-    is_split = len({pin.device for each in pins.values() for pin in each}) > 1
+    is_split = (
+        len({pin.device for each in node_pins(module, settings).values() for pin in each}) > 1
+    )
     for run in ON_OPERATORS:
         module = module if is_split and run in _MERGE_NODES else run(module)
-    if settings.gpu or mentions_devices(module):
-        module = plan_devices(module, default_device(settings), pins)
+    return module
+
+
+def optimize_kernels(
+    module: IRModule, pins: Mapping[str, Sequence[Pin]], settings: Settings, obstacle: Obstacle
+) -> IRModule:
+    if settings.accelerator and any(tie.axis is not None for tie in module.state):
+        raise TilewrightError("A cache is kept in place only on a CPU. Leave out --state.")
+    module = scan_in_parallel(module) if settings.accelerator else module
+    for run in TO_KERNELS:
+        module = run(module)
+    if settings.accelerator or mentions_devices(module):
+        module = plan_devices(module, default_device(settings), pins, obstacle)
     for run in ON_KERNELS:
         module = run(module)
     return module

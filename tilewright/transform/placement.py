@@ -1,4 +1,4 @@
-"""Turns what a user says of devices, by node name or operator type, into pins."""
+"""This module turns a user's placements, by node name or operator type, into pins."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,20 +7,21 @@ from tilewright.errors import TilewrightError, nearest
 from tilewright.ir import IRModule
 from tilewright.ir.traverse import bindings, graph_functions
 from tilewright.ir.types import HOST, VirtualDevice
-from tilewright.settings import EVERYTHING_ELSE, Settings
+from tilewright.options.settings import EVERYTHING_ELSE, Settings
 from tilewright.transform.domains import Pin
 
 
 def device_named(name: str, settings: Settings) -> VirtualDevice:
-    return VirtualDevice("cuda", 0, settings.gpu.cpu) if settings.gpu and name != "cpu" else HOST
+    own = settings.accelerator
+    return VirtualDevice(own.device, 0, own.cpu) if own and name != HOST.kind else HOST
 
 
 def default_device(settings: Settings) -> VirtualDevice:
-    return device_named(dict(settings.place).get(EVERYTHING_ELSE, "cuda"), settings)
+    return device_named(dict(settings.place).get(EVERYTHING_ELSE, "accelerator"), settings)
 
 
 def node_pins(module: IRModule, settings: Settings) -> Mapping[str, Sequence[Pin]]:
-    """Such a pin holds for its nodes alone, and copies are made round them."""
+    """Return the pins of each node. They do not spread, so copies are made around the node."""
     wanted = [(key, name) for key, name in settings.place if key != EVERYTHING_ELSE]
     bodies = [function.body for function in graph_functions(module).values()] if wanted else []
     nodes = {name: "" for body in bodies for b in bindings(body) for name in b.origin}

@@ -1,4 +1,4 @@
-"""Gives every value a device, and puts a copy wherever one is read on another.
+"""This pass gives every value a device, and adds a copy wherever one is read on another.
 
 Names for one value, as through tuples and `on_device`, must agree. A value and its readers are
 kept together where their pins allow. What is then left open gets the default. In the result every
@@ -6,7 +6,7 @@ variable's type has its device, so planning it again changes nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -24,26 +24,31 @@ from tilewright.ir.graph import (
     Value,
     While,
 )
-from tilewright.ir.structure import gpu_obstacle
+from tilewright.ir.prim import PrimFunc
 from tilewright.ir.traverse import bindings, device_map, graph_functions, map_node
 from tilewright.ir.types import ANY_DEVICE, HOST, TensorType, TupleType, Type, VirtualDevice
 from tilewright.transform.domains import Domain, Pin
 
-# As a type is nested: a domain for a tensor, a list for a tuple, and None for a constant, which is
-# stored wherever it is read.
+# Domains nest as a type does: one for a tensor, a list for a tuple, and None for a constant, which
+# is stored wherever it is read.
 _Home: TypeAlias = Any
 _ON_HOST = "the host reads or supplies it"
+# An obstacle function says what keeps a kernel off the accelerator, if anything does.
+Obstacle: TypeAlias = Callable[[PrimFunc], str | None]
 
 
 def plan_devices(
-    module: IRModule, default: VirtualDevice = HOST, pins: Mapping[str, Sequence[Pin]] | None = None
+    module: IRModule,
+    default: VirtualDevice = HOST,
+    pins: Mapping[str, Sequence[Pin]] | None = None,
+    obstacle: Obstacle = lambda func: None,
 ) -> IRModule:
-    """`pins` are by the model's own names for its nodes."""
-    return _Placer(module, _Constraints(module, pins or {}), default).module()
+    """Return the module with a device for each value. `pins` is keyed by the model's node names."""
+    return _Placer(module, _Constraints(module, pins or {}, obstacle), default).module()
 
 
 def mentions_devices(module: IRModule) -> bool:
-    """A module that does not, and is built for the CPU, needs no plan."""
+    """Return whether a module names a device. If not, a build for the CPU needs no plan."""
     calls = (binding.node for binding in bindings(module.main.body))
     moves = any(isinstance(c, Call) and "device" in c.attrs for c in calls)
     return moves or any(device != ANY_DEVICE for device in device_map(module).values())
@@ -68,8 +73,10 @@ def _host() -> Domain:
 
 
 class _Constraints:
-    def __init__(self, module: IRModule, pins: Mapping[str, Sequence[Pin]]) -> None:
-        self._module, self._pins = module, pins
+    def __init__(
+        self, module: IRModule, pins: Mapping[str, Sequence[Pin]], obstacle: Obstacle
+    ) -> None:
+        self._module, self._pins, self._obstacle = module, pins, obstacle
         self._homes: dict[Value, _Home] = {}
         self._reads: list[tuple[_Home, _Home]] = []
         self._obstacles: list[tuple[Domain, str]] = []
@@ -79,8 +86,8 @@ class _Constraints:
             self._declare(name, function)
         for name, function in functions.items():
             self._reads.append((self._block(function.body, function.device), self.results[name]))
-        for domain, obstacle in self._obstacles:
-            domain.pin(Pin(VirtualDevice("cpu"), f"no GPU rule covers {obstacle}", spreads=False))
+        for domain, cause in self._obstacles:
+            domain.pin(Pin(VirtualDevice("cpu"), f"no GPU rule covers {cause}", spreads=False))
         for param in functions["main"].params if "main" in functions else ():
             for domain, _ in _pairs(self._homes[param], self._homes[param]):
                 if domain.device == ANY_DEVICE:
@@ -104,7 +111,7 @@ class _Constraints:
             self.results[name] = _alike(kind, _host()) if name == "main" else self._fresh(kind)
 
     def _fresh(self, kind: Type, scope: VirtualDevice = ANY_DEVICE, reason: str = "") -> _Home:
-        """With a reason, the devices in the type are pins."""
+        """Return new domains for a type. If a reason is given, the type's devices become pins."""
         if isinstance(kind, TupleType):
             return [self._fresh(field, scope, reason) for field in kind.fields]
         domain = Domain(scope)
@@ -151,13 +158,13 @@ class _Constraints:
         return own
 
     def _kernel(self, binding: Binding, call: Call, own: _Home, scope: VirtualDevice) -> None:
-        """It reads and writes on one device."""
+        """Constrain a kernel to read and write on one device."""
         domain = Domain(scope)
         self._join(_alike(binding.var.type, domain), own)
         self._reads += [(self.home(arg), domain) for arg in call.args]
         for pin in (pin for name in binding.origin for pin in self._pins.get(name, ())):
             domain.pin(pin)
-        if (func := self._module.kernel(call)) and (obstacle := gpu_obstacle(func)):
+        if (func := self._module.kernel(call)) and (obstacle := self._obstacle(func)):
             self._obstacles.append((domain, obstacle))
 
     def _join(self, a: _Home, b: _Home) -> None:
@@ -166,7 +173,7 @@ class _Constraints:
 
 
 class _Placer:
-    """Emits the module again. A value is copied to a device once for all its readers there."""
+    """A placer emits the module again. It copies a value to a device once for all its readers."""
 
     def __init__(self, module: IRModule, solved: _Constraints, default: VirtualDevice) -> None:
         self._old, self._solved, self._default = module, solved, default
@@ -181,9 +188,8 @@ class _Placer:
                 result = self._block(function.body, self._solved.results[name])
                 self._builder.output(result, function.output_names)
         new = self._builder.module()
-        early = {
-            n: replace(f, body=_copying_early(f.body)) for n, f in graph_functions(new).items()
-        }
+        graphs = graph_functions(new)
+        early = {name: replace(f, body=_copying_early(f.body)) for name, f in graphs.items()}
         return replace(new, functions={**new.functions, **early})
 
     def _device(self, domain: Domain) -> VirtualDevice:
@@ -220,7 +226,7 @@ class _Placer:
         return all(map(self._is_at, kind.fields, home))
 
     def _block(self, block: Block, home: _Home) -> Value:
-        """Its result is wanted at `home`."""
+        """Emit a block, and return its result on the devices of `home`."""
         for binding in block.bindings:
             self._builder.origin = binding.origin
             self._values[binding.var] = self._binding(binding)
@@ -261,7 +267,7 @@ class _Placer:
 
 
 def _copying_early(block: Block) -> Block:
-    """Each copy directly follows its source, or it would part kernels that could be fused."""
+    """Move each copy up to its source, so that it does not separate kernels that could be fused."""
     own = {binding.var for binding in block.bindings}
     copies: defaultdict[Value | None, list[Binding]] = defaultdict(list)
     others = []

@@ -1,7 +1,7 @@
-"""Multiplies by a constant's reciprocal instead of dividing, where the last bit cannot matter.
+"""This pass multiplies by a constant's reciprocal instead of dividing, where that is harmless.
 
-That is where the quotient only feeds a smooth function, as in GELU and attention. Elsewhere a
-floor or a comparison might notice.
+The last bit cannot matter where the quotient only feeds a smooth function, as in GELU and
+attention. Elsewhere a floor or a comparison might notice.
 """
 
 from collections import Counter
@@ -15,6 +15,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import reductions
 
 _SMOOTH = (ew.erf, ew.tanh, ew.sigmoid, reductions.softmax)
+_SMALLEST, _LARGEST = 1e-30, 1e30  # divisors between these have a normal float32 as a reciprocal
 
 
 def use_reciprocals(module: IRModule) -> IRModule:
@@ -29,7 +30,7 @@ def use_reciprocals(module: IRModule) -> IRModule:
     def multiply(builder: BlockBuilder, binding: Binding) -> Value | None:
         match binding.node:
             case Call(ew.divide, (x, Constant(divisor))) if divisor.dtype.kind == "f":
-                ordinary = np.all((abs(divisor) > 1e-30) & (abs(divisor) < 1e30))
+                ordinary = np.all((abs(divisor) > _SMALLEST) & (abs(divisor) < _LARGEST))
                 if ordinary and smooth_uses[binding.var] == uses[binding.var]:
                     return builder.emit(ew.multiply(x, Constant(np.asarray(1 / divisor))))
         return None

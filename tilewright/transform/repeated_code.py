@@ -1,4 +1,4 @@
-"""Computes once what a function computes several times."""
+"""This pass eliminates common subexpressions: it computes each distinct operator call once."""
 
 from collections.abc import Hashable
 

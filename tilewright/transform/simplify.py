@@ -1,10 +1,10 @@
-"""Local rewrites that remove work or clear the way for fusion. None makes a result less exact."""
+"""This pass makes local rewrites that remove work or help fusion. None loses accuracy."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright.dtypes import HALVES
+from tilewright.base.dtypes import HALVES
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir.graph import Binding, Call, Node, Value, tensor_type
 from tilewright.ir.traverse import rewrite
@@ -19,7 +19,7 @@ def simplify(module: IRModule) -> IRModule:
 
 
 def _uniform(value: Value) -> float | None:
-    """The number that fills a constant, if one does."""
+    """Return the number that fills a constant, if one does."""
     if not isinstance(value, Constant) or value.is_symbolic or not value.data.size:
         return None
     first = value.data.flat[0]
@@ -39,11 +39,8 @@ def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
         return x
     if op in _NEUTRAL and unchanged and _uniform(last) == _NEUTRAL[op]:
         return x
-    if (
-        op in (ew.add, ew.multiply)
-        and last.type == binding.var.type
-        and _uniform(x) == _NEUTRAL[op]
-    ):
+    fits_last = last.type == binding.var.type
+    if op in (ew.add, ew.multiply) and fits_last and _uniform(x) == _NEUTRAL[op]:
         return last
     if op is ew.power and unchanged and _uniform(last) in (2, 3):
         square = builder.emit(ew.multiply(x, x))
@@ -61,10 +58,10 @@ def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
 
 
 def _log_sum_exp(builder: BlockBuilder, x: Value) -> Value | None:
-    """Spelled out, it overflows, and loses the small terms beside the largest."""
+    """Replace log(sum(exp(x))) by one operator, which neither overflows nor loses small terms."""
 
     def source(value: Value) -> Node | None:
-        """Looking through a rounding to half floats and back."""
+        """Return the node that makes a value, looking through a cast to half floats and back."""
         match node := builder.node_of(value):
             case Call(ew.cast, (half,)) if tensor_type(half).dtype in HALVES:
                 match builder.node_of(half):

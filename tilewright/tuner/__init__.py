@@ -1,1 +1,1 @@
-"""The search for the best knobs: budget, Optuna studies and measuring workers."""
+"""Searches for the best knobs within a budget, with Optuna studies and measuring workers."""

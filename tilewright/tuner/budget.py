@@ -1,14 +1,16 @@
-"""How much tuning is allowed, and which tasks get it next."""
+"""Decides how much tuning is allowed, and which tasks get it next."""
 
 import math
 import time
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
+from tilewright.base.units import parse_duration
 from tilewright.errors import TilewrightError
-from tilewright.units import parse_duration
 
-DEFAULT_TRIALS = 500
+DEFAULT_TRIALS = 500  # for a whole model, when neither trials nor a time is given
+# Every task counts as having had so many, or its first few would swing its share too far.
+_PRIOR_TRIALS, _PRIOR_MISSES = 4, 6
 
 
 @dataclass
@@ -16,19 +18,24 @@ class Budget:
     trials: float
     seconds: float
     patience: float = 128  # a task has converged after so many trials without progress
-    remembers: bool = False  # whether those of earlier runs count
+    counts_earlier_runs: bool = False  # toward that patience
     used: int = 0
     start: float = field(default_factory=time.monotonic)
 
     @staticmethod
     def of(trials: int | None, duration: float | str | None) -> "Budget":
-        """With only a time, trials are unlimited. With both, the first to run out ends the run."""
+        """Return a budget. With only a time, trials are unlimited; with both, either ends it."""
         seconds = parse_duration(duration) if isinstance(duration, str) else duration
         if trials is not None and not (isinstance(trials, Integral) and trials > 0):
             raise TilewrightError(f"trials is {trials!r}. Give a whole number above zero.")
         if seconds is not None and not (isinstance(seconds, Real) and seconds > 0):
             raise TilewrightError(f"time is {duration!r}. Give seconds above zero, or say 20m.")
         return Budget(trials or (math.inf if seconds else DEFAULT_TRIALS), seconds or math.inf)
+
+    def renewed(self, parts: int = 1) -> "Budget":
+        """Return a budget that starts now, with this one's limits or one of so many parts."""
+        trials = self.trials if math.isinf(self.trials) else math.ceil(self.trials / parts)
+        return Budget(trials, self.seconds / parts, self.patience, self.counts_earlier_runs)
 
     @property
     def elapsed(self) -> float:
@@ -44,9 +51,9 @@ class Budget:
         return max(min(by_trials, self.seconds - self.elapsed), 0)
 
 
-def promise(seconds_in_model: float, trials: int, since_progress: int, trial_cost: float) -> float:
-    """What one more trial of a task should save for each second that it costs, up to a factor.
+def expected_saving(seconds_in_model: float, trials: int, since_progress: int) -> float:
+    """Return what one more trial of a task should save, up to a factor.
 
     Gains shrink as a task is searched, and faster while it fails to improve.
     """
-    return seconds_in_model / ((trials + 4) * (since_progress + 6) * trial_cost)
+    return seconds_in_model / ((trials + _PRIOR_TRIALS) * (since_progress + _PRIOR_MISSES))

@@ -1,40 +1,41 @@
-"""`tune`: spends a budget on a model's tasks, and keeps every trial in the database."""
+"""Spends a budget of trials on a model's tasks, and stores every one."""
 
 import contextlib
 import logging
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import optuna
 import threadpoolctl
 
+from tilewright.base.files import PathLike, default_database
+from tilewright.bench.inputs import runs_on_samples, sample_inputs
+from tilewright.bench.timing import latencies
 from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.building import compile_task, say_what_stays_on_the_cpu
-from tilewright.compiler.choices import best_records
-from tilewright.compiler.kin import entry_of, machine_of
-from tilewright.compiler.single import Compiled
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.records import recorded_knobs
+from tilewright.compiler.tasks import Task
 from tilewright.database.outbox import Outbox
-from tilewright.database.records import ModelEntry, Record, winner
+from tilewright.database.records import Machine, ModelEntry, Record, TaskEntry, winner
 from tilewright.database.store import Database
-from tilewright.files import PathLike, default_database
 from tilewright.ir import IRModule
-from tilewright.runtime.model import Model
+from tilewright.options.settings import Settings
+from tilewright.runtime.model import Model, repeatable
 from tilewright.schedule.knobs import Knobs
-from tilewright.settings import Settings
-from tilewright.tasks import Task, by_device, extract_tasks
-from tilewright.timing import in_lockstep, runs_on_samples, sample_inputs
-from tilewright.transform.pipeline import optimize
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.contest import Contest
-from tilewright.tuner.finals import Build, finalists, hold_finals, outsiders
-from tilewright.tuner.fleet import Fleet, open_fleet
-from tilewright.tuner.opening import open_contests
+from tilewright.tuner.executors import open_executor
+from tilewright.tuner.executors.interface import Executor
+from tilewright.tuner.measure.validation import Build, shortlist, validate
+from tilewright.tuner.search.state import TaskState
+from tilewright.tuner.search.warm_start import start_tasks
 from tilewright.tuner.trials import Trials
 
+_FINAL_TIMING = 2  # seconds for the whole model's times, which are only reported
+_OTHERS_SHARE = 0.1  # what a saving counts for in a task of another plan, or of a prompt
 _log = logging.getLogger(__name__)
 
 
@@ -46,202 +47,213 @@ class TuneResult:
     seconds: float
     default_ms: float  # the whole model, timed at the end
     tuned_ms: float
-    kernels_ms: float = 0  # the sum of the best kernels' times, each timed alone
+    kernels_ms: float = 0  # the sum of the best kernels' times, each timed alone in its trial
+    error: float | None = None  # of the plan, on held-out samples, if there was a budget
+    curve: list[dict[str, float]] = field(default_factory=list)  # each plan's error and ms
 
 
 @dataclass(frozen=True)
 class Progress:
     phase: str
     budget: Budget
-    failed: int
-    contests: Sequence[Contest]
+    states: Sequence[TaskState]
 
     @property
-    def estimate(self) -> float | None:
-        """The model's latency, once every task has a time."""
-        times = [(c.best_seconds, c.task.calls) for c in self.contests]
+    def failed(self) -> int:
+        return sum(len(state.failures) for state in self.states)
+
+    @property
+    def kernel_sum(self) -> float | None:
+        """Return the seconds of all calls, each timed alone, once every task has a time."""
+        times = [
+            (state.best_seconds, state.task.calls) for state in self.states if state.share == 1
+        ]
         known = [seconds * calls for seconds, calls in times if seconds is not None]
-        return sum(known) if len(known) == len(times) else None
+        return sum(known) if times and len(known) == len(times) else None
 
 
-def tune(
-    module: IRModule,
-    *,
-    trials: int | None = None,
-    time: float | str | None = None,
-    db: PathLike | None = None,
-    threads: int | None = None,
-    target: str = "host",
-    math: str = "fast",
-    seed: int | None = None,
-    scheduler: str | None = None,
-    place: Mapping[str, str] | None = None,
-) -> TuneResult:
-    """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m"."""
-    settings, budget = Settings.of(target, threads, math, place), Budget.of(trials, time)
-    return run_tuning(module, settings, budget, db or default_database(), seed, scheduler=scheduler)
+@dataclass(frozen=True)
+class Tuning:
+    """Holds how to search: for how long, where to measure, and where to keep the trials."""
+
+    budget: Budget
+    db: PathLike | None = None
+    seed: int | None = None
+    scheduler: str | None = None
+    watch: Callable[[Progress], None] = lambda progress: None
+    fleet: Sequence[str] = ()  # the targets to remember for the model, if it has several
+
+    def database(self) -> Database:
+        return Database(self.db or default_database(), create=True)
+
+    def run(
+        self, compilation: Compilation, others: Sequence[Task] = (), times_the_model: bool = True
+    ) -> TuneResult:
+        """Search, validate the winners inside the model, and time it with and without them.
+
+        The `others` are tasks of the model at other precisions, which get a few of the trials.
+        """
+        budget = self.budget
+        compilation.warn_of_limits()
+        with self._opened(compilation) as (executor, compilation, database):
+            states = self._started(database, compilation, [*compilation.tasks, *others])
+            own = states[: len(compilation.tasks)]
+            for state in (*states[len(own) :], *(s for s in own if not s.task.is_primary)):
+                state.share = _OTHERS_SHARE
+            last_winners, used = {state: winner(state.records) for state in own}, budget.used
+            progress = self._search(executor, database, compilation, states)
+            _log_ending(budget, states)
+            build = partial(_build, compilation.fused, compilation.tasks, compilation.settings, {})
+            if budget.used > used:
+                self.watch(replace(progress, phase="validating the best in the model"))
+                _validate(last_winners, build, executor, database)
+            whole = []
+            if times_the_model:
+                self.watch(replace(progress, phase="timing the whole model"))
+                knobs = recorded_knobs(database, compilation.tasks)
+                whole = executor.call(partial(_time_model, build, knobs))
+        if times_the_model and not whole:
+            _log.info(
+                "The model does not run on made-up inputs, so its times are its kernels' sums."
+            )
+        sums, counts = _kernel_sums(own), (len(states), budget.used, progress.failed)
+        default, tuned = whole or sums
+        return TuneResult(*counts, budget.elapsed, default, tuned, kernels_ms=sums[1])
+
+    def search_only(self, compilation: Compilation, tasks: Sequence[Task]) -> int:
+        """Spend the budget on some tasks of a model, and return how many trials failed."""
+        with self._opened(compilation) as (executor, compilation, database):
+            states = self._started(database, compilation, tasks)
+            return self._search(executor, database, compilation, states).failed
+
+    @contextlib.contextmanager
+    def _opened(self, compilation: Compilation) -> Iterator[tuple[Executor, Compilation, Database]]:
+        with (
+            open_executor(compilation, self.scheduler) as (executor, attached),
+            self.database() as database,
+            _quiet_libraries(),
+        ):
+            yield executor, attached, database
+
+    def _started(
+        self, database: Database, compilation: Compilation, tasks: Sequence[Task]
+    ) -> list[TaskState]:
+        """Return a state for the first of each distinct task, on the compilation's back ends."""
+        distinct: dict[tuple[str, str], Task] = {}
+        for task in tasks:
+            backend = compilation.backends[task.device]
+            own = task if task.backend is backend else replace(task, backend=backend)
+            distinct.setdefault((task.key, task.device), own)
+        seed = secrets.randbits(32) if self.seed is None else self.seed
+        return start_tasks(database, list(distinct.values()), seed)
+
+    def _search(
+        self,
+        executor: Executor,
+        database: Database,
+        compilation: Compilation,
+        states: Sequence[TaskState],
+    ) -> Progress:
+        self.watch(progress := Progress("searching", self.budget, states))
+        with Outbox(database, _entries([state.task for state in states])) as outbox:
+            _remember_model(database, compilation, self.fleet)
+            for task, record in Trials(executor, states, self.budget).run():
+                outbox.add(task.backend.machine, record)
+                self.watch(progress)
+        return progress
 
 
-def run_tuning(
-    module: IRModule,
-    settings: Settings,
-    budget: Budget,
-    db: PathLike,
-    seed: int | None = None,
-    watch: Callable[[Progress], None] = lambda progress: None,
-    scheduler: str | None = None,
-) -> TuneResult:
-    fused = optimize(module, settings)
-    tasks = extract_tasks(fused)
-    say_what_stays_on_the_cpu(tasks, settings)
-    with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
-        searched, build = _search(fused, tasks, fleet, budget, database, seed, watch)
-        watch(replace(searched, phase="timing the whole model"))
-        best = best_records(database, tasks, fleet.settings)
-        knobs = {task: record.knobs for task, (record, _) in best.items()}
-        timing = partial(_time_model, build, knobs)
-        whole = fleet.call(timing)
-    if not whole:
-        _log.info("The model does not run on made-up inputs, so its times are its kernels' sums.")
-    sums = _sums_of_kernels(searched.contests)
-    (default, tuned), failed = whole or sums, searched.failed
-    return TuneResult(len(tasks), budget.used, failed, budget.elapsed, default, tuned, sums[1])
+def _entries(tasks: Sequence[Task]) -> dict[Machine, list[TaskEntry]]:
+    entries = defaultdict(list)
+    for task in tasks:
+        entries[task.backend.machine].append(task.entry)
+    return entries
 
 
-def run_search(
-    fused: IRModule,
-    tasks: Sequence[Task],
-    settings: Settings,
-    budget: Budget,
-    db: PathLike,
-    seed: int | None = None,
-    watch: Callable[[Progress], None] = lambda progress: None,
-    scheduler: str | None = None,
-) -> Progress:
-    """Spend the budget on an optimised module's tasks, then settle their winners."""
-    with open_fleet(settings, scheduler) as fleet, Database(db, create=True) as database:
-        return _search(fused, tasks, fleet, budget, database, seed, watch)[0]
-
-
-def _search(
-    fused: IRModule,
-    tasks: Sequence[Task],
-    fleet: Fleet,
-    budget: Budget,
+def _validate(
+    last_winners: Mapping[TaskState, Record | None],
+    build: Build,
+    executor: Executor,
     database: Database,
-    seed: int | None,
-    watch: Callable[[Progress], None],
-) -> tuple[Progress, Build]:
-    settings, failed = fleet.settings, 0
-    groups = by_device(tasks, settings).items()
-    entries = {machine_of(own): list(map(entry_of, group)) for own, group in groups}
-    with Outbox(database, entries) as outbox, _discreetly():
-        _remember_model(database, fused, settings)
-        seed = secrets.randbits(32) if seed is None else seed
-        contests = open_contests(database, tasks, settings, seed)
-        champions = {contest: winner(contest.records) for contest in contests}
-        watch(Progress("searching", budget, failed, contests))
-        for machine, record in Trials(fleet, contests, budget).run():
-            outbox.add(machine, record)
-            failed += record.failure is not None
-            watch(Progress("searching", budget, failed, contests))
-        if not budget.is_spent:
-            _say_why_it_stopped(budget, contests)
-    watch(progress := Progress("timing the finalists in the model", budget, failed, contests))
-    build = _Builder(fused, contests, settings)
-    if budget.used:
-        # Inside a model, a GPU's kernels could be timed only by the host's clock, which is coarser.
-        on_cpu = {c: champion for c, champion in champions.items() if not c.task.on_gpu}
-        _settle(on_cpu, build, fleet, database)
-    return progress, build
-
-
-def _settle(
-    champions: Mapping[Contest, Record | None], build: Build, fleet: Fleet, database: Database
 ) -> None:
-    fields = {contest: _field(contest, database) for contest in champions}
-    entrants = {c.task: finalists(*fields[c], champion) for c, champion in champions.items()}
-    revised = fleet.call(partial(hold_finals, entrants, build))
-    for contest, (records, _) in fields.items():
-        revised += outsiders(records, [r for r in revised if r.task == contest.task.key])
-    database.rescore(machine_of(fleet.settings), revised)
+    shortlists = {}
+    for state, last in last_winners.items():
+        task, backend = state.task, state.task.backend
+        if backend.is_synchronous:
+            # They are read again, since other tuners may have added to them.
+            default = database.find(*task.record_key, state.search.default.fingerprint)
+            records = database.best(*task.record_key, backend.settings.is_strict)
+            shortlists[task] = shortlist(records, default, last)
+    backends = {task.key: task.backend for task in shortlists}
+    for record in executor.call(partial(validate, shortlists, build)):
+        backend = backends[record.task]
+        database.confirm(backend.machine, record, backend.settings.is_strict)
 
 
-def _say_why_it_stopped(budget: Budget, contests: Sequence[Contest]) -> None:
-    endings = Counter(contest.ending for contest in contests)
-    tally = ", ".join(f"{count} {ending}" for ending, count in endings.items()) or "none"
-    _log.info("Stopped after %d trials: nothing is left to gain. Tasks: %s.", budget.used, tally)
+def _log_ending(budget: Budget, states: Sequence[TaskState]) -> None:
+    for state in (state for state in states if state.failures):
+        task, first = state.task, state.failures[0]
+        _log.warning(
+            "%d of %d trials of %s (%s) failed, the first as %r: %s. %s",
+            *(len(state.failures), state.trials, task.name, task.signature),
+            *(first.failure, (first.detail or "").rstrip(".")),
+            "The others serve it." if state.records else "It is untuned, and gets its default.",
+        )
+    if not budget.is_spent:
+        endings = Counter(state.ending for state in states)
+        tally = ", ".join(f"{count} {ending}" for ending, count in endings.items()) or "none"
+        _log.info(
+            "Stopped after %d trials: nothing is left to gain. Tasks: %s.", budget.used, tally
+        )
 
 
-class _Builder:
-    """Reuses the kernels of the trials. It can be sent to a machine that runs the model."""
+def _build(
+    fused: IRModule,
+    tasks: Sequence[Task],
+    settings: Settings,
+    transformed: dict[Hashable, np.ndarray],
+    knobs: Mapping[Task, Knobs],
+) -> Model:
+    """Build on the machine that measures, which is sent no more than it needs for that."""
+    return Model(Assembly(fused, tasks, knobs, settings, transformed).artifact())
 
-    def __init__(self, fused: IRModule, contests: Sequence[Contest], settings: Settings) -> None:
-        self._fused, self._settings = fused, settings
-        self._defaults = {contest.task: contest.search.default.knobs for contest in contests}
-        self._kernels: dict[Hashable, Compiled] = {}
-        self._sums: dict[Hashable, np.ndarray] = {}
-        self._untuned: Model | None = None  # both the finals and the last timing need it
-        for c in contests:
-            known = [(r.fingerprint, r.knobs) for r in c.records]
-            for fingerprint, knobs in (
-                *known,
-                (c.search.default.fingerprint, self._defaults[c.task]),
-            ):
-                if fingerprint in c.kernels:
-                    self._kernels[c.task, frozenset(knobs.items())] = c.kernels[fingerprint]
 
-    def __call__(self, knobs: Mapping[Task, Knobs]) -> Model:
-        if (wanted := {**self._defaults, **knobs}) != self._defaults:
-            return self._assemble(wanted)
-        self._untuned = self._untuned or self._assemble(wanted)
-        return self._untuned
-
-    def _assemble(self, knobs: Mapping[Task, Knobs]) -> Model:
-        kernels = {task: self._kernel(task, own) for task, own in knobs.items()}
-        return Model(Assembly(self._fused, kernels, self._settings, sums=self._sums).artifact())
-
-    def _kernel(self, task: Task, knobs: Knobs) -> Compiled:
-        if (key := (task, frozenset(knobs.items()))) not in self._kernels:
-            self._kernels[key] = compile_task(task, knobs, self._settings)
-        return self._kernels[key]
+def remote_build(
+    compilation: Compilation, settings: Settings, knobs: Mapping[Task, Knobs]
+) -> Callable[[], Model]:
+    """Return a call that builds a model on the machine that has these settings."""
+    there = compilation.retargeted(settings)
+    return partial(_build, there.fused, there.tasks, settings, {}, there.knobs_like(knobs))
 
 
 def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
-    """Milliseconds with the default schedules, and with these."""
+    """Return the milliseconds with the default schedules and with these, if the model runs."""
     models = {"default": build({}), "tuned": build(knobs)}
     if not runs_on_samples(models["default"]):
         return []
     feeds = sample_inputs(models["default"])
-    contenders = {name: partial(model.run, feeds) for name, model in models.items()}
-    return [1e3 * seconds for seconds in in_lockstep(contenders, 2).values()]
+    runs = {name: repeatable(model, feeds) for name, model in models.items()}
+    return [1e3 * each for each in latencies(runs, seconds=_FINAL_TIMING, pauses=False).values()]
 
 
-def _sums_of_kernels(contests: Sequence[Contest]) -> list[float]:
-    timed = [(1e3 * c.task.calls * (c.best_seconds or 0), c.best_score) for c in contests]
-    return [sum(ms / score for ms, score in timed if ms), sum(ms for ms, _ in timed)]
+def _kernel_sums(states: Sequence[TaskState]) -> tuple[float, float]:
+    """Return the milliseconds of all calls with the default schedules, and with the best."""
+    usual = (state for state in states if state.task.is_primary)
+    timed = [(1e3 * s.task.calls * s.best_seconds, s) for s in usual if s.best_seconds]
+    defaults = (ms * (state.default_score or 1) / state.best_score for ms, state in timed)
+    return sum(defaults), sum(ms for ms, _ in timed)
 
 
-def _remember_model(database: Database, module: IRModule, settings: Settings) -> None:
-    if source := module.source:
-        options = {"shapes": source.shapes, "dims": source.dims, **settings.options}
+def _remember_model(database: Database, compilation: Compilation, fleet: Sequence[str]) -> None:
+    if source := compilation.module.source:
+        options = source.options | compilation.settings.options | compilation.precision.options
+        options |= {"target": list(fleet)} if fleet else {}
         database.remember_model(ModelEntry(source.path, source.digest, options))
 
 
-def _field(contest: Contest, database: Database) -> tuple[list[Record], Record | None]:
-    """The best schedules, and the default. Other tuners may have added to the database."""
-    task, default = contest.task, contest.search.default
-    where = task.key, contest.machine, task.rule.version
-    own = database.find(*where, default.fingerprint)
-    distinct: dict[str, Record] = {}
-    for record in database.best(*where, contest.bench.settings.strict, limit=96):
-        distinct.setdefault(record.fingerprint, record)
-    return list(distinct.values()), distinct.get(default.fingerprint, own)
-
-
 @contextlib.contextmanager
-def _discreetly() -> Iterator[None]:
-    """Optuna says nothing, and no BLAS thread spins on while a kernel is timed."""
+def _quiet_libraries() -> Iterator[None]:
+    """Keep Optuna quiet, and keep BLAS's threads from spinning while a kernel is timed."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

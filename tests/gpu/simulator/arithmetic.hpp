@@ -8,6 +8,10 @@
 
 using i128 = __int128;
 
+[[noreturn]] inline void refuse() {
+  throw Fault{CUDA_ERROR_ILLEGAL_INSTRUCTION, "an instruction that is not simulated"};
+}
+
 inline u64 low_bits(u64 x, int count) { return count < 64 ? x & ((u64{1} << count) - 1) : x; }
 
 inline i128 integer(u64 x, Type type) {
@@ -15,17 +19,20 @@ inline i128 integer(u64 x, Type type) {
   return i64(x << (64 - type.bits)) >> (64 - type.bits);
 }
 
+inline bool is_real(Type type) { return type.kind == 'f' || type.kind == 'g' || type.kind == 't'; }
+
 inline double real(u64 x, Type type) {
+  if (type.kind == 'g') return std::bit_cast<float>(uint32_t(x << 16));
+  if (type.kind == 't') return std::bit_cast<float>(uint32_t(x) & 0xFFFFE000);
+  if (type.bits == 16) return std::bit_cast<_Float16>(uint16_t(x));
   return type.bits == 32 ? std::bit_cast<float>(uint32_t(x)) : std::bit_cast<double>(x);
 }
 
 template <class Number>
 u64 rounded(Number x, Type type) {
+  if (type.kind != 'f') refuse();
+  if (type.bits == 16) return std::bit_cast<uint16_t>(_Float16(double(x)));
   return type.bits == 32 ? std::bit_cast<uint32_t>(float(x)) : std::bit_cast<u64>(double(x));
-}
-
-[[noreturn]] inline void refuse() {
-  throw Fault{CUDA_ERROR_ILLEGAL_INSTRUCTION, "an instruction that is not simulated"};
 }
 
 template <class Number>
@@ -46,16 +53,16 @@ bool compare(const Instruction& i, Number a, Number b) {
 }
 
 inline u64 convert(const Instruction& i, u64 x) {
-  if (i.source.kind != 'f') {
+  if (!is_real(i.source)) {
     i128 value = integer(x, i.source);
-    return i.type.kind == 'f' ? rounded(value, i.type) : u64(integer(u64(value), i.type));
+    return is_real(i.type) ? rounded(value, i.type) : u64(integer(u64(value), i.type));
   }
   double value = real(x, i.source);
   if (i.has(k_rni)) value = std::nearbyint(value);
   if (i.has(k_rzi)) value = std::trunc(value);
   if (i.has(k_rmi)) value = std::floor(value);
   if (i.has(k_rpi)) value = std::ceil(value);
-  if (i.type.kind == 'f') return rounded(value, i.type);
+  if (is_real(i.type)) return rounded(value, i.type);
   i128 end = i128{1} << (i.type.bits - (i.type.kind == 's')), least = i.type.kind == 's' ? -end : 0;
   return value != value ? 0 : value >= double(end) ? end - 1 : value <= double(least) ? least : i128(value);
 }
@@ -71,6 +78,7 @@ inline u64 on_reals(const Instruction& i, double a, double b, double c) {
     case k_div: return result(a / b);
     case k_rcp: return result(1 / a);
     case k_sqrt: return result(std::sqrt(a));
+    case k_ex2: return result(i.has(k_ftz) && a < -126 ? 0 : std::exp2(a));
     case k_neg: return result(-a);
     case k_abs: return result(std::fabs(a));
     case k_copysign: return result(std::copysign(b, a));

@@ -8,29 +8,32 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "launch.hpp"
 
-using Work = std::vector<std::function<void()>>;
+using Work = std::deque<std::function<void()>>;
 using Clock = std::chrono::steady_clock;
 
 struct CUctx_st {};
 struct CUmod_st : Module { using Module::Module; };
 struct CUgraph_st { Work work; };
 struct CUgraphExec_st { Work work; };
-struct CUevent_st { CUstream stream = nullptr; std::optional<Clock::time_point> time; };
-struct CUstream_st { Work work; CUgraph captured = nullptr; };
+struct CUstream_st { Work work; };
+struct Mark { CUstream stream; std::optional<Clock::time_point> time; };
+struct CUevent_st { std::shared_ptr<Mark> mark; };
 
 namespace {
 
-constexpr int kMajor = 9, kMinor = 0;
+constexpr int kMajor = 9, kMinor = 0, kMostShared = 99 << 10;  // the least among the targets
 CUctx_st context;
 thread_local int pushed = 0;
 bool started = false;
 CUresult lasting_fault = CUDA_SUCCESS;
 std::mutex turn;
-auto& tallies = *new std::map<std::string, u64>;
+CUstream_st& default_stream = *new CUstream_st;
+auto& streams = *new std::set<CUstream>{&default_stream};
 
 void require(bool holds, CUresult status, const char* cause) {
   if (!holds) throw Fault{status, cause};
@@ -50,18 +53,36 @@ CUresult call(const std::function<void()>& body, bool needs_context = true) {
   }
 }
 
-void enqueue(CUstream stream, std::function<void()> work) {
-  (stream->captured ? stream->captured->work : stream->work).push_back(std::move(work));
+Work& work_of(CUstream stream) {
+  return stream && stream != CU_STREAM_LEGACY ? stream->work : default_stream.work;
 }
 
-void finish(CUstream stream) {
-  require(!stream->captured, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a wait during a capture");
+void enqueue(CUstream stream, std::function<void()> work) {
+  work_of(stream).push_back(std::move(work));
+}
+
+void step(CUstream stream) {
+  auto work = std::move(work_of(stream).front());
+  work_of(stream).pop_front();
   try {
-    for (auto& work : std::exchange(stream->work, {})) work();
+    work();
   } catch (const Fault& fault) {
     lasting_fault = fault.status;
     throw;
   }
+}
+
+void finish(CUstream stream) {
+  while (!work_of(stream).empty()) step(stream);
+}
+
+void reach(const Mark& mark) {
+  while (!mark.time) step(mark.stream);
+}
+
+// Freeing memory or code waits for the whole device.
+void finish_all() {
+  for (CUstream stream : streams) finish(stream);
 }
 
 template <class Handle>
@@ -71,7 +92,8 @@ CUresult destroy(Handle handle) {
 
 }  // namespace
 
-// For tests: how many "uploaded bytes", "recorded graphs" or "replayed graphs" there have been.
+// For tests: how many "uploaded bytes", "downloaded bytes", "recorded graphs", "replayed graphs"
+// or "bank conflicts" (of `ldmatrix`) there have been.
 extern "C" u64 simulated_tally(const char* name) { return tallies[name]; }
 
 CUresult cuInit(unsigned flags) {
@@ -119,7 +141,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-  return call([=] { memory.release(address); });
+  return call([=] { finish_all(), memory.release(address); });
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
@@ -130,7 +152,10 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, 
 }
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
-  return call([=] { enqueue(stream, [=] { std::memcpy(target, memory.at(source, size), size); }); });
+  return call([=] {
+    tallies["downloaded bytes"] += size;
+    enqueue(stream, [=] { std::memcpy(target, memory.at(source, size), size); });
+  });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
@@ -153,40 +178,48 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
-                        CUstream stream, void** params, void** extra) {
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   return call([=] {
-    Kernel* kernel = reinterpret_cast<Kernel*>(function);
-    bool is_plain = grid_y * grid_z * block_y * block_z == 1 && !shared && !extra;
-    require(is_plain, CUDA_ERROR_NOT_SUPPORTED, "a launch in a form that is not simulated");
-    bool fits = blocks && blocks < 1u << 31 && threads && threads <= kernel->most_threads;
-    require(fits, CUDA_ERROR_INVALID_VALUE, "a grid or a block of an impossible size");
-    std::vector<u64> args;
-    for (size_t n = 0; n < kernel->params.size(); ++n) args.push_back(*static_cast<u64*>(params[n]));
-    enqueue(stream, [=] { run_grid(*kernel, blocks, threads, args); });
+    bool is_known = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    require(is_known && value <= kMostShared, CUDA_ERROR_INVALID_VALUE, "an impossible attribute");
+    reinterpret_cast<Kernel*>(function)->most_asked = value;
   });
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  return call([=] { *stream = new CUstream_st; });
+  return call([=] { streams.insert(*stream = new CUstream_st); });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return call([=] { finish(stream); });
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  return call([=] {
-    require(!stream->captured, CUDA_ERROR_ILLEGAL_STATE, "a capture within a capture");
-    stream->captured = new CUgraph_st;
-  });
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  return call([=] { enqueue(stream, [mark = event->mark] { reach(*mark); }); });
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  return call([=] { *graph = new CUgraph_st; });
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS* given) {
   return call([=] {
-    require(stream->captured, CUDA_ERROR_ILLEGAL_STATE, "no capture has begun");
-    *graph = std::exchange(stream->captured, nullptr);
+    Kernel* kernel = reinterpret_cast<Kernel*>(given->func);
+    unsigned blocks = given->gridDimX, threads = given->blockDimX, asked = given->sharedMemBytes;
+    size_t position = graph->work.size();
+    bool is_chain = count == (position > 0) && (!count || size_t(before[0]) == position);
+    bool is_flat = given->gridDimY * given->gridDimZ * given->blockDimY * given->blockDimZ == 1;
+    require(is_chain && is_flat && !given->extra, CUDA_ERROR_NOT_SUPPORTED, "an unusual launch");
+    bool fits = blocks && blocks < 1u << 31 && threads && threads <= kernel->most_threads;
+    require(fits, CUDA_ERROR_INVALID_VALUE, "a grid or a block of an impossible size");
+    require(asked <= kernel->most_asked, CUDA_ERROR_INVALID_VALUE, "too much shared memory");
+    require(kernel->params.size() <= 512, CUDA_ERROR_INVALID_VALUE, "over 4 KiB of parameters");
+    std::vector<u64> args;
+    for (size_t n = 0; n < kernel->params.size(); ++n)
+      args.push_back(*static_cast<u64*>(given->kernelParams[n]));
+    graph->work.push_back([=] { run_grid(*kernel, blocks, threads, asked, args); });
+    *node = CUgraphNode(position + 1);
   });
 }
 
@@ -207,24 +240,31 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return call([=] {
-    *event = {stream, std::nullopt};
-    enqueue(stream, [=] { event->time = Clock::now(); });
+    event->mark = std::make_shared<Mark>(stream, std::nullopt);
+    enqueue(stream, [mark = event->mark] { mark->time = Clock::now(); });
   });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  return call([=] { if (event->stream) finish(event->stream); });
+  return call([=] { reach(*event->mark); });
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return call([=] {
-    require(start->time && end->time, CUDA_ERROR_NOT_READY, "an event has not happened");
-    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    auto first = start->mark->time, last = end->mark->time;
+    require(first && last, CUDA_ERROR_NOT_READY, "an event has not happened");
+    *milliseconds = std::chrono::duration<float, std::milli>(*last - *first).count();
   });
 }
 
-CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
-CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamDestroy(CUstream stream) {
+  return call([=] { finish(stream), streams.erase(stream), delete stream; });
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  return call([=] { finish_all(), delete module; });
+}
+
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
@@ -238,11 +278,12 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
       ENTRY(cuDevicePrimaryCtxRetain), ENTRY(cuCtxPushCurrent), ENTRY(cuCtxPopCurrent),
       ENTRY(cuMemAlloc), ENTRY(cuMemFree), ENTRY(cuMemcpyHtoDAsync), ENTRY(cuMemcpyDtoHAsync),
       ENTRY(cuMemcpyDtoDAsync), ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction),
-      ENTRY(cuModuleUnload), ENTRY(cuLaunchKernel), ENTRY(cuStreamCreate), ENTRY(cuStreamDestroy),
-      ENTRY(cuStreamSynchronize), ENTRY(cuStreamBeginCapture), ENTRY(cuStreamEndCapture),
+      ENTRY(cuModuleUnload), ENTRY(cuFuncSetAttribute), ENTRY(cuStreamCreate), ENTRY(cuStreamDestroy),
+      ENTRY(cuStreamSynchronize), ENTRY(cuStreamWaitEvent), ENTRY(cuGraphCreate),
+      ENTRY(cuGraphAddKernelNode),
       ENTRY(cuGraphInstantiateWithFlags), ENTRY(cuGraphLaunch), ENTRY(cuGraphDestroy),
       ENTRY(cuGraphExecDestroy), ENTRY(cuEventCreate), ENTRY(cuEventRecord), ENTRY(cuEventDestroy),
-      ENTRY(cuEventSynchronize), ENTRY(cuEventElapsedTime)};
+      ENTRY(cuEventSynchronize), ENTRY(cuEventElapsedTime), ENTRY(cuGetProcAddress)};
   *function = entries.count(name) ? entries.at(name) : nullptr;
   return CUDA_SUCCESS;
 }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,7 +35,7 @@ class Memory {
   }
 
   void release(u64 address) {
-    at(address, 1);
+    at(address, 0);
     std::vector<uint8_t>().swap(pieces_[(address - kBase) >> kOffsetBits]);
   }
 
@@ -48,6 +49,7 @@ class Memory {
 };
 
 inline Memory& memory = *new Memory;  // it outlives every module, at exit too
+inline auto& tallies = *new std::map<std::string, u64>;
 
 // Memory for as long as this lives.
 struct Piece {

@@ -10,11 +10,14 @@
 #define OPERATIONS(X)                                                                           \
   X(fma) X(ld) X(st) X(mov) X(cvta) X(cvt) X(add) X(sub) X(mul) X(mad) X(div) X(rem) X(neg)     \
   X(abs) X(min) X(max) X(sqrt) X(rcp) X(copysign) X(and) X(or) X(xor) X(not) X(shl) X(shr)      \
-  X(shf) X(bfe) X(bfi) X(prmt) X(setp) X(selp) X(bra) X(bar) X(shfl) X(ret) X(trap)
+  X(shf) X(bfe) X(bfi) X(prmt) X(setp) X(selp) X(bra) X(bar) X(shfl) X(ret) X(trap)     \
+  X(ex2) X(cp) X(ldmatrix) X(mma)
 #define MODIFIERS(X)                                                                            \
   X(lo) X(hi) X(wide) X(rn) X(rni) X(rzi) X(rmi) X(rpi) X(eq) X(ne) X(lt) X(le) X(gt) X(ge)     \
   X(equ) X(neu) X(ltu) X(leu) X(gtu) X(geu) X(num) X(nan) X(NaN) X(l) X(r) X(wrap) X(bfly)      \
-  X(sync) X(uni) X(to) X(nc) X(v2) X(v4) X(param) X(global) X(shared) X(local) X(volatile)
+  X(sync) X(uni) X(to) X(nc) X(v2) X(v4) X(param) X(global) X(shared) X(local) X(volatile)     \
+  X(approx) X(async) X(cg) X(commit_group) X(wait_group) X(aligned) X(m8n8) X(x4) X(trans)      \
+  X(row) X(col) X(m16n8k8) X(m16n8k16) X(m16n8k32) X(ftz)
 
 #define ENUMERATOR(name) k_##name,
 #define NAME(name) #name,
@@ -23,18 +26,20 @@ enum Modifier { MODIFIERS(ENUMERATOR) };
 using Words = std::vector<std::string>;
 
 struct Type {
-  char kind = 0;  // b, u, s, f, or p for a predicate
+  char kind = 0;  // b, u, s, f, g for bfloat16, t for TF32, or p for a predicate
   int bits = 0;
+  bool is_pair = false;
 };
 
 // Every operand is a slot of the thread. Literals, parameters and addresses have slots too.
 struct Instruction {
   Operation operation;
   u64 modifiers = 0;
-  Type type, source;  // the second only for a conversion
-  int guard = -1, count = 0, slots[6] = {};
+  Type type, source, second;  // of the result, and of a conversion's or a product's operands
+  int guard = -1, count = 0, slots[14] = {};
   bool negated = false, unpacks = false;
   i64 offset = 0;  // of an address; for a branch, the slot that holds its target is an operand
+  i64 target_offset = 0;  // of the first of a copy's two addresses
   bool has(Modifier modifier) const { return modifiers >> modifier & 1; }
 };
 
@@ -45,7 +50,8 @@ struct Kernel {
   std::vector<int> params;
   std::vector<std::unique_ptr<Piece>> shared;
   std::vector<std::pair<int, u64>> locals;  // the slot of each one's address, and its size
-  unsigned most_threads = 1024;
+  Words externals;  // the names of the shared memory that a launch asks for
+  unsigned most_threads = 1024, most_asked = 48 << 10;
 
   int slot(const std::string& name) {
     auto [entry, is_new] = slots.emplace(name, initial.size());
@@ -76,6 +82,7 @@ inline Words split(std::string text, const std::string& separators) {
 class Module {
   std::map<std::string, u64> variables_;
   std::vector<std::unique_ptr<Piece>> pieces_;
+  Words externals_;
   Kernel* open_ = nullptr;
 
  public:
@@ -84,7 +91,9 @@ class Module {
 
   explicit Module(const std::string& text) {
     std::istringstream lines(text);
-    for (std::string line; std::getline(lines, line);) {
+    for (std::string line, more; std::getline(lines, line);) {
+      if (line.starts_with("\tmma."))  // its operands have a line each
+        while (!line.ends_with(';') && std::getline(lines, more)) line += more;
       std::istringstream statements(line.substr(0, line.find("//")));
       for (std::string statement; std::getline(statements, statement, ';');) read(statement);
     }
@@ -100,6 +109,9 @@ class Module {
     } else if (first == ".visible" && words[1] == ".entry") {
       open_ = &kernels[words[2]];
       for (auto& [name, address] : variables_) open_->define(name, address);
+      open_->externals = externals_;
+    } else if (first == ".extern" && words[1] == ".shared") {
+      externals_.push_back(words[5]);
     } else if (first == ".param") {
       open_->params.push_back(open_->slot(words.back()));
     } else if (first == ".maxntid") {
@@ -147,17 +159,21 @@ class Module {
     }
     Words parts = split(*word, ".");
     result.operation = Operation(position(operations, parts[0]));
+    std::vector<Type> types;
     for (size_t n = 1; n < parts.size(); ++n) {
       if (Type type = type_named(parts[n]); type.kind)
-        (result.type.kind ? result.source : result.type) = type;
+        types.push_back(type);
       else
         result.modifiers |= u64{1} << position(modifiers, parts[n]);
     }
+    types.resize(3);
+    result.type = types[0], result.source = types[1], result.second = types[2];
     size_t brace = statement.find('{', statement.find(*word));
     result.unpacks = brace < statement.find(',');
     for (++word; word != words.end(); ++word) {
       size_t plus = word->find('+');
-      if (plus != std::string::npos) result.offset = std::stoll(word->substr(plus + 1));
+      i64& offset = result.operation == k_cp && !result.count ? result.target_offset : result.offset;
+      if (plus != std::string::npos) offset = std::stoll(word->substr(plus + 1));
       result.slots[result.count++] = open_->slot(word->substr(0, plus));
     }
     return result;
@@ -165,7 +181,9 @@ class Module {
 
   static Type type_named(const std::string& name) {
     if (name == "pred") return {'p', 1};
+    if (name == "tf32") return {'t', 32};
+    if (name.starts_with("bf16")) return {'g', 16, name.ends_with("x2")};
     bool is_type = std::strchr("busf", name[0]) && isdigit(name[1]);
-    return is_type ? Type{name[0], std::stoi(name.substr(1))} : Type{};
+    return is_type ? Type{name[0], std::stoi(name.substr(1)), name.ends_with("x2")} : Type{};
   }
 };

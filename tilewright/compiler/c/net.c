@@ -3,28 +3,72 @@
 #include "net.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-/* THREADS, SLOTS, DIMS, LARGE_SECTION, lacking_feature, infos, free_dim, found, unforeseen, errors */
-#include "model.inc"
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#else
+#include <sys/auxv.h>
+#endif
 
-#define INPUTS NET_INPUT_COUNT
-#define ENDS (NET_INPUT_COUNT + NET_OUTPUT_COUNT)
-#define MESSAGE 1024
+/* As in base/extensions.py. Kernels run their portable form unless `flag` is set. */
+typedef struct {
+    char *flag;
+    int word[2], bit, needs_permission;
+    const char *warning;
+} extension;
 
 typedef struct {
     void *data;
     size_t bytes;
 } slot;
 
+typedef void shapes_function(const int64_t *dims, int64_t *sizes);
+typedef int infer_function(void *pool, slot *slots, slot *tensors, int64_t *dims,
+                           const void *weights, void *clocks);
+
+/* The model's code for one kind of CPU. */
+typedef struct {
+    const char *(*lacking_feature)(void);
+    const extension *extensions;
+    infer_function *infer;
+    shapes_function *shapes;
+    const int64_t *first_dims;
+    const char *const *errors;
+} target;
+
+/* A free dimension along which caches grow, its range before a run, and its longest after one. */
+typedef struct {
+    int dim;
+    int64_t low, high, room;
+} length;
+
+/* A cache's row has `fixed_bytes` times the size of each of `free_dims`, which end with -1. */
+typedef struct {
+    size_t fixed_bytes;
+    int length, free_dims[NET_MAX_RANK];
+} cache;
+
+#include "model.inc" /* from compiler/c_tables.py */
+
+/* A state that is carried over whole is among the last inputs and outputs. */
+#define FED NET_INPUT_COUNT
+#define INPUTS (FED + CARRIED)
+#define ENDS (INPUTS + NET_OUTPUT_COUNT + CARRIED)
+#define MESSAGE 1024
+#define PAGE 4096
+#define SIZE_MARK "\032" /* as in runtime/context.py */
+
 void *tw_pool_create(int64_t threads);
 void tw_pool_destroy(void *pool);
 void tw_release(slot *slots, int64_t count);
-void tw_shapes(const int64_t *dims, int64_t *sizes);
-int tw_infer(void *pool, slot *slots, slot *tensors, int64_t *dims, const void *weights, void *);
 
 /* Through a pointer, since weights may lie further off than an instruction can reach. */
 extern const void *const tw_weights;
@@ -38,19 +82,20 @@ __asm__(".pushsection .lrodata," LARGE_SECTION "\n"
 
 struct net_context {
     void *pool;
-    slot slots[SLOTS], tensors[ENDS + 1];
-    int64_t dims[DIMS + 1], sizes[ENDS * NET_MAX_RANK + 1];
-    const int64_t *shapes[ENDS + 1]; /* into `sizes` */
+    slot slots[SLOTS], tensors[ENDS + CACHES + 1];
+    int64_t dims[DIMS + 1], sizes[ENDS * NET_MAX_RANK + LENGTHS + 1];
+    const int64_t *shapes[ENDS + 1]; /* into `sizes`; the last is of the caches' next lengths */
     char error[MESSAGE];
 };
 
 static _Thread_local const char *creation_error = "";
+static const target *chosen;
 
 int net_input_count(void) { return NET_INPUT_COUNT; }
 
 int net_output_count(void) { return NET_OUTPUT_COUNT; }
 
-const net_info *net_input(int index) { return index >= 0 && index < INPUTS ? &infos[index] : NULL; }
+const net_info *net_input(int index) { return index >= 0 && index < FED ? &infos[index] : NULL; }
 
 const net_info *net_output(int index) {
     return index >= 0 && index < NET_OUTPUT_COUNT ? &infos[INPUTS + index] : NULL;
@@ -60,8 +105,40 @@ const char *net_error(const net_context *context) {
     return context ? context->error : creation_error;
 }
 
+static int is_usable(const extension *wanted) {
+#ifdef __x86_64__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned words[4] = {0};
+    __get_cpuid_count(7, wanted->word[0], &words[0], &words[1], &words[2], &words[3]);
+    if (!(words[wanted->word[1]] >> wanted->bit & 1)) return 0;
+    return !wanted->needs_permission || !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+    return getauxval(wanted->word[0]) >> wanted->bit & 1;
+#endif
+}
+
+static int has_extensions(const target *wanted) {
+    const extension *each = wanted->extensions;
+    while (each->flag && is_usable(each)) each++;
+    return !each->flag;
+}
+
+/* Takes the first target that the CPU has all of, or else the first whose level it has. */
+static void choose_target(void) {
+    for (const target *const *each = targets; *each; each++)
+        if (!(*each)->lacking_feature() &&
+            (!chosen || (!has_extensions(chosen) && has_extensions(*each))))
+            chosen = *each;
+    for (const extension *each = chosen ? chosen->extensions : NULL; each && each->flag; each++)
+        if (!(*each->flag = is_usable(each))) fprintf(stderr, "Warning: %s\n", each->warning);
+}
+
 net_context *net_create(int threads) {
-    if ((creation_error = lacking_feature())) return NULL;
+    static pthread_once_t searched = PTHREAD_ONCE_INIT;
+    pthread_once(&searched, choose_target);
+    for (const target *const *each = targets; !chosen && *each; each++)
+        creation_error = (*each)->lacking_feature();
+    if (!chosen) return NULL;
     creation_error = "The number of threads must be from 0 to 1024.";
     if (threads < 0 || threads > 1024) return NULL;
     creation_error = "There is not enough memory for a context.";
@@ -70,7 +147,8 @@ net_context *net_create(int threads) {
         free(context);
         return NULL;
     }
-    for (int n = 0, at = 0; n < ENDS; at += infos[n++].rank) context->shapes[n] = context->sizes + at;
+    context->shapes[0] = context->sizes;
+    for (int n = 0; n < ENDS; n++) context->shapes[n + 1] = context->shapes[n] + infos[n].rank;
     creation_error = "";
     return context;
 }
@@ -90,6 +168,19 @@ __attribute__((format(printf, 2, 3))) static int fail(net_context *context, cons
     return -1;
 }
 
+/* In a model's errors, SIZE_MARK and a number stand for the size at that position of `dims`. */
+static int fail_with_sizes(net_context *context, const char *text) {
+    for (size_t at = 0; *text && at < MESSAGE;) {
+        int plain = (int)strcspn(text, SIZE_MARK);
+        char *next = (char *)text + plain;
+        if (plain) at += snprintf(context->error + at, MESSAGE - at, "%.*s", plain, text);
+        else at += snprintf(context->error + at, MESSAGE - at, "%" PRId64,
+                            context->dims[strtoul(text + 1, &next, 10) % (DIMS + 1)]);
+        text = next;
+    }
+    return -1;
+}
+
 static size_t bytes_of(const net_context *context, int n) {
     size_t bytes = infos[n].element_bytes;
     for (int d = 0; d < infos[n].rank; d++) bytes *= context->shapes[n][d];
@@ -103,10 +194,10 @@ static int require_room(net_context *context, int n, const net_tensor *tensor) {
                 infos[n].name, room, needed);
 }
 
-/* Reads the free dimensions off the inputs, and settles every shape that follows from them. */
-static int take_inputs(net_context *context, const net_tensor *inputs) {
-    memcpy(context->dims, found, sizeof context->dims);
-    for (int n = INPUTS - 1; n >= 0; n--)
+/* Reads the free dimensions off the first so many inputs. */
+static int take_sizes(net_context *context, const net_tensor *inputs, int count) {
+    memcpy(context->dims, chosen->first_dims, sizeof context->dims);
+    for (int n = count - 1; n >= 0; n--)
         for (int d = infos[n].rank - 1; d >= 0; d--) {
             net_dim dim = infos[n].shape[d];
             int64_t size = inputs[n].shape[d];
@@ -115,9 +206,19 @@ static int take_inputs(net_context *context, const net_tensor *inputs) {
                             "The input '%s' has %" PRId64 " in dimension %d, outside %" PRId64
                             ":%" PRId64 ". Reshape it, or build with other sizes.",
                             infos[n].name, size, d, dim.low, dim.high);
-            if (free_dim[n][d] >= 0) context->dims[free_dim[n][d]] = size;
+            if (free_dim[n][d] < 0) continue;
+            int64_t step = steps[free_dim[n][d]];
+            if (size % step)
+                return fail(context,
+                            "The input '%s' has %" PRId64 " in dimension %d, which is no multiple "
+                            "of %" PRId64 ". Pad it, or build with another step.",
+                            infos[n].name, size, d, step);
+            context->dims[free_dim[n][d]] = size / step;
         }
-    tw_shapes(context->dims, context->sizes);
+    return 0;
+}
+
+static int take_inputs(net_context *context, const net_tensor *inputs) {
     for (int n = 0; n < INPUTS; n++) {
         for (int d = 0; d < infos[n].rank; d++)
             if (inputs[n].shape[d] != context->shapes[n][d])
@@ -140,11 +241,8 @@ static int check_output(net_context *context, int n, net_tensor *output) {
     return output->data ? require_room(context, n, output) : 0;
 }
 
-int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs) {
-    if (!context) return -1;
-    context->error[0] = 0;
-    if ((INPUTS && !inputs) || !outputs)
-        return fail(context, "The inputs or the outputs are NULL. Pass an array of each.");
+/* Runs the model, once the context has the shapes that follow from the free dimensions. */
+static int infer(net_context *context, const net_tensor *inputs, net_tensor *outputs) {
     if (take_inputs(context, inputs)) return -1;
     for (int n = INPUTS; n < ENDS; n++) {
         net_tensor *output = &outputs[n - INPUTS];
@@ -152,9 +250,10 @@ int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs)
         context->tensors[n] = is_lent(n, output) ? (slot){output->data, output->bytes} : (slot){0};
     }
 
-    int status = tw_infer(context->pool, context->slots, context->tensors, context->dims, tw_weights, 0);
-    if (status) status = fail(context, "%s", errors[status - 1]);
-    tw_shapes(context->dims, context->sizes);
+    int status =
+        chosen->infer(context->pool, context->slots, context->tensors, context->dims, tw_weights, 0);
+    if (status) status = fail_with_sizes(context, chosen->errors[status - 1]);
+    chosen->shapes(context->dims, context->sizes);
     for (int n = INPUTS; n < ENDS && !status; n++) status = check_output(context, n, &outputs[n - INPUTS]);
 
     for (int n = INPUTS; n < ENDS; n++) {
@@ -169,4 +268,11 @@ int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs)
         free(made.data);
     }
     return status;
+}
+
+#include "state.inc"
+
+int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs) {
+    net_state none = {0};
+    return net_run_with_state(context, CARRIED || CACHES ? NULL : &none, inputs, outputs);
 }

@@ -15,6 +15,7 @@ extern "C" {
 #define NET_INTERFACE_VERSION 1
 #define NET_INPUT_COUNT INPUT_COUNT
 #define NET_OUTPUT_COUNT OUTPUT_COUNT
+#define NET_STATE_COUNT STATE_COUNT
 #define NET_MAX_RANK MAX_RANK
 
 /* Threads and working memory. One run uses it at a time; contexts may run side by side.
@@ -58,6 +59,27 @@ net_context *net_create(int threads);
  * Each output gets its shape. One whose `data` is NULL also gets memory, which the caller must
  * free(); after a failure it is still NULL. Any other must have room enough, and overlap no input. */
 int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs);
+
+/* What a model that was built with --state keeps between runs. One run uses it at a time, on any
+ * context, and changes it only if it succeeds. A new one is empty along a free axis, else zeros. */
+typedef struct net_state net_state;
+
+/* As net_run, for such a model. The tied inputs and outputs are left out. */
+int net_run_with_state(net_context *context, net_state *state, const net_tensor *inputs,
+                       net_tensor *outputs);
+
+/* Both give NULL without memory. */
+net_state *net_state_create(void);
+net_state *net_state_copy(const net_state *state);
+
+/* The rows that have been appended. */
+int64_t net_state_length(const net_state *state);
+
+/* Keeps the first rows. Returns -1 if there are fewer, or some of the state cannot be taken back. */
+int net_state_truncate(net_state *state, int64_t length);
+
+void net_state_reset(net_state *state);
+void net_state_destroy(net_state *state);
 
 /* Why the context's last run failed, or with NULL why this thread's last net_create did. */
 const char *net_error(const net_context *context);

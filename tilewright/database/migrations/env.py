@@ -1,4 +1,4 @@
-"""Alembic's entry. It runs inside the caller's transaction, so a migration is all or nothing."""
+"""Runs Alembic inside the caller's transaction, so that a migration is all or nothing."""
 
 from alembic import context
 

@@ -1,5 +1,5 @@
-"""The ONNX frontend."""
+"""Imports ONNX models."""
 
-from tilewright.frontend.onnx.importer import from_onnx
+from tilewright.frontend.onnx.opening import from_onnx
 
 __all__ = ["from_onnx"]

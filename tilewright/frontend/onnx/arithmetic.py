@@ -1,4 +1,4 @@
-"""ONNX operators that work element by element."""
+"""Translates the ONNX operators that work element by element."""
 
 from collections.abc import Callable
 from functools import reduce

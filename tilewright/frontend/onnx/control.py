@@ -1,4 +1,4 @@
-"""ONNX's control flow, and sequences whose length is known at build time."""
+"""Translates ONNX's control flow and sequences."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.frontend import flow, selecting
-from tilewright.frontend.emitter import Known, rank_of, shape_of
+from tilewright.frontend import flow, selecting, sequences
+from tilewright.frontend.emitter import rank_of, shape_of
 from tilewright.frontend.flow import Values
 from tilewright.frontend.onnx.node import Node
+from tilewright.frontend.sequences import TensorList
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Constant, Tuple, Value
+from tilewright.ir.graph import Constant, Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
-from tilewright.ops.shapes import require
+from tilewright.ops.shapes import axis_number, require
 
 
 def If(
     emit: Node, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> Values:
-    return flow.branch(
+    return sequences.branch(
         emit, condition, lambda: emit.subgraph(then_branch), lambda: emit.subgraph(else_branch)
     )
 
@@ -38,29 +39,26 @@ def Loop(
     body: onnx.GraphProto,
 ) -> Values:
     require(count or condition, "It has neither a count nor a condition, so it would never end.")
-    true, verdicts = Constant(np.array(True)), [condition]
+    true, conditions = Constant(np.array(True)), [condition]
     limit = count and emit.reshape(count, ())
 
-    def holds(turn: Value, state: Values) -> Value:
-        return emit(ew.bit_and(emit(ew.less(turn, limit)), state[0])) if limit else state[0]
+    def keep_going(iteration: Value, state: Values) -> Value:
+        return emit(ew.bit_and(emit(ew.less(iteration, limit)), state[0])) if limit else state[0]
 
-    def step(turn: Value, state: Values) -> tuple[Values, Values]:
-        going, *results = emit.subgraph(body, [turn, true, *state[1:]])
-        verdicts[1:] = [going]
+    def step(iteration: Value, state: Values) -> tuple[Values, Values]:
+        going, *results = emit.subgraph(body, [iteration, true, *state[1:]])
+        conditions[1:] = [going]
         going = emit.reshape(going, ()) if condition else true
         return [going, *results[: len(initial)]], results[len(initial) :]
 
     def trips() -> Dim | None:
-        never_breaks = not condition or all(v and _is_true(v) for v in verdicts)
-        return (
-            ix.maximum(limit.data.item(), 0)
-            if isinstance(limit, Constant) and never_breaks
-            else None
-        )
+        never_breaks = not condition or all(v and _is_true(v) for v in conditions)
+        if isinstance(limit, Constant) and never_breaks:
+            return ix.maximum(limit.data.item(), 0)
+        return None
 
-    state, stacks = flow.loop(
-        emit, [emit.reshape(condition or true, ()), *initial], holds, step, trips
-    )
+    first = [emit.reshape(condition or true, ()), *initial]
+    state, stacks = sequences.loop(emit, first, keep_going, step, trips)
     return state[1:] + stacks
 
 
@@ -86,75 +84,68 @@ def Scan(
         )[1]
     count = len(args) - num_scan_inputs
 
-    def oriented(x: Value, number: int, backward: Sequence[int]) -> Value:
-        return selecting.flipped(emit, x, 0) if backward and backward[number] else x
+    def scan_input(n: int, x: Value) -> Value:
+        x = emit.move_axis(x, scan_input_axes[n] if scan_input_axes else 0, 0)
+        is_reversed = scan_input_directions and scan_input_directions[n]
+        return selecting.flipped(emit, x, 0) if is_reversed else x
+
+    def scan_output(n: int, x: Value) -> Value:
+        is_reversed = scan_output_directions and scan_output_directions[n]
+        x = selecting.flipped(emit, x, 0) if is_reversed else x
+        return emit.move_axis(x, 0, scan_output_axes[n] if scan_output_axes else 0)
 
     def step(state: Values, items: Values) -> tuple[Values, Values]:
         results = emit.subgraph(body, [*state, *items])
         return results[:count], results[count:]
 
-    sequences = [
-        oriented(
-            emit.move_axis(x, scan_input_axes[n] if scan_input_axes else 0, 0),
-            n,
-            scan_input_directions,
-        )
-        for n, x in enumerate(args[count:])
-    ]
-    state, stacks = flow.scan(emit, list(args[:count]), sequences, step)
-    return state + [
-        emit.move_axis(
-            oriented(x, n, scan_output_directions),
-            0,
-            scan_output_axes[n] if scan_output_axes else 0,
-        )
-        for n, x in enumerate(stacks)
-    ]
+    scanned = [scan_input(n, x) for n, x in enumerate(args[count:])]
+    state, stacks = flow.scan(emit, list(args[:count]), scanned, step)
+    return state + [scan_output(n, x) for n, x in enumerate(stacks)]
 
 
 def SequenceConstruct(emit: Node, *items: Value) -> Value:
-    return emit.builder.emit(Tuple(items))
+    return sequences.sequence(*items)
 
 
 def SequenceEmpty(emit: Node, *, dtype: int = 1) -> Value:
-    return SequenceConstruct(emit)
+    return sequences.sequence()
 
 
-def SequenceLength(emit: Node, sequence: Value) -> Value:
-    return emit.number(len(emit.builder.fields(sequence)))
+def SequenceLength(emit: Node, sequence: TensorList) -> Value:
+    return emit.number(sequences.length(sequence))
 
 
-def SequenceAt(emit: Node, sequence: Value, position: Value) -> Value:
-    item: Value = emit.builder.fields(sequence)[emit.numbers(position)[0]]
-    return item
+def SequenceAt(emit: Node, sequence: TensorList, position: Value) -> Value:
+    return sequences.item_at(emit, sequence, emit.settled(position))
 
 
 def SequenceInsert(
-    emit: Node, sequence: Value, item: Value, position: Value | None = None
+    emit: Node, sequence: TensorList, item: Value, position: Value | None = None
 ) -> Value:
-    items = emit.builder.fields(sequence)
-    items.insert(emit.numbers(position)[0] if position else len(items), item)
-    return SequenceConstruct(emit, *items)
+    return sequences.inserted(emit, sequence, item, position and emit.settled(position))
 
 
-def SequenceErase(emit: Node, sequence: Value, position: Known = -1) -> Value:
-    items = emit.builder.fields(sequence)
-    del items[emit.numbers(position)[0]]
-    return SequenceConstruct(emit, *items)
+def SequenceErase(emit: Node, sequence: TensorList, position: Value | None = None) -> Value:
+    return sequences.erased(emit, sequence, emit.settled(position or emit.number(-1)))
 
 
 def SplitToSequence(
     emit: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Value:
-    sizes = emit.numbers(split or 1)
-    if not (split and rank_of(split)):
-        sizes = selecting.part_sizes(shape_of(x)[axis], sizes[0])
-    parts = selecting.parts(emit, x, axis, sizes)
-    return SequenceConstruct(
-        emit, *(p if split or keepdims else emit.squeeze(p, axis) for p in parts)
-    )
+    d = axis_number(axis, rank_of(x))
+    if split and rank_of(split):
+        sizes = emit.sizes(split, shape_of(x)[d])
+        return sequences.sequence(*selecting.parts(emit, x, d, sizes))
+    (each,), extent = emit.numbers(split or 1), shape_of(x)[d]
+    keep, whole = split or keepdims, None
+    if each == 1:
+        slices = emit.move_axis(x, d, 0)
+        whole = sequences.stack_of(emit, emit.unsqueeze(slices, d + 1) if keep else slices)
+        if not isinstance(extent, int):
+            return sequences.sequence(whole)
+    parts = selecting.parts(emit, x, d, selecting.part_sizes(extent, each))
+    return sequences.sequence(*(p if keep else emit.squeeze(p, d) for p in parts), whole=whole)
 
 
-def ConcatFromSequence(emit: Node, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
-    items = emit.builder.fields(sequence)
-    return selecting.stacked(emit, items, axis) if new_axis else emit.concat(items, axis)
+def ConcatFromSequence(emit: Node, sequence: TensorList, *, axis: int, new_axis: int = 0) -> Value:
+    return sequences.joined(emit, sequence, axis, bool(new_axis))

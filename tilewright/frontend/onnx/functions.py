@@ -6,6 +6,7 @@ import onnx
 from onnx import helper
 
 from tilewright.frontend.onnx.reader import dtype_code
+from tilewright.frontend.sequences import TensorList
 from tilewright.ir.graph import Value, tensor_type
 
 Opsets = dict[str, int]  # by domain; the standard one is ""
@@ -31,8 +32,8 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None
 
 
 def body_versions(schema: onnx.defs.OpSchema | None) -> list[int]:
-    """The opsets in whose terms ONNX spells an operator out."""
-    if schema is None or schema.name == "SequenceMap":  # its body grows a sequence in a loop
+    """Return the opsets for which ONNX defines an operator as a function."""
+    if schema is None:
         return []
     return list(schema.all_function_opset_versions)  # type: ignore[attr-defined]
 
@@ -40,7 +41,7 @@ def body_versions(schema: onnx.defs.OpSchema | None) -> list[int]:
 def standard_body(
     node: onnx.NodeProto, opsets: Opsets, args: Sequence[Value | None]
 ) -> onnx.FunctionProto:
-    """The body may depend on the node's attributes, and on the types of its arguments."""
+    """Return ONNX's body for a node, which may depend on its attributes and argument types."""
     schema = schema_of(node, opsets)
     assert schema is not None
     versions = body_versions(schema)
@@ -63,6 +64,8 @@ def standard_body(
 def _type_proto(value: Value | None) -> onnx.TypeProto:
     if value is None:
         return onnx.TypeProto()
+    if isinstance(value, TensorList):
+        return helper.make_sequence_type_proto(onnx.TypeProto())
     kind = tensor_type(value)
     shape = [n if isinstance(n, int) else repr(n) for n in kind.shape]
     return helper.make_tensor_type_proto(dtype_code(kind.dtype), shape)

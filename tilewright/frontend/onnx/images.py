@@ -1,21 +1,19 @@
-"""ONNX operators that resample images, or put their pieces back."""
+"""Translates the ONNX operators that resample images, or put their pieces back."""
 
 from collections.abc import Sequence
-from operator import truediv
-from typing import Any
+from dataclasses import replace
 
+from tilewright.base.dtypes import INTEGERS
 from tilewright.frontend import layers, resizing
-from tilewright.frontend.emitter import Known, like, rank_of, shape_of
+from tilewright.frontend.emitter import Known, dtype_of, like, rank_of, shape_of
+from tilewright.frontend.onnx import coordinates
 from tilewright.frontend.onnx.indexing import ScatterElements
 from tilewright.frontend.onnx.node import Node
 from tilewright.ir import index as ix
-from tilewright.ir import te
-from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Value
-from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops import sampling
-from tilewright.ops.shapes import axis_number, replaced
+from tilewright.ops.shapes import axis_number, replaced, require
 
 
 def Resize(
@@ -35,54 +33,42 @@ def Resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
 ) -> Value:
-    transformation = coordinate_transformation_mode
+    transformation, dtype = coordinate_transformation_mode, dtype_of(x)
+    require(nearest_mode in resizing.ROUNDING, f"There is no nearest_mode {nearest_mode!r}.")
     if emit.opset < 11:
-        scales, transformation, nearest_mode = scales or roi, "asymmetric", "floor"
+        scales, transformation, nearest_mode = scales or roi, "asymmetric", coordinates.BY_SCALE
     over = [axis_number(a, rank_of(x)) for a in (range(rank_of(x)) if axes is None else axes)]
-    plans = _plans(emit, [shape_of(x)[d] for d in over], scales, sizes, keep_aspect_ratio_policy)
-    taps = resizing.Filter(mode, nearest_mode, cubic_coeff_a, bool(exclude_outside))
+    old = [shape_of(x)[d] for d in over]
+    plans = coordinates.plans(emit, old, scales, sizes, keep_aspect_ratio_policy)
+    require(mode in sampling.TAPS, f"There is no mode {mode!r}.")
+    if mode != "nearest" and dtype in INTEGERS:
+        x = emit.cast(x, "float32")
     outside = []
-    for number, (d, (size, scale)) in enumerate(zip(over, plans, strict=True)):
-        n: Any = shape_of(x)[d]
+    for number, (d, plan) in enumerate(zip(over, plans, strict=True)):
+        rounding = nearest_mode
         if transformation == "tf_crop_and_resize" and roi:
-            ends = (emit.pick(roi, 0, at) for at in (number, number + len(over)))
-            args = emit.arange(size), n - 1, size - 1, *ends
-            at = emit.map(_cropped, *(emit.number(arg, "float64") for arg in args))
-            last = emit.number(n - 1, "float64")
-            beyond = emit.map(lambda at, last: apply("or", at < 0, at > last), at, last)
-            outside.append(emit.reshape(beyond, replaced([1] * rank_of(x), d, size)))
-        elif size == n and scale in (None, 1):
+            ends = [emit.pick(roi, 0, at) for at in (number, number + len(over))]
+            nearest = rounding if mode == "nearest" else None
+            at, beyond = coordinates.cropped(emit, plan, ends, nearest)
+            outside.append(emit.reshape(beyond, replaced([1] * rank_of(x), d, plan.after)))
+        elif plan.is_identity:
             continue
+        elif mode == "nearest":
+            at, rounding = coordinates.nearest_places(emit, transformation, rounding, plan)
         else:
-            at = resizing.sources(emit, transformation, n, size, scale)
-        x = taps.apply(emit, x, d, at, min(scale or size / n, 1) if antialias else 1)
+            at = coordinates.places(emit, transformation, plan)
+        taps = resizing.Filter(mode, rounding, cubic_coeff_a, bool(exclude_outside))
+        shrink = coordinates.antialias_scale(emit, plan) if antialias else (1, None)
+        x = taps.apply(emit, x, d, at, *shrink)
     for beyond in outside:
         x = emit(ew.where(beyond, like(extrapolation_value, x), x))
-    return x
-
-
-def _cropped(i: Expr, last: Expr, steps: Expr, start: Expr, end: Expr) -> Expr:
-    spread = start * last + i * (end - start) * last / steps
-    return te.select(steps > 0, spread, (start + end) / 2 * last)
-
-
-def _plans(
-    emit: Node, old: list[Any], scales: Known | None, sizes: Known | None, policy: str
-) -> list[tuple[Dim, float | None]]:
-    """For each axis its new size, and its scale unless that is the ratio of the sizes."""
-    wanted = [] if sizes is None else emit.sizes(sizes)
-    if wanted and policy != "stretch":
-        scale = {"not_larger": min, "not_smaller": max}[policy](map(truediv, wanted, old))
-        return [(int(scale * n + 0.5), scale) for n in old]
-    if wanted or scales is None:
-        return [(size, None) for size in wanted]
-    pairs = zip(old, emit.numbers(scales), strict=True)
-    return [(resizing.scaled_size(emit, n, scale), scale) for n, scale in pairs]
+    if dtype_of(x) != dtype and (antialias or mode == "cubic"):  # as ONNX Runtime, which else cuts
+        x = emit(ew.round_even(x))
+    return emit.cast(x, dtype)
 
 
 def Upsample(emit: Node, x: Value, scales: Known, *, mode: str = "nearest") -> Value:
-    placing = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return Resize(emit, x, None, scales, mode=mode.replace("bilinear", "linear"), **placing)  # type: ignore[arg-type]
+    return Resize(replace(emit, opset=10), x, None, scales, mode=mode.replace("bilinear", "linear"))
 
 
 def GridSample(
@@ -152,6 +138,5 @@ def Col2Im(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
 ) -> Value:
-    return layers.fold_blocks(
-        emit, x, emit.numbers(image_shape), emit.numbers(block_shape), strides, dilations, pads
-    )
+    image, block = emit.numbers(image_shape), emit.numbers(block_shape)
+    return layers.fold_blocks(emit, x, image, block, strides, dilations, pads)

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,27 +10,39 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.dtypes import HALVES
+from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike
 from tilewright.frontend.emitter import Emitter, blaming, dtype_of
 from tilewright.frontend.onnx import inputs
 from tilewright.frontend.onnx.functions import Opsets, full_name, opsets_of, standard_body
 from tilewright.frontend.onnx.node import Node, Translation
-from tilewright.frontend.onnx.operators import TAKE_HALVES, node_name, survey, translation_of
+from tilewright.frontend.onnx.operators import (
+    TAKE_CODES,
+    TAKE_HALVES,
+    WIDENED_BODIES,
+    node_name,
+    survey,
+    translation_of,
+)
+from tilewright.frontend.onnx.order import in_order
 from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.frontend.packing import Codes
+from tilewright.frontend.ties import with_ties
 from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType
-from tilewright.ir.graph import Source, Value
+from tilewright.ir.graph import Defaults, Source, Value
+
+# Their second and third outputs are a mean and an inverse deviation.
+_WITH_STATISTICS = {
+    "LayerNormalization",
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+}
 
 
-def from_onnx(
-    model: PathLike | onnx.ModelProto,
-    *,
-    shapes: inputs.Shapes | None = None,
-    dims: inputs.Dims | None = None,
-) -> IRModule:
-    """Import a model. `shapes` fixes inputs by name; `dims` gives sizes or (low, high) ranges."""
-    return import_file(ModelFile(model), dict(shapes or {}), dict(dims or {}))
+def surveyed(file: ModelFile) -> None:
+    """Refuse a model that has operators without support, or is too large."""
+    with blaming(file.title):
+        survey(file.proto.graph.node, opsets_of(file.proto.opset_import), file)
 
 
 def import_file(
@@ -37,16 +50,16 @@ def import_file(
     shapes: inputs.Shapes,
     dims: inputs.Dims,
     on_unknown_size: Callable[[BlockBuilder, Value], None] = lambda builder, value: None,
+    state: Mapping[str, str] | None = None,
 ) -> IRModule:
     graph, opsets = file.proto.graph, opsets_of(file.proto.opset_import)
-    title = file.path.name if file.path else "The model"
-    with blaming(title):
-        survey(graph.node, opsets, file)
+    with blaming(file.title):
         params = inputs.parameters(graph, shapes, dims)
     builder = BlockBuilder()
-    with builder.function("main", params), blaming(title):
+    with builder.function("main", params), blaming(file.title):
         emit = Emitter(builder, partial(on_unknown_size, builder))
-        results = _Scope(emit, file, opsets, ChainMap(), {}).graph(graph, params)
+        scope = _Scope(emit, file, opsets, ChainMap(), {})
+        results = scope.graph_by_name(graph, {param.name: param for param in params})
         for output, value in zip(graph.output, results, strict=True):
             if not isinstance(value.type, TensorType):
                 raise TilewrightError(
@@ -56,12 +69,19 @@ def import_file(
         builder.output(results, [output.name for output in graph.output])
     # As plain lists and integers, which is how the database stores them.
     choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
-    return builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
+    module = builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
+    module = replace(with_ties(module, state), metadata=file.metadata)
+    if names := inputs.defaults(graph, shapes):
+        kept = file if file.path else ModelFile(deepcopy(file.proto))  # the caller may edit its own
+        again = partial(import_file, kept, dims=dims, state=state)
+        defaults = Defaults(tuple(names), lambda more: again({**shapes, **more}))
+        return replace(module, defaults=defaults)
+    return module
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """The names that a graph or a function's body can see."""
+    """Holds the names that a graph or a function's body can see."""
 
     emit: Emitter
     file: ModelFile
@@ -71,24 +91,28 @@ class _Scope:
     is_standard: bool = False  # the nodes are ONNX's own, so their names mean nothing to a user
 
     def graph(self, graph: onnx.GraphProto, args: Sequence[Value] = ()) -> list[Value]:
-        if graph.sparse_initializer:
-            raise TilewrightError("Sparse weights are not supported. Export them dense.")
-        weights = {tensor.name: Constant(self.file.tensor(tensor)) for tensor in graph.initializer}
         names = [value.name for value in graph.input]
         if len(args) != len(names):
+            weights = {tensor.name for tensor in graph.initializer}
             names = [name for name in names if name not in weights]
         if len(args) != len(names):
             raise TilewrightError(
                 f"The graph {graph.name!r} takes {len(names)} inputs, but gets {len(args)}. "
                 "Export the model again."
             )
-        own: dict[str, Value | None] = {**weights, **dict(zip(names, args, strict=True))}
+        return self.graph_by_name(graph, dict(zip(names, args, strict=True)))
+
+    def graph_by_name(self, graph: onnx.GraphProto, args: Mapping[str, Value]) -> list[Value]:
+        if graph.sparse_initializer:
+            raise TilewrightError("Sparse weights are not supported. Export them dense.")
+        weights = {tensor.name: self.file.constant(tensor) for tensor in graph.initializer}
+        own: dict[str, Value | None] = {**weights, **args}
         inner = replace(self, values=self.values.new_child(own))
         return inner._walk(graph.node, [output.name for output in graph.output])
 
     def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
         origin = self.emit.builder.origin
-        for node in nodes:
+        for node in in_order(nodes, self.values):
             self.emit.builder.origin = origin if self.is_standard else (node_name(node),)
             if not self.is_standard:
                 self.emit.builder.operators[node_name(node)] = node.op_type
@@ -106,8 +130,17 @@ class _Scope:
             args.pop()
         if (function := self.file.function(node)) is not None:
             return self._call(function, node, args, self.is_standard)
-        if translate := translation_of(node):
-            return self._translated(translate, node, args)
+        translate, name = translation_of(node), full_name(node)
+        if name not in TAKE_CODES and any(isinstance(arg, Codes) for arg in args):
+            raise TilewrightError(
+                "Tensors of fewer than 8 bits are supported only as weights to dequantise. "
+                "Export its activations in 8 bits or more."
+            )
+        run = partial(self._translated, translate) if translate else self._expanded
+        is_wide = name not in TAKE_HALVES if translate else name in WIDENED_BODIES
+        return self._in_float32(run, node, args) if is_wide else run(node, args)
+
+    def _expanded(self, node: onnx.NodeProto, args: list[Value | None]) -> list[Value]:
         function = standard_body(node, self.opsets, args)
         survey(function.node, self.opsets | opsets_of(function.opset_import), self.file)
         return self._call(function, node, args, is_standard=True)
@@ -117,23 +150,23 @@ class _Scope:
     ) -> list[Value]:
         own = {"opset": self.opsets.get("", 1), "outputs": len(node.output), "subgraph": self.graph}
         emit = Node(**vars(self.emit), **own)  # type: ignore[arg-type]
-        attributes = {a.name: self._attribute(a) for a in node.attribute}
+        result = translate(emit, *args, **{a.name: self._attribute(a) for a in node.attribute})
+        return result if isinstance(result, list) else [result]
 
-        def run(*args: Value | None) -> list[Value]:
-            result = translate(emit, *args, **attributes)
-            return result if isinstance(result, list) else [result]
-
-        if full_name(node) in TAKE_HALVES:
-            return run(*args)
+    def _in_float32(
+        self, run: Callable[..., list[Value]], node: onnx.NodeProto, args: list[Value | None]
+    ) -> list[Value]:
+        """Compute a node on widened half floats, and round its results once."""
+        emit = self.emit
         floats = [dtype_of(arg) for arg in args if arg and "float" in dtype_of(arg)]
-        results = run(*(arg and emit.widened(arg) for arg in args))
+        results = run(node, [arg and emit.widened(arg) for arg in args])
         # A layer norm's statistics stay as they were computed.
-        count = 1 if node.op_type == "LayerNormalization" else len(results)
+        kept = (1, 2) if node.op_type in _WITH_STATISTICS else ()
         half = floats[0] if floats and floats[0] in HALVES else None
-        rounded = (
-            emit.cast(r, half) if half and dtype_of(r) == "float32" else r for r in results[:count]
-        )
-        return [*rounded, *results[count:]]
+        return [
+            emit.cast(r, half) if half and dtype_of(r) == "float32" and n not in kept else r
+            for n, r in enumerate(results)
+        ]
 
     def _call(
         self,
@@ -154,7 +187,7 @@ class _Scope:
         return [next(results) if name else unused for name in node.output[: len(function.output)]]
 
     def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
-        """A node of a function's body, with what the call gave and without what it left out."""
+        """Return a node of a function's body with the call's attributes and omitted inputs."""
         absent = [name for name in node.input if self.values.get(name, name) is None]
         if not (absent or any(attribute.ref_attr_name for attribute in node.attribute)):
             return node
@@ -180,7 +213,6 @@ class _Scope:
     def _value(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
             raise TilewrightError(
-                f"The value {name!r} is used before anything defines it, so it is missing or "
-                "the graph has a cycle. Export the model again."
+                f"The value {name!r} is used, but nothing defines it. Export the model again."
             )
         return value

@@ -1,18 +1,17 @@
-"""ONNX operators that gather, scatter and select by data."""
+"""Translates the ONNX operators that gather, scatter and select by data."""
 
-import math
 from typing import Any
 
 from tilewright.frontend import selecting
-from tilewright.frontend.emitter import LARGEST_FOUND, dtype_of, like, rank_of, shape_of
+from tilewright.frontend.emitter import LARGEST_FOUND, dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Constant, Operator, Value, Var
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, ordering, scattering
-from tilewright.ops.shapes import axis_number, replaced, require
+from tilewright.ops import movement, scattering
+from tilewright.ops.shapes import axis_number, replaced
 
 
 def Gather(emit: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
@@ -32,9 +31,8 @@ def GatherND(emit: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Va
 
 def _scatter(emit: Node, op: Operator, *args: Value, reduction: str, **attrs: Any) -> Value:
     how = None if reduction == "none" else reduction
-    return emit.cast(
-        selecting.scatter(emit, op, *map(emit.widened, args), how=how, **attrs), dtype_of(args[0])
-    )
+    result = selecting.scatter(emit, op, *map(emit.widened, args), how=how, **attrs)
+    return emit.cast(result, dtype_of(args[0]))
 
 
 def ScatterElements(
@@ -83,10 +81,8 @@ def OneHot(emit: Node, indices: Value, depth: Value, values: Value, *, axis: int
         counted = te.select(i < 0, i + n, i) if emit.opset >= 11 else i
         return te.select(apply("eq", counted, place), on, off)
 
-    places, ends = (
-        emit.arange(size, axis, rank_of(wanted)),
-        (emit.pick(values, 0, n) for n in (0, 1)),
-    )
+    places = emit.arange(size, axis, rank_of(wanted))
+    ends = (emit.pick(values, 0, n) for n in (0, 1))
     return emit.map(element, wanted, places, emit.number(size), *ends)
 
 
@@ -104,52 +100,6 @@ def NonZero(emit: Node, x: Value) -> Value:
     return selecting.nonzero(emit, x)
 
 
-def _along(emit: Node, x: Value, axis: int | None) -> tuple[Value, int]:
-    return (emit.reshape(x, [-1]), 0) if axis is None else (x, axis)
-
-
 def Compress(emit: Node, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    x, axis = _along(emit, x, axis)
+    x, axis = (emit.reshape(x, [-1]), 0) if axis is None else (x, axis)
     return emit(movement.gather(x, selecting.true_positions(emit, condition), axis=axis))
-
-
-def Unique(emit: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
-    x, axis = _along(emit, x, axis)
-    items, *rest = selecting.unique(emit, emit.move_axis(x, axis, 0), bool(sorted))
-    return [emit.move_axis(items, 0, axis), *rest]
-
-
-def NonMaxSuppression(
-    emit: Node,
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    iou_threshold: Value | None = None,
-    score_threshold: Value | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Value:
-    batch, classes, n = shape_of(scores)
-    boxes = emit.conformed(boxes, (batch, n, 4))
-    require(shape_of(boxes) == (batch, n, 4), "The boxes do not fit the scores.")
-    if center_point_box:
-        middle, size = emit.chunks(boxes, 2, 2)
-        corners = (
-            emit.map(lambda m, s, k: m + s * k, middle, size, like(k, size)) for k in (-0.5, 0.5)
-        )
-        boxes = emit.concat(list(corners), 2)
-    ranked, order = selecting.top(emit, scores, n, 2, largest=True)
-    most, overlap, lowest = (
-        emit.reshape(given or default, ())
-        for given, default in (
-            (most, emit.number(0)),
-            (iou_threshold, like(0, scores)),
-            (score_threshold, like(-math.inf, scores)),
-        )
-    )
-    in_order = emit(movement.gather_nd(boxes, emit.unsqueeze(order, -1), batch=1))
-    stay = emit(ordering.survivors(in_order, emit(ew.less(lowest, ranked)), most, overlap))
-    positions = selecting.true_positions(emit, stay)
-    image, kind, _ = selecting.coordinates(emit, positions, (batch, classes, n))
-    box = emit(movement.gather(emit.reshape(order, [-1]), positions, axis=0))
-    return selecting.stacked(emit, [image, kind, box], 1)

@@ -1,96 +1,172 @@
-"""Settles the shapes of a model's inputs, from the file and from `shapes` and `dims`."""
+"""Settles the shapes of a model's inputs, from the file and from `shapes` and `dims`.
 
-import logging
-import shlex
+Every open dimension can be addressed by its place, INPUT.AXIS. Those that share a name have one
+size, unless the name is a placeholder or they are given different sizes.
+"""
+
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import onnx
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, shell_line
 from tilewright.frontend.dimensions import derive, implied_formulas, read_dims, require_known
 from tilewright.frontend.onnx.reader import dtype_name
 from tilewright.ir import TensorType, Var
 from tilewright.ir.index import Dim
+from tilewright.options.dims import Formula
 
 Shapes = Mapping[str, Sequence[int]]
 Dims = Mapping[str, int | Sequence[int] | str]
 _Declared = list[int | str]  # a size or a name
 
-_log = logging.getLogger(__name__)
+# What tools write for a dimension that they know nothing about.
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|-\d+|none|null|nil|nan|n/?a|<?unk(nown)?>?|undefined|any|dyn(amic)?|var(iable)?",
+    re.IGNORECASE,
+)
+
+
+def defaults(graph: onnx.GraphProto, shapes: Shapes) -> list[str]:
+    """Name the inputs that an initializer stands in for. One in `shapes` is an ordinary input."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [v.name for v in graph.input if v.name in weights and v.name not in shapes]
+
+
+def declared_shapes(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, _Declared]:
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = (value for value in graph.input if value.name not in weights or value.name in shapes)
+    return {
+        value.name: declared_shape(value, shapes.get(value.name), value.name in weights)
+        for value in inputs
+    }
+
+
+def unset(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> dict[str, list[tuple[str, int]]]:
+    """Return the inputs and axes of each dimension that has neither a size nor a formula."""
+    declared, sizes, formulas = _settled(graph, shapes, dims)
+    places = defaultdict(list)
+    for owner, shape in declared.items():
+        for axis, name in enumerate(shape):
+            if isinstance(name, str) and name not in sizes and name not in formulas:
+                places[name].append((owner, axis))
+    return places
 
 
 def parameters(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> list[Var]:
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    declared = {value.name: _declared(value, shapes) for value in inputs}
-    names = {d: None for shape in declared.values() for d in shape if isinstance(d, str)}
-    require_known(shapes, list(declared), "input")
-    require_known(dims, list(names), "open dimension")
-
-    sizes, formulas = read_dims(dims)
-    for name, shape in shapes.items():
-        _apply_shape(name, shape, declared[name], sizes)
-    formulas = {n: f for n, f in implied_formulas(names).items() if n not in sizes} | formulas
-    for name, (first, *_) in ((n, shape) for n, shape in declared.items() if shape):
-        if isinstance(first, str) and first not in sizes and first not in formulas:
-            note = "The leading dimension of %r is set to 1. To change it: --dim %s=N"
-            _log.info(note, name, first)
-            sizes[first] = 1
-    _require_settled([name for name in names if name not in sizes and name not in formulas])
+    """Return the inputs, once every dimension has a size or a formula."""
+    declared, sizes, formulas = _settled(graph, shapes, dims)
     sizes |= derive(formulas, sizes)
 
     def parameter(value: onnx.ValueInfoProto) -> Var:
         shape = tuple(sizes[d] if isinstance(d, str) else d for d in declared[value.name])
         return Var(value.name, TensorType(shape, dtype_name(value.type.tensor_type.elem_type)))
 
-    return list(map(parameter, inputs))
+    return [parameter(value) for value in graph.input if value.name in declared]
 
 
-def _declared(value: onnx.ValueInfoProto, shapes: Shapes) -> _Declared:
+def _settled(
+    graph: onnx.GraphProto, shapes: Shapes, dims: Dims
+) -> tuple[dict[str, _Declared], dict[str, Dim], dict[str, Formula]]:
+    """Return the inputs' shapes by their dimensions' names, and what is known of those."""
+    declared = declared_shapes(graph, shapes)
+    require_known(shapes, list(declared), "input")
+    require_known(dims.keys() - _places(declared), list(_names(declared)), "open dimension")
+    given = {name: _sizes(name, shape, declared[name]) for name, shape in shapes.items()}
+    followers = _separate(declared, given, dims)
+
+    sizes, formulas = read_dims(dims)
+    for name, shape in given.items():
+        _apply_shape(name, shape, declared[name], sizes)
+    names = _names(declared)
+    aliases = {p: Formula.equal_to(n) for p, n in _places(declared).items() if p not in names}
+    implied = implied_formulas(names) | aliases | followers
+    return declared, sizes, {n: f for n, f in implied.items() if n not in sizes} | formulas
+
+
+def _places(declared: Mapping[str, _Declared]) -> dict[str, str]:
+    """Map the place of each open dimension to its name."""
+    each = ((name, *dim) for name, shape in declared.items() for dim in enumerate(shape))
+    return {f"{name}.{axis}": d for name, axis, d in each if isinstance(d, str)}
+
+
+def _names(declared: Mapping[str, _Declared]) -> dict[str, None]:
+    return dict.fromkeys(_places(declared).values())
+
+
+def _separate(declared: Mapping[str, _Declared], shapes: Shapes, dims: Dims) -> dict[str, Formula]:
+    """Rename, after its place, each dimension that need not equal the others of its name.
+
+    Where `dims` gives just one of them by its place, the returned formulas make the rest follow.
+    """
+    groups: defaultdict[str, dict[str, tuple[str, int]]] = defaultdict(dict)
+    for owner, shape in declared.items():
+        for axis, name in enumerate(shape):
+            if isinstance(name, str):
+                groups[name][f"{owner}.{axis}"] = owner, axis
+    followers = {}
+    for name, group in groups.items():
+        in_dims = [place for place in group if place in dims and place != name]
+        shaped = {p: shapes[owner][axis] for p, (owner, axis) in group.items() if owner in shapes}
+        is_placeholder = bool(_PLACEHOLDER.fullmatch(name))
+        repeats = len({owner for owner, _ in group.values()}) < len(group)
+        sources = len(set(shaped.values())) + len(in_dims)
+        apart = in_dims
+        if name in dims:
+            apart = [*in_dims, *shaped] if is_placeholder else in_dims
+        elif sources > 1 or (is_placeholder and repeats and not shaped):
+            apart = list(group)
+        elif in_dims:
+            followers[name] = Formula.equal_to(in_dims[0])
+        for place in apart:
+            owner, axis = group[place]
+            declared[owner][axis] = place
+    return followers
+
+
+def declared_shape(
+    value: onnx.ValueInfoProto, given: Sequence[int] | None = None, has_default: bool = False
+) -> _Declared:
+    """Return an input's shape. One with a default loses its names, so that it fixes no other."""
     if not value.type.HasField("tensor_type"):
         raise TilewrightError(f"The input {value.name!r} is not a tensor. Export it as one.")
     if value.type.tensor_type.HasField("shape"):
         dims = value.type.tensor_type.shape.dim
-    elif value.name in shapes:
-        dims = [onnx.TensorShapeProto.Dimension()] * len(shapes[value.name])
+    elif given is not None:
+        dims = [onnx.TensorShapeProto.Dimension()] * len(given)
     else:
         raise TilewrightError(
-            f"The input {value.name!r} has no shape. Give it one: --shape {value.name}=1x..."
+            f"The input {value.name!r} has no shape. Give it one: "
+            + shell_line([("--shape", f"{value.name}=1x...")])
         )
     return [
         d.dim_value
         if d.HasField("dim_value") and d.dim_value >= 0
-        else d.dim_param.strip("?") or f"{value.name}.{axis}"
+        else ("" if has_default else d.dim_param.strip("?")) or f"{value.name}.{axis}"
         for axis, d in enumerate(dims)
     ]
 
 
-def _sizes(given: object) -> list[int] | None:
-    """Some sizes as plain integers, or None if they are anything else."""
-    if not isinstance(given, Sequence) or not all(isinstance(n, Integral) for n in given):
-        return None
-    return list(map(int, given)) if all(n >= 0 for n in given) else None
+def _sizes(name: str, shape: object, declared: _Declared) -> list[int]:
+    """Return a shape that was given for an input as plain integers."""
+    if not isinstance(shape, Sequence) or len(shape) != len(declared):
+        raise _shape_error(name, declared, shape)
+    if not all(isinstance(n, Integral) and int(n) >= 0 for n in shape):
+        raise _shape_error(name, declared, shape)
+    return list(map(int, shape))
 
 
-def _apply_shape(name: str, shape: object, declared: _Declared, sizes: dict[str, Dim]) -> None:
-    given = _sizes(shape)
+def _apply_shape(name: str, shape: list[int], declared: _Declared, sizes: dict[str, Dim]) -> None:
     settled = [sizes.get(d, d) if isinstance(d, str) else d for d in declared]
-    problem = TilewrightError(
-        f"The input {name!r} has the shape {settled}, which {shape!r} does not fit. "
+    for have, size in zip(declared, shape, strict=True):
+        if size != (have if isinstance(have, int) else sizes.setdefault(have, size)):
+            raise _shape_error(name, settled, shape)
+
+
+def _shape_error(name: str, declared: object, shape: object) -> TilewrightError:
+    return TilewrightError(
+        f"The input {name!r} has the shape {declared}, which {shape!r} does not fit. "
         "Give every dimension, and change only the open ones."
     )
-    if given is None or len(given) != len(declared):
-        raise problem
-    for have, size in zip(declared, given, strict=True):
-        if size != (have if isinstance(have, int) else sizes.setdefault(have, size)):
-            raise problem
-
-
-def _require_settled(unset: Sequence[str]) -> None:
-    if unset:
-        line = shlex.join(word for name in unset for word in ("--dim", f"{name}=128"))
-        raise TilewrightError(
-            "The model leaves dimensions open. Add this, with your own sizes in place of 128 "
-            f"(in Python: dims= or shapes=):\n  {line}"
-        )

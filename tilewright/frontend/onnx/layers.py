@@ -1,4 +1,4 @@
-"""ONNX operators that are layers of a network: products, windows and normalisations."""
+"""Translates ONNX's network layers: products, windows and normalisations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from tilewright.frontend.layers import affine, channel_affine, pooling, scaled, 
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_name
 from tilewright.ir import index as ix
-from tilewright.ir.expr import apply
+from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Constant, Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
@@ -90,9 +90,8 @@ def MaxPool(emit: Node, x: Value, *, storage_order: int = 0, **attrs: Any) -> li
     n, c, *size = shape_of(x)
     positions = emit(linear.max_pool_positions(x, peaks, window=window))
     if storage_order:
-        flipped = emit.transpose(
-            emit.reshape(emit.arange(ix.product(size)), size[::-1]), range(len(size))[::-1]
-        )
+        numbers = emit.reshape(emit.arange(ix.product(size)), size[::-1])
+        flipped = emit.transpose(numbers, range(len(size))[::-1])
         positions = emit(movement.gather(emit.reshape(flipped, [-1]), positions, axis=0))
     planes = emit.reshape(emit.arange(n * c), [n, c, *[1] * len(size)])
     area = emit.number(ix.product(size))
@@ -234,8 +233,8 @@ def LRN(
     emit: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     sums = emit(linear.neighbouring_squares(x, size=size))
-    return emit.map(
-        lambda x, total: x * apply("exp", apply("log", bias + total * (alpha / size)) * -beta),
-        x,
-        sums,
-    )
+
+    def normalized(x: Expr, total: Expr) -> Expr:
+        return x * apply("exp", apply("log", bias + total * (alpha / size)) * -beta)
+
+    return emit.map(normalized, x, sums)

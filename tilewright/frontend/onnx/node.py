@@ -1,4 +1,4 @@
-"""What the translation of one ONNX node works with.
+"""Defines what the translation of one ONNX node works with.
 
 A translation bears its operator's name, and its signature mirrors the operator's. An argument
 that was an attribute in early opsets and is an input in later ones is taken either way.

@@ -1,4 +1,4 @@
-"""Which operators can be imported, and the survey that refuses a model before any work is done."""
+"""Lists the operators that can be imported, and refuses other models before any work is done."""
 
 import inspect
 from collections import defaultdict
@@ -7,7 +7,7 @@ from types import ModuleType
 
 import onnx
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, one_line
 from tilewright.frontend import custom
 from tilewright.frontend.onnx import (
     arithmetic,
@@ -20,6 +20,7 @@ from tilewright.frontend.onnx import (
     recurrent,
     reducing,
     signals,
+    sorting,
     tensors,
 )
 from tilewright.frontend.onnx.functions import (
@@ -37,21 +38,25 @@ DEEPEST_NESTING = 32  # of subgraphs and calls
 NEWEST_OPSET = 29
 
 
-def _translations(*families: ModuleType) -> dict[str, Translation]:
-    """A translation is a function that bears its operator's name."""
+def _translations(*families: ModuleType, domain: str = "") -> dict[str, Translation]:
+    """Return the translations in some modules, which are the functions named as operators."""
     return {
-        name: translate
+        domain + name: translate
         for family in families
         for name, translate in inspect.getmembers(family, inspect.isfunction)
-        if name[0].isupper() and (family is microsoft or translate.__module__ == family.__name__)
+        if name[0].isupper() and translate.__module__ == family.__name__
     }
 
 
 # These see float16 and bfloat16 as they are. The others compute in float32, and round once.
 TAKE_HALVES = _translations(tensors, indexing, control, quantized, signals)
-TAKE_HALVES["Softmax"] = reducing.Softmax
-TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent)
-TRANSLATIONS |= {f"com.microsoft.{name}": f for name, f in _translations(microsoft).items()}
+# ONNX's bodies for these would round scores and squares to half floats, and overflow.
+WIDENED_BODIES = ("Attention", "MeanVarianceNormalization", "SoftmaxCrossEntropyLoss")
+TAKE_HALVES |= {"NonMaxSuppression": sorting.NonMaxSuppression, "Unique": sorting.Unique}
+TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent, sorting)
+TRANSLATIONS |= _translations(*microsoft.FAMILIES, domain="com.microsoft.")
+TAKE_HALVES |= _translations(*microsoft.WITH_HALVES, domain="com.microsoft.")
+TAKE_CODES = ("Cast", "DequantizeLinear", "com.microsoft.GatherBlockQuantized")
 
 
 def translation_of(node: onnx.NodeProto) -> Translation | None:
@@ -66,6 +71,18 @@ def node_name(node: onnx.NodeProto) -> str:
 
 def survey(nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile) -> None:
     """Name every operator that is not supported, and refuse what is too large or too deep."""
+    if unknown := unsupported(nodes, opsets, file):
+        lines = (f"  {one_line(op)} ({len(at)}×, first at {at[0]!r})" for op, at in unknown.items())
+        raise TilewrightError(
+            "\n".join(["It has operators that are not supported:", *lines])
+            + "\nExport it without them, or define them with tw.register_op in a --plugin."
+        )
+
+
+def unsupported(
+    nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile
+) -> dict[str, list[str]]:
+    """Return the nodes of each operator that has no translation."""
     unknown: defaultdict[str, list[str]] = defaultdict(list)
     sizes: dict[int, int] = {}  # of each function, so that each is walked once
 
@@ -95,9 +112,4 @@ def survey(nodes: Iterable[onnx.NodeProto], opsets: Opsets, file: ModelFile) -> 
         raise TilewrightError(
             f"It has {count:,} nodes, and the limit is {MOST_NODES:,}. Export it in parts."
         )
-    if unknown:
-        lines = (f"  {op} ({len(at)}×, first at {at[0]!r})" for op, at in sorted(unknown.items()))
-        raise TilewrightError(
-            "\n".join(["It has operators that are not supported:", *lines])
-            + "\nExport it without them, or define them with tw.register_op in a --plugin."
-        )
+    return dict(sorted(unknown.items()))

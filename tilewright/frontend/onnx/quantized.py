@@ -1,25 +1,25 @@
-"""ONNX's quantised operators. Products are exact, in int32, through the usual contraction rule."""
+"""Translates ONNX's quantised operators. Products are exact, with their sums in int32."""
 
 from typing import Any
 
 import numpy as np
 
-from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
-from tilewright.frontend.onnx.layers import Conv
+from tilewright.base.dtypes import BYTES
+from tilewright.frontend import packing
+from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
+from tilewright.frontend.layers import channel_affine, sliding
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_name
+from tilewright.frontend.packing import Codes, known
 from tilewright.ir import index as ix
-from tilewright.ir import te
-from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, reductions
-from tilewright.ops.sampling import clamp
+from tilewright.ops import linear, movement, quantized
 from tilewright.ops.shapes import axis_number, replaced
 
 
 def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or zero point, for the whole tensor, an axis or blocks, shaped to broadcast."""
+    """Shape a per-tensor, per-axis or per-block scale or zero point to broadcast with `x`."""
     if ix.product(shape_of(parameter)) == 1:
         return emit.reshape(parameter, ())
     d = axis_number(axis, rank_of(x))
@@ -31,17 +31,14 @@ def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 
     return emit.reshape(parameter, replaced([1] * rank_of(x), d, *shape_of(parameter)))
 
 
-def centred(emit: Node, x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
-    wide = emit.cast(x, "int32")
-    if zero is None:
-        return wide
-    return emit(ew.subtract(wide, emit.cast(_along(emit, zero, x, axis, block_size), "int32")))
+def _are_known(x: Value, scale: Value, zero: Value) -> bool:
+    """Return whether a matrix and the parameters of its blocks are all weights."""
+    are_constants = all(isinstance(each, Constant) for each in (x, scale, zero))
+    return are_constants and rank_of(scale) == 2 and ix.product(shape_of(scale)) != 1
 
 
-def _saturated(x: Expr, zero: Expr) -> Expr:
-    limits = np.iinfo(zero.dtype)
-    shifted = apply("round", te.cast(x, "float32")) + te.cast(zero, "float32")
-    return te.cast(te.cast(clamp(shifted, limits.min, limits.max), "int32"), zero.dtype)
+def _centred(emit: Node, x: Value, zero: Value | None, axis: int) -> Value:
+    return emit(quantized.centre(x, _along(emit, zero or like(0, x), x, axis), dtype="int16"))
 
 
 def QuantizeLinear(
@@ -59,7 +56,7 @@ def QuantizeLinear(
     zero = zero or Constant(np.zeros((), dtype_name(output_dtype) if output_dtype else "uint8"))
     scale, zero = (_along(emit, each, x, axis, block_size) for each in (scale, zero))
     dtype = dtype_name(precision) if precision else dtype_of(scale)
-    return emit.map(_saturated, emit(ew.divide(emit.cast(x, dtype), emit.cast(scale, dtype))), zero)
+    return emit(quantized.quantize(emit.cast(x, dtype), emit.cast(scale, dtype), zero))
 
 
 def DequantizeLinear(
@@ -72,33 +69,31 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    factor = emit.cast(_along(emit, scale, x, axis, block_size), "float32")
-    steps = emit.cast(centred(emit, x, zero, axis, block_size), "float32")
-    result = emit(ew.multiply(steps, factor))
+    zero = zero or like(0, x)
+    if block_size and rank_of(x) == 2 and dtype_of(x) in BYTES and _are_known(x, scale, zero):
+        assert isinstance(x, Constant)
+        bits = x.bits if isinstance(x, Codes) else 8
+        codes, zeros = packing.unsigned(x, known(zero, "zero point"), bits)
+        scales, along = known(scale, "scale"), axis_number(axis, 2)
+        result = packing.tensor(emit, codes, scales, zeros, along, block_size, bits)
+    else:
+        factor, zero = (_along(emit, each, x, axis, block_size) for each in (scale, zero))
+        result = emit(quantized.dequantize(x, emit.cast(factor, "float32"), zero))
     return emit.cast(result, dtype_name(output_dtype) if output_dtype else dtype_of(scale))
 
 
 def DynamicQuantizeLinear(emit: Node, x: Value) -> list[Value]:
-    every = tuple(range(rank_of(x)))
-    low, high = (
-        emit.reshape(emit(reductions.reduce(x, combine=c, axes=every)), ()) for c in ("min", "max")
-    )
-
-    def step(low: Expr, high: Expr) -> Expr:
-        span = apply("max", high, 0) - apply("min", low, 0)
-        return te.select(span > 0, span / 255, 1)
-
-    scale = emit.map(step, low, high)
-    zero = emit.map(
-        lambda low, k: _saturated(-apply("min", low, 0) / k, te.const(0, "uint8")), low, scale
-    )
+    ends = emit(quantized.extremes(x))
+    low, high = (emit.pick(ends, 0, n) for n in range(2))
+    scale = emit(quantized.dynamic_scale(low, high))
+    zero = QuantizeLinear(emit, emit(ew.negative(low)), scale)
     return [QuantizeLinear(emit, x, scale, zero), scale, zero]
 
 
 def MatMulInteger(
     emit: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return emit.matmul(centred(emit, a, a_zero, -2), centred(emit, b, b_zero, -1))
+    return emit.matmul(_centred(emit, a, a_zero, -2), _centred(emit, b, b_zero, -1), dtype="int32")
 
 
 def ConvInteger(
@@ -107,14 +102,19 @@ def ConvInteger(
     w: Value,
     x_zero: Value | None = None,
     w_zero: Value | None = None,
-    **attrs: Any,
+    *,
+    group: int = 1,
+    **window: Any,
 ) -> Value:
-    return Conv(emit, centred(emit, x, x_zero, 1), centred(emit, w, w_zero, 0), **attrs)
+    window.setdefault("kernel_shape", shape_of(w)[2:])
+    args = _centred(emit, x, x_zero, 1), _centred(emit, w, w_zero, 0)
+    return emit(linear.conv(*args, window=sliding(x, **window), groups=group, dtype="int32"))
 
 
-def _requantized(emit: Node, sums: Value, a: Value, b: Value, scale: Value, zero: Value) -> Value:
+def requantized(emit: Node, sums: Value, a: Value, b: Value, scale: Value, zero: Value) -> Value:
+    """Quantise the integer sums of a product whose operands have the scales `a` and `b`."""
     factor = emit.map(lambda a, b, y: a * b / y, *map(emit.widened, (a, b, scale)))
-    return emit.map(lambda n, k, z: _saturated(te.cast(n, k.dtype) * k, z), sums, factor, zero)
+    return emit(quantized.saturate(emit(quantized.rescale(sums, factor, like(0, factor))), zero))
 
 
 def QLinearMatMul(
@@ -129,9 +129,8 @@ def QLinearMatMul(
     zero: Value,
 ) -> Value:
     sums = MatMulInteger(emit, a, b, a_zero, b_zero)
-    by_row = (_along(emit, each, sums, -2) for each in (a_scale, scale, zero))
-    a_scale, scale, zero = by_row
-    return _requantized(emit, sums, a_scale, _along(emit, b_scale, sums, -1), scale, zero)
+    a_scale, scale, zero = (_along(emit, each, sums, -2) for each in (a_scale, scale, zero))
+    return requantized(emit, sums, a_scale, _along(emit, b_scale, sums, -1), scale, zero)
 
 
 def QLinearConv(
@@ -147,7 +146,6 @@ def QLinearConv(
     bias: Value | None = None,
     **attrs: Any,
 ) -> Value:
-    sums = ConvInteger(emit, x, w, x_zero, w_zero, b=bias, **attrs)
-    return _requantized(
-        emit, sums, *(_along(emit, v, sums, 1) for v in (x_scale, w_scale, scale, zero))
-    )
+    sums = channel_affine(emit, ConvInteger(emit, x, w, x_zero, w_zero, **attrs), None, bias)
+    parameters = (_along(emit, each, sums, 1) for each in (x_scale, w_scale, scale, zero))
+    return requantized(emit, sums, *parameters)

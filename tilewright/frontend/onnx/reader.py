@@ -4,14 +4,24 @@ import hashlib
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilewright.dtypes import DTYPES
+from tilewright.base.dtypes import DTYPES
+from tilewright.base.files import PathLike, reading
 from tilewright.errors import TilewrightError
-from tilewright.files import PathLike
+from tilewright.frontend.packing import Codes, spread
+from tilewright.ir import Constant
+
+_NARROW: dict[int, tuple[int, bool]] = {  # the bits of each type, and whether it is signed
+    onnx.TensorProto.INT4: (4, True),
+    onnx.TensorProto.UINT4: (4, False),
+    onnx.TensorProto.INT2: (2, True),
+    onnx.TensorProto.UINT2: (2, False),
+}
 
 
 def dtype_name(code: int) -> str:
@@ -30,30 +40,69 @@ def dtype_code(name: str) -> int:
 
 
 class ModelFile:
-    """A parsed model. `path` is None for one that was given in memory."""
+    """Holds a parsed model. `path` is None for one that was given in memory."""
 
-    def __init__(self, model: PathLike | onnx.ModelProto) -> None:
+    def __init__(
+        self, model: PathLike | onnx.ModelProto | bytes, data: bytes | None = None
+    ) -> None:
+        """Parse a model. If its file has been read already, `data` is what that held."""
         self.path: Path | None = None
         self._digest = hashlib.sha256()
+        self._hashed: set[object] = set()  # a model may be imported again
         if isinstance(model, onnx.ModelProto):
             self.proto = model
         elif isinstance(model, str | os.PathLike):
             self.path = Path(model).expanduser().absolute()
-            self.proto = self._parse(self.path)
+            with reading(self.path, "Check the path of the model"):
+                data = self.path.read_bytes() if data is None else data
+            self.proto = self._parse(data)
+        elif isinstance(model, bytes):
+            self.proto = self._parse(model)
         else:
             raise TilewrightError(f"A model is a path or a ModelProto, not {type(model).__name__}.")
         if not (self.proto.graph.output and self.proto.opset_import):
             raise self._not_onnx("it has no graph outputs or no opset")
         self._functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
 
+    @property
+    def title(self) -> str:
+        return self.path.name if self.path else "The model"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Return what the file says of itself, by the names that ONNX Runtime gives those facts."""
+        proto = self.proto
+        return {
+            "producer_name": proto.producer_name,
+            "graph_name": proto.graph.name,
+            "domain": proto.domain,
+            "description": proto.doc_string,
+            "graph_description": proto.graph.doc_string,
+            "version": proto.model_version,
+            "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+        }
+
     def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
-        """The model's own function that a node calls, if it calls one."""
+        """Return the model's own function that a node calls, if it calls one."""
         return self._functions.get((node.domain, node.op_type, node.overload))
 
     @property
     def digest(self) -> str:
-        """The hash of the file, and of all external weights read so far."""
+        """Return the hash of the file, and of all external weights read so far."""
         return self._digest.hexdigest()
+
+    def constant(self, proto: onnx.TensorProto) -> Constant:
+        """Return a weight. One of fewer than 8 bits gets a byte for each element."""
+        if proto.data_type not in _NARROW:
+            return Constant(self.tensor(proto))
+        (bits, is_signed), count = _NARROW[proto.data_type], math.prod(proto.dims)
+        stored = onnx.TensorProto()
+        stored.CopyFrom(proto)
+        stored.data_type, stored.dims[:] = onnx.TensorProto.UINT8, [-(-count * bits // 8)]
+        codes = spread(self.tensor(stored), bits)[:count].reshape(tuple(proto.dims))
+        if is_signed:
+            codes = (codes << (8 - bits)).view(np.int8) >> (8 - bits)
+        return Codes(np.asarray(codes), bits)
 
     def tensor(self, proto: onnx.TensorProto) -> np.ndarray:
         dtype = dtype_name(proto.data_type)
@@ -66,15 +115,11 @@ class ModelFile:
                 f"The tensor {proto.name!r} is damaged ({error}). Export the model again."
             ) from error
 
-    def _parse(self, path: Path) -> onnx.ModelProto:
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise TilewrightError(
-                f"Cannot read {path}: {error.strerror}. Check the path of the model."
-            ) from error
+    def _parse(self, data: bytes) -> onnx.ModelProto:
         if data.startswith(b"version https://git-lfs"):
-            raise TilewrightError(f"{path} is a Git LFS pointer. Fetch the model: git lfs pull.")
+            raise TilewrightError(
+                f"{self.path} is a Git LFS pointer. Fetch the model: git lfs pull."
+            )
         self._digest.update(data)
         try:
             return onnx.load_model_from_string(data, format="protobuf")
@@ -109,7 +154,9 @@ class ModelFile:
                 f"The weights file {file} is too short for {proto.name!r}. Download it again."
             )
         array = np.fromfile(file, dtype, count, offset=offset)
-        self._digest.update(array.data)
+        if (key := (file, offset, count, proto.name)) not in self._hashed:
+            self._hashed.add(key)
+            self._digest.update(array.view(np.uint8).data)  # bfloat16 has no buffer format
         return array.reshape(tuple(proto.dims))
 
 

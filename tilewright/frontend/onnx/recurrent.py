@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs' part is one product for all steps, and the rest a native loop."""
+"""Translates RNN, GRU and LSTM, as one product for the inputs of all steps and then a loop."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,16 +56,26 @@ def _recur(
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
+    round_state: Callable[[Value], Value] | None = None,
 ) -> Values:
-    """`weights` are W, R and B, and any more that the cell takes."""
+    """Run a cell over a sequence. `weights` are W, R and B, and any more that the cell takes.
+
+    `round_state` quantises the hidden state of the whole batch, before the cell sees it.
+    """
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, alphas, betas) for name in activations or usual * len(backward)]
     x = emit.move_axis(x, layout, 0)
     steps, batch, _ = shape_of(x)
 
-    def limited(value: Expr) -> Expr:
+    def clipped(value: Expr) -> Expr:
         return value if clip is None else clamp(value, -clip, clip)
+
+    def rounded_state(hidden: Value, time: Value) -> Value:
+        if round_state and lengths:  # A sequence that gave no output last step widens no range.
+            ended = emit(ew.less(emit.unsqueeze(emit.number(lengths), 1), time))
+            hidden = emit(ew.where(ended, like(0, hidden), hidden))
+        return round_state(hidden) if round_state else hidden
 
     def run(number: int) -> Values:
         def oriented(sequence: Value) -> Value:
@@ -80,9 +90,9 @@ def _recur(
             hidden_size in (0, hidden), f"Its weights are not for a hidden size of {hidden_size}."
         )
         own_bias, state_bias = emit.chunks(bias or emit.expand(like(0, x), [2 * gates]), 0, 2)
-        fed = emit(ew.add(emit.matmul(oriented(x), emit.move_axis(w, 0, 1)), own_bias))
+        projected = emit(ew.add(emit.matmul(oriented(x), emit.move_axis(w, 0, 1)), own_bias))
         own = functions[number * len(usual) : (number + 1) * len(usual)]
-        cell = make_cell(emit.move_axis(r, 0, 1), state_bias, *more, limited, *own)
+        cell = make_cell(emit.move_axis(r, 0, 1), state_bias, *more, clipped, *own)
         zeros = emit.expand(like(0, x), [batch, hidden])
         first = [
             emit.conformed(emit.pick(s, layout, number), [batch, hidden]) if s else zeros
@@ -90,14 +100,14 @@ def _recur(
         ]
 
         def step(state: Values, items: Values) -> tuple[Values, Values]:
-            following = cell(items[0], state)
+            following = cell(items[0], [rounded_state(state[0], items[1]), *state[1:]])
             if not lengths:
                 return following, following[:1]
             live = emit(ew.less(items[1], emit.unsqueeze(emit.number(lengths), 1)))
             held = [emit(ew.where(live, *pair)) for pair in zip(following, state, strict=True)]
             return held, [emit(ew.where(live, following[0], like(0, x)))]
 
-        last, (every,) = flow.scan(emit, first, [fed, emit.arange(steps)], step)
+        last, (every,) = flow.scan(emit, first, [projected, emit.arange(steps)], step)
         return [oriented(every), *last]
 
     every, *last = zip(*map(run, range(len(backward))), strict=True)
@@ -115,9 +125,11 @@ def RNN(
     initial_h: Value | None = None,
     **attrs: Any,
 ) -> Values:
-    def make_cell(r: Value, bias: Value, limited: Activation, f: Activation) -> Cell:
-        return lambda fed, state: [
-            emit.map(lambda x, h, b: f(limited(x + h + b)), fed, emit.matmul(state[0], r), bias)
+    def make_cell(r: Value, bias: Value, clipped: Activation, f: Activation) -> Cell:
+        return lambda projected, state: [
+            emit.map(
+                lambda x, h, b: f(clipped(x + h + b)), projected, emit.matmul(state[0], r), bias
+            )
         ]
 
     return _recur(emit, make_cell, ["tanh"], x, (w, r, b), sequence_lens, [initial_h], **attrs)
@@ -135,22 +147,22 @@ def GRU(
     linear_before_reset: int = 0,
     **attrs: Any,
 ) -> Values:
-    def make_cell(r: Value, bias: Value, limited: Activation, f: Activation, g: Activation) -> Cell:
+    def make_cell(r: Value, bias: Value, clipped: Activation, f: Activation, g: Activation) -> Cell:
         def linear(h: Value, gate: int) -> Value:
             product = emit.matmul(h, emit.chunks(r, 1, 3)[gate])
             return emit(ew.add(product, emit.chunks(bias, 0, 3)[gate]))
 
-        def cell(fed: Value, state: Values) -> Values:
-            (h,), given = state, emit.chunks(fed, 1, 3)
+        def cell(projected: Value, state: Values) -> Values:
+            (h,), given = state, emit.chunks(projected, 1, 3)
             update, reset = (
-                emit.map(lambda a, b: f(limited(a + b)), given[n], linear(h, n)) for n in (0, 1)
+                emit.map(lambda a, b: f(clipped(a + b)), given[n], linear(h, n)) for n in (0, 1)
             )
             if linear_before_reset:
-                recalled = emit(ew.multiply(reset, linear(h, 2)))
+                recurrent = emit(ew.multiply(reset, linear(h, 2)))
             else:
-                recalled = linear(emit(ew.multiply(reset, h)), 2)
-            args = update, given[2], recalled, h
-            return [emit.map(lambda z, a, b, h: (1 - z) * g(limited(a + b)) + z * h, *args)]
+                recurrent = linear(emit(ew.multiply(reset, h)), 2)
+            args = update, given[2], recurrent, h
+            return [emit.map(lambda z, a, b, h: (1 - z) * g(clipped(a + b)) + z * h, *args)]
 
         return cell
 
@@ -173,23 +185,25 @@ def LSTM(
     **attrs: Any,
 ) -> Values:
     def make_cell(
-        r: Value, bias: Value, p: Value | None, limited: Activation, *functions: Activation
+        r: Value, bias: Value, p: Value | None, clipped: Activation, *functions: Activation
     ) -> Cell:
         f, g, h = functions
 
-        def gate(total: Value, memory: Value, number: int) -> Value:
+        def gate(total: Value, c_state: Value, number: int) -> Value:
             if p:
-                total = emit(ew.add(total, emit(ew.multiply(memory, emit.chunks(p, 0, 3)[number]))))
-            return emit.map(lambda a: f(limited(a)), total)
+                total = emit(
+                    ew.add(total, emit(ew.multiply(c_state, emit.chunks(p, 0, 3)[number])))
+                )
+            return emit.map(lambda a: f(clipped(a)), total)
 
-        def remembered(forget: Expr, old: Expr, admit: Expr, new: Expr) -> Expr:
-            return (1 - admit if input_forget else forget) * old + admit * g(limited(new))
+        def next_cell(forget: Expr, old: Expr, input_: Expr, new: Expr) -> Expr:
+            return (1 - input_ if input_forget else forget) * old + input_ * g(clipped(new))
 
-        def cell(fed: Value, state: Values) -> Values:
-            totals = emit.map(lambda a, b, c: a + b + c, emit.matmul(state[0], r), fed, bias)
-            (admit, show, forget, new), old = emit.chunks(totals, 1, 4), state[1]
-            memory = emit.map(remembered, gate(forget, old, 2), old, gate(admit, old, 0), new)
-            return [emit.map(lambda o, c: o * h(c), gate(show, memory, 1), memory), memory]
+        def cell(projected: Value, state: Values) -> Values:
+            totals = emit.map(lambda a, b, c: a + b + c, emit.matmul(state[0], r), projected, bias)
+            (input_, output, forget, new), old = emit.chunks(totals, 1, 4), state[1]
+            c_state = emit.map(next_cell, gate(forget, old, 2), old, gate(input_, old, 0), new)
+            return [emit.map(lambda o, c: o * h(c), gate(output, c_state, 1), c_state), c_state]
 
         return cell
 

@@ -1,8 +1,8 @@
-"""ONNX operators that reduce, accumulate or rank along axes."""
+"""Translates the ONNX operators that reduce or accumulate along axes."""
 
 from collections.abc import Callable
+from functools import partial
 
-from tilewright.dtypes import HALVES
 from tilewright.frontend import layers, selecting
 from tilewright.frontend.emitter import Known, dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
@@ -15,9 +15,14 @@ from tilewright.ops import movement, reductions
 from tilewright.ops.shapes import axis_number
 
 
-def _in_floats(name: str) -> Callable[[Expr], Expr]:
-    """Integers go through float64, and are cut back."""
-    return lambda x: te.cast(apply(name, te.cast(x, "float64") if "int" in x.dtype else x), x.dtype)
+def _in_floats(translate: Callable[..., Value]) -> Callable[..., Value]:
+    """Wrap a reduction so that it computes integers in float64, where sums cannot overflow."""
+
+    def widely(emit: Node, x: Value, axes: Known | None = None, **attrs: int) -> Value:
+        wide = emit.cast(x, "float64") if "int" in dtype_of(x) else x
+        return emit.cast(translate(emit, wide, axes, **attrs), dtype_of(x))
+
+    return widely
 
 
 def _reduction(
@@ -53,14 +58,12 @@ ReduceSum, ReduceProd, ReduceMax, ReduceMin = (
     _reduction(reductions.reduce, combine=combine) for combine in ("add", "mul", "max", "min")
 )
 ReduceL1 = _reduction(reductions.reduce, abs, combine="add")
-ReduceL2 = _reduction(reductions.reduce, lambda x: x * x, _in_floats("sqrt"), combine="add")
+ReduceL2 = _in_floats(
+    _reduction(reductions.reduce, lambda x: x * x, partial(apply, "sqrt"), combine="add")
+)
 ReduceSumSquare = _reduction(reductions.reduce, lambda x: x * x, combine="add")
-ReduceLogSum = _reduction(reductions.reduce, after=_in_floats("log"), combine="add")
-
-
-def ReduceLogSumExp(emit: Node, x: Value, axes: Known | None = None, **attrs: int) -> Value:
-    wide = emit.cast(x, "float64") if "int" in dtype_of(x) else x
-    return emit.cast(_reduction(reductions.log_sum_exp)(emit, wide, axes, **attrs), dtype_of(x))
+ReduceLogSum = _in_floats(_reduction(reductions.reduce, after=partial(apply, "log"), combine="add"))
+ReduceLogSumExp = _in_floats(_reduction(reductions.log_sum_exp))
 
 
 def _argument(combine: str) -> Callable[..., Value]:
@@ -97,19 +100,14 @@ CumSum, CumProd = map(_accumulation, ("add", "mul"))
 
 
 def _over_rows(emit: Node, x: Value, axis: int | None) -> tuple[int, ...]:
-    """Before opset 13, softmax and its kin ran over all axes from the given one on."""
+    """Return a softmax's axes, which before opset 13 were all from the given one on."""
     if emit.opset < 13:
         return tuple(range(axis_number(1 if axis is None else axis, rank_of(x)), rank_of(x)))
     return (axis_number(-1 if axis is None else axis, rank_of(x)),)
 
 
 def Softmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
-    axes = _over_rows(emit, x, axis)
-    if dtype_of(x) not in HALVES:
-        return emit(reductions.softmax(x, axes=axes))
-    # As its function body has it, rounding after each step.
-    powers = emit(ew.exp(emit(ew.subtract(x, ReduceMax(emit, x, axes)))))
-    return emit(ew.divide(powers, ReduceSum(emit, powers, axes)))
+    return emit(reductions.softmax(x, axes=_over_rows(emit, x, axis)))
 
 
 def LogSoftmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
@@ -128,13 +126,6 @@ def Hardmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
 def LpNormalization(emit: Node, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = {1: ReduceL1, 2: ReduceL2}[p](emit, x, [axis])
     return emit.map(lambda x, norm: te.select(apply("eq", norm, 0), 0, x / norm), x, norm)
-
-
-def TopK(
-    emit: Node, x: Value, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Value]:
-    (count,) = emit.sizes(k, shape_of(x)[axis_number(axis, rank_of(x))])
-    return selecting.top(emit, x, count, axis, bool(largest))
 
 
 def Einsum(emit: Node, *operands: Value, equation: str) -> Value:

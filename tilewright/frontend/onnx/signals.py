@@ -1,4 +1,4 @@
-"""ONNX operators that make noise, or take Fourier transforms."""
+"""Translates the ONNX operators that make noise, or take Fourier transforms."""
 
 import math
 import warnings
@@ -16,6 +16,8 @@ from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, sampling
 from tilewright.ops.shapes import axis_number, require
+
+_ROUNDED_ZERO = 1e-15  # in float64, the sine of a multiple of pi comes out below this, not as 0
 
 
 def _noise(emit: Node, shape: Sequence[Dim], seed: float) -> Value:
@@ -74,7 +76,7 @@ def DFT(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    """As a product with a table, in float64: fine for frames, and quadratic in their length."""
+    """Multiply by a float64 table. This suits short frames, but is quadratic in their length."""
     d = (1 if emit.opset < 20 else -2) if axis is None else emit.numbers(axis)[0]
     d = axis_number(d, rank_of(x))
     given, parts, to_real = shape_of(x)[d], shape_of(x)[-1], inverse and onesided
@@ -87,23 +89,21 @@ def DFT(
         angle = turns * math.tau * (1 if inverse else -1)
         sine = apply("sin", angle) * te.cast(part_out - part_in, "float64")
         value = te.select(apply("eq", part_in, part_out), apply("cos", angle), sine)
-        value = te.select(abs(value) < 1e-15, 0, value)
+        value = te.select(abs(value) < _ROUNDED_ZERO, 0, value)
         if to_real:  # each bin stands for its mirror image too
             alone = apply("or", j < 1, apply("eq", 2 * j, n))
             value = te.select(alone, value, te.select(2 * j < n, 2 * value, 0))
         return te.select(j < n, value / te.cast(n, "float64") if inverse else value, 0)
 
     shape = given, parts, count, 1 if to_real else 2
-    table = emit.map(
-        entry, *(emit.arange(size, at, 4) for at, size in enumerate(shape)), emit.number(n)
-    )
+    indices = (emit.arange(size, at, 4) for at, size in enumerate(shape))
+    table = emit.map(entry, *indices, emit.number(n))
     signal = emit.move_axis(emit.cast(x, "float64"), d, -2)
     outer = shape_of(signal)[:-2]
     rows = emit.reshape(signal, [*outer, given * parts])
     spectrum = emit.matmul(rows, emit.reshape(table, [given * parts, -1]))
-    return emit.cast(
-        emit.move_axis(emit.reshape(spectrum, [*outer, *shape[2:]]), -2, d), dtype_of(x)
-    )
+    result = emit.move_axis(emit.reshape(spectrum, [*outer, *shape[2:]]), -2, d)
+    return emit.cast(result, dtype_of(x))
 
 
 def STFT(
@@ -119,8 +119,7 @@ def STFT(
     (step,), total = emit.numbers(frame_step), shape_of(signal)[1]
     (n,) = shape_of(window) if window else emit.numbers(frame_length) if frame_length else [total]
     starts, offsets = emit.arange(ix.maximum((total - n) // step + 1, 0), 0, 2), emit.arange(n)
-    frames = emit(
-        movement.gather(signal, emit.map(lambda i, j: i * step + j, starts, offsets), axis=1)
-    )
+    places = emit.map(lambda i, j: i * step + j, starts, offsets)
+    frames = emit(movement.gather(signal, places, axis=1))
     frames = emit(ew.multiply(frames, emit.unsqueeze(window, 1))) if window else frames
     return DFT(emit, frames, None, [2], onesided=onesided)

@@ -1,4 +1,4 @@
-"""ONNX operators that build, convert, reshape and cut tensors."""
+"""Translates the ONNX operators that build, convert, reshape and cut tensors."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,8 @@ from tilewright.ir.types import itemsize
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions
 from tilewright.ops.shapes import axis_number, require
+
+_USUAL_ELEMENTS = 1 << 16  # what to tune for, where the run finds the shape of a Reshape
 
 
 def Constant(
@@ -100,7 +102,7 @@ def Reshape(emit: Node, x: Value, shape: Known, *, allowzero: int = 0) -> Value:
         *(sizes, product, emit.number(total)),
     )
     most = ix.upper(total) or LARGEST_FOUND
-    likely = [max(round(min(most, 1 << 16) ** (1 / len(given))), 1)]
+    likely = [max(round(min(most, _USUAL_ELEMENTS) ** (1 / len(given))), 1)]
     found = [
         emit.size(emit.pick(sizes, 0, d), most, 0, likely) if isinstance(n, Var) or n == -1 else n
         for d, n in enumerate(given)
@@ -120,7 +122,7 @@ def Squeeze(emit: Node, x: Value, axes: Known | None = None) -> Value:
     for n in shape_of(x):  # the rank is settled now, so a free dimension must not turn out to be 1
         if n != 1 and ix.lower(n) <= 1 <= ix.upper(n):
             is_one = emit(ew.equal(emit.number(n), emit.number(1)))
-            emit.check(is_one, f"Squeeze names no axes, so the size {n} may not be 1")
+            emit.check(is_one, f"Squeeze names no axes, so the size {n} may not be 1", n)
     return emit.reshape(x, [n for n in shape_of(x) if n != 1])
 
 
@@ -181,13 +183,15 @@ def Pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    rank, amounts = rank_of(x), emit.numbers(pads)
+    rank, amounts = rank_of(x), emit.elements(pads)
     over = range(rank) if axes is None else emit.numbers(axes)
     require(len(amounts) == 2 * len(over), f"It needs two amounts for each of {len(over)} axes.")
-    before, after = [0] * rank, [0] * rank
+    before: list[Dim] = [0] * rank
+    after: list[Dim] = [0] * rank
     for position, axis in enumerate(over):
         d = axis_number(axis, rank)
-        before[d], after[d] = amounts[position], amounts[position + len(over)]
+        ends = amounts[position], amounts[position + len(over)]
+        before[d], after[d] = selecting.padding(emit, shape_of(x)[d], *ends)
     return selecting.padded(emit, x, before, after, mode, like(0 if value is None else value, x))
 
 

@@ -107,7 +107,10 @@ def _div(emit: Node, a: Scalar, b: Scalar, *, rounding_mode: str | None = None) 
     if rounding_mode == "floor":
         return emit.map(_floor_divide, *args)
     quotient = emit(ew.divide(*args))
-    return emit.map(_trunc, quotient) if rounding_mode else quotient
+    if not rounding_mode:
+        return quotient
+    rounded = emit.cast(quotient, dtype_name(emit.fx.meta["val"].dtype))  # as a half float is
+    return emit.map(_trunc, emit.widened(rounded))
 
 
 @translates("round")

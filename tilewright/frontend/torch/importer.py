@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._decomp import _core_aten_decompositions_post_autograd
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -18,8 +19,10 @@ from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.frontend import custom
 from tilewright.frontend.dimensions import read_dims, require_known
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter
+from tilewright.frontend.torch import resampling
+from tilewright.frontend.torch.decompositions import DECOMPOSITIONS
 from tilewright.frontend.torch.node import array_of, dtype_name
-from tilewright.frontend.torch.translator import survey, translate
+from tilewright.frontend.torch.translator import as_tensors, survey, translate
 from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, TensorType, Var
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Source, Value
@@ -32,7 +35,6 @@ _WHOLE = (
     "scaled_dot_product_attention linear matmul layer_norm rms_norm silu hardswish logsumexp "
     "grid_sampler_2d grid_sampler_3d col2im"
 )
-_RESIZES = "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d bicubic2d"
 
 
 def import_model(
@@ -44,12 +46,12 @@ def import_model(
         model, source = _load(path), Source(str(path), _digest(path), {}, dict(dims))
     elif isinstance(model, torch.nn.Module):
         with _for_inference(model):
-            model = export(model, args, kwargs, dynamic_shapes)
+            model = _export(model, args, kwargs, dynamic_shapes)
     elif not isinstance(model, ExportedProgram):
         raise TilewrightError(
             f"A model is an nn.Module, an ExportedProgram or a .pt2 file, not {model!r:.40}."
         )
-    program = decomposed(model)
+    program = _decomposed(model)
     specs = program.graph_signature.output_specs
     if changed := [
         spec.target or spec.arg.name for spec in specs if spec.kind != OutputKind.USER_OUTPUT
@@ -58,38 +60,72 @@ def import_model(
             f"The model changes {listed(changed)} in place, and a build has no state. Return the "
             "new value instead, or use torch.compile(model, backend='tilewright')."
         )
-    return replace(import_program(program, dims), source=source)
+    return replace(_import_program(program, dims), source=source)
 
 
-def export(
-    module: torch.nn.Module, args: Any, kwargs: Any = None, dynamic_shapes: Any = None
-) -> Any:
+def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     given = tuple(args) if isinstance(args, tuple | list) else (args,)
     with _tracing("Pass example inputs that it runs on, and see torch.export for the rest"):
         return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
-def decomposed(program: ExportedProgram) -> ExportedProgram:
-    """Free of in-place operators, and in Core ATen but for the operators that are kept whole."""
-    table, aten = torch.export.default_decompositions(), torch.ops.aten
+def whole_operators() -> list[torch._ops.OpOverload]:
+    """Return the operators that are translated without being decomposed, users' own included."""
+    aten = torch.ops.aten
     whole = [getattr(aten, name).default for name in _WHOLE.split()]
-    whole += [getattr(aten, f"upsample_{name}").vec for name in _RESIZES.split()]
-    for op in [*whole, *(op for op in table if op._schema.name in custom.TORCH)]:
+    whole += [getattr(aten, name).vec for name in resampling.OPERATORS]
+    for namespace, _, name in (full.partition("::") for full in custom.TORCH):
+        if packet := getattr(getattr(torch.ops, namespace), name, None):
+            whole += [getattr(packet, overload) for overload in packet.overloads()]
+    return whole
+
+
+def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
+    """Return the way to Core ATen for a graph that is functional already.
+
+    A random operator stays whole, so that PyTorch draws for it what it does in eager mode.
+    """
+    whole = set(whole_operators())
+    return {
+        op: decomposition
+        for op, decomposition in _core_aten_decompositions_post_autograd().items()
+        if op not in whole and torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ())
+    } | DECOMPOSITIONS
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """Free of in-place operators, and in Core ATen but for the operators that are kept whole."""
+    table = torch.export.default_decompositions()
+    for op in whole_operators():
         table.pop(op, None)
+    table.update(DECOMPOSITIONS)
     with _tracing("Export it again with this version of PyTorch"):
         return program.run_decompositions(table)
 
 
-def import_program(
-    program: ExportedProgram, dims: Dims, fixed: Mapping[str, torch.Tensor] | None = None
-) -> IRModule:
-    """The inputs named in `fixed` become weights. What the program changes comes out first."""
+def import_graph(graph: torch.fx.GraphModule, weights: Mapping[int, torch.Tensor]) -> IRModule:
+    """Import a decomposed graph of fixed shapes. The inputs at these positions become weights."""
+    args: list[Value] = [
+        Constant(array_of(weights[n]).copy())
+        if n in weights
+        else Var(node.name, TensorType(tuple(x.shape), dtype_name(x.dtype)))
+        for n, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        for x in [node.meta["val"]]
+    ]
+    builder = BlockBuilder()
+    with builder.function("main", [arg for arg in args if isinstance(arg, Var)]):
+        emit = Emitter(builder)
+        results = as_tensors(emit, translate(emit, graph, args))
+        builder.output(results, [f"output.{n}" for n in range(len(results))])
+    return builder.module()
+
+
+def _import_program(program: ExportedProgram, dims: Dims) -> IRModule:
     survey(program.graph_module)
     stored = {**program.state_dict, **program.constants}
     nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
     specs = program.graph_signature.input_specs
     weights = {s.arg.name: stored[s.target] for s in specs if s.kind != InputKind.USER_INPUT}
-    weights |= fixed or {}
     examples = {name: node.meta.get("val") for name, node in nodes.items() if name not in weights}
     params = _parameters(
         program, {n: x for n, x in examples.items() if isinstance(x, torch.Tensor)}, dims
@@ -157,8 +193,7 @@ def _output_names(program: ExportedProgram) -> list[str]:
     names = [
         ".".join(path if path and not path[0].isdigit() else ["output", *path]) for path in paths
     ]
-    count = len(program.graph_signature.output_specs)
-    names = [*(f"changed.{n}" for n in range(count - shape.num_leaves)), *names]
+    count = len(names)
     return names if len(set(names)) == count else [f"output.{n}" for n in range(count)]
 
 

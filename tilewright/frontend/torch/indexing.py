@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from tilewright.frontend import selecting
+from tilewright.frontend import selecting, sorting
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.torch.node import Node, Scalar, translates
 from tilewright.frontend.torch.tensors import sliced
@@ -11,7 +11,7 @@ from tilewright.ir import expr, te
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions, scattering
-from tilewright.ops.shapes import axis_number
+from tilewright.ops.shapes import axis_number, replaced
 
 _COMBINE = {
     "sum": "add",
@@ -68,7 +68,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 @translates("index _unsafe_index")
-def _index(emit: Node, x: Value, indices: Sequence[Value | None]) -> Value:
+def indexed(emit: Node, x: Value, indices: Sequence[Value | None]) -> Value:
     by_axis = _integer_indices(emit, indices)
     if len(by_axis) == 1:
         ((axis, index),) = by_axis.items()
@@ -151,6 +151,7 @@ def _slice_scatter(
         after = sliced(emit, x, d, shape_of(before)[d] + size, None)
         return emit.conformed(emit.concat([before, source, after], d), shape_of(x))
     places = sliced(emit, emit.arange(n, d, rank_of(x)), d, start, end, step)
+    places = emit.conformed(places, replaced(shape_of(places), d, size))
     return emit(
         scattering.scatter_elements(x, emit.expand(places, shape_of(source)), source, axis=d)
     )
@@ -179,14 +180,14 @@ def _masked_scatter(emit: Node, x: Value, mask: Value, source: Value) -> Value:
 def _topk(
     emit: Node, x: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
-    return selecting.top(emit, x, emit.dim(k), dim, largest)
+    return sorting.top(emit, x, emit.dim(k), dim, largest)
 
 
 @translates("sort")
 def _sort(
     emit: Node, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> list[Value]:
-    return selecting.top(emit, x, shape_of(x)[dim], dim, descending)
+    return sorting.top(emit, x, shape_of(x)[dim], dim, descending)
 
 
 @translates("_embedding_bag _embedding_bag_forward_only")

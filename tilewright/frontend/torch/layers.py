@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.frontend import layers, resizing
+from tilewright.frontend import layers
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
-from tilewright.frontend.torch.node import Node, Scalar, translates
+from tilewright.frontend.torch.node import Node, translates
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
@@ -158,7 +158,11 @@ def _define_pools(rank: int) -> None:
     ) -> Value:
         x, window, added = _window(emit, x, rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
         if divisor_override:
-            result = scaled(emit, emit(linear.sum_pool(x, window=window)), 1 / divisor_override)
+            total = emit(linear.sum_pool(x, window=window))
+            if "int" in emit.dtype:
+                result = emit(ew.divide(total, emit.tensor(divisor_override)))
+            else:
+                result = scaled(emit, total, 1 / divisor_override)
         else:
             result = emit(linear.average_pool(x, window=window, count_padding=count_include_pad))
         return emit.squeeze(result, *added)
@@ -237,40 +241,6 @@ def _batch_norm(
         return [channel_affine(emit, normal, weight, bias)]
     given = weight or emit.tensor(1), bias or emit.tensor(0)
     return [channel_affine(emit, x, *layers.batch_norm(emit, rest[0], rest[1], *given, eps))]
-
-
-def _upsampled(
-    emit: Node,
-    x: Value,
-    mode: str,
-    placing: str,
-    sizes: Sequence[Scalar] | None,
-    scales: Sequence[float] | None,
-) -> Value:
-    for d, n in enumerate(shape_of(x)[2:]):
-        scale = scales[d] if scales else None
-        size = resizing.scaled_size(emit, n, scale) if scale else emit.shape(sizes or ())[d]
-        if size != n:
-            at = resizing.sources(emit, placing, n, size, scale)
-            x = resizing.Filter(mode).apply(emit, x, 2 + d, at)
-    return x
-
-
-@_layer("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def _nearest(
-    emit: Node, x: Value, size: Sequence[Scalar] | None, scales: Sequence[float] | None
-) -> Value:
-    return _upsampled(emit, x, "nearest", "asymmetric", size, scales)
-
-
-def _interpolation(mode: str) -> Callable[..., Value]:
-    return lambda emit, x, size, corners, scales: _upsampled(
-        emit, x, mode, "align_corners" if corners else "half_pixel", size, scales
-    )
-
-
-_layer("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_interpolation("linear"))
-_layer("upsample_bicubic2d")(_interpolation("cubic"))
 
 
 @_layer("grid_sampler_2d grid_sampler_3d")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from tilewright.dtypes import DTYPES, HALVES, numpy_type
+from tilewright.base.dtypes import DTYPES, HALVES, numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, rank_of
 from tilewright.ir import index as ix
@@ -43,16 +43,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory."""
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    """Return a view of a tensor's memory, or a copy if that is on a GPU."""
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise TilewrightError(
             f"A tensor is sparse or on {tensor.device}. Make it dense, on the CPU."
         )
-    plain, dtype = tensor.detach().resolve_neg(), numpy_type(dtype_name(tensor.dtype))
-    bits: np.ndarray = (
-        plain.view(torch.int16) if tensor.dtype == torch.bfloat16 else plain
-    ).numpy()
-    return bits.view(dtype)
+    plain, dtype = tensor.detach().cpu().resolve_neg(), numpy_type(dtype_name(tensor.dtype))
+    bits = plain.view(torch.int16) if tensor.dtype == torch.bfloat16 else plain
+    # Tensor.numpy() would forbid the owner to resize the tensor ever after.
+    return np.from_dlpack(bits).view(dtype)
 
 
 def tensor_of(array: np.ndarray) -> torch.Tensor:

@@ -103,6 +103,19 @@ def _var(
     return emit.map(lambda total, n: total / apply("max", n - lost, 0), total, count)
 
 
+@translates("var_mean")
+def _var_mean(
+    emit: Node,
+    x: Value,
+    dim: Axes = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Value]:
+    variance = _var(emit, x, dim, keepdim=keepdim, correction=correction)
+    return [variance, _reduction(reductions.mean)(emit, x, dim, keepdim)]
+
+
 @translates("linalg_vector_norm")
 def _norm(emit: Node, x: Value, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Value:
     def reduced(terms: Value, combine: str) -> Value:

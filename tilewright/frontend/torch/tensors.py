@@ -6,9 +6,9 @@ import torch
 
 from tilewright.frontend import selecting
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
-from tilewright.frontend.torch.node import Node, Scalar, axes_of, dtype_name, translates
+from tilewright.frontend.torch.node import Node, Scalar, array_of, axes_of, dtype_name, translates
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Value, Var
+from tilewright.ir.graph import Constant, Value, Var
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
@@ -18,6 +18,9 @@ from tilewright.ops.shapes import require
 @translates("alias clone detach lift_fresh_copy _to_copy _local_scalar_dense")
 def _same(emit: Node, x: Value) -> Value:
     return x
+
+
+translates("prims::convert_element_type")(lambda emit, x, dtype: x)
 
 
 @translates("copy")
@@ -42,8 +45,19 @@ translates("unsqueeze")(lambda emit, x, dim: emit.unsqueeze(x, dim))
 @translates("arange")
 def _arange(emit: Node, start: Scalar, end: Scalar, step: Scalar = 1) -> Value:
     is_real = any(isinstance(emit.example(n), float) for n in range(len(emit.fx.args)))
-    ends = (emit.tensor(x, "float64" if is_real else "int64") for x in (start, end, step))
-    return selecting.progression(emit, *ends)
+    kind = "float64" if is_real and emit.dtype != "int64" else "int64"
+    values = selecting.progression(emit, *(emit.tensor(x, kind) for x in (start, end, step)))
+    if kind == "int64" or "float" in emit.dtype:
+        return values
+    # Narrower integers are counted with the real numbers, and computed with their whole parts.
+    first, stride = (emit.tensor(x, "int64") for x in (start, step))
+    return emit.map(lambda i, a, k: a + i * k, emit.arange(shape_of(values)[0]), first, stride)
+
+
+@translates("linspace")
+def _linspace(emit: Node, start: float, end: float, steps: int) -> Value:
+    dtype = emit.fx.meta["val"].dtype
+    return Constant(array_of(torch.linspace(start, end, steps, dtype=dtype, device="cpu")))
 
 
 @translates("view _unsafe_view")

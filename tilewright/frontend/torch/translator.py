@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from tilewright.errors import TilewrightError
 from tilewright.frontend import custom, flow
 from tilewright.frontend.emitter import Emitter, blaming
-from tilewright.frontend.torch import indexing, layers, reducing  # noqa: F401  (they register)
+from tilewright.frontend.torch import indexing, layers, reducing, resampling  # noqa: F401
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
 from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
 from tilewright.ir import Constant
@@ -26,7 +26,7 @@ def _cond(
     emit: Node, condition: Any, then: GraphModule, otherwise: GraphModule, operands: Sequence[Any]
 ) -> list[Value]:
     def arm(graph: GraphModule) -> Callable[[], list[Value]]:
-        return lambda: _as_tensors(emit, emit.subgraph(graph, operands))
+        return lambda: as_tensors(emit, emit.subgraph(graph, operands))
 
     return flow.branch(emit, emit.tensor(condition, "bool"), arm(then), arm(otherwise))
 
@@ -38,12 +38,12 @@ def _while_loop(
         return emit.tensor(emit.subgraph(test, [*state, *others])[0], "bool")
 
     def step(_: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
-        return _as_tensors(emit, emit.subgraph(body, [*state, *others])), []
+        return as_tensors(emit, emit.subgraph(body, [*state, *others])), []
 
-    return flow.loop(emit, _as_tensors(emit, carried), holds, step)[0]
+    return flow.loop(emit, as_tensors(emit, carried), holds, step)[0]
 
 
-def _as_tensors(emit: Node, values: Sequence[Any]) -> list[Value]:
+def as_tensors(emit: Emitter, values: Sequence[Any]) -> list[Value]:
     return [value if isinstance(value, Value) else emit.number(value) for value in values]
 
 
@@ -82,6 +82,10 @@ def _translation(target: Any) -> Callable[..., Any] | None:
     return TRANSLATIONS.get(target._schema.name.removeprefix("aten::"))
 
 
+def has_translation(target: Any) -> bool:
+    return _translation(target) is not None
+
+
 def _needed(graph: GraphModule) -> list[torch.fx.Node]:
     """What the results depend on. The graph is functional, so the rest only asserts."""
     live: set[torch.fx.Node] = set()
@@ -105,7 +109,7 @@ def survey(graph: GraphModule) -> None:
     unknown: defaultdict[str, list[torch.fx.Node]] = defaultdict(list)
     for part in (m for m in graph.modules() if isinstance(m, GraphModule)):
         for node in _needed(part):
-            if node.op.startswith("call") and not _translation(node.target):
+            if node.op.startswith("call") and not has_translation(node.target):
                 unknown[str(node.target)].append(node)
     if unknown:
         lines = (
@@ -142,7 +146,8 @@ def translate(emit: Emitter, graph: GraphModule, args: Sequence[Any]) -> list[An
 
 def _call(emit: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function = _translation(emit.fx.target)
-    assert function is not None
+    if function is None:
+        raise TilewrightError("Tilewright has no kernel for it.")
     ignored = () if function is _registered else _PLACEMENT
     result = function(emit, *args, **{k: v for k, v in kwargs.items() if k not in ignored})
 

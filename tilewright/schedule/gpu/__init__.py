@@ -1,1 +1,1 @@
-"""Rules for NVIDIA GPUs. A kernel becomes a few launches, each over a grid of blocks."""
+"""These rules turn a kernel into a few launches on an NVIDIA GPU, each over a grid of blocks."""

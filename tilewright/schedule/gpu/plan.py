@@ -1,19 +1,21 @@
-"""A GPU schedule, and the pieces of loops that its kinds of launch have in common."""
+"""This module defines a GPU schedule, and the loop builders that all kinds of launch share."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tilewright.base.target import Gpu
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op
 from tilewright.ir.index import Axis, Dim, Symbol
-from tilewright.ir.loops import Alloc, Body, For, If, Kind, Scope, Store
+from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope, Store
 from tilewright.ir.prim import PrimFunc, Stage
-from tilewright.ir.types import is_float, itemsize
+from tilewright.ir.types import itemsize
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.storage import Storage
+from tilewright.schedule.lowering.storage import Storage
 
 WARP = 32
 VECTOR = 4  # elements in the widest load
@@ -25,25 +27,24 @@ class Launch(Protocol):
 
     @property
     def writes(self) -> Sequence[Buffer]:
-        """In global memory."""
+        """These are the buffers that the launch writes in global memory."""
 
     @property
     def shape(self) -> object:
-        """What its knobs came to."""
+        """The shape is what the launch's knobs decided. It enters the schedule's fingerprint."""
 
     def lower(self, storage: Storage) -> For:
-        """A loop over blocks, round one over the threads of a block."""
+        """Return a loop over the grid's blocks, around a loop over the threads of a block."""
 
 
 @dataclass(frozen=True)
 class GpuSchedule:
-    """`launches` run in turn on one stream. `prepared` stages run at build time."""
+    """A GPU schedule runs `launches` in turn on one stream, and `prepared` stages at build time."""
 
     func: PrimFunc
     launches: tuple[Launch, ...]
     prepared: tuple[Stage, ...] = ()
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
-    delay: float = 1  # the time expected, against that of the best choice of tiles
 
     @property
     def reads(self) -> set[Buffer]:
@@ -58,13 +59,33 @@ class GpuSchedule:
         return hashlib.sha256(repr(shapes).encode()).hexdigest()[:32]
 
 
+def lower(schedule: GpuSchedule) -> LoopFunc:
+    func, storage = schedule.func, Storage(schedule.layouts)
+    params = storage.parameters(schedule)
+    shared = [storage.flat(buffer) for buffer in schedule.writes if buffer not in func.outputs]
+    launches = tuple(each.lower(storage) for each in schedule.launches)
+    body = allocated(shared[::-1], Scope.SHARED, launches)
+    return LoopFunc(params, func.symbols, body, frozenset(storage.padded))
+
+
+def gpu_of(space: Space) -> Gpu:
+    assert isinstance(space.target, Gpu)
+    return space.target
+
+
 def grid(block: Axis, thread: Axis, body: Body) -> For:
     return For(block, block.extent, (For(thread, thread.extent, body, Kind.THREAD),), Kind.BLOCK)
 
 
-def held(buffers: Sequence[Buffer], scope: Scope, body: Body) -> Body:
+def allocated(buffers: Sequence[Buffer], scope: Scope, body: Body) -> Body:
     for buffer in reversed(buffers):
         body = (Alloc(buffer, scope, body),)
+    return body
+
+
+def bound(values: Mapping[Symbol, Dim], body: Body) -> Body:
+    for symbol, value in values.items():
+        body = (Let(symbol, value, body),)
     return body
 
 
@@ -72,8 +93,8 @@ def unrolled(axis: Axis, *body: loops.Statement) -> For:
     return For(axis, axis.extent, body, Kind.UNROLLED)
 
 
-def across(lane: Axis, *body: loops.Statement) -> For:
-    """Over a few neighbouring elements: as one vector, unless they may part ways."""
+def vectorized(lane: Axis, *body: loops.Statement) -> For:
+    """Return a vector loop over a few neighbours, or an unrolled one if its lanes may diverge."""
     nodes = expr.nodes(*loops.expressions(body))
     tests = [s.condition for s in loops.statements(body) if isinstance(s, If)]
     selects = (e.args for e in nodes if isinstance(e, Op) and e.name == "select")
@@ -89,19 +110,13 @@ def when(condition: Expr, *body: loops.Statement) -> Body:
     return body if condition is expr.TRUE else (If(condition, body),)
 
 
-def start_of(combine: str, dtype: str) -> Expr:
-    """Unlike +0, adding to -0 is an exact no-op."""
-    is_sum = combine == "add" and is_float(dtype)
-    return expr.Const(-0.0, dtype) if is_sum else expr.identity(combine, dtype)
-
-
 def substituted(e: Expr, values: Mapping[Buffer, Expr]) -> Expr:
-    """With what stands in registers in the place of the loads of these buffers."""
+    """Return the expression with each load of these buffers replaced by the given value."""
     return expr.rewrite_loads(e, lambda load: values.get(load.buffer, load))
 
 
 def stored(stage: Stage, value: Expr, storage: Storage, at: Mapping[Symbol, Dim]) -> Body:
-    """A lowered value as a stage's result at one point, clipped to its buffer."""
+    """Return the store of a lowered value as a stage's result at one point, if it is in bounds."""
     target = storage.lower(stage.buffer[stage.store], at)
     assert isinstance(target, Load)
     within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
@@ -109,18 +124,20 @@ def stored(stage: Stage, value: Expr, storage: Storage, at: Mapping[Symbol, Dim]
 
 
 def merged(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Symbol, Dim]]:
-    """One axis for several, and each of those in terms of it."""
+    """Return one axis that fuses several, and each of those in terms of it."""
     extents = [axis.extent for axis in axes]
     one = Axis(name, ix.product(extents))
     return one, dict(zip(axes, ix.unflatten(one, extents), strict=True))
 
 
-def over(stage: Stage, axes: Sequence[Axis], values: Mapping[Symbol, Dim], value: Expr) -> Stage:
-    """A stage's store with another value, in terms of new axes."""
+def reindexed(
+    stage: Stage, axes: Sequence[Axis], values: Mapping[Symbol, Dim], value: Expr
+) -> Stage:
+    """Return the stage over new axes, storing `value` instead of its own."""
     store = tuple(ix.substitute(index, values) for index in stage.store)
     return Stage(stage.buffer, tuple(axes), store, expr.rewrite(value, values))
 
 
 def epilogue(value: Expr, total: Expr) -> Expr:
-    """With `total` for the reduction, even where that decides an index."""
+    """Return the value with `total` in place of its reduction, even where that decides an index."""
     return expr.rewrite(value, None, lambda e: total if isinstance(e, expr.Reduce) else e)

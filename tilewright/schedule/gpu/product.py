@@ -1,7 +1,7 @@
-"""The loops of a tiled matrix product.
+"""This module writes the loops of a tiled matrix product on a GPU.
 
 A block stages slices of both operands in shared memory, and each thread keeps a small tile of sums
-in registers. The next slice is fetched while this one is multiplied, so one barrier a slice does.
+in registers. The next slice is fetched while this one is multiplied, so each needs one barrier.
 """
 
 from dataclasses import dataclass
@@ -15,13 +15,18 @@ from tilewright.ir.prim import Stage
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import VECTOR, WARP
 from tilewright.schedule.gpu.tiles import Tiles
-from tilewright.schedule.storage import Storage
+from tilewright.schedule.lowering.storage import Storage
+from tilewright.schedule.lowering.summation import initial_value, summed_in_chunks
 
 _WARP_ROWS, _WARP_COLUMNS = 4, 8  # in threads; a squarer warp reads less shared memory
+# Summing in chunks doubles the registers of a tile, so only a longer sum than this does it.
+_LONGEST_SUM = 4096
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
+    """A batch of matrix products says what to compute. Its subclasses are the launches that do."""
+
     result: Stage  # over batch, row and column
     k: Axis
     left: Expr
@@ -29,8 +34,6 @@ class Product:
     term: Expr
     combine: str
     holes: tuple[Buffer, Buffer, Buffer]  # the scalars that `term` reads, and the sum in `result`
-    tiles: Tiles
-    packed: bool  # whether the right operand is padded to whole tiles
 
     @property
     def reads(self) -> list[Buffer]:
@@ -40,6 +43,12 @@ class Product:
     def writes(self) -> list[Buffer]:
         return [self.result.buffer]
 
+
+@dataclass(frozen=True)
+class Product(Matmul):
+    tiles: Tiles
+    packed: bool  # whether the right operand is padded to whole tiles
+
     @property
     def shape(self) -> object:
         return self.tiles, self.k.high
@@ -48,8 +57,9 @@ class Product:
         tiles, (batch, row, column) = self.tiles, self.result.axes
         down = Axis("down", ix.ceil_div(row.extent, tiles.rows))
         along = Axis("along", ix.ceil_div(column.extent, tiles.columns))
-        (block, places), thread = plan.merged("block", [batch, down, along]), self._thread()
-        y, x = self._seat(thread)
+        block, places = plan.merged("block", [batch, down, along])
+        thread = Axis("thread", tiles.threads)
+        y, x = self._coordinates(thread)
         left, right = (storage.lower(e, {}) for e in (self.left, self.right))
         a = _Operand(left, row, self.k, down, tiles.rows, tiles.own_rows, y, False, tiles, thread)
         sizes = tiles.columns, tiles.own_columns
@@ -60,7 +70,7 @@ class Product:
         sum_at = acc[i * tiles.own_columns + j * VECTOR + lane]
 
         def each(*body: Statement) -> For:
-            return plan.unrolled(i, plan.unrolled(j, plan.across(lane, *body)))
+            return plan.unrolled(i, plan.unrolled(j, plan.vectorized(lane, *body)))
 
         slices = ix.ceil_div(self.k.extent, tiles.depth)
         now, coming, step = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
@@ -75,28 +85,24 @@ class Product:
         )
         at_row = a.position(i // a.lane.extent, i % a.lane.extent)
         body: Body = (
-            each(Store(sum_at, plan.start_of(self.combine, acc.dtype))),
+            each(Store(sum_at, initial_value(self.combine, acc.dtype))),
             *(a.fetch(0), b.fetch(0), a.stage(0), b.stage(0), Barrier()),
-            For(now, slices, turn),
+            *summed_in_chunks((For(now, slices, turn),), acc, VECTOR, _LONGEST_SUM),
             each(*self._finish(sum_at, at_row, b.position(j, 0), lane, storage)),
         )
         own = [acc, a.fetched, b.fetched, a.fragment, b.fragment]
-        body = plan.held([a.shared, b.shared], Scope.BLOCK, plan.held(own, Scope.REGISTER, body))
-        for axis, place in places.items():
-            body = (Let(axis, place, body),)
-        return plan.grid(block, thread, body)
+        body = plan.allocated(own, Scope.REGISTER, body)
+        body = plan.allocated([a.shared, b.shared], Scope.BLOCK, body)
+        return plan.grid(block, thread, plan.bound(places, body))
 
-    def _thread(self) -> Axis:
-        return Axis("thread", self.tiles.threads)
-
-    def _seat(self, thread: Axis) -> tuple[Dim, Dim]:
-        """A thread's row and column among the block's threads."""
+    def _coordinates(self, thread: Axis) -> tuple[Dim, Dim]:
+        """Return a thread's row and column among the threads of its block."""
         width = self.tiles.columns // self.tiles.own_columns
         if width % _WARP_COLUMNS or self.tiles.threads // width % _WARP_ROWS:
             return thread // width, thread % width
-        warp, seat, warps = thread // WARP, thread % WARP, width // _WARP_COLUMNS
-        y = warp // warps * _WARP_ROWS + seat // _WARP_COLUMNS
-        return y, warp % warps * _WARP_COLUMNS + seat % _WARP_COLUMNS
+        warp, lane, warps = thread // WARP, thread % WARP, width // _WARP_COLUMNS
+        y = warp // warps * _WARP_ROWS + lane // _WARP_COLUMNS
+        return y, warp % warps * _WARP_COLUMNS + lane % _WARP_COLUMNS
 
     def _finish(self, total: Load, i: Dim, j: Dim, lane: Axis, storage: Storage) -> Body:
         _, row, column = self.result.axes
@@ -108,7 +114,7 @@ class Product:
 
 
 class _Operand:
-    """One operand's way from global memory to registers, shared memory, and registers again.
+    """An operand moves from global memory to registers, to shared memory, and to registers again.
 
     Shared memory has a row for each step of the sum. A thread's elements come in runs of up to
     four that lie far apart, so that a warp reads each run as one vector and without conflicts.
@@ -122,13 +128,13 @@ class _Operand:
         tile: Axis,
         size: int,
         own: int,
-        seat: Dim,
+        coordinate: Dim,
         padded: bool,
         tiles: Tiles,
         thread: Axis,
     ) -> None:
         self._value, self._axis, self._k, self._padded = value, axis, k, padded
-        self._start, self._seat, self._depth = tile * size, seat, tiles.depth
+        self._start, self._coordinate, self._depth = tile * size, coordinate, tiles.depth
         self._pitch, dtype = size + VECTOR, value.dtype
         self.lane, self.run = Axis("lane", min(own, VECTOR)), Axis("run", -(-own // VECTOR))
         self._gap = size // (self.run.high + 1)
@@ -149,7 +155,7 @@ class _Operand:
         return self._start + self._within(run, lane)
 
     def fetch(self, number: Dim) -> For:
-        """Past the edge of the matrix it reads the edge again. Past the sum's end it gives zero."""
+        """Load a slice into registers. Rows past the edge repeat it, and extra steps are 0."""
         (i, step), lane, extent = self._corner, self._lane, self._axis.extent
         i, k = self._start + i, number * self._depth + step
         if self._along_k:
@@ -163,27 +169,27 @@ class _Operand:
             i, last = ix.minimum(i + lane, extent - 1), k
         value = expr.rewrite(self._value, {self._axis: i, self._k: k})
         value = expr.select(expr.guard(self._k.extent - 1 - last), value, 0)
-        return self._each(Store(self._held, value))
+        return self._each(Store(self._register, value))
 
     def stage(self, half: Dim) -> For:
         i, step = self._corner
         i, step = (i, step + self._lane) if self._along_k else (i + self._lane, step)
-        return self._each(Store(self._shared_at(half, step, i), self._held))
+        return self._each(Store(self._shared_at(half, step, i), self._register))
 
     def pick(self, half: Dim, step: Dim) -> For:
         source = self._shared_at(half, step, self._within(self.run, self.lane))
         copy = Store(self.fragment[self.run * VECTOR + self.lane], source)
-        return plan.unrolled(self.run, plan.across(self.lane, copy))
+        return plan.unrolled(self.run, plan.vectorized(self.lane, copy))
 
     @property
-    def _held(self) -> Load:
+    def _register(self) -> Load:
         return self.fetched[self._turn * VECTOR + self._lane]
 
     def _each(self, store: Store) -> For:
-        return plan.unrolled(self._turn, plan.across(self._lane, store))
+        return plan.unrolled(self._turn, plan.vectorized(self._lane, store))
 
     def _within(self, run: Dim, lane: Dim) -> Dim:
-        return run * self._gap + self._seat * self.lane.extent + lane
+        return run * self._gap + self._coordinate * self.lane.extent + lane
 
     def _shared_at(self, half: Dim, step: Dim, i: Dim) -> Load:
         return self.shared[(half * self._depth + step) * self._pitch + i]

@@ -1,6 +1,6 @@
-"""Norms and softmax: a team of threads takes one row through several stages in one launch.
+"""For norms and softmax, a team of threads takes one row through several stages in one launch.
 
-Each thread owns every so-many-th element, and keeps those in registers from stage to stage.
+Each thread owns a strided share of the row, and keeps those in registers from stage to stage.
 The team combines its partial results by warp shuffles.
 """
 
@@ -18,22 +18,25 @@ from tilewright.ir.types import itemsize
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import WARP
 from tilewright.schedule.knobs import Space, typical
-from tilewright.schedule.storage import Storage
+from tilewright.schedule.lowering.storage import Storage
+from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 
 _MOST_OWNED = 16  # elements of a row that a thread keeps in registers
-_SHORTEST_ROW = 8
+_SHORTEST_ROW = 8  # a shorter row would leave threads of the smallest team idle
+_MANY_ROWS = 1024  # fewer rows need large teams to fill the GPU; more are better off in a warp each
+_OWNED_OF_FEW, _OWNED_OF_MANY = 2, 8  # the elements for each thread, by default, in those two cases
 
 
 def is_row_reduction(stage: Stage) -> bool:
-    """One that is worth a team. A shuffle moves 32 bits."""
+    """Return whether a stage reduces rows that are worth a team, in the 32 bits a shuffle moves."""
     if stage.reduction is None or not reduces_rows(stage):
         return False
     length = typical(ix.product(axis.extent for axis in stage.reduce_axes))
     return itemsize(stage.reduction.dtype) == 4 and length >= _SHORTEST_ROW
 
 
-class Gathering:
-    """Collects stages that work on the same rows, each rewritten over a row and a column."""
+class RowGroup:
+    """A row group collects stages on the same rows, each rewritten over a row and a column."""
 
     def __init__(self, rows: Dim) -> None:
         self.row = Axis("row", rows)
@@ -41,7 +44,7 @@ class Gathering:
         self._columns: dict[Dim, Axis] = {}
 
     def admit(self, stage: Stage) -> bool:
-        """It joins if it reads of the others only its own row, and there its own columns."""
+        """Add a stage if it reads only its own elements of the members, and say if it was added."""
         extents = [axis.extent for axis in stage.axes]
         cuts = (n for n in range(len(extents) + 1) if ix.product(extents[:n]) == self.row.extent)
         cut = next(cuts, None)
@@ -55,7 +58,7 @@ class Gathering:
             length = ix.product(lengths)
             column = self._columns.setdefault(length, Axis("column", length))
             at |= zip(along, ix.unflatten(column, lengths), strict=True)
-        member = plan.over(stage, (self.row,), at, stage.value)
+        member = plan.reindexed(stage, (self.row,), at, stage.value)
         offsets = {other.buffer: other.offset for other, _ in self.members}
         fits = all(offsets.get(e.buffer, e.offset) == e.offset for e in member.loads)
         self.members += [(member, column)] * fits
@@ -66,9 +69,9 @@ class Gathering:
 class Rows:
     row: Axis
     members: Sequence[tuple[Stage, Axis | None]]
-    wanted: Collection[Buffer]  # by later launches
+    wanted: Collection[Buffer]  # the buffers that later launches read
     team: int
-    teams: int  # in a block
+    teams: int  # the teams in one thread block
 
     @property
     def reads(self) -> list[Buffer]:
@@ -93,7 +96,8 @@ class Rows:
         thread = Axis("thread", self.team * self.teams)
         team = _Team(self, thread, storage)
         body = tuple(s for member in self.members for s in team.compute(*member))
-        body = plan.held(team.shared, Scope.BLOCK, plan.held(team.own, Scope.REGISTER, body))
+        body = plan.allocated(team.own, Scope.REGISTER, body)
+        body = plan.allocated(team.shared, Scope.BLOCK, body)
         # Spare teams repeat the last row, since every thread must come to each barrier.
         row = ix.minimum(block * self.teams + thread // self.team, self.row.extent - 1)
         return plan.grid(block, thread, (Let(self.row, row, body),))
@@ -122,9 +126,10 @@ class _Team:
         body: Body = ()
         if column is not None and reduction is not None:
             acc = self._register(Buffer("acc", (), reduction.dtype), 1)[0]
+            feed = self._along(column, (Store(acc, reduction.body, reduction.combine),))
             body = (
-                Store(acc, plan.start_of(reduction.combine, acc.dtype)),
-                *self._along(column, (Store(acc, reduction.body, reduction.combine),)),
+                Store(acc, initial_value(reduction.combine, acc.dtype)),
+                *summed_in_chunks(feed, acc.buffer, 1, PLAIN_CHUNK),
                 *self._combined(acc, reduction.combine),
             )
             value = plan.epilogue(value, acc)
@@ -148,7 +153,7 @@ class _Team:
         return (For(turn, ix.ceil_div(column.extent, team), body, Kind.SERIAL),)
 
     def _combined(self, acc: expr.Load, combine: str) -> Body:
-        """Leaves the whole row's result in every thread of the team."""
+        """Return statements that leave the whole row's result in every thread of the team."""
         team, thread = self._rows.team, self._thread
         masks = [expr.const(1 << n, "int32") for n in range(min(team, WARP).bit_length() - 1)]
         body: Body = tuple(Store(acc, Op("shuffle", (acc, m), acc.dtype), combine) for m in masks)
@@ -166,12 +171,11 @@ class _Team:
         )
 
 
-def rows_launch(gathering: Gathering, wanted: Collection[Buffer], space: Space) -> Rows:
-    length = max(typical(column.extent) for _, column in gathering.members if column)
-    count = typical(gathering.row.extent)
+def rows_launch(group: RowGroup, wanted: Collection[Buffer], space: Space) -> Rows:
+    length = max(typical(column.extent) for _, column in group.members if column)
+    count = typical(group.row.extent)
     sizes = [n for n in (8, 16, 32, 64, 128, 256, 512) if n == 8 or n < 2 * length]
-    # Few rows need large teams to fill the GPU. Many are better off within a warp each.
-    each = 2 if count < 1024 else 8
+    each = _OWNED_OF_FEW if count < _MANY_ROWS else _OWNED_OF_MANY
     team = space.count("team", sizes, max(length / each, min(length, WARP)))
     threads = space.choose("threads", (64, 128, 256), 128)
-    return Rows(gathering.row, gathering.members, wanted, team, max(threads // team, 1))
+    return Rows(group.row, group.members, wanted, team, max(threads // team, 1))

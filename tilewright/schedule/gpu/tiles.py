@@ -1,22 +1,35 @@
-"""The sizes of a contraction's tiles: which fit a GPU, and which should be fast."""
+"""This module says which tile sizes of a contraction fit a GPU, and estimates their speed."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
+from tilewright.base.target import Gpu, Target
+from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.schedule.gpu.plan import VECTOR, WARP
-from tilewright.target import Gpu
 
-_SIDES = (4, 16, 32, 64, 128)
-_THREAD_TILES = ((8, 8), (8, 4), (4, 4), (2, 4), (1, 4))
+_SIDES = (4, 16, 32, 64, 128)  # the rows or the columns that one thread block may compute
+_THREAD_TILES = ((8, 8), (8, 4), (4, 4), (2, 4), (1, 4))  # those that one thread may compute
+_BLOCK_SIDES = (16, 32, 64, 128, 256)  # of a block on the tensor cores
+_WARP_TILES = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+# The largest tile of a warp that `ptxas` keeps in registers, by the warps in a block. With few,
+# each has many addresses to copy from. Operands that are split or gathered take more room.
+_MOST_TOTALS = {2: 32 * 32, 4: 64 * 64, 8: 64 * 64}
+_MOST_SPLIT_TOTALS = {2: 32 * 32, 4: 32 * 32, 8: 64 * 32}
+# Tensor cores round sums toward zero. Over more terms, that could use up the error budget.
+LONGEST_SUM = 16384
 _OTHER_REGISTERS = 40  # for addresses and counters
-_LAUNCH_CYCLES = 4000
-_FMA_LANES, _WORDS_PER_CYCLE = 128, 6  # of one multiprocessor; the words come from the L2 cache
+_LAUNCH_CYCLES = 4000  # this and the rest are the cost model's estimates for a typical GPU
+_WORDS_PER_CYCLE = 6  # that one multiprocessor gets from the L2 cache
+_LOAD_COST = 1.5  # the cost of reading one operand from shared memory, in multiply-adds
+_BUSY_WARPS = 8  # it takes about so many warps to hide latencies
+_STALL_POWER = 0.7  # with fewer, the time grows as this power of the shortfall
 
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int  # of a block
+    rows: int  # of a thread block
     columns: int
     own_rows: int  # of a thread
     own_columns: int
@@ -31,7 +44,7 @@ class Tiles:
 
     @property
     def shared_bytes(self) -> int:
-        """Two slices of each operand, with padded rows."""
+        """Shared memory holds two slices of each operand, with padded rows of 4-byte words."""
         return 2 * self.depth * (self.rows + self.columns + 2 * VECTOR) * 4
 
     @property
@@ -48,19 +61,76 @@ class Tiles:
         )
 
     def cycles(self, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
-        """With the sum cut into `parts`, which a second launch adds up."""
+        """Estimate the cycles, with the sum cut into `parts` that a second launch adds up."""
         batch, rows, columns, depth = sizes
         blocks = batch * parts * -(-rows // self.rows) * -(-columns // self.columns)
         turns = -(-blocks // gpu.multiprocessors)
         products = self.own_rows * self.own_columns
-        issue = 1 + 1.5 * (self.own_rows + self.own_columns) / products
-        # It takes about eight warps to hide latencies.
-        stalls = max(8 * WARP / (turns * self.threads), 1) ** 0.7
-        arithmetic = self.rows * self.columns / _FMA_LANES * issue * stalls
+        issue = 1 + _LOAD_COST * (self.own_rows + self.own_columns) / products
+        stalls = max(_BUSY_WARPS * WARP / (turns * self.threads), 1) ** _STALL_POWER
+        arithmetic = self.rows * self.columns / gpu.fma_rate * issue * stalls
         step = max(arithmetic, (self.rows + self.columns) / _WORDS_PER_CYCLE)
-        partials = 2 * parts * batch * rows * columns / (_WORDS_PER_CYCLE * gpu.multiprocessors)
-        adding = (parts > 1) * (_LAUNCH_CYCLES + partials)
-        return _LAUNCH_CYCLES + turns * step * (depth / parts + 2 * self.depth) + adding
+        return turns * step * (depth / parts + 2 * self.depth) + _overhead(gpu, sizes, parts)
+
+
+@dataclass(frozen=True)
+class WarpTiles:
+    """These are the tiles of a product on the tensor cores."""
+
+    instruction: Instruction
+    rows: int  # of a thread block
+    columns: int
+    own_rows: int  # of a warp
+    own_columns: int
+    steps: int = 4  # of the instruction along one slice
+    stages: int = 3  # the slices in shared memory
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}-{self.own_rows}x{self.own_columns}"
+
+    @property
+    def warps(self) -> int:
+        return self.rows // self.own_rows * self.columns // self.own_columns
+
+    def within(self, gpu: Gpu) -> "WarpTiles":
+        """Return these tiles with a pipeline that fits. Slices shrink before its length does."""
+        words = self.stages * self.steps * self.instruction.words * (self.rows + self.columns)
+        if 4 * words <= gpu.most_shared_bytes:
+            return self
+        smaller = (
+            replace(self, steps=2) if self.steps > 2 else replace(self, stages=self.stages - 1)
+        )
+        return smaller.within(gpu)
+
+    def cycles(self, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
+        (batch, rows, columns, depth), row = sizes, self.instruction
+        blocks = batch * parts * -(-rows // self.rows) * -(-columns // self.columns)
+        turns, terms = -(-blocks // gpu.multiprocessors), 3 if row.left == "float32" else 1
+        stalls = max(_BUSY_WARPS / (turns * self.warps), 1) ** _STALL_POWER
+        arithmetic = self.rows * self.columns * row.depth * terms / row.rate * stalls
+        shared = self.warps * (self.own_rows + self.own_columns) * row.words / WARP
+        fetched = (self.rows + self.columns) * row.words / _WORDS_PER_CYCLE
+        steps = depth / parts / row.depth + self.steps
+        return turns * (max(arithmetic, fetched) + shared) * steps + _overhead(gpu, sizes, parts)
+
+
+def _overhead(gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
+    partials = 2 * parts * math.prod(sizes[:3]) / (_WORDS_PER_CYCLE * gpu.multiprocessors)
+    return _LAUNCH_CYCLES + (parts > 1) * (_LAUNCH_CYCLES + partials)
+
+
+def tensor_instruction(left: str, right: str, target: Target) -> Instruction | None:
+    rows = (row for row in INSTRUCTIONS.values() if row.is_for_warps and row.feature_of(target))
+    return next((row for row in rows if (row.left, row.right) == (left, right)), None)
+
+
+def warp_tiles(instruction: Instruction, depth: int) -> Iterator[WarpTiles]:
+    is_gathered = depth % (VECTOR * instruction.per_word) != 0
+    most = _MOST_SPLIT_TOTALS if instruction.left == "float32" or is_gathered else _MOST_TOTALS
+    for rows, columns, own in product(_BLOCK_SIDES, _BLOCK_SIDES, _WARP_TILES):
+        tiles = WarpTiles(instruction, rows, columns, *own)
+        if rows >= own[0] and columns >= own[1] and math.prod(own) <= most.get(tiles.warps, 0):
+            yield tiles
 
 
 def fitting(gpu: Gpu) -> Iterator[Tiles]:

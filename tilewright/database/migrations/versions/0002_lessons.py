@@ -1,4 +1,4 @@
-"""What lets one task learn from another. Older rows have neither, and serve their own task."""
+"""Adds task features and knob deltas for the warm start. Older rows serve only their own task."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,0 +1,84 @@
+"""Real inputs for the benchmark models: English prose and photographs.
+
+    python -m benchmarks.samples NAME FOLDER [COUNT]
+
+The prose is Python's language reference, which comes with Python. The photographs come with
+scikit-image. Fresh samples are from other topics and other photographs than those for tuning.
+"""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from benchmarks.models import IMAGE
+
+Feed = dict[str, np.ndarray]
+# The tokeniser, the tokens and the inputs of each model of text.
+_TEXT = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 128, ("attention_mask", "token_type_ids")),
+    "bert": ("google-bert/bert-base-uncased", 128, ("attention_mask",)),
+    "distilgpt2": ("distilbert/distilgpt2", 64, ("attention_mask",)),
+}
+# The mean and the spread by which each model of images wants its colours scaled.
+_COLOURS = {"vit": (0.5, 0.5), "resnet50": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+_PHOTOGRAPHS = (
+    ("astronaut.png", "coffee.png", "motorcycle_left.png", "brick.png", "coins.png"),
+    ("chelsea.png", "rocket.jpg", "camera.png", "grass.png", "ihc.png"),
+)
+
+
+def paragraphs(fresh: bool = False) -> list[str]:
+    """Return distinct paragraphs of prose, in a seeded order."""
+    parts = (" ".join(p.split()) for text in topics.values() for p in re.split(r"\n\s*\n", text))
+    prose = [p for p in dict.fromkeys(parts) if re.fullmatch(r"[A-Z][^=>|]{150,}\.", p)]
+    half = prose[len(prose) // 2 :] if fresh else prose[: len(prose) // 2]
+    return [half[n] for n in np.random.default_rng(0).permutation(len(half))]
+
+
+def tokenizer(name: str) -> Tokenizer:
+    return Tokenizer.from_file(hf_hub_download(_TEXT[name][0], "tokenizer.json"))
+
+
+def _text(name: str, fresh: bool) -> Iterator[Feed]:
+    (_, tokens, others), encoder = _TEXT[name], tokenizer(name)
+    encoder.enable_truncation(tokens)
+    encoder.enable_padding(length=tokens)
+    texts = paragraphs(fresh)
+    for first, second in zip(texts[::2], texts[1::2], strict=False):
+        encoded = encoder.encode(f"{first} {second}")
+        every = {"attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
+        yield {"input_ids": np.int64([encoded.ids])} | {
+            key: np.int64([every[key]]) for key in others
+        }
+
+
+def _images(name: str, fresh: bool) -> Iterator[Feed]:
+    from PIL import Image
+
+    random, (mean, spread) = np.random.default_rng(0), map(np.float32, _COLOURS[name])
+    for file in itertools.cycle(_PHOTOGRAPHS[fresh]):
+        photograph = Image.open(str(resources.files("skimage") / "data" / file)).convert("RGB")
+        side = int(min(photograph.size) * random.uniform(0.4, 1))
+        left, top = (int(random.integers(n - side + 1)) for n in photograph.size)
+        crop = photograph.resize(IMAGE[2:], box=(left, top, left + side, top + side))
+        scaled = (np.float32(crop) / 255 - mean) / spread
+        yield {"pixel_values": np.ascontiguousarray(scaled.transpose(2, 0, 1)[None])}
+
+
+def samples(name: str, count: int, fresh: bool = False) -> list[Feed]:
+    return list(itertools.islice((_text if name in _TEXT else _images)(name, fresh), count))
+
+
+if __name__ == "__main__":
+    model, folder, *wanted = sys.argv[1:]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for number, feed in enumerate(samples(model, int(*wanted or [24]))):
+        np.savez(Path(folder, f"{number:03}.npz"), **feed)

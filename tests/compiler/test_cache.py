@@ -1,0 +1,118 @@
+"""Compiled kernels are kept, and whatever is wrong with the cache only costs time."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tilewright as tw
+from tests import networks
+from tests.networks import assert_close, feeds, onnxruntime_outputs
+from tilewright.backend import Backend
+from tilewright.base.workers import Failure, Workers
+from tilewright.compiler import cache, kernels
+from tilewright.runtime.model import artifact_of
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled_here(monkeypatch):
+    """The kernels that this process compiles."""
+    funcs, compile_kernel = [], Backend.compile
+
+    def counting(backend, func, knobs):
+        funcs.append(func)
+        return compile_kernel(backend, func, knobs)
+
+    monkeypatch.setattr(Backend, "compile", counting)
+    return funcs
+
+
+def objects(**options):
+    return artifact_of(tw.build(tw.from_onnx(networks.mlp()), **options)).objects
+
+
+def entries(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_second_build_compiles_nothing_unless_its_options_differ(compiled_here):
+    assert objects(threads=1) == objects(threads=1) and len(compiled_here) == 3
+    assert objects(threads=1, target="x86-64") != objects(threads=1) and len(compiled_here) == 6
+
+
+def test_the_tuner_fills_it(compiled_here):
+    module = tw.from_onnx(networks.mlp())
+    tw.tune(module, trials=3, threads=1)
+    tw.build(module, db="tilewright.db", threads=1, strict=True)
+    assert not compiled_here
+
+
+def test_only_its_owner_may_read_it(folder):
+    objects()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*")} == {0o600, 0o700}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path, _: path.write_bytes(b""),
+        lambda path, _: path.write_bytes(path.read_bytes()[:-9] + b"corrupted"),
+        lambda path, other: path.write_bytes(other),
+        lambda path, _: path.chmod(0o666),
+    ],
+    ids=["empty", "damaged", "of another key", "writable by others"],
+)
+def test_an_entry_that_cannot_be_trusted_is_compiled_again(folder, compiled_here, spoil):
+    first, paths = objects(), entries(folder)
+    contents = [path.read_bytes() for path in paths]
+    for path, other in zip(paths, contents[1:] + contents[:1], strict=True):
+        spoil(path, other)
+    assert objects() == first == objects() and len(compiled_here) == 6
+
+
+def test_a_folder_that_cannot_be_written_changes_nothing(folder):
+    folder.write_text("not a folder")
+    assert objects() == objects()
+
+
+def test_it_stays_within_its_bound_under_many_writers(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LARGEST", 64 * 5000)
+    keys = [cache.key_of(n) for n in range(2000)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(cache.store, keys, [bytes(1000)] * len(keys)))
+    assert 0.5 < sum(path.stat().st_size for path in entries(folder)) / cache.LARGEST < 1.1
+
+
+def test_the_least_recently_used_entry_goes_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LARGEST", 64 * 2500)
+    used, idle, new = keys = [f"{64 * n:x}" for n in range(3)]  # of one shard
+    for age, key in ((0, used), (1, idle)):
+        cache.store(key, bytes(1000))
+        os.utime(next(folder.rglob(f"*/*/{key}")), (age, age))
+    cache.load(used)
+    cache.store(new, bytes(1000))
+    assert [cache.load(key) is not None for key in keys] == [True, False, True]
+
+
+@pytest.mark.parametrize("workers_fail", [False, True])
+def test_many_kernels_compile_side_by_side_and_need_no_worker(workers_fail, monkeypatch):
+    monkeypatch.setattr(kernels, "worker_count", lambda: 2)
+    monkeypatch.setattr(kernels, "_SECONDS_PER_PROCESS", 1e-3)
+    sent, send = [], Workers.map
+
+    def noting(workers, jobs, timeout):
+        sent.extend(jobs)
+        return [Failure("crash", "Killed")] if workers_fail else send(workers, jobs, timeout)
+
+    monkeypatch.setattr(Workers, "map", noting)
+    model = networks.cnn(size=14)
+    found = tw.build(tw.from_onnx(model)).run(feeds(model))
+    assert sent
+    assert_close(found, onnxruntime_outputs(model, feeds(model)))

@@ -1,0 +1,109 @@
+"""Small decoders with a key-value cache, written as the usual exporters write them."""
+
+import numpy as np
+from onnx import helper
+
+from tests.networks import Net
+
+WORDS, HEADS, DEPTH, LAYERS = 70, 4, 16, 2
+WIDTH = HEADS * DEPTH
+STATE = {"past_key_values.*": "present.*"}
+DIMS = {"sequence_length": (1, 80), "past_sequence_length": (0, 150)}
+
+
+def _named(net, value, name):
+    net.nodes.append(helper.make_node("Identity", [value], [name]))
+    return name
+
+
+def _plain_attention(net, qkv, past, shared):
+    """Optimum's form: a `Concat` for the cache, and an `Expand` for the shared heads."""
+
+    def by_head(x, heads):
+        return net.Transpose(net.Reshape(x, [0, 0, heads, DEPTH]), perm=[0, 2, 1, 3])
+
+    def repeated(x):
+        wide = net.Expand(net.Unsqueeze(x, [2]), [1, 1, HEADS // shared, 1, 1])
+        return net.Reshape(wide, [0, HEADS, -1, DEPTH])
+
+    q, *new = map(by_head, qkv, (HEADS, shared, shared))
+    present = [net.Concat(*pair, axis=2) for pair in zip(past, new, strict=True)] if past else new
+    k, v = map(repeated, present) if shared < HEADS else present
+    tokens, total = (net.Gather(net.Shape(x), 2) for x in (q, k))
+    places = net.Unsqueeze(net.Range(net.Sub(total, tokens), total, 1), [1])
+    mask = net.Where(net.Less(places, net.Range(0, total, 1)), -1e30, 0.0)
+    keys = net.Mul(net.Transpose(k, perm=[0, 1, 3, 2]), 0.5)
+    weights = net.Softmax(net.Add(net.MatMul(net.Mul(q, 0.5), keys), mask))
+    mixed = net.Transpose(net.MatMul(weights, v), perm=[0, 2, 1, 3])
+    return [net.Reshape(mixed, [0, 0, WIDTH]), *present]
+
+
+def _grouped_attention(net, qkv, past, shared):
+    """The model builder's form, which takes its lengths from the mask."""
+    lasts = net.Cast(net.Sub(net.ReduceSum("attention_mask", [1], keepdims=0), 1), to=6)
+    total = net.Cast(net.Gather(net.Shape("attention_mask"), 1), to=6)
+    angles = np.outer(np.arange(256), 0.7 ** np.arange(DEPTH // 2)).astype("float32")
+    heads = {"num_heads": HEADS, "kv_num_heads": shared, "do_rotary": 1}
+    args = net.Concat(*qkv, axis=2), "", "", *past, lasts, total, np.cos(angles), np.sin(angles)
+    return net.GroupQueryAttention(*args, outputs=3, domain="com.microsoft", **heads)
+
+
+def decoder(form="plain", shared=2):
+    """A decoder with a tied embedding. The form is "plain", "merged" or "grouped"."""
+    net, names = Net(), [f"{n}.{part}" for n in range(LAYERS) for part in ("key", "value")]
+    ids = net.input("batch_size", "sequence_length", name="input_ids", dtype="int64")
+    if form == "grouped":
+        net.input("batch_size", "total_sequence_length", name="attention_mask", dtype="int64")
+    shape = "batch_size", shared, "past_sequence_length", DEPTH
+    past = [net.input(*shape, name=f"past_key_values.{name}") for name in names]
+    table = net._name(net.weight(WORDS, WIDTH))
+    sizes = WIDTH, shared * DEPTH, shared * DEPTH, WIDTH
+    weights = [
+        [net._name(net.weight(WIDTH, n, fan_in=WIDTH)) for n in sizes] for _ in range(LAYERS)
+    ]
+    attend = _grouped_attention if form == "grouped" else _plain_attention
+
+    def body(past):
+        x, present = net.Gather(table, ids), []
+        for n, (*qkv, out) in enumerate(weights):
+            mixed, *own = attend(
+                net, [net.MatMul(x, w) for w in qkv], past[2 * n : 2 * n + 2], shared
+            )
+            x, present = net.Tanh(net.Add(net.MatMul(mixed, out), x)), present + own
+        return [net.MatMul(x, net.Transpose(table)), *present]
+
+    if form == "merged":
+        arms = {
+            "then_branch": net.graph(lambda: body(past)),
+            "else_branch": net.graph(lambda: body([])),
+        }
+        results = net.If(
+            net.input(1, name="use_cache_branch", dtype="bool"), outputs=1 + len(past), **arms
+        )
+    else:
+        results = body(past)
+    outputs = "logits", *(f"present.{name}" for name in names)
+    return net.model(*(_named(net, *pair) for pair in zip(results, outputs, strict=True)))
+
+
+def feed(model, length, tokens, batch=1, seed=0):
+    """The inputs of a built decoder for so many new tokens, after so many earlier ones."""
+    every = {
+        "input_ids": np.random.default_rng([seed, length]).integers(0, WORDS, (batch, tokens)),
+        "attention_mask": np.ones((batch, length + tokens), np.int64),
+        "use_cache_branch": np.array([length > 0]),
+    }
+    return {info.name: every[info.name] for info in model.inputs}
+
+
+def streaming():
+    """A recurrent layer and a window of the last frames, both of which just carry over."""
+    net = Net()
+    x, h = net.input("frames", "batch", 8), net.input(1, "batch", 8, name="h_in")
+    window = net.Concat(net.input(3, "batch", 8, name="window_in"), x, axis=0)
+    y, last = net.GRU(
+        x, net.weight(1, 24, 8), net.weight(1, 24, 8), "", "", h, hidden_size=8, outputs=2
+    )
+    total = net.Add(net.ReduceSum(window, [0]), y)
+    kept = net.Slice(window, [-3], [1 << 30], [0])
+    return net.model(_named(net, last, "h_out"), total, _named(net, kept, "window_out"))

@@ -1,0 +1,189 @@
+"""Products and attention on the tensor cores equal their definitions, on awkward sizes."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import tilewright as tw
+from tests import networks
+from tests.gpu.device import tally
+from tests.networks import Net, assert_close, feeds
+from tests.schedule import test_instructions as products
+from tests.schedule.test_any_schedule import Case
+from tilewright.base.dtypes import numpy_type
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import with_precision
+from tilewright.ir.matrix import INSTRUCTIONS
+from tilewright.options.settings import Settings
+from tilewright.runtime.model import manifest_of
+from tilewright.schedule.knobs import ALGORITHM, DIRECT
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample, row_error
+from tilewright.tuner.measure.trial import Workload, runner_of, worst_error
+
+SEEDS = range(int(os.environ.get("INSTRUCTION_SEEDS", "1")))
+ROWS = [name for name, row in INSTRUCTIONS.items() if row.is_for_warps]
+FLOATS = {"mma_tf32": torch.float32, "mma_float16": torch.float16, "mma_bfloat16": torch.bfloat16}
+
+
+def offered(task):
+    return task.schedule()[1].options.get(ALGORITHM, [None])[0]
+
+
+def on_tensor_cores(compilation):
+    return compilation.build({t: {ALGORITHM: offered(t)} for t in compilation.tasks if offered(t)})
+
+
+def check_a_sampled_schedule(task, name, pick):
+    schedule, space = task.schedule(
+        lambda knob, options, _: name if knob == ALGORITHM else pick(options)
+    )
+    compiled = task.backend.compile(task.func, space.chosen)
+    assert compiled.instruction == name
+    sizes = {s: pick(range(s.low, s.high + 1)) for s in task.func.symbols}
+    sample, work = Sample.of(task.func, sizes), Workload("", task.func, task.backend)
+    error = worst_error(runner_of(work, key := object(), sample, compiled), key, sample, compiled)
+    assert error <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"
+    return schedule
+
+
+def two_inputs(net, make):
+    """Either operand may lie either way round."""
+    rows, depth, columns = net.size(8, 40, 77), net.pick([24, 64, 136, 131]), net.pick([9, 48, 136])
+
+    def matrix(dtype, *shape):
+        if net.pick([True, False]):
+            return net.input(2, *shape, dtype=numpy_type(dtype))
+        return net.Transpose(net.input(2, *shape[::-1], dtype=numpy_type(dtype)), perm=[0, 2, 1])
+
+    operands = matrix(make.left, rows, depth), matrix(make.right, depth, columns)
+    return net.MatMul(*(net.Cast(x, to=6) if make.is_exact else x for x in operands))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("family", [products.matmul, products.convolution, two_inputs])
+@pytest.mark.parametrize("name", ROWS)
+def test_a_sampled_product_equals_the_definition(gpu, name, family, seed):
+    number, row = seed * len(ROWS) + ROWS.index(name), INSTRUCTIONS[name]
+    net = Case(number)
+    make = products.Operands(net, row)
+    make.left, make.right = row.left, row.right
+    make.zeros = [np.array(net.pick([0, 5]), row.left), np.array(0, row.right)] * row.is_exact
+    module = tw.from_onnx(net.model(family(net, make)), dims=net.dims)
+    (task,) = filter(offered, Compilation(module, Settings.of(gpu)).tasks)
+    assert family is not two_inputs or offered(task) == name
+    check_a_sampled_schedule(task, offered(task), random.Random(number).choice)
+
+
+class Attend(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, q, k, v, *mask):
+        return scaled_dot_product_attention(q, k, v, *mask, enable_gqa=True, **self.options)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("mask", ["none", "causal", "given"])
+@pytest.mark.parametrize("name", FLOATS)
+def test_attention_is_one_launch_that_equals_the_definition(gpu, name, mask, seed):
+    pick = random.Random(f"{name} {mask} {seed}").choice
+    queries, keys, depth, width = (
+        pick([7, 40, 70]),
+        pick([19, 64, 150]),
+        *pick([(20, 12), (64, 64)]),
+    )
+    heads = pick([1, 2, 4])
+    shapes = (2, 4, queries, depth), (2, heads, keys, depth), (2, heads, keys, width)
+    inputs = [torch.randn(shape).to(FLOATS[name]) for shape in shapes]
+    inputs += [torch.rand(2, 1, queries, keys) < 0.5] * (mask == "given")
+    module = tw.from_torch(Attend(is_causal=mask == "causal").eval(), tuple(inputs))
+    (task,) = filter(offered, Compilation(module, Settings.of(gpu)).tasks)
+    schedule = check_a_sampled_schedule(task, name, pick)
+    assert (len(schedule.launches), schedule.writes) == (1, list(task.func.outputs))
+
+
+@pytest.mark.parametrize("scale", ["scores", "query", "both"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_attention_that_is_spelled_out_is_one_launch_at_any_length(gpu, scale, dtype):
+    net = Net()
+    q, k, v = (net.input(1, length, 32, dtype=dtype) for length in ("m", "n", "n"))
+    model = net.model(
+        net.attention(
+            q, k, v, 2, 16, net.input(1, 1, 1, "n", dtype=dtype, name="mask"), scale, dtype
+        )
+    )
+    module = tw.from_onnx(model, dims={"m": (1, 50), "n": (1, 140)})
+    (task,) = filter(offered, Compilation(module, Settings.of(gpu)).tasks)
+    schedule = check_a_sampled_schedule(task, offered(task), random.Random(scale).choice)
+    assert len(schedule.launches) == 1
+
+
+def test_attention_keeps_masked_rows_and_nan_as_pytorch_does(gpu):
+    q, k, v = (torch.randn(1, 2, 40, 16) for _ in range(3))
+    mask = torch.rand(40, 40) < 0.5
+    mask[3], mask[5, :35], q[0, 0, 7, 0] = False, False, torch.nan
+    module = tw.from_torch(Attend().eval(), (q, k, v, mask))
+    (found,) = on_tensor_cores(Compilation(module, Settings.of(gpu)))(q, k, v, mask)
+    assert not found[0, :, 3].any() and np.isnan(found[0, 0, 7]).all()
+    assert row_error(found, Attend()(q, k, v, mask).numpy()) <= ERROR_BUDGET / 10
+
+
+def test_three_tf32_products_keep_infinities_and_a_long_sum_of_one_sign(gpu):
+    net, rng = Net(), np.random.default_rng(0)
+    model = net.model(net.MatMul(net.input(16, 8192), net.input(8192, 16)))
+    a, b = (rng.uniform(0.6, 0.8, shape).astype("float32") for shape in [(16, 8192), (8192, 16)])
+    a[1, 5], a[2, 9], a[3, 0], b[5, 1], b[9, 2] = np.inf, -np.inf, np.nan, 1, 0
+    compilation = Compilation(tw.from_onnx(model), Settings.of(gpu))
+    knobs = {ALGORITHM: "mma_tf32", "mma_tf32.depth_parts": 1}
+    (found,) = compilation.build(dict.fromkeys(compilation.tasks, knobs))(a, b)
+    with np.errstate(invalid="ignore"):
+        expected = np.einsum("ik,kj", a.astype(float), b.astype(float)).astype("float32")
+    assert row_error(found, expected) <= ERROR_BUDGET / 10
+
+
+@pytest.mark.parametrize(
+    "model", [networks.encoder(batch=2), networks.cnn()], ids=["encoder", "cnn"]
+)
+def test_a_whole_model_is_right_and_meets_no_bank_conflict(simulated, model):
+    before = tally("bank conflicts")
+    built = on_tensor_cores(Compilation(tw.from_onnx(model), Settings.of(simulated)))
+    assert_close(built.run(feeds(model)), networks.onnxruntime_outputs(model, feeds(model)))
+    assert "mma_tf32" in {kernel.instruction for kernel in manifest_of(built).kernels}
+    assert tally("bank conflicts") == before
+
+
+@pytest.mark.parametrize(
+    ("precision", "name", "error"),
+    [
+        ("float16", "mma_float16", 2e-3),
+        ("bfloat16", "mma_bfloat16", 2e-2),
+        ("int8", "mma_uint8_int8", 5e-2),
+    ],
+)
+def test_a_precision_reaches_its_instruction(gpu, precision, name, error):
+    net = Net()
+    model = net.model(net.linear(net.Relu(net.linear(net.input(40, 64), 64, 96)), 96, 32))
+    compilation = with_precision(Compilation(tw.from_onnx(model), Settings.of(gpu)), precision)
+    built = on_tensor_cores(compilation)
+    assert [kernel.instruction for kernel in manifest_of(built).kernels].count(name) == 2
+    (found,), (expected,) = (
+        built.run(feeds(model)),
+        networks.onnxruntime_outputs(model, feeds(model)),
+    )
+    assert ERROR_BUDGET < row_error(found, expected) < error
+
+
+def test_only_the_tuner_picks_tensor_cores_and_strict_math_has_none_for_floats():
+    module = tw.from_onnx(networks.encoder())
+    fast, strict = (
+        Compilation(module, Settings.of("cuda:sm_90", math=m)) for m in ("fast", "strict")
+    )
+    assert {task.schedule()[1].chosen[ALGORITHM] for task in filter(offered, fast.tasks)} == {
+        DIRECT
+    }
+    assert not any(map(offered, strict.tasks))

@@ -1,0 +1,146 @@
+"""Defines the interface of a back end. Nothing outside this package asks which one it has."""
+
+import abc
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from tilewright.backend.kernel import Kernel, traffic_of
+from tilewright.backend.peaks import Peaks
+from tilewright.base.target import Target
+from tilewright.codegen import machine
+from tilewright.codegen.kernel import Scratch, emit_dispatch, emit_kernel
+from tilewright.codegen.linkage import Linkage
+from tilewright.codegen.text import Module
+from tilewright.database.records import Machine
+from tilewright.ir import PrimFunc, structural_hash
+from tilewright.ir.loops import LoopFunc, instruction_of
+from tilewright.options.settings import Settings
+from tilewright.schedule.knobs import DEFAULTS, Chooser, Knobs, Space, replaying
+from tilewright.schedule.plan import AnySchedule
+from tilewright.schedule.rules import Rule, Structure, structure_of
+from tilewright.schedule.weights import arguments
+
+
+class Runner(Protocol):
+    """A runner is a compiled kernel with its arguments in the device's memory."""
+
+    nbytes: int
+
+    def write(self, position: int, array: np.ndarray) -> None:
+        """Replace the contents of one argument."""
+
+    def run(self) -> Sequence[np.ndarray] | None:
+        """Return the outputs of one call, or None if the kernel reports a failure."""
+
+    def time(self, repeats: int) -> float:
+        """Return the seconds of one call, as the mean of so many."""
+
+
+@dataclass(frozen=True)
+class Backend(abc.ABC):
+    settings: Settings  # of this device alone
+
+    rules: ClassVar[Mapping[Structure, Rule]]
+    linkage: ClassVar[type[Linkage]]
+    # Whether the host's clock can time a kernel inside a running model.
+    is_synchronous: ClassVar[bool]
+    caveat: ClassVar[str] = ""  # a note for every user
+
+    # Rules
+
+    def rule_for(self, func: PrimFunc) -> Rule:
+        return self.rules[structure_of(func)]
+
+    def obstacle(self, func: PrimFunc) -> str | None:
+        """Return what keeps a kernel off this device, if anything does."""
+        return None
+
+    def schedule(self, func: PrimFunc, chooser: Chooser = DEFAULTS) -> tuple[AnySchedule, Space]:
+        """Return the schedule that a chooser picks, and the choices that it was offered."""
+        space = Space(self.settings, chooser)
+        return self.rule_for(func).apply(func, space), space
+
+    # Code generation
+
+    @abc.abstractmethod
+    def lower(self, schedule: Any) -> LoopFunc:
+        """Return the loops of a schedule that one of this back end's rules made."""
+
+    @abc.abstractmethod
+    def emit(self, loops: LoopFunc, symbol: str) -> tuple[list[Module], Scratch]:
+        """Return the host's LLVM module for a kernel, then any that is for the device."""
+
+    @abc.abstractmethod
+    def manifest_fields(
+        self,
+        kernels: Sequence[Kernel],
+        weights_at: int,
+        arena_bytes: int,
+        slots: int,
+        direct: list[int],
+    ) -> dict[str, Any]:
+        """Return what a build's manifest says of this device, given its kernels and memory."""
+
+    def symbol(self, func: PrimFunc) -> str:
+        """Return a kernel's name, which tells it from its code for other targets in one library."""
+        target = self.settings.target
+        return re.sub(r"\W", "_", f"{target.device}_{structural_hash(func)[:16]}_{target.name}")
+
+    def compile(self, func: PrimFunc, knobs: Knobs) -> Kernel:
+        schedule, symbol = self.schedule(func, replaying(knobs))[0], self.symbol(func)
+        loops = self.lower(schedule)
+        (host, *device), scratch = self.emit(loops, symbol)
+        code = machine.object_code(host), "".join(map(machine.assembly, device))
+        traffic, may_fail = traffic_of(schedule, loops), bool(func.checks)
+        needs = str(instruction_of(loops.body) or ""), "".join(host.extensions)
+        return Kernel(*code, symbol, arguments(schedule), scratch, traffic, may_fail, *needs)
+
+    def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
+        """Compile the same loops with no extension, behind a function that picks either form."""
+        schedule, native = self.schedule(func, replaying(knobs))[0], self.symbol(func)
+        loops, target = self.lower(schedule), self.settings.target
+        instruction, module = instruction_of(loops.body), Module(replace(target, extensions=()))
+        assert instruction is not None
+        scratch = emit_kernel(module, loops, portable := f"{native}_portable")
+        extension = str(instruction.feature_of(target))
+        emit_dispatch(module, either := f"{native}_either", native, portable, extension)
+        return Kernel(machine.object_code(module), "", either, arguments(schedule), scratch)
+
+    # Timing and peaks
+
+    @abc.abstractmethod
+    def attach(self) -> Target:
+        """Return the target as this machine has it, or raise an error if it cannot run here."""
+
+    @abc.abstractmethod
+    def runner(
+        self,
+        kernel: Kernel,
+        arrays: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+        dims: Sequence[int],
+        model_weight_bytes: int = 0,
+    ) -> Runner:
+        """Return a runner, given a kernel's arguments and the first contents of its outputs.
+
+        The size of its model's weights decides whether it finds its own in the cache.
+        """
+
+    def peaks(self, instructions: Collection[str]) -> Peaks | None:
+        """Measure the device's bandwidth and arithmetic, with these instructions too, if it can."""
+        return None
+
+    # Records
+
+    @property
+    @abc.abstractmethod
+    def machine(self) -> Machine:
+        """Return the machine that this back end's trials are recorded for."""
+
+    @abc.abstractmethod
+    def serving(self, machines: Sequence[Machine]) -> list[Machine]:
+        """Return those of a database's machines whose records serve a build, the best first."""

@@ -1,0 +1,1 @@
+"""Holds what every layer uses: element types, files, units, targets and worker processes."""

@@ -1,0 +1,20 @@
+"""Tells apart installations that could compile the same kernel differently."""
+
+import functools
+import hashlib
+import platform
+from pathlib import Path
+
+import llvmlite
+
+
+@functools.cache
+def release() -> str:
+    """Name this software by its source, since a version number does not follow every change."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
+        digest.update(path.read_bytes())
+    python = ".".join(platform.python_version_tuple()[:2])
+    return (
+        f"Tilewright {digest.hexdigest()[:16]} (llvmlite {llvmlite.__version__}, Python {python})"
+    )

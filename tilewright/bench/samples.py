@@ -1,0 +1,213 @@
+"""Reads a user's sample inputs, one at a time, so that memory does not grow with their number."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+
+from tilewright.base.dtypes import numpy_type
+from tilewright.base.files import PathLike
+from tilewright.errors import TilewrightError
+from tilewright.runtime import feeds
+from tilewright.runtime.artifact import TensorInfo
+from tilewright.runtime.model import Model, manifest_of, with_state
+from tilewright.runtime.npz import members, native, opened, read_arrays, write_arrays
+
+Feed = dict[str, np.ndarray]
+Given = PathLike | Iterable[Mapping[str, Any]]
+
+
+class Samples:
+    """Holds distinct, checked samples on disk, each with the outputs of a reference model."""
+
+    def __init__(self, given: Given, reference: Model) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tilewright-")
+        self._inputs, self._outputs = _with_state(reference), reference.outputs
+        self.sizes: list[int] = []  # of each sample's inputs, in bytes
+        seen = set[bytes]()
+        for place, arrays in each_feed(given, _with_state(reference), len(reference.inputs)):
+            try:
+                feed = checked(arrays, reference)
+                outputs = reference.run(feed)
+            except TilewrightError as error:
+                raise TilewrightError(f"{place} does not suit the model. {error}") from error
+            digest = hashlib.sha256(repr([x.shape for x in feed.values()]).encode())
+            for array in feed.values():
+                digest.update(array.tobytes())
+            if digest.digest() not in seen:
+                seen.add(digest.digest())
+                stored = enumerate((*feed.values(), *outputs))
+                write_arrays(self._path(len(self)), {str(n): array for n, array in stored})
+                self.sizes.append(sum(array.nbytes for array in feed.values()))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, number: int) -> tuple[Feed, list[np.ndarray]]:
+        """Return one sample's inputs, and the reference's outputs."""
+        stored = zip(
+            read_arrays(self._path(number)).values(), self._inputs + self._outputs, strict=True
+        )
+        arrays = [array.view(numpy_type(info.dtype)) for array, info in stored]
+        names = [info.name for info in self._inputs]
+        return dict(zip(names, arrays, strict=False)), arrays[len(names) :]
+
+    @property
+    def typical(self) -> Feed:
+        """Return the inputs of the sample of median size."""
+        return self[int(np.argsort(self.sizes)[len(self) // 2])][0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+    def _path(self, number: int) -> Path:
+        return Path(self._folder.name, f"{number}.npz")
+
+
+def _with_state(model: Model) -> list[TensorInfo]:
+    return [*model.inputs, *manifest_of(model).state]
+
+
+def checked(arrays: Mapping[str, Any], model: Model) -> Feed:
+    """Return a sample's inputs in the model's order. Outputs that it may also hold are dropped.
+
+    A state follows the inputs, and is empty unless the sample has it.
+    """
+    infos = _with_state(model)
+    names = [info.name for info in infos]
+    only_outputs = {info.name for info in model.outputs} - set(names)
+    given = {name: value for name, value in arrays.items() if name not in only_outputs}
+    given |= {x.name: feeds.dense(x, given[x.name]) for x in infos if x.name in given}
+    feed = dict(zip(names, feeds.by_position(names, with_state(model, given)), strict=True))
+    for name, array in feed.items():
+        if "float" in array.dtype.name and np.isnan(array).any():
+            raise TilewrightError(f"The input {name!r} holds NaN. Mend or drop that sample.")
+    return feed
+
+
+def first_feed(path: Path, model: Model) -> Feed:
+    """Return what a file holds, if the model takes that as one feed, and else its first sample."""
+    if not holds_several(path, model):
+        return with_state(model, read_arrays(path))
+    for _, arrays in each_feed(path, _with_state(model), len(model.inputs)):
+        return checked(arrays, model)
+    raise TilewrightError(f"{path} holds no sample. Put .npz files in it, one for each.")
+
+
+def holds_several(path: Path, model: Model) -> bool:
+    """Return whether a path is a folder of samples, or a file that is too large for one feed."""
+    if path.is_dir():
+        return True
+    with contextlib.suppress(TilewrightError):
+        model.run(checked(read_arrays(path), model))
+        return False
+    each = each_feed(path, _with_state(model), len(model.inputs))
+    return len(list(itertools.islice(each, 2))) > 1
+
+
+def shapes_in(path: PathLike | None) -> Callable[[Mapping[str, Any]], Iterator[dict[str, Any]]]:
+    """Return a call that yields each sample's shapes, given those that the model declares."""
+
+    def shapes(declared: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        infos = [TensorInfo(name, "", shape) for name, shape in declared.items()]
+        for _, feed in each_feed(path, infos, 0) if path else ():
+            fitting = (x for x in infos if x.name in feed and feed[x.name].ndim == len(x.shape))
+            yield {info.name: feed[info.name].shape for info in fitting}
+
+    return shapes
+
+
+def each_feed(
+    given: Given, inputs: Sequence[TensorInfo], needed: int
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield each sample, after the words by which an error names it.
+
+    Only so many of the inputs are `needed`, and the rest are those of a state.
+    """
+    if not isinstance(given, str | Path) and not hasattr(given, "__fspath__"):
+        yield from _each_given(given)
+    elif (path := Path(str(given)).expanduser()).is_dir():
+        files = (
+            f for f in sorted(path.iterdir()) if f.suffix.lower() == ".npz" and f.name[0] != "."
+        )
+        yield from ((str(file), read_arrays(file)) for file in files)
+    else:
+        yield from _each_stacked(path, inputs, needed)
+
+
+def _each_given(given: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    is_iterable = isinstance(given, Iterable) and not isinstance(given, Mapping)
+    for number, feed in enumerate(given if is_iterable else [None], 1):
+        if not isinstance(feed, Mapping):
+            raise TilewrightError(
+                "inputs must be a path, or dicts of arrays by name. Pass a list of those."
+            )
+        yield f"Sample {number}", feed
+
+
+def _each_stacked(
+    path: Path, inputs: Sequence[TensorInfo], needed: int
+) -> Iterator[tuple[str, Feed]]:
+    """Yield the samples of one file. Its arrays have a further first axis, or a longer batch."""
+    with opened(path) as archive, contextlib.ExitStack() as stack:
+        files = members(archive)
+        known = {info.name: info for info in inputs if info.name in files}
+        streams = {
+            name: _Stacked(stack.enter_context(archive.open(files[name])), info)
+            for name, info in known.items()
+        }
+        counts = {stream.count for stream in streams.values()}
+        if any(info.name not in known for info in inputs[:needed]) or (
+            counts <= {0, 1} and not any(s.has_own_axis for s in streams.values())
+        ):
+            yield str(path), read_arrays(path)
+            return
+        if len(counts) > 1:
+            lengths = ", ".join(f"{name!r} {stream.count}" for name, stream in streams.items())
+            raise TilewrightError(
+                f"The arrays of {path} hold different numbers of samples: {lengths}. "
+                "Stack equally many along the first axis of each."
+            )
+        for number in range(1, max(counts) + 1):
+            yield (
+                f"Sample {number} of {path}",
+                {name: each.read() for name, each in streams.items()},
+            )
+
+
+class _Stacked:
+    """Reads one array of a file in pieces along its first axis."""
+
+    def __init__(self, file: IO[bytes], info: TensorInfo) -> None:
+        npy, self._file = np.lib.format, file
+        read_header = (
+            npy.read_array_header_1_0
+            if npy.read_magic(file) == (1, 0)
+            else npy.read_array_header_2_0
+        )
+        shape, is_by_column, self._dtype = read_header(file)
+        self.has_own_axis = len(shape) == len(info.shape) + 1
+        batch = info.shape[0] if info.shape and isinstance(info.shape[0], int) else 1
+        if self.has_own_axis:
+            self.count, self._shape = shape[0], shape[1:]
+        elif shape and len(shape) == len(info.shape) and batch and shape[0] % batch == 0:
+            self.count, self._shape = shape[0] // batch, (batch, *shape[1:])
+        else:
+            self.count, self._shape = 1, shape
+        if is_by_column or self._dtype.hasobject:  # such an array cannot be read in pieces
+            file.seek(0)
+            self._file = io.BytesIO(npy.read_array(file).tobytes())
+
+    def read(self) -> np.ndarray:
+        data = self._file.read(math.prod(self._shape) * self._dtype.itemsize)
+        return native(np.frombuffer(data, self._dtype).reshape(self._shape))

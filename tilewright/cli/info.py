@@ -1,0 +1,132 @@
+"""Defines the command `info`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.base.target import host, level_of, missing_on_host
+from tilewright.base.units import format_size
+from tilewright.cli import options as opt
+from tilewright.cli.facts import describe_precision
+from tilewright.cli.terminal import say, say_json, say_table
+from tilewright.errors import one_line, shell_line
+from tilewright.options.config import Options
+from tilewright.runtime.artifact import Manifest, is_artifact, read_artifact
+
+Facts = dict[str, Any]
+
+
+@opt.with_options("plugins")
+def info(
+    options: Options,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .tw or an .onnx file.")],
+    json: opt.Json = False,
+) -> None:
+    """Describe a built model, or say what an ONNX model needs."""
+    if file.suffix == ".tw" or is_artifact(file):
+        manifests = [each.manifest for each in read_artifact(file).targets]
+        facts = _of_build(manifests) | {"bytes": file.stat().st_size}
+        return say_json(facts) if json else _say_build(facts, manifests)
+    facts = _of_onnx(file, options)
+    return say_json(facts) if json else _say_onnx(facts)
+
+
+def _of_build(manifests: list[Manifest]) -> Facts:
+    def target(own: Manifest) -> Facts:
+        level = level_of(" ".join(own.features))
+        needs = {"cpu": own.cpu, "arch": own.arch, "level": level, "features": own.features}
+        return needs | {
+            "extensions": own.extensions,
+            "gpu": own.gpu and own.gpu.target,
+            "runs_here": not missing_on_host(own.arch, tuple(own.features)),
+            "kernels": len(own.kernels),
+            "tuned": sum(kernel.tuned for kernel in own.kernels),
+            "precisions": own.precisions,
+            "error": own.error,
+        }
+
+    first = manifests[0]
+    ends = {"inputs": first.fed, "outputs": first.returned, "state": first.state}
+    kept = (
+        "dims",
+        "steps",
+        "precisions",
+        "error",
+        "threads",
+        "math",
+        "source",
+        "imported",
+        "version",
+    )
+    return (
+        {"format": "tw"}
+        | {key: list(map(asdict, infos)) for key, infos in ends.items()}
+        | {key: getattr(first, key) for key in kept}
+        | {"targets": list(map(target, manifests))}
+    )
+
+
+def _of_onnx(path: Path, options: Options) -> Facts:
+    from tilewright.frontend.loading import load_plugins
+    from tilewright.frontend.onnx.opening import outline
+    from tilewright.frontend.onnx.reader import ModelFile
+
+    load_plugins(options)
+    return {"format": "onnx"} | outline(ModelFile(path))
+
+
+def _say_ends(facts: Facts) -> None:
+    def row(kind: str, end: Facts) -> list[str]:
+        shape = "unknown" if end["shape"] is None else f"[{', '.join(map(str, end['shape']))}]"
+        return [kind.removesuffix("s"), end["name"], end["dtype"], shape]
+
+    kinds = "inputs", "outputs", "state"
+    say_table(("", "name", "type", "shape"), (row(k, e) for k in kinds for e in facts.get(k, ())))
+
+
+def _say_build(facts: Facts, manifests: list[Manifest]) -> None:
+    _say_ends(facts)
+    for name, (low, high) in facts["dims"].items():
+        step = f", in steps of {facts['steps'][name]}" if name in facts["steps"] else ""
+        say(f"{one_line(name)} is free from {low} to {high}{step}.")
+    for own, manifest in zip(facts["targets"], manifests, strict=True):
+        needs = " and ".join([own["level"], *[f"a GPU of {own['gpu']}"] * bool(own["gpu"])])
+        lacking = [name for name in own["extensions"] if name not in host().extensions]
+        here = f"runs it without {', '.join(lacking)}, slowly" if lacking else "runs it"
+        say(
+            f"\nFor {own['cpu']} ({own['arch']}): {own['kernels']} kernels, {own['tuned']} tuned. "
+            f"It needs {needs}, and uses {', '.join(own['extensions']) or 'no extension'}. "
+            f"This CPU {here if own['runs_here'] else 'cannot run it'}."
+            + (describe_precision(manifest) or "\nIts layers have the model's own precision.")
+        )
+    imported, by = facts["imported"] or {}, f" by Tilewright {facts['version']}"
+    flags = [("--threads", str(facts["threads"])), ("--math", facts["math"])]
+    flags += [
+        ("--shape", f"{n}={'x'.join(map(str, s))}") for n, s in imported.get("shapes", {}).items()
+    ]
+    for name, size in imported.get("dims", {}).items():
+        flags += [("--dim", f"{name}={':'.join(map(str, size)) if type(size) is list else size}")]
+    flags += [("--state", "=".join(pair)) for pair in imported.get("state", {}).items()]
+    say(
+        f"\n{format_size(facts['bytes'])}, built{by * bool(facts['version'])} from "
+        f"{one_line(facts['source'] or 'a model in memory')} with: {shell_line(flags)}"
+    )
+
+
+def _say_onnx(facts: Facts) -> None:
+    _say_ends(facts)
+    opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in facts["opsets"].items())
+    say(f"\n{facts['nodes']} nodes. Opsets: {one_line(opsets)}.")
+    say(f"Open dimensions: {', '.join(map(one_line, facts['open_dims'])) or 'none'}.")
+    if facts["state_patterns"]:
+        flags = (("--state", "=".join(pair)) for pair in facts["state_patterns"].items())
+        say(f"It seems to have a state: {shell_line(flags)}")
+    say(
+        "These operators are not supported:"
+        if facts["unsupported"]
+        else "Every operator is supported."
+    )
+    for name, nodes in facts["unsupported"].items():
+        say(f"  {one_line(name)} ({len(nodes)}×, first at {nodes[0]!r})")

@@ -1,0 +1,142 @@
+"""Defines the commands `run` and `bench`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import tilewright as tw
+from tilewright.cli import options as opt
+from tilewright.cli.terminal import say, say_json, say_table
+from tilewright.errors import one_line
+from tilewright.options.config import Options
+from tilewright.runtime.artifact import is_artifact
+from tilewright.runtime.model import manifest_of, with_state
+from tilewright.runtime.npz import read_arrays, write_arrays
+
+if TYPE_CHECKING:
+    from tilewright.bench.report import Latency
+
+_INPUTS = typer.Option(metavar="FILE", help="An .npz with an array for each input.")
+_SAMPLES = typer.Option(metavar="PATH", help="One .npz, or samples as `tune` takes them.")
+
+
+@opt.with_options("threads")
+def run(
+    options: Options,
+    config: Path | None,
+    model: Annotated[Path, typer.Argument(metavar="MODEL.tw")],
+    inputs: Annotated[Path, _INPUTS],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE")] = Path("out.npz"),
+    json: opt.Json = False,
+) -> None:
+    """Run a built model once."""
+    opt.protect(output, model, inputs, config)
+    loaded = tw.load(model, threads=options.threads)
+    names = [info.name for info in loaded.outputs]
+    results = dict(zip(names, loaded.run(with_state(loaded, read_arrays(inputs))), strict=True))
+    write_arrays(output, results)
+    shapes = {name: list(array.shape) for name, array in results.items()}
+    if json:
+        return say_json({"output": str(output), "shapes": shapes})
+    listing = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    return say(one_line(f"Wrote {output}: {listing}"))
+
+
+@opt.with_options(*opt.MODEL)
+def bench(
+    options: Options,
+    config: Path | None,
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .tw file.")],
+    against: Annotated[
+        str, typer.Option(metavar="onnxruntime,openvino", help="Runtimes to time in turn.")
+    ] = "",
+    per_kernel: Annotated[bool, typer.Option("--per-kernel", help="Time each kernel too.")] = False,
+    inputs: Annotated[Path | None, _SAMPLES] = None,
+    from_db: opt.FromDb = False,
+    json: opt.Json = False,
+) -> None:
+    """Measure a model's latency."""
+    from tilewright.backend import peaks
+    from tilewright.bench import report
+    from tilewright.bench.error import error_on
+    from tilewright.bench.inputs import sample_inputs
+    from tilewright.bench.samples import Samples, first_feed, holds_several, shapes_in
+    from tilewright.compiler.building import (
+        build_from,
+        load_fleet,
+        reference_build,
+        require_database,
+    )
+
+    if model.suffix == ".tw" or is_artifact(model):
+        given = options.model_dump(exclude={"threads", "plugins", "inputs"})
+        if from_db or given != opt.gather(config).model_dump(include=set(given)):
+            raise typer.BadParameter("A built model is fixed: only --threads can change it.")
+        built = tw.load(model, threads=options.threads)
+    else:
+        db = opt.records(options, from_db)
+        require_database(options.budget, db)
+        built = build_from(load_fleet(model, options, db, shapes_in(inputs)), db)
+    feeds = first_feed(inputs, built) if inputs else sample_inputs(built)
+    latencies = report.compare(built, feeds, against.replace(",", " ").split())
+    result: dict[str, Any] = {"threads": built.threads, "ms": latencies[0].ms}
+    result["against"] = list(map(asdict, latencies[1:]))
+    if not json:
+        headings = "runtime", ">ms", ">its time / ours", ">our error against it"
+        say_table(headings, map(_latency_row, latencies))
+    if inputs and (manifest_of(built).precisions or holds_several(inputs, built)):
+        with Samples(inputs, reference_build(manifest_of(built))) as samples:
+            result |= {
+                "error": error_on(built, samples, range(len(samples))).value,
+                "samples": len(samples),
+            }
+        if not json:
+            say(
+                "\nThe error against the strict build is {error:.2g}, on {samples} samples.".format(
+                    **result
+                )
+            )
+    if per_kernel:
+        peak = peaks.measure_peaks(built.threads, report.instructions_of(built))
+        kernels = report.per_kernel(built, feeds, peak)
+        result |= {"peak_gflops": peak.flops / 1e9, "peak_gbytes": peak.bytes / 1e9}
+        result["instruction_peaks"] = {name: ops / 1e9 for name, ops in peak.instructions.items()}
+        result["kernels"] = list(map(asdict, kernels))
+        if not json:
+            _say_kernels(result)
+    if json:
+        say_json(result)
+
+
+def _latency_row(latency: "Latency") -> list[str]:
+    error = "" if latency.error is None else f"{latency.error:.1e}"
+    return [latency.runtime, f"{latency.ms:.3f}", f"{latency.ratio:.2f}", error]
+
+
+def _say_kernels(result: dict[str, Any]) -> None:
+    say(
+        f"\nPeaks on {result['threads']} thread(s): {result['peak_gflops']:.0f} GFLOP/s, and "
+        f"{result['peak_gbytes']:.0f} GB/s from memory. Fast algorithms and caches can pass them."
+    )
+    for name, peak in result["instruction_peaks"].items():
+        say(f"Kernels on {name} are measured against its peak, {peak:.0f} GOP/s.")
+    columns = {
+        "kernel": "{name}",
+        ">calls": "{calls}",
+        ">ms": "{ms:.3f}",
+        ">share": "{share:.1%}",
+        ">GFLOP/s (of peak)": "{gflops:.1f} {of_flops}",
+        ">GB/s (of peak)": "{gbytes:.1f} {of_bytes}",
+        **({"instruction": "{instruction}"} if result["instruction_peaks"] else {}),
+        "shapes": "{signature}",
+        "first node": "{node}",
+    }
+
+    def row(kernel: dict[str, Any]) -> list[str]:
+        shares = {f"of_{kind}": kernel[f"of_peak_{kind}"] for kind in ("flops", "bytes")}
+        shown = {key: "  GPU" if part is None else f"{part:>5.0%}" for key, part in shares.items()}
+        return [column.format(**kernel, **shown) for column in columns.values()]
+
+    say_table(list(columns), map(row, result["kernels"]))

@@ -1,0 +1,131 @@
+"""Finds the knobs to build each task with, and warns of any that were not timed for this build."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from tilewright.compiler.corrected import former_records, was_replaced
+from tilewright.compiler.tasks import Task
+from tilewright.database.records import Machine, Record, winner
+from tilewright.errors import TilewrightError, TilewrightWarning, listed
+from tilewright.ir.prim import Stage
+from tilewright.options.settings import Settings
+from tilewright.schedule.knobs import Knobs, replaying
+
+if TYPE_CHECKING:
+    from tilewright.database.store import Database
+
+_MOST_COMPLETIONS = 64  # schedules tried for the knobs that a record lacks; a knob has up to 24
+_log = logging.getLogger(__name__)
+
+
+class NoRecords(TilewrightError):
+    """The database knows none of the kernels."""
+
+
+def best_records(database: "Database", tasks: Sequence[Task]) -> dict[Task, tuple[Record, Machine]]:
+    """Return each task's best record with all its knobs, from the nearest machine that has one."""
+    found, machines = {}, database.machines()
+    serving = cache(lambda backend: backend.serving(machines))
+    for task in tasks:
+        own = task.backend.settings
+        for machine in serving(task.backend):
+            backend = replace(task.backend, settings=replace(own, threads=machine.threads))
+            as_tuned = replace(task, backend=backend)
+            records = database.best(task.key, machine, task.rule.version, own.is_strict)
+            records = records or former_records(database, as_tuned, machine)
+            if record := _usable_winner(as_tuned, records):
+                found[task] = record, machine
+                break
+    return found
+
+
+def recorded_knobs(database: "Database", tasks: Sequence[Task]) -> dict[Task, Knobs]:
+    return {task: record.knobs for task, (record, _) in best_records(database, tasks).items()}
+
+
+def _usable_winner(task: Task, records: list[Record]) -> Record | None:
+    """Return the best record whose knobs the rule offers. One from a later release may not be."""
+    while record := winner(records):
+        knobs = measured_knobs(task, record)
+        if not (unknown := [f"{k}={v}" for k, v in record.knobs.items() if knobs.get(k) != v]):
+            return replace(record, knobs=knobs)
+        _log.warning(
+            "A record of %r is skipped: this kernel offers no %s. It may be from a later release.",
+            *(task.name, listed(unknown)),
+        )
+        records = [other for other in records if other is not record]
+    return None
+
+
+def measured_knobs(task: Task, record: Record) -> Knobs:
+    """Return a record's knobs. Those that it lacks get the values that give its fingerprint."""
+
+    def completions(knobs: Knobs) -> Iterator[Knobs]:
+        schedule, space = task.schedule(replaying(knobs))
+        yield space.chosen if schedule.fingerprint() == record.fingerprint else {}
+        if name := next((name for name in space.chosen if name not in knobs), None):
+            for value in space.options[name]:
+                yield from completions({**knobs, name: value})
+
+    usual = task.schedule(replaying(record.knobs))[1].chosen
+    if usual.keys() <= record.knobs.keys():
+        return usual
+    return next(filter(None, islice(completions(record.knobs), _MOST_COMPLETIONS)), usual)
+
+
+def _has_one_schedule(task: Task) -> bool:
+    """Return whether every stage is opaque or a single number, which no knob affects."""
+    stages = (stage for stage in task.func.stages if isinstance(stage, Stage))
+    return not any(stage.axes or stage.reduce_axes for stage in stages)
+
+
+def best_knobs(
+    database: "Database", tasks: Sequence[Task], settings: Settings, needs_records: bool
+) -> dict[Task, Knobs]:
+    """Return the knobs of the tuned tasks. A missing record is a warning, or an error."""
+    found = best_records(database, tasks)
+    # A kernel with one schedule has nothing to choose, and so needs no record.
+    unrecorded = [task for task in tasks if task not in found]
+    knobs: dict[Task, Knobs] = {task: {} for task in unrecorded if _has_one_schedule(task)}
+    machines = database.machines()
+    is_replaced = any(
+        was_replaced(database, t, m) for t in unrecorded for m in t.backend.serving(machines)
+    )
+    if not found and len(knobs) < len(tasks) and not is_replaced:
+        others = ", ".join(dict.fromkeys(machine.target for machine in machines))
+        raise NoRecords(
+            f"The database {database.name} has no record for this model at these shapes, on "
+            f"{settings.target_name} with {settings.math} math (its targets: {others or 'none'}). "
+            "Run `tune` with the same options first."
+        )
+    knobs |= {task: record.knobs for task, (record, _) in found.items()}
+    used = {task: machine for task, (_, machine) in found.items()}
+    if named := {m.features for task, m in used.items() if not task.backend.machine.features}:
+        _log.info("Using the records of: %s.", ", ".join(sorted(named)))
+    problems = []
+    missing = [task.name for task in tasks if task not in knobs]
+    if is_replaced:
+        _log.warning(
+            "This model was tuned by a release that ran parts of it in another way. These kernels "
+            "are new, and get their defaults until you run `tune` again: %s.",
+            listed(missing),
+        )
+    elif missing:
+        fallback = "" if needs_records else " They get their defaults."
+        problems.append(f"There is no record for these kernels: {listed(missing)}.{fallback}")
+    if other := {t: m.threads for t, m in used.items() if m.threads != t.backend.settings.threads}:
+        problems.append(
+            f"These kernels were tuned for {' or '.join(map(str, sorted({*other.values()})))} "
+            f"thread(s), not {settings.threads}: {listed(task.name for task in other)}."
+        )
+    remedy = f"Run `tune --threads {settings.threads}` to add records."
+    if problems and needs_records:
+        raise TilewrightError(" ".join([*problems, remedy]))
+    for problem in problems:
+        warnings.warn(f"{problem} {remedy}", TilewrightWarning, stacklevel=5)
+    return knobs

@@ -1,0 +1,147 @@
+"""Extracts the distinct kernels of an optimised model. Each is one task for the tuner."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.backend import Backend
+from tilewright.compiler.bands import Bands
+from tilewright.compiler.features import Features, features_of
+from tilewright.compiler.names import kernel_name
+from tilewright.database.records import Machine, TaskEntry
+from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.ir import IRModule, PrimFunc, structural_hash
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Binding, Block, Call, While, device_of
+from tilewright.ir.loops import LoopFunc
+from tilewright.ir.printer import format_prim_func
+from tilewright.ir.traverse import blocks
+from tilewright.ir.types import TensorType
+from tilewright.schedule.knobs import DEFAULTS, Chooser, Knobs, Space, replaying, typical
+from tilewright.schedule.plan import AnySchedule
+from tilewright.schedule.rules import Rule
+
+NO_SUCH_DEVICE = "A value is placed on {}, but the target is a CPU. Add --target cuda:sm_90."
+_LONGEST_SIZE = 40  # in letters; a size that comes from data can fill many lines
+
+
+@dataclass(eq=False)
+class Task:
+    name: str  # as users see it
+    function: str  # its name in the fused module, which commands take too
+    key: str  # the structural hash, which records are stored under
+    func: PrimFunc
+    backend: Backend
+    calls: int = 0
+    nodes: list[str] = field(default_factory=list)  # the model's nodes that it computes
+    is_primary: bool = True  # else its band is not that of the likeliest sizes
+
+    @property
+    def flops(self) -> int:
+        return typical(self.func.flops)
+
+    @property
+    def constant_bytes(self) -> int:
+        constants = (buffer for buffer in self.func.inputs if buffer.constant)
+        return sum(typical(TensorType(b.shape, b.dtype).nbytes) for b in constants)
+
+    @property
+    def device(self) -> str:
+        return self.backend.settings.target.device
+
+    @cached_property
+    def rule(self) -> Rule:
+        return self.backend.rule_for(self.func)
+
+    @cached_property
+    def features(self) -> Features:
+        return features_of(self.func, self.rule.name)
+
+    @property
+    def record_key(self) -> tuple[str, Machine, int]:
+        """Return the key, machine and rule version that its trials are stored under."""
+        return self.key, self.backend.machine, self.rule.version
+
+    @property
+    def entry(self) -> TaskEntry:
+        return TaskEntry(self.key, self.name, format_prim_func(self.func, self.name), self.features)
+
+    def schedule(self, chooser: Chooser = DEFAULTS) -> tuple[AnySchedule, Space]:
+        return self.backend.schedule(self.func, chooser)
+
+    def lower(self, knobs: Knobs) -> LoopFunc:
+        return self.backend.lower(self.schedule(replaying(knobs))[0])
+
+    @property
+    def signature(self) -> str:
+        """Return the shapes of the largest inputs and of the output."""
+
+        def shown(shape: ix.Shape) -> str:
+            sizes = (size if len(size) <= _LONGEST_SIZE else "?" for size in map(str, shape))
+            return "x".join(sizes) or "scalar"
+
+        inputs = sorted(self.func.inputs, key=lambda b: -typical(ix.product(b.shape)))[:2]
+        kept = (shown(b.shape) for b in self.func.inputs if b in inputs)
+        return f"{', '.join(kept)} -> {shown(self.func.outputs[0].shape)}"
+
+
+def _counted(block: Block, times: int = 1) -> Iterator[tuple[Binding, int]]:
+    """Yield each binding, with how often a typical run comes to it."""
+    for binding in block.bindings:
+        trips = max(typical(binding.node.trips), 1) if isinstance(binding.node, While) else 1
+        for inner in blocks(binding.node):
+            yield from _counted(inner, times * trips)
+        yield binding, times
+
+
+def extract_tasks(
+    module: IRModule, backends: Mapping[str, Backend], operators: Mapping[str, str]
+) -> list[Task]:
+    """Return the tasks in the order of their first call, given the type of each imported node.
+
+    A kernel that runs on two devices is two tasks.
+    """
+    tasks: dict[tuple[str, str], Task] = {}
+    keys: dict[PrimFunc, str] = {}
+    functions: set[str] = set()
+    bands = Bands(module)
+    for binding, times in _counted(module.main.body):
+        for band in bands[whole] if (whole := module.kernel(binding.node)) else ():
+            assert isinstance(binding.node, Call)
+            func = band.func
+            key = keys[func] = keys.get(func) or structural_hash(func)
+            if (device := device_of(binding.var)) not in backends:
+                raise TilewrightError(NO_SUCH_DEVICE.format(device))
+            if (key, device) not in tasks:
+                function = binding.node.attrs["func"].name
+                types = [operators[node] for node in binding.origin if node in operators]
+                name = kernel_name(func, function, types)
+                if not band.is_primary:
+                    name, function = f"{name}.prompt", f"{function}_prompt"
+                if function in functions:
+                    function = f"{function}_{device}"
+                functions.add(function)
+                tasks[key, device] = Task(name, function, key, func, backends[device])
+                tasks[key, device].is_primary = band.is_primary
+            tasks[key, device].calls += times
+            tasks[key, device].nodes += binding.origin
+    _number_duplicates(list(tasks.values()))
+    return list(tasks.values())
+
+
+def _number_duplicates(tasks: Sequence[Task]) -> None:
+    """Give numbers to tasks that share a name, with one another or with another's function."""
+    counts, numbers = Counter(n for t in tasks for n in {t.name, t.function}), Counter[str]()
+    for task in (task for task in tasks if counts[task.name] > 1):
+        numbers[task.name] += 1
+        task.name = f"{task.name}.{numbers[task.name]}"
+
+
+def find_task(tasks: Sequence[Task], name: str) -> Task:
+    for task in (task for task in tasks if name in (task.name, task.function)):
+        return task
+    names = [task.name for task in tasks]
+    raise TilewrightError(
+        f"There is no task {name!r}.{nearest(name, names)} The tasks are: {listed(names)}."
+    )

@@ -1,0 +1,85 @@
+"""Stores precision plans: for one model's weights and sizes, on one machine, a curve of points."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+
+import pydantic
+import sqlalchemy as sa
+
+from tilewright.database.records import Machine
+from tilewright.database.store import Database, insert_new
+from tilewright.database.tables import models, plans, targets
+
+
+@dataclass(frozen=True)
+class Point:
+    """A point is one choice of variants, with its time and its error on held-out samples."""
+
+    error: float
+    ms: float
+    variants: Mapping[str, str] = field(default_factory=dict)  # by layer; the rest are float32
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: Sequence[Point]  # from float32 to the fastest
+    samples: int
+    has_own_metric: bool = False
+    # For each layer, the error that each variant of it alone causes at the outputs.
+    effects: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    def within(self, budget: float) -> Point:
+        """Return the fastest point within a budget, or else that of float32."""
+        meeting = (point for point in self.points if point.error <= budget)
+        return min(meeting, key=lambda point: point.ms, default=self.points[0])
+
+
+CURVE = pydantic.TypeAdapter(Curve)
+
+
+@dataclass(frozen=True)
+class PlanKey:
+    """A plan was confirmed for these weights and this signature, and serves no others."""
+
+    weights: str
+    signature: str  # a hash of the inputs' types and ranges, and of the kind of math
+
+    def id_on(self, machine: Machine) -> str:
+        return hashlib.sha256(f"{self.weights} {self.signature} {machine.id}".encode()).hexdigest()
+
+
+def store_curve(
+    database: Database, key: PlanKey, path: str, machine: Machine, curve: Curve
+) -> None:
+    row = asdict(key) | {"id": key.id_on(machine), "path": path, "target": machine.id}
+    row |= {"curve": asdict(curve), "tuned_at": datetime.now(UTC)}
+
+    def work(connection: sa.Connection) -> None:
+        insert_new(connection, targets, asdict(machine) | {"id": machine.id})
+        connection.execute(plans.delete().where(plans.c.id == row["id"]))
+        insert_new(connection, plans, row)
+
+    database.transact(work, writes=True)
+
+
+def find_curve(database: Database, key: PlanKey, machines: Sequence[Machine]) -> Curve | None:
+    """Return the curve of the first of these machines that has one."""
+    found = dict(
+        map(tuple, database.rows(sa.select(plans.c.id, plans.c.curve).filter_by(**asdict(key))))
+    )
+    curves = (found[own] for machine in machines if (own := key.id_on(machine)) in found)
+    return next(map(CURVE.validate_python, curves), None)
+
+
+def planned_weights(database: Database, path: str) -> set[str]:
+    """Return the hashes of the weights that a model's file has had plans for."""
+    return {row.weights for row in database.rows(sa.select(plans.c.weights).filter_by(path=path))}
+
+
+def prune_plans(database: Database) -> int:
+    """Delete the plans of files that have since been tuned with other weights, and count them."""
+    is_retrained = plans.c.path.in_(sa.select(models.c.path))
+    stale = plans.delete().where(is_retrained, plans.c.weights.not_in(sa.select(models.c.digest)))
+    return database.transact(lambda connection: connection.execute(stale).rowcount, writes=True)

@@ -1,0 +1,16 @@
+"""Translates the com.microsoft operators, which ONNX Runtime's optimiser and quantiser write.
+
+Where an operator's specification leaves something open, ONNX Runtime's CPU kernel decides.
+"""
+
+from tilewright.frontend.onnx.microsoft import (
+    attention,
+    blockwise,
+    fused,
+    grouped,
+    normalization,
+    quantized,
+)
+
+FAMILIES = attention, blockwise, fused, grouped, normalization, quantized
+WITH_HALVES = blockwise, grouped  # these keep weights and caches in their own type

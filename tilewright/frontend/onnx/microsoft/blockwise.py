@@ -1,0 +1,113 @@
+"""Translates ONNX Runtime's products and lookups by weights that are quantised in blocks."""
+
+import math
+
+import numpy as np
+
+from tilewright.frontend import packing
+from tilewright.frontend.emitter import dtype_of
+from tilewright.frontend.onnx.microsoft.fused import plus
+from tilewright.frontend.onnx.node import Node
+from tilewright.frontend.packing import Codes, known, spread
+from tilewright.ir.graph import Constant, Value
+from tilewright.ops import movement
+from tilewright.ops.packed import Format
+from tilewright.ops.shapes import axis_number, require
+
+_INT8_LEVEL = 4  # the `accuracy_level` that lets the input be rounded to 8 bits
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+# The quantiles of a normal distribution, from the QLoRA paper (arXiv 2305.14314, appendix E).
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+)  # fmt: skip
+_LEVELS = ((*_FP4, *(-level for level in _FP4)), _NF4)  # by `quant_type`
+
+
+def _zero_points(given: Value | None, shape: tuple[int, ...], bits: int) -> np.ndarray:
+    """Return a zero point for each scale. Those in bytes are packed as the codes are."""
+    if given is None:
+        return np.array(2 ** (bits - 1), np.uint8)
+    if (zeros := known(given, "zero_points")).dtype != np.uint8:
+        return zeros.reshape(shape)
+    return spread(zeros.reshape(*shape[:-1], -1), bits)[..., : shape[-1]]
+
+
+def MatMulNBits(
+    emit: Node,
+    x: Value,
+    weights: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
+    require(not weight_prepacked, "Its weights are laid out for a GPU. Export it for the CPU.")
+    codes, steps = spread(known(weights, "B").reshape(N, -1), bits), known(scales, "scales")
+    zeros, rows = _zero_points(zero_points, (N, steps.size // N), bits), emit.widened(x)
+    if g_idx:  # each row names its group, so the rows and the input are sorted by that
+        groups = known(g_idx, "g_idx")[:K]
+        order = np.argsort(groups, kind="stable")
+        is_even = np.array_equal(groups[order], np.arange(K) // block_size)
+        require(is_even, "Its g_idx makes groups of different sizes. Export it without one.")
+        codes, rows = codes[:, order], emit(movement.gather(rows, Constant(order), axis=-1))
+    form = Format(bits, K, N, rounds_input=accuracy_level == _INT8_LEVEL)
+    matrix = packing.matrix(emit, codes, steps.reshape(N, -1), zeros, block_size, form)
+    total = plus(emit, emit.matmul(rows, matrix), bias and emit.widened(bias))
+    return emit.cast(total, dtype_of(x))
+
+
+def MatMulBnb4(
+    emit: Node,
+    x: Value,
+    weights: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    require(transB, "With transB=0 it is a backward pass. Export the model for inference.")
+    # The first code is in the high bits, and blocks run on from one row into the next.
+    pairs = spread(known(weights, "B").reshape(-1, 1), 4)[:, ::-1]
+    codes, block = pairs.ravel()[: N * K].reshape(N, K), math.gcd(K, block_size)
+    scales = known(absmax, "absmax").ravel()[np.arange(0, N * K, block) // block_size]
+    form, no_shift = Format(4, K, N, _LEVELS[quant_type]), np.zeros((), np.uint8)
+    matrix = packing.matrix(emit, codes, scales.reshape(N, -1), no_shift, block, form)
+    return emit.cast(emit.matmul(emit.widened(x), matrix), dtype_of(x))
+
+
+def GatherBlockQuantized(
+    emit: Node,
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    steps, codes = known(scales, "scales"), known(data, "data")
+    if isinstance(data, Codes):
+        given = known(zero_points, "zero_points") if zero_points else np.zeros(())
+        codes, zeros = packing.unsigned(data, given, bits := data.bits)
+    else:
+        codes, zeros = spread(codes, bits), _zero_points(zero_points, steps.shape, bits)
+    along = axis_number(quantize_axis, codes.ndim)
+    table = packing.tensor(emit, codes, steps, zeros, along, block_size, bits)
+    rows = emit(movement.gather(table, indices, axis=axis_number(gather_axis, codes.ndim)))
+    return emit.cast(rows, dtype_of(scales))

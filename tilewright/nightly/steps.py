@@ -1,0 +1,163 @@
+"""Defines the steps of one model's night. Their worker process may be lost between any two.
+
+So each step makes again whatever it needs and does not find.
+"""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tilewright.base.target import missing_on_host
+from tilewright.base.workers import Failure
+from tilewright.bench.samples import shapes_in
+from tilewright.compiler.building import load_fleet
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import at_point, stored_curve
+from tilewright.compiler.records import recorded_knobs
+from tilewright.compiler.tasks import Task
+from tilewright.database.nights import Outcome, Scope
+from tilewright.database.store import Database
+from tilewright.errors import TilewrightError
+from tilewright.nightly.budget_check import BudgetCheck
+from tilewright.nightly.plan import Entry
+from tilewright.nightly.reference import Reference
+from tilewright.nightly.verdict import Incumbent, judge
+from tilewright.report.profile import Profile, profile_of, scope_of
+from tilewright.runtime.model import Model, load
+from tilewright.schedule.knobs import Knobs
+from tilewright.tuner.budget import Budget
+from tilewright.tuner.precision.search import enough_samples
+from tilewright.tuner.tune import tune_model
+from tilewright.tuner.tuning import Tuning
+
+T = TypeVar("T")
+_RUNS_TO_TIME = 12  # of a model that is too slow for more
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DryRun:
+    scope: Scope
+    seconds: float  # to make one build and time it
+
+
+class Steps:
+    def __init__(self, entry: Entry, draft: Path) -> None:
+        self.entry, self.draft = entry, draft
+        first, *others = load_fleet(entry.path, entry, None, shapes_in(entry.inputs))
+        self.compilation, self._others = first.attached(), [each.settings for each in others]
+        self._reference: Reference | None = None
+
+    def check(self) -> DryRun:
+        """Find a broken model before any trial is spent on it, and learn what a build costs."""
+        self.compilation.warn_of_limits()
+        start = time.monotonic()
+        model = self.compilation.build({})
+        building = time.monotonic() - start
+        reference = self._reference_for(model)
+        start = time.monotonic()
+        reference.check(model)
+        running = time.monotonic() - start
+        return DryRun(scope_of(self.compilation), building + _RUNS_TO_TIME * running)
+
+    def tune(self, budget: Budget) -> tuple[int, int]:
+        """Return how many trials were measured, and how many of them failed."""
+        entry = self.entry
+        here = [s for s in self._others if not missing_on_host(s.target.arch, s.target.features)]
+        fleet = [s.target_name for s in (self.compilation.settings, *self._others) if self._others]
+
+        def tuning() -> Tuning:
+            share = budget.renewed(parts=1 + len(here)) if here else budget
+            return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet)
+
+        if entry.budget is None:
+            results = [tuning().run(self.compilation, times_the_model=False)]
+        else:
+            results = [tune_model(tuning(), self.compilation, entry.inputs, entry.budget)]
+        for settings in here:
+            results.append(tuning().run(self._planned.retargeted(settings), times_the_model=False))
+        return sum(result.trials for result in results), sum(result.failed for result in results)
+
+    def build(self, outcome: Outcome, incumbent: Incumbent) -> Outcome:
+        """Write the best build as the draft, and say whether to publish it."""
+        others = list(map(self._planned.retargeted, self._others))
+        knobs = {t: k for each in (self._planned, *others) for t, k in self._knobs(each).items()}
+        self._planned.build(knobs, others).save(self.draft)
+        count, source = len(self._planned.tasks) * (1 + len(others)), self.compilation.module.source
+        if untuned := count - len(knobs):
+            outcome = outcome.noting(f"{untuned} of {count} kernels are not tuned yet.")
+        assert source is not None
+        outcome = replace(outcome, digest=source.digest)
+        reference = self._budget_check or self._reference_for(load(self.draft))
+        return judge(outcome, self.draft, reference, incumbent)
+
+    def profile(self, build: Path) -> Profile:
+        # The build in place may be of another plan than tonight's, and so have other kernels.
+        model = (
+            self._planned.build(self._knobs(self._planned)) if self._budget_check else load(build)
+        )
+        running = model, self._reference_for(model).feeds
+        with Database(str(self.entry.db)) as database:
+            return profile_of(database, self._planned, self._knobs(self._planned), running)
+
+    def _knobs(self, compilation: Compilation) -> dict[Task, Knobs]:
+        with Database(str(self.entry.db)) as database:
+            return recorded_knobs(database, compilation.tasks)
+
+    @cached_property
+    def _budget_check(self) -> BudgetCheck | None:
+        entry = self.entry
+        if entry.budget is None or entry.inputs is None:
+            return None
+        samples = enough_samples(entry.inputs, self.compilation)
+        return BudgetCheck(samples, max(entry.budget, entry.tolerance))
+
+    @cached_property
+    def _planned(self) -> Compilation:
+        """Return the model at the fastest stored plan that meets its budget tonight."""
+        if not (check := self._budget_check) or (budget := self.entry.budget) is None:
+            return self.compilation
+        with Database(str(self.entry.db)) as database:
+            curve = stored_curve(self.compilation, database)
+        for point in reversed(curve.points if curve else []):
+            if point.variants and point.error <= budget:
+                planned = at_point(self.compilation, point, budget)
+                try:
+                    check.check(planned.build(self._knobs(planned)))
+                    return planned
+                except TilewrightError as error:
+                    _log.info("A stored plan no longer holds on the samples. %s", error)
+        _log.info("No narrower plan is confirmed within %g, so the build is float32.", budget)
+        return self.compilation
+
+    def _reference_for(self, model: Model) -> Reference:
+        if self._reference is None:
+            self._reference = Reference.of(self.entry, self.compilation.module, model)
+        return self._reference
+
+
+_steps: dict[Path, Steps] = {}
+
+
+def perform(
+    entry: Entry, draft: Path, step: Callable[..., T], *args: Any
+) -> tuple[T | Failure, list[str]]:
+    """Run a step in a worker. Return its result, and the notes and warnings that it made."""
+    log, notes = logging.getLogger("tilewright"), BufferingHandler(capacity=1000)
+    log.setLevel(logging.INFO)
+    log.handlers = [notes]
+    warnings.showwarning = lambda message, *_, **__: log.info("%s", message)
+    result: T | Failure
+    try:
+        if draft not in _steps:
+            _steps[draft] = Steps(entry, draft)
+        result = step(_steps[draft], *args)
+    except TilewrightError as error:
+        result = Failure("refused", str(error))
+    return result, [record.getMessage() for record in notes.buffer]

@@ -1,0 +1,1 @@
+"""Parses config files and dimensions, and resolves them into settings."""

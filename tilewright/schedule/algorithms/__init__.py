@@ -1,0 +1,1 @@
+"""These algorithms take fewer multiplications than a contraction's definition does."""

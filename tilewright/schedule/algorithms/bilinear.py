@@ -1,0 +1,88 @@
+"""A bilinear algorithm trades multiplications for additions.
+
+Winograd and Strassen have one shape: encode tiles of the input, multiply each encoded point by
+its own matrix of weights (encoded at build time), and decode the products into the output.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.base.target import Target
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Op
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction, is_constant
+from tilewright.schedule.builder import inlined
+from tilewright.schedule.knobs import sampled, weighted_mean
+
+# With fewer rows than both of these give, fetching a weight from memory outlasts its use.
+_FEWEST_ROWS, _ROWS_PER_VECTOR_BYTE = 10, 5 / 16
+_WORST_COST = 3  # at the smallest sizes the direct method waits for its weights too
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass is one step of encoding or decoding, over the tile, small axes and the channel."""
+
+    stage: Stage
+    rolled: tuple[Axis, ...] = ()  # the small axes that no table depends on
+
+
+@dataclass(frozen=True)
+class Bilinear:
+    encode: Sequence[Pass]
+    weights: Stage  # over (points..., depth, column)
+    product: Stage  # over (tile, points..., column)
+    decode: Sequence[Pass]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    cost: float  # the time expected, as a fraction of the direct method's
+    rewrite: Callable[[Sequence[Stage]], Bilinear]  # given the maps that feed the contraction
+
+
+def is_real_product(stage: Stage, form: Contraction) -> bool:
+    """Return whether a contraction is a float32 sum of activations times weights."""
+    assert stage.reduction is not None
+    body = stage.reduction.body
+    multiplies = isinstance(body, Op) and body.name == "mul" and body.dtype == "float32"
+    plain = isinstance(body, Op) and set(body.args) == {form.left, form.right} and not form.batch
+    weighted = is_constant(form.right) and not is_constant(form.left)
+    # Tiles overhang, and only a store that has a dimension for each axis can clip them.
+    clips = stage.is_plain
+    return stage.reduction.combine == "add" and multiplies and plain and weighted and clips
+
+
+def with_epilogue(
+    last: Pass, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
+) -> Pass:
+    """Return the last pass of decoding with the original stage's epilogue, at `position`."""
+    assert original.reduction is not None
+    hole = Buffer("hole", (), original.reduction.dtype)
+    epilogue = inlined(expr.swap(original.value, original.reduction, hole[()]), producers)
+    value = expr.rewrite_loads(
+        epilogue, lambda load: last.stage.value if load.buffer is hole else load, position
+    )
+    store = tuple(ix.substitute(index, position) for index in original.store)
+    return Pass(Stage(original.buffer, last.stage.axes, store, value), last.rolled)
+
+
+def relative_cost(
+    target: Target, direct: Dim, tiles: Dim, points: int, depth: int, columns: int, additions: float
+) -> float:
+    """Estimate the time as a fraction of that of the direct method's `direct` multiply-adds.
+
+    `additions` is the cost of encoding or decoding one point.
+    """
+    rows_to_hide_weights = max(_FEWEST_ROWS, int(target.vector_bytes * _ROWS_PER_VECTOR_BYTE))
+
+    def cost(direct: int, tiles: int) -> float:
+        multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
+        coding = tiles * points * (depth + columns) * additions
+        return min((multiplying + coding) / max(direct, 1), _WORST_COST)
+
+    return weighted_mean([cost(*sizes) for sizes in sampled(direct, tiles)])

@@ -1,0 +1,98 @@
+"""One level of Strassen's algorithm takes seven products of halves in the place of eight.
+
+Neighbouring rows are paired, never across the leading axis, so batch items do not mix.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from tilewright.base.target import Target
+from tilewright.ir import expr, te
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Table
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction
+from tilewright.schedule.algorithms.bilinear import (
+    Algorithm,
+    Bilinear,
+    Pass,
+    is_real_product,
+    relative_cost,
+    with_epilogue,
+)
+from tilewright.schedule.builder import define, inlined
+from tilewright.schedule.knobs import typical
+
+# Each product's coefficients for the quarters 11, 12, 21 and 22: of the left matrix, of the right
+# one, and of the result that it is added to.
+_PRODUCTS = (
+    ((1, 0, 0, 1), (1, 0, 0, 1), (1, 0, 0, 1)),
+    ((0, 0, 1, 1), (1, 0, 0, 0), (0, 0, 1, -1)),
+    ((1, 0, 0, 0), (0, 1, 0, -1), (0, 1, 0, 1)),
+    ((0, 0, 0, 1), (-1, 0, 1, 0), (1, 0, 1, 0)),
+    ((1, 1, 0, 0), (0, 0, 0, 1), (-1, 1, 0, 0)),
+    ((-1, 0, 1, 0), (1, 1, 0, 0), (0, 0, 0, 1)),
+    ((0, 1, 0, -1), (0, 0, 1, 1), (1, 0, 0, 0)),
+)
+_SMALLEST = 128  # in depth and in columns; below it the additions outweigh what is saved
+_ADDITIONS = 12  # the measured cost of encoding or decoding one point, in multiply-adds
+_MOST_COST = 1.05  # it is offered to the search unless it is expected to be slower than this
+
+
+def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
+    paired = [axis for axis in form.rows if axis is not stage.store[0]]
+    if len(stage.reduce_axes) != 1 or not paired or not is_real_product(stage, form):
+        return
+    depth, columns = stage.reduce_axes[0].extent, form.column.extent
+    if not isinstance(depth, int) or depth % 2 or min(depth, typical(columns)) < _SMALLEST:
+        return
+    direct = ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes))
+    tiles = ix.product(_tile_counts(form, paired))
+    cost = relative_cost(target, direct, tiles, 7, depth // 2, typical(columns) // 2, _ADDITIONS)
+    if cost < _MOST_COST:
+        yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired))
+
+
+def _tile_counts(form: Contraction, paired: Sequence[Axis]) -> list[Dim]:
+    apart = [axis.extent for axis in form.rows if axis not in paired]
+    return [*apart, ix.ceil_div(ix.product(axis.extent for axis in paired), 2)]
+
+
+def _rewrite(
+    stage: Stage, form: Contraction, paired: Sequence[Axis], producers: Sequence[Stage]
+) -> Bilinear:
+    (k,), n = stage.reduce_axes, form.column
+    counts = _tile_counts(form, paired)
+    tile, point = Axis("tile", ix.product(counts)), Axis("point", 7)
+    depth, column = Axis("k", k.extent // 2), Axis("column", ix.ceil_div(n.extent, 2))
+    row_half, depth_half, column_half = (Axis("half", 2) for _ in range(3))
+    coefficients = np.array(_PRODUCTS, float).reshape(7, 3, 2, 2)
+    left, right, result = (Table(name, coefficients[:, i]) for i, name in enumerate("ABC"))
+
+    *items, pair = ix.unflatten(tile, counts)
+    extents = [axis.extent for axis in paired]
+    at: dict[Axis, Dim] = dict(zip((a for a in form.rows if a not in paired), items, strict=True))
+    at |= zip(paired, ix.unflatten(pair * 2 + row_half, extents), strict=True)
+    at |= {k: depth_half * depth.extent + depth, n: column_half * column.extent + column}
+
+    def quarter(operand: expr.Expr, edge: Axis) -> expr.Expr:
+        """Return an operand in terms of halves, with zeros where an odd extent ends."""
+        present = expr.inside([at[edge]], [edge.extent])
+        return expr.select(present, expr.rewrite(inlined(operand, producers), at), 0)
+
+    term = left[point, row_half, depth_half] * quarter(form.left, paired[0])
+    halves = [row_half, depth_half]
+    encoded = define("encoded", [tile, point, depth], te.reduce("add", halves, term))
+    term = right[point, depth_half, column_half] * quarter(form.right, n)
+    halves = [depth_half, column_half]
+    weights = define("weights", [point, depth, column], te.reduce("add", halves, term))
+    term = encoded.buffer[encoded.axes] * weights.buffer[weights.axes]
+    product = define("product", [tile, point, column], te.reduce("add", [depth], term))
+    term = result[point, row_half, column_half] * product.buffer[product.axes]
+    axes = [tile, row_half, column_half, column]
+    decoded = define("decoded", axes, te.reduce("add", [point], term))
+    decode = with_epilogue(Pass(decoded), stage, at, producers)
+    return Bilinear([Pass(encoded)], weights, product, [decode])

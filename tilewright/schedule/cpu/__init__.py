@@ -1,0 +1,1 @@
+"""These rules schedule a kernel for a CPU."""

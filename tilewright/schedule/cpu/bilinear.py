@@ -1,0 +1,108 @@
+"""This rule runs Winograd or Strassen in bands of tiles, each of which stays in the cache."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Load
+from tilewright.ir.loops import Kind
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction
+from tilewright.schedule.algorithms.bilinear import Bilinear, Pass
+from tilewright.schedule.builder import ScheduleBuilder, still_read
+from tilewright.schedule.cpu.product import Product, block, choose_tile, streamed
+from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, map_nest, parallelize
+from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.layout import LINE, Layout
+from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
+
+# These bounds on the defaults were found by measurement.
+_UNCACHED = 4  # weights or products of more than so many cache budgets come from memory
+_BAND_FOR_LARGE_WEIGHTS = 64  # so many tiles share each read of such weights
+_SMALLEST_BAND, _SMALLEST_PART = 24, 4  # a band's fewest tiles: by default, and among the options
+_LONG_TRANSFORM = 12  # a costlier transform takes several vectors at once, to hide its latency
+
+
+def schedule_bilinear(
+    builder: ScheduleBuilder, producers: Sequence[Stage], algorithm: Bilinear, space: Space
+) -> Schedule:
+    product = algorithm.product
+    tile_axis, *points, column = product.axes
+    (depth_axis,) = product.reduce_axes
+    tiles, columns, depth = (typical(a.extent) for a in (tile_axis, column, depth_axis))
+    count = math.prod(axis.high + 1 for axis in points)
+    budget = space.cache_budget
+    tile = choose_tile(space, product.buffer.dtype, tile_axis.extent, column)
+
+    # A band of tiles is encoded, multiplied and decoded while it is in the cache. But each band
+    # reads all the weights, so large weights call for few bands.
+    heavy = count * depth * columns > _UNCACHED * budget
+    fitting = budget / (count * max(depth, columns))
+    band = _BAND_FOR_LARGE_WEIGHTS if heavy else max(fitting, _SMALLEST_BAND)
+    wanted = max(tiles / band, space.threads if tiles >= _SMALLEST_BAND * space.threads else 1)
+    row_parts = space.count("row_parts", part_counts(max(tiles // _SMALLEST_PART, 1)), wanted)
+    rows = block(tile_axis.extent, row_parts, tile.rows)
+    balanced = TASKS_PER_THREAD * space.threads
+    uneven = space.threads > 1 and row_parts < balanced and row_parts % space.threads > 0
+    wanted = max(min(rows, tiles) * count * columns / budget, balanced * uneven)
+    column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
+    width = block(column.extent, column_parts, tile.columns)
+
+    encoded = algorithm.encode[-1].stage
+    assert product.reduction is not None
+    left, right = (
+        e for b in (encoded, algorithm.weights) for e in product.loads if e.buffer is b.buffer
+    )
+    builder.prepared.append(algorithm.weights)
+    form = Contraction(right, left, (tile_axis,), column, tuple(points))
+    blocks = {tile_axis: rows, column: width}
+    multiply, _ = Product(product, form, tile, blocks).nest(space, builder)
+    if space.flag("warm", tiles * count * columns > _UNCACHED * budget):
+        multiply = replace(multiply, warm=_prefetched(product, algorithm.decode[-1].stage))
+    by_point = Layout.ordered([*range(1, len(points) + 1), 0, len(points) + 1])
+    builder.layouts |= {encoded.buffer: by_point, product.buffer: by_point}
+
+    encode = _transform_nest(algorithm.encode, space.within("encode"))
+    decode = _transform_nest(algorithm.decode, space.within("decode"))
+    passes = (step.stage for step in (*algorithm.encode, *algorithm.decode))
+    first = [map_nest(stage, space.fixed()) for stage in still_read(producers, *passes)]
+    outer = [Loop(decode.stage.axes[0], rows, Kind.PARALLEL)]
+    if space.flag("encode_first", uneven):
+        first.append(encode)
+        outer.append(Loop(decode.stage.axes[-1], width, Kind.PARALLEL, (multiply,)))
+    else:
+        outer = list(compute_at(outer, encode))
+        outer.append(Loop(decode.stage.axes[-1], width, producers=(multiply,)))
+    before = (parallelize(nest, Kind.PARALLEL) for nest in first)
+    return builder.finish(*before, decode.inside(*outer))
+
+
+def _prefetched(product: Stage, last: Stage) -> tuple[Load, ...]:
+    """Return the accesses by which each point's product prefetches one of the tile's outputs."""
+    points, outputs = product.axes[1:-1], last.axes[1:-1]
+    shape = [axis.extent for axis in outputs]
+    number = ix.flatten(points, [axis.extent for axis in points]) % ix.product(shape)
+    at = dict(zip(outputs, ix.unflatten(number, shape), strict=True))
+    return tuple(e.buffer[[ix.substitute(i, at) for i in e.indices]] for e in streamed(last))
+
+
+def _transform_nest(passes: Sequence[Pass], space: Space) -> Nest:
+    """Return a nest that runs all passes on one tile and a few channels before it moves on."""
+    last = passes[-1].stage
+    lanes = space.lanes(last.buffer.dtype, last.axes[-1].extent)
+    usual = 4 if expr.cost(last.value) > _LONG_TRANSFORM else 1 + (len(passes) == 1)
+    vectors = space.choose("vectors", (1, 2, 4), usual)
+    group = space.choose("group", (8, 32), 8)
+
+    def nest(step: Pass) -> Nest:
+        tile, *_, channel = step.stage.axes
+        loops = (Loop(tile), *map(Loop, step.rolled), Loop(channel, lanes * vectors))
+        return Nest(step.stage, loops, channel, lanes)
+
+    *earlier, final = map(nest, passes)
+    if not earlier:
+        return final
+    channels = Loop(last.axes[-1], lanes * group, producers=tuple(earlier))
+    return final.inside(Loop(last.axes[0]), channels)

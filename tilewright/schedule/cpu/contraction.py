@@ -1,0 +1,195 @@
+"""This rule schedules matrix products and convolutions, with the maps that feed them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from tilewright.ir import axes
+from tilewright.ir import index as ix
+from tilewright.ir.index import Axis
+from tilewright.ir.loops import Kind
+from tilewright.ir.matrix import INSTRUCTIONS, Instruction
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction, contraction, has_window
+from tilewright.ir.types import itemsize
+from tilewright.schedule.algorithms import strassen, winograd
+from tilewright.schedule.builder import ScheduleBuilder, still_read
+from tilewright.schedule.cpu.bilinear import schedule_bilinear
+from tilewright.schedule.cpu.instructions import (
+    choose_algorithm,
+    instruction_costs,
+    plane_counts,
+    usual_instruction,
+)
+from tilewright.schedule.cpu.operands import has_narrow_weights
+from tilewright.schedule.cpu.product import (
+    SHARED_PANEL,
+    Product,
+    block,
+    choose_tile,
+    keeps_narrow,
+    shares_weights,
+    streamed,
+)
+from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
+from tilewright.schedule.cpu.stencil import schedule_stencil
+from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.layout import LINE
+from tilewright.schedule.lowering.region import repetition
+from tilewright.schedule.plan import Loop, Schedule, compute_at
+
+# These bounds on the defaults were found by measurement.
+_FEW_ROWS = 8  # so few rows reuse a weight too little for blocking to help
+_MANY_ROWS = 512  # with so many, weights that fill the whole cache budget may stay in the cache
+_SHORT_ROW = 48  # image rows shorter than this are merged, so that fewer tiles are partial
+_SMALLEST_ROW_BLOCK = 6  # no smaller block of rows is offered, since it would not fill a tile
+_MOST_ROWS_CACHED = 128  # a block of the sum is sized to keep up to so many rows in the cache
+_DEEP_SUM = 512  # a sum this long may be cut into blocks, so that its panels fit in the cache
+_SMALLEST_DEPTH_BLOCK = 128  # no shorter block of a sum is offered, since each stores partial sums
+_USUAL_DEPTH_BLOCK = 384  # the default aims at blocks of the sum that are no shorter than this
+_OVERCOMMIT = 1.5  # rows and two panels together may take so many cache budgets
+_STREAMED_BLOCKS = 4  # so many blocks of streamed rows fit in the cache budget
+_STREAMED_TASKS = 8  # each thread gets at least so many of those blocks, to even out the loads
+_DECODING_TASKS = 1  # or so many, if the weights are narrow
+_SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
+_PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
+_MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
+
+
+def schedule_contraction(
+    builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
+) -> Schedule:
+    *producers, stage = stages
+    form = contraction(stage)
+    assert form is not None
+    if shares_weights(builder, form):  # the algorithm decides their layout, so it is no knob
+        usual = usual_instruction(stage, space, builder.func.exact)
+        return _blocked(builder, producers, stage, form, usual, space)
+    algorithms = {}
+    if not (space.settings.is_strict or builder.func.exact):
+        offers = (a for m in (winograd, strassen) for a in m.offers(stage, form, space.target))
+        algorithms = {algorithm.name: algorithm for algorithm in offers}
+    costs = {name: algorithm.cost for name, algorithm in algorithms.items()}
+    if not _narrow_group(stage, form, space):
+        costs |= instruction_costs([stage], space, builder.func.exact)
+    # Transformed weights are float32, and more numerous.
+    name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
+    if name in algorithms:
+        rewritten = algorithms[name].rewrite(producers)
+        return schedule_bilinear(builder, producers, rewritten, space.within(name))
+    if (group := _narrow_group(stage, form, space)) and space.flag("across_groups", True):
+        merged = axes.merge(stage, [group, form.column])[0]
+        return schedule_stencil(builder, [*producers, merged], space.within("groups"))
+    return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
+
+
+def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
+    """Return the axis of a convolution's groups, if they are too narrow to fill a vector."""
+    narrow = 2 * typical(form.column.extent) <= space.target.vector_bytes // itemsize("float32")
+    group = next((a for a in form.batch if ix.stride(stage.offset, a) == form.column.extent), None)
+    return group if narrow and form.has_weights else None
+
+
+def _blocked(
+    builder: ScheduleBuilder,
+    producers: list[Stage],
+    stage: Stage,
+    form: Contraction,
+    instruction: Instruction | None,
+    space: Space,
+) -> Schedule:
+    size = {axis: typical(axis.extent) for axis in (*stage.axes, *stage.reduce_axes)}
+    rows, columns = math.prod(size[axis] for axis in form.rows), size[form.column]
+    depth = math.prod(size[axis] for axis in stage.reduce_axes)
+    window = depth // size[stage.reduce_axes[-1]] if has_window(form.left, stage.reduce_axes) else 1
+    budget, kind = space.cache_budget, loop_kind(space, stage)
+    if instruction:
+        budget = budget * instruction.per_word // plane_counts(form, instruction)[0]
+
+    longest = size[form.rows[-1]] if form.rows else 1
+    stage, form, within = _merge_rows(stage, form, bool(producers), space)
+    tile_rows = form.rows[-1].extent if form.rows else 1
+    panel = SHARED_PANEL if shares_weights(builder, form) else None
+    tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
+
+    # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
+    # panels of weights stream past it.
+    resident = budget if rows >= _MANY_ROWS else budget // 2
+    streams = depth * columns > resident or rows <= longest <= _FEW_ROWS
+    panels_outside = space.flag("panels_outside", streams)
+    is_decoded = keeps_narrow(space, form, instruction, panel)
+    blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
+    depth_parts = 1
+    if depth >= _DEEP_SUM and rows > _FEW_ROWS:
+        # The rows share the cache with the panel in use and the one being fetched.
+        kept = min(rows, _MOST_ROWS_CACHED) / window
+        footprint = max(kept, (kept + 2 * tile.columns) / _OVERCOMMIT) * depth
+        wanted = min(footprint / budget, depth / _USUAL_DEPTH_BLOCK)
+        deepest, *inner = stage.reduce_axes
+        counts = part_counts(depth // _SMALLEST_DEPTH_BLOCK)
+        even = [n for n in counts if not inner or size[deepest] % n == 0]
+        depth_parts = space.count("depth_parts", even, wanted)
+        if depth_parts > 1:
+            blocks[deepest] = block(deepest.extent, depth_parts, 1 if inner else LINE)
+    if panels_outside:
+        wanted = rows * depth / window / depth_parts / budget
+    else:
+        for_cache = rows * depth / window / budget * _STREAMED_BLOCKS
+        # Each block decodes all the weights again.
+        tasks = _DECODING_TASKS if is_decoded else _STREAMED_TASKS
+        wanted = max(for_cache, tasks * space.threads)
+    row_parts = space.count("row_parts", part_counts(max(rows // _SMALLEST_ROW_BLOCK, 1)), wanted)
+    blocks |= _row_blocks(form.rows, row_parts, tile.rows)
+    if not panels_outside:
+        wanted = 1
+    elif depth_parts > 1:
+        width = _SERIAL_COLUMNS if space.threads == 1 else _PARALLEL_COLUMNS
+        wanted = max(columns / width, space.threads)
+    else:
+        wanted = columns
+    column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
+    blocks[form.column] = block(form.column.extent, column_parts, panel or tile.columns)
+
+    product = Product(stage, form, tile, blocks, instruction, panel)
+    nest, copies = product.nest(space, builder, producers, panels_outside)
+    if space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):
+        nest = replace(nest, warm=tuple(streamed(stage)))
+    assert isinstance(nest.stage, Stage)
+    order = [*form.batch, *form.rows, form.column]
+    if row_parts > 1 and column_parts > 1 and space.flag("columns_first", False):
+        order = [*form.batch, form.column, *form.rows]
+    outer = [Loop(axis, blocks[axis], kind) for axis in order]
+    feeding = still_read(producers + copies, nest.stage)
+    before = [map_nest(producer, space.fixed()) for producer in feeding]
+    cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
+    if before and space.flag("copy_per_block", cheap):
+        return builder.finish(nest.inside(*compute_at(outer, *before)))
+    shared = (parallelize(n, kind if n.loops else Kind.SERIAL) for n in before)
+    return builder.finish(*shared, nest.inside(*outer))
+
+
+def _merge_rows(
+    stage: Stage, form: Contraction, has_producers: bool, space: Space
+) -> tuple[Stage, Contraction, Space]:
+    """Merge the row axes so that a tile can span image rows, unless those are long anyway."""
+    if len(form.rows) < 2:
+        return stage, form, space
+    dense = not has_producers and all(axes.contiguous(stage, *pair) for pair in pairwise(form.rows))
+    if not dense and not space.flag("merge_rows", typical(form.rows[-1].extent) < _SHORT_ROW):
+        return stage, form, space.within("unmerged")
+    merged, row = axes.merge(stage, form.rows)
+    again = contraction(merged)
+    if again is None or again.column is not form.column:
+        return stage, form, space.within("unmerged")
+    return merged, replace(again, rows=(row,)), space
+
+
+def _row_blocks(rows: Sequence[Axis], parts: int, tile_rows: int) -> dict[Axis, int]:
+    """Return the block size of each row axis that gives about so many parts, outer axes first."""
+    blocks = {}
+    for axis in rows:
+        extent = max(typical(axis.extent), 1)
+        blocks[axis] = block(axis.extent, min(parts, extent), tile_rows if axis is rows[-1] else 1)
+        parts = ix.upper(ix.ceil_div(parts, extent))
+    return blocks

@@ -1,0 +1,124 @@
+"""This rule schedules a product by packed weights whose groups are summed in integers.
+
+A register tile of floats takes one group at a time: a tile of exact sums, times its scales. A few
+rows unpack each word as they meet it, and many rows share a panel that is unpacked once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Op, Reduce, unwidened
+from tilewright.ir.index import Axis
+from tilewright.ir.matrix import INSTRUCTIONS
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction, contraction, sums_groups
+from tilewright.schedule.builder import ScheduleBuilder, define, swapped
+from tilewright.schedule.cpu.instructions import choose_algorithm
+from tilewright.schedule.cpu.product import block
+from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
+from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.layout import LINE, Layout
+from tilewright.schedule.plan import Loop, Nest, Schedule, Tensorized
+
+_FEW_ROWS = 4  # so few rows are one tile, which meets each word once
+_AHEAD = 1024  # words; a stream of weights is fetched so far ahead of its use
+
+
+def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    *producers, total = stages
+    original = next(stage for stage in producers if sums_groups(stage, total))
+    (load,) = (e for e in total.loads if e.buffer is original.buffer)
+    column = next(axis for axis in total.axes if ix.stride(load.offset, axis) == 1)
+    grid = [*(axis for axis in total.axes if axis is not column), *total.reduce_axes, column]
+    sums = define("sums", grid, original.at(load.indices), at_run_time=True)
+    total, form = swapped(total, load, sums.buffer[grid]), contraction(sums)
+    assert form is not None
+    rows, kind = typical(ix.product(axis.extent for axis in form.rows)), loop_kind(space, sums)
+
+    usable = (row for row in INSTRUCTIONS.values() if row.takes_codes)
+    name = choose_algorithm(
+        space, {i.name: 1 / i.rate for i in usable if i.feature_of(space.target)}
+    )
+    instruction, space = INSTRUCTIONS.get(name), space.within(name)
+    lanes = instruction.columns if instruction else space.target.vector_bytes // 4
+    height, width = _tile(space, rows, typical(column.extent) // lanes)
+    row = form.rows[-1] if form.rows else None
+    steps = [Loop(axis, axis.high + 1) for axis in sums.reduce_axes]
+    if rows > height:  # LLVM would regroup a whole block's sums, and then spill them
+        steps[0] = Loop(steps[0].axis)
+    summing, unpacking = [Nest(sums, tuple(steps), column, lanes)], list[Nest]()
+    if instruction:
+        codes, sums = _on_words(sums, form)
+        builder.layouts[codes.buffer] = Layout(tuple((d, 1) for d in range(len(codes.axes))))
+        once = (Loop(axis) for axis in codes.axes if axis in form.batch)
+        unpacking = [Nest(codes, tuple(once), column, lanes)]
+        summing = [
+            Nest(sums, tuple(steps[:-1]), column, lanes, (), (), Tensorized(instruction, row))
+        ]
+    if rows <= height:
+        summing, unpacking = unpacking + summing, []
+
+    # A block of rows, as bytes with their steps, stays in the cache while all panels pass by.
+    depth = typical(ix.product(a.extent for a in (*total.reduce_axes, *sums.reduce_axes)))
+    parts = space.count(
+        "row_parts", part_counts(-(-rows // _FEW_ROWS)), rows * depth / 3 / space.cache_budget
+    )
+    blocks = [Loop(a, block(a.extent, parts, height) if a is row else 1, kind) for a in form.rows]
+    panels = [Loop(axis, 1, kind) for axis in form.batch if axis in total.axes]
+    *groups, last = total.reduce_axes
+    loops = (
+        *blocks,
+        *panels,
+        Loop(column, width * lanes, producers=tuple(unpacking)),
+        *(Loop(axis, height) for axis in form.rows[-1:]),
+        *map(Loop, groups),
+        Loop(last, producers=tuple(summing)),
+    )
+    nest = Nest(total, loops, column, lanes)
+    if rows <= height and space.flag("prefetch", True):
+        nest = replace(nest, prefetch=_stream(total, form, original.reduce_axes))
+    maps = (map_nest(stage, space.fixed()) for stage in producers if stage is not original)
+    return builder.finish(*(parallelize(each, kind) for each in maps), nest)
+
+
+def _tile(space: Space, rows: int, vectors: int) -> tuple[int, int]:
+    """Choose the rows and vectors of a tile. The floats may spill, since they are seldom used."""
+    most = space.target.registers // 2
+    widths = [n for n in (4, 2, 1) if n <= max(vectors, 1)]
+    if rows <= _FEW_ROWS:
+        tiles = [(max(rows, 1), n) for n in widths if n * rows <= most]
+    else:
+        tiles = [
+            (height, min(2, widths[0])) for height in (most // 2, most * 3 // 8, most * 5 // 8)
+        ]
+    names = {f"{height}x{width}": (height, width) for height, width in tiles}
+    return names[space.choose("tile", list(names), next(iter(names)))]
+
+
+def _on_words(sums: Stage, form: Contraction) -> tuple[Stage, Stage]:
+    """Return a stage that unpacks four codes to a word, and the sums as `dot` terms of those."""
+    assert sums.reduction is not None
+    byte = unwidened(form.right)
+    assert isinstance(byte, Op) and isinstance(byte.args[0], Op)
+    grid = [*form.batch, *sums.reduce_axes[:-1], form.column]
+    codes = define("codes", grid, byte.args[0].args[0], at_run_time=True)
+    term = Op("dot", (unwidened(form.left), codes.buffer[grid]), sums.reduction.dtype)
+    return codes, replace(sums, value=Reduce("add", sums.reduce_axes, term))
+
+
+def _stream(
+    total: Stage, form: Contraction, within: Sequence[Axis]
+) -> tuple[tuple[expr.Buffer, ix.Dim], ...]:
+    """Return prefetches for the words and the parameters of a later group."""
+    assert total.reduction is not None
+    (words,) = expr.loads(form.right)
+    weights = [words, *(e for e in expr.loads(total.reduction) if e.buffer.constant)]
+    group = ix.upper(ix.stride(words.offset, total.reduce_axes[-1]) or 0)
+    ahead = []
+    for load in weights:
+        step = ix.upper(ix.stride(load.offset, total.reduce_axes[-1]) or 0)
+        start = ix.substitute(load.offset, dict.fromkeys(within, 0)) + _AHEAD // group * step
+        ahead += [(load.buffer, start + at) for at in range(0, step, LINE)]
+    return tuple(ahead)

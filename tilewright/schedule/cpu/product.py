@@ -1,0 +1,309 @@
+"""This module chooses a contraction's register tile, and the packing and loops that feed it.
+
+Rows of the left operand are broadcast where they lie. The right operand is read a vector at a
+time, from panels as wide as the tile that are stored in the order in which they are read.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Load
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.matrix import Instruction
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import Contraction, is_constant, is_packed
+from tilewright.ir.types import is_float, itemsize
+from tilewright.schedule.builder import ScheduleBuilder
+from tilewright.schedule.cpu.instructions import terms
+from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weights
+from tilewright.schedule.knobs import Space, sampled, typical, weighted_mean
+from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
+from tilewright.schedule.lowering.summation import TILE_CHUNK
+from tilewright.schedule.plan import Loop, Nest, Tensorized
+
+SHARED_PANEL = 32  # columns; the tiles of every CPU and of any number of rows can divide it
+# The cost model of a tile, and the bounds on the defaults, were found by measurement.
+_FMA_LATENCY = 4  # in cycles
+_PORTS = 2  # a core starts so many multiply-adds, and so many loads, in each cycle
+_L2_VECTOR_CYCLES = 1.4  # to stream one vector of a panel from the L2 cache
+_LOADS_PER_STALL = 24  # so many loads cost one more cycle, even where the ports have time
+_MOST_ROWS, _MOST_VECTORS = 14, 8  # the largest tiles that are ranked
+_FEWEST_LANES = 4  # an epilogue fills a vector, however narrow an instruction's fragments are
+_MOST_TILES, _SLOWEST_TILE = 7, 1.2  # the search gets the best few, within this ratio of the best
+_HOISTED_LOADS = 2  # with over 16 registers LLVM hoists loads, and spills a tile without room
+_LARGE_TILE = 20  # a tile of so many accumulators is unrolled less, which runs and compiles faster
+_UNROLL_SLACK = 1.5  # an axis up to this multiple of the unroll factor is unrolled whole
+_ROWS_WORTH_PACKING = 32  # so many rows reuse a panel enough to pay for packing it at run time
+_SMALLEST_FREE_BLOCK = 128  # an unsplit free extent stays one block up to this size at least
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """Estimate the cycles of one reduction step over a matrix, with its panels in L2."""
+
+        def pieces(extent: int, step: int) -> list[tuple[int, int]]:
+            return [(extent // step, step), (int(extent % step > 0), extent % step)]
+
+        def tile_cycles(r: int, v: int) -> float:
+            bound = max(r * v / _PORTS, (r + v) / _PORTS, _L2_VECTOR_CYCLES * v, _FMA_LATENCY)
+            return bound + (r + 2 * v) / _LOADS_PER_STALL
+
+        return sum(
+            down * across * tile_cycles(r, v)
+            for down, r in pieces(rows, self.rows)
+            for across, v in pieces(-(-columns // self.lanes), self.vectors)
+        )
+
+
+def choose_tile(
+    space: Space,
+    dtype: str,
+    rows: Dim,
+    column: Axis,
+    instruction: Instruction | None = None,
+    panel: int | None = None,
+) -> RegisterTile:
+    """Choose a tile. If the width of a `panel` is fixed, the tile's must divide it."""
+    unit = instruction.rows if instruction else 1
+    heights = tuple(max(-(-height // unit), 1) for (height,) in sampled(rows))
+    registers = space.target.registers - _HOISTED_LOADS * (space.target.registers > 16)
+    # A product that is added in a second step needs a register until then.
+    registers -= not (instruction.accumulates if instruction else is_float(dtype))
+    if instruction:
+        lanes = widest = max(instruction.columns, _FEWEST_LANES)
+        registers = instruction.tiles or registers * instruction.columns // lanes
+    else:
+        lanes = space.lanes(dtype, column.extent)
+        # Options must not depend on the choice of lanes, so they are ranked at full width.
+        widest = int(max(space.options.get(space.prefix + "lanes", [lanes])))
+    holds_rows = bool(instruction and instruction.tiles)
+    good = _good_tiles(heights, typical(column.extent), widest, registers, holds_rows, panel)
+    names = {f"{tile.rows}x{tile.vectors}": tile for tile in good}
+    chosen = names[space.choose("tile", list(names), next(iter(names)))]
+    return RegisterTile(chosen.rows * unit, chosen.vectors, lanes)
+
+
+@lru_cache  # a search asks again for each of its candidates
+def _good_tiles(
+    heights: tuple[int, ...],
+    columns: int,
+    lanes: int,
+    registers: int,
+    holds_rows: bool,
+    panel: int | None,
+) -> tuple[RegisterTile, ...]:
+    """Return the best tiles that fit. With `holds_rows`, each row's operand has a register."""
+    fitting = [
+        RegisterTile(r, v, lanes)
+        for v in range(1, min(-(-columns // lanes), _MOST_VECTORS) + 1)
+        for r in range(1, min(max(heights), _MOST_ROWS) + 1)
+        if r * v + (r + v if holds_rows else v + 1 if r > 1 and v > 1 else 2) <= registers
+        and not (panel and panel % (v * lanes))
+    ] or [RegisterTile(1, 1, lanes)]
+    cycles = {t: weighted_mean([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
+    ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
+    return tuple(t for t in ranked[:_MOST_TILES] if cycles[t] <= _SLOWEST_TILE * cycles[ranked[0]])
+
+
+def streamed(stage: Stage) -> list[Load]:
+    """Return the accesses that the epilogue makes once per element: the output and any residual."""
+    inner = expr.loads(stage.reduction) if stage.reduction is not None else []
+    outer = (e for e in stage.loads if e not in inner and not expr.children(e))
+    whole = (e for e in outer if set(stage.axes) <= set(expr.symbols(e)))
+    return [stage.buffer[stage.store], *whole]
+
+
+def block(extent: Dim, parts: int, unit: int) -> int:
+    """Return the smallest multiple of `unit` that covers an extent in so many parts.
+
+    A free extent gets more parts as it grows, since blocks are sized for the cache.
+    """
+    size = typical(extent)
+    if parts == 1:
+        size = min(ix.upper(extent), max(2 * size, _SMALLEST_FREE_BLOCK))
+    return max(math.ceil(size / (parts * unit)), 1) * unit
+
+
+def shares_weights(builder: ScheduleBuilder, form: Contraction) -> bool:
+    """Return whether other kernels read the same panels, so that no knob may change them."""
+    return builder.func.is_band and is_constant(form.right)
+
+
+def keeps_narrow(
+    space: Space, form: Contraction, instruction: Instruction | None, panel: int | None
+) -> bool:
+    """Choose whether narrow weights are stored as they are, and decoded in every call."""
+    is_narrow = has_narrow_weights(form, instruction)
+    return is_narrow and (panel is not None or not space.flag("wide_weights", False))
+
+
+@dataclass(frozen=True)
+class Product:
+    """A product is a contraction with its tile chosen. `blocks` has each blocked axis's step."""
+
+    stage: Stage
+    form: Contraction
+    tile: RegisterTile
+    blocks: Mapping[Axis, int]
+    instruction: Instruction | None = None
+    panel: int | None = None  # the width of the weights' panels, if that is not the tile's
+
+    def nest(
+        self,
+        space: Space,
+        builder: ScheduleBuilder,
+        producers: Sequence[Stage] = (),
+        panels_outside: bool = True,
+    ) -> tuple[Nest, list[Stage]]:
+        """Return the loops within one block, and the stages that pack at run time."""
+        is_narrow = keeps_narrow(space, self.form, self.instruction, self.panel)
+        packer = Packer(self.stage, self.form, producers, builder, is_narrow)
+        if self.instruction:
+            operands = packer.for_instruction(self.instruction)
+            blocks = self._blocks_of_steps(operands.stage, self.instruction)
+        else:
+            operands, blocks = (
+                packer.for_vectors(self._needs_panels(space), self._is_reused),
+                self.blocks,
+            )
+        product = replace(self, stage=operands.stage, blocks=blocks)
+        return product._nest(space, builder, operands, panels_outside or bool(operands.decoded))
+
+    def _nest(
+        self, space: Space, builder: ScheduleBuilder, operands: Operands, panels_outside: bool
+    ) -> tuple[Nest, list[Stage]]:
+        form, tile, stage = self.form, self.tile, self.stage
+        copies, prefetch = list(operands.left), list[tuple[expr.Buffer, Dim]]()
+        reduction = self._reduction_loops(space)
+        for copy in operands.panels:
+            layout = self._panels(copy)
+            copies += builder.pack(copy, layout)
+            # A panel that is used once is streamed, which the hardware fetches ahead best.
+            if copy.buffer.constant and panels_outside and space.flag("prefetch", self._is_reused):
+                unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
+                offsets = self._next_panel(copy.buffer[operands.at], layout, unrolled)
+                prefetch += [(copy.buffer, offset) for offset in offsets]
+        builder.layouts |= {copy.buffer: self._panels(copy) for copy in operands.decoded}
+        rows = [Loop(axis, tile.rows if axis is form.rows[-1] else 1) for axis in form.rows]
+        decoding = tuple(map(self._decoding, operands.decoded))
+        panels = [Loop(form.column, tile.columns, producers=decoding)]
+        blocked = [Loop(a, self.blocks[a]) for a in stage.reduce_axes if a in self.blocks]
+        tiles = panels + rows if panels_outside else rows + panels
+        loops = (*map(Loop, form.batch), *blocked, *tiles, *reduction)
+        row = form.rows[-1] if form.rows else None
+        tensorized = Tensorized(self.instruction, row) if self.instruction else None
+        return Nest(stage, loops, form.column, tile.lanes, tuple(prefetch), (), tensorized), copies
+
+    @property
+    def _is_reused(self) -> bool:
+        return typical(ix.product(axis.extent for axis in self.form.rows)) > self.tile.rows
+
+    @property
+    def _stored_width(self) -> int:
+        return self.panel or self.tile.columns
+
+    @property
+    def _steps(self) -> tuple[Axis, ...]:
+        """These are the reduction axes that have loops. An instruction covers the last axis."""
+        return self.stage.reduce_axes[:-1] if self.instruction else self.stage.reduce_axes
+
+    def _blocks_of_steps(self, stage: Stage, instruction: Instruction) -> Mapping[Axis, int]:
+        """Return the rewritten stage's blocks. A long sum of floats needs them for accuracy."""
+        (first, *inner, _), blocks = stage.reduce_axes, dict(self.blocks)
+        if size := blocks.pop(self.stage.reduce_axes[-1], None):
+            blocks[first] = -(-size // instruction.depth)
+        each = terms(self.form, instruction) * typical(ix.product(axis.extent for axis in inner))
+        most = max(TILE_CHUNK // max(each, 1), 1)
+        if not instruction.is_exact and blocks.get(first, first.high + 1) > most:
+            blocks[first] = most
+        return blocks
+
+    def _decoding(self, copy: Stage) -> Nest:
+        *outer, last, column = copy.axes
+        fields = Loop(last, last.high + 1 if is_packed(self.form.right) else 1)
+        loops = *map(Loop, outer), fields, Loop(column, self.tile.columns)
+        return Nest(copy, loops, column, self.tile.lanes)
+
+    def _needs_panels(self, space: Space) -> bool:
+        right = self.form.right
+        if is_constant(right):
+            return True
+        if not (isinstance(right, Load) and ix.stride(right.offset, self.form.column) == 1):
+            return True
+        reuse = typical(ix.product(axis.extent for axis in self.form.rows))
+        return reuse > 1 and space.flag("pack", reuse >= _ROWS_WORTH_PACKING)
+
+    def _reduction_loops(self, space: Space) -> list[Loop]:
+        """Return the reduction loops, unrolled from the inside, and short axes unrolled whole."""
+        # A longer loop is seldom faster, and is slow to compile. LLVM regroups unrolled sums of
+        # integers, and then spills them.
+        usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
+        default = usual if is_float(self.form.right.dtype) and not self.instruction else 1
+        options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
+        if is_packed(self.form.right):  # a word's fields, so that each shift is a constant
+            default = max(n for n in options if n <= self._steps[-1].high + 1)
+        budget = space.choose("unroll", options, default)
+        loops: list[Loop] = []
+        for axis in reversed(self._steps):
+            step = 1 if loops else budget
+            if isinstance(axis.extent, int) and 0 < axis.extent <= budget * _UNROLL_SLACK:
+                step = axis.extent
+            budget = budget // step if step == axis.extent else 0
+            loops.insert(0, Loop(axis, step))
+        return loops
+
+    def _panels(self, copy: Stage) -> Layout:
+        batch, column = sum(axis in self.form.batch for axis in copy.axes), len(copy.axes) - 1
+        width = self._stored_width if copy.buffer.constant else self.tile.columns
+        levels = [*((d, 1) for d in range(batch)), (column, width)]
+        levels += [*((d, 1) for d in range(batch, column)), (column, 1)]
+        if (instruction := self.instruction) and instruction.words > 1:
+            # Each fragment's words lie together, in the order in which it holds them.
+            inner = levels[-2:][::-1] if instruction.is_transposed else levels[-2:]
+            levels[-2:] = (column - 1, instruction.words), (column, instruction.columns), *inner
+        # Batch axes that are not blocked run inside a block of columns.
+        inside = batch and not any(axis in self.blocks for axis in self.form.batch)
+        is_split = self.blocks.get(self.form.column, math.inf) <= self.form.column.high
+        if copy.buffer.constant and inside and is_split:
+            levels.insert(0, (column, self.blocks[self.form.column]))
+        return Layout(tuple(levels))
+
+    def _next_panel(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
+        """Return prefetch offsets that cover the next panel evenly while the rows use this one."""
+        shape = ix.concrete(load.buffer.shape, {})
+        width = self._stored_width * (self.instruction.words if self.instruction else 1)
+        steps = [axis for axis in self._steps if axis in expr.symbols(load)]
+
+        def span(axis: Axis) -> int:
+            return min(self.blocks.get(axis, axis.high + 1), max(typical(axis.extent), 1))
+
+        def within(axis: Axis) -> Dim:
+            return axis % self.blocks[axis] if axis in self.blocks else axis
+
+        units = [self.tile.rows if axis is self.form.rows[-1] else 1 for axis in self.form.rows]
+        counts = [-(-span(a) // unit) for a, unit in zip(self.form.rows, units, strict=True)]
+        visits = math.prod(counts)
+        numbers = [within(a) // unit for a, unit in zip(self.form.rows, units, strict=True)]
+        visit = ix.flatten(numbers, counts)
+        begun = {axis: axis - within(axis) for axis in steps}
+        start = layout.offset([ix.substitute(index, begun) for index in load.indices], shape)
+        panel = math.prod(axis.high + 1 for axis in steps) * width
+        used = math.prod(map(span, steps)) * width
+        progress = ix.flatten([within(a) for a in steps], [span(a) for a in steps]) * width
+        slowdown = 1 << (visits.bit_length() - 1)  # a power of two, so dividing is a shift
+        first = start + panel + visit * -(-used // visits) + progress // slowdown
+        line = max(LINE_BYTES // itemsize(load.dtype), LINE)
+        return [first + at for at in range(0, max(unrolled * width // slowdown, 1), line)]

@@ -1,0 +1,157 @@
+"""This rule schedules stages that work row by row: maps, norms, softmax and attention.
+
+The last stage is cut into blocks of rows, and every other stage computes just what one block
+reads. So the scores of attention exist only for a few rows at a time.
+"""
+
+from collections.abc import Sequence
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Expr, Load, Op
+from tilewright.ir.index import Axis, Symbol
+from tilewright.ir.matrix import INSTRUCTIONS, Instruction
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import contraction, reduces_rows
+from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
+from tilewright.schedule.cpu import simple
+from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_costs, takes
+from tilewright.schedule.cpu.product import SHARED_PANEL, Product, block, choose_tile
+from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
+from tilewright.schedule.cpu.stencil import stencil_nest
+from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.layout import Layout
+from tilewright.schedule.lowering.region import Range, regions, whole_ranges
+from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
+
+_USUAL_ROWS = 12  # a product's register tile is ranked for the default block of rows
+_MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as packed keys
+
+
+def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    kind = loop_kind(space, *stages)
+    if len(stages) == 1 and stages[0].reduction is None:
+        stages = [simple.merge_contiguous(stages[0])]
+    instruction = choose_instruction(builder, stages, space)
+    space = space.within(instruction.name) if instruction else space
+    *producers, root = serial_nests(builder, stages, space, instruction)
+    follows = _followed_axes(root, producers)
+    shared = sorted(
+        (axis for axis in root.stage.axes if any(axis in f for f in follows)),
+        key=lambda axis: -sum(axis in f for f in follows),
+    )
+    if not shared:
+        return builder.finish(*(parallelize(nest, kind) for nest in (*producers, root)))
+
+    # A producer is computed inside as many of the shared axes as it follows, from the outermost.
+    depths = [next((d for d, a in enumerate(shared) if a not in f), len(shared)) for f in follows]
+    placed = list(zip(producers, depths, strict=True))
+    first = [nest for nest, depth in placed if depth == 0]
+    per_task = [nest for nest, depth in placed if 0 < depth < len(shared)]
+    per_block = [nest for nest, depth in placed if depth == len(shared)]
+
+    *batch, row = shared
+    if any(contraction(stage) for stage in stages):
+        usual = _usual_rows(instruction)
+        size = rows = space.choose("rows", (usual // 2, usual, 2 * usual, 4 * usual), usual)
+    else:
+        size = rows = space.choose("rows", (1, 2, 4, 8), 4)
+    if per_task:
+        tasks = typical(ix.product(axis.extent for axis in batch))
+        wanted = 1 if tasks % space.threads == 0 else TASKS_PER_THREAD * space.threads / tasks
+        parts = space.count("row_parts", part_counts(_MOST_ROW_PARTS), wanted)
+        size = block(row.extent, parts, rows)
+    outer = compute_at([*(Loop(axis, 1, kind) for axis in batch), Loop(row, size, kind)], *per_task)
+    nest = root.inside(*outer, Loop(row, rows, producers=tuple(per_block)))
+    return builder.finish(*(parallelize(early, kind) for early in first), nest)
+
+
+def choose_instruction(
+    builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
+) -> Instruction | None:
+    """Choose one matrix instruction, or none, for all of a kernel's products that it can take."""
+    costs = instruction_costs(stages, space, builder.func.exact)
+    return INSTRUCTIONS.get(choose_algorithm(space, costs)) if costs else None
+
+
+def _usual_rows(instruction: Instruction | None) -> int:
+    return 2 * instruction.rows if instruction and instruction.tiles else _USUAL_ROWS
+
+
+def serial_nests(
+    builder: ScheduleBuilder, stages: Sequence[Stage], space: Space, instruction: Instruction | None
+) -> list[Nest]:
+    """Return a nest for each stage, by its structure, and for the packing that products need."""
+    nests: list[Nest] = []
+    for number, stage in enumerate(stages):
+        own = space.within(f"stage{number}")
+        earlier = [s for s in stages[:number] if s.buffer not in builder.func.outputs]
+        stage = _scaled_afterwards(stage, earlier)
+        stage = _with_shared_tables(stage, builder) if builder.func.is_band else stage
+        if stage.reduction is None:
+            nests.append(simple.map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
+        elif form := contraction(stage):
+            rows = ix.minimum(form.rows[-1].extent, _usual_rows(instruction)) if form.rows else 1
+            fits = instruction and takes(instruction, stage, space, builder.func.exact)
+            used = instruction if fits else None
+            tile = choose_tile(own, stage.reduction.dtype, rows, form.column, used)
+            nest, copies = Product(stage, form, tile, {}, used).nest(own, builder, earlier)
+            nests += [*(simple.pack_nest(copy, own.fixed()) for copy in copies), nest]
+        elif reduces_rows(stage):
+            accumulators = space.choose("accumulators", (2, 4, 8), 4)
+            nests.append(simple.row_nest(stage, own.fixed(), accumulators))
+        else:
+            nests.append(stencil_nest(stage, own, builder))
+    made = [nest.stage for nest in nests if isinstance(nest.stage, Stage)]
+    results = [stage for stage in made if stage.buffer in builder.func.outputs] or made[-1:]
+    kept = [*results, *still_read(made, *results)]
+    return [nest for nest in nests if nest.stage in kept]
+
+
+def _with_shared_tables(stage: Stage, builder: ScheduleBuilder) -> Stage:
+    """Look columns of a weight up in its panels, which are those that a product by it reads."""
+
+    def in_panels(load: Load) -> Load:
+        is_matrix = load.buffer.constant and len(load.indices) == 2
+        if not (is_matrix and isinstance(load.indices[1], expr.Checked)):
+            return load
+        grid = [Axis("i", extent) for extent in load.buffer.shape]
+        copy = define("packed", grid, load.buffer[grid])
+        builder.pack(copy, Layout(((1, SHARED_PANEL), (0, 1), (1, 1))))
+        return copy.buffer[load.indices]
+
+    return stage.map_loads(in_panels) if any(map(expr.children, stage.loads)) else stage
+
+
+def _scaled_afterwards(stage: Stage, producers: Sequence[Stage]) -> Stage:
+    """Scale a product's few results instead of its many terms, which saves softmax a pass."""
+    form, total = contraction(stage), stage.reduction
+    if form is None or total is None or total.combine != "add" or not _is_product(total.body):
+        return stage
+    source = [s for s in producers if isinstance(form.left, Load) and s.buffer is form.left.buffer]
+    left = inlined(form.left, source)
+    if isinstance(left, Op) and _is_product(left):
+        term, factor = left.args
+        if isinstance(term, Load) and not set(expr.symbols(factor)) & set(total.axes):
+            return swapped(stage, total, expr.swap(total, form.left, term) * factor)
+    return stage
+
+
+def _is_product(e: Expr) -> bool:
+    return isinstance(e, Op) and e.name == "mul"
+
+
+def _followed_axes(root: Nest, producers: Sequence[Nest]) -> list[set[Axis]]:
+    """Return, for each producer, the root's axes along which the region read from it moves."""
+    assert isinstance(root.stage, Stage)
+    stages = [nest.stage for nest in producers if isinstance(nest.stage, Stage)]
+    follows: list[set[Axis]] = [set() for _ in stages]
+    for axis in root.stage.axes:
+        if axis is not root.vector:
+            probe = Symbol("probe", 0, axis.high)
+            ranges = whole_ranges(root.stage) | {axis: Range.of(probe, 1)}
+            needed = regions(root.stage, ranges, stages)
+            for stage, followed in zip(stages, follows, strict=True):
+                if probe in ix.leaves(*(r.start for r in needed[stage.buffer])):
+                    followed.add(axis)
+    return follows

@@ -1,0 +1,40 @@
+"""This module lists the CPU's rule for each structure of kernel."""
+
+from collections.abc import Sequence
+
+from tilewright.ir.prim import Stage
+from tilewright.schedule.builder import ScheduleBuilder
+from tilewright.schedule.cpu.contraction import schedule_contraction
+from tilewright.schedule.cpu.decoding import schedule_attention
+from tilewright.schedule.cpu.groups import schedule_groups
+from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
+from tilewright.schedule.cpu.simple import loop_kind, parallelize
+from tilewright.schedule.cpu.stencil import schedule_stencil
+from tilewright.schedule.knobs import Space
+from tilewright.schedule.plan import Nest, Schedule
+from tilewright.schedule.rules import Rule, Structure
+
+
+def _stage_by_stage(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    nests: list[Nest] = []
+    instruction = choose_instruction(builder, stages, space)
+    space = space.within(instruction.name) if instruction else space
+    for number, stage in enumerate(builder.func.stages):
+        if isinstance(stage, Stage):
+            own = space.within(f"part{number}")
+            serial = serial_nests(builder, [stage], own, instruction)
+            nests += [parallelize(nest, loop_kind(own, stage)) for nest in serial]
+        else:
+            nests.append(Nest(stage, ()))
+    return builder.finish(*nests)
+
+
+RULES = {
+    Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction),
+    Structure.GROUPS: Rule("groups", 1, schedule_groups),
+    Structure.STENCIL: Rule("stencil", 1, schedule_stencil),
+    Structure.ATTENTION: Rule("attention", 1, schedule_attention),
+    Structure.ROWS: Rule("rows", 1, schedule_rows),
+    Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),
+    Structure.STAGES: Rule("stages", 1, _stage_by_stage),
+}

@@ -1,0 +1,116 @@
+"""This module builds nests for maps and row reductions, and makes any nest parallel."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from tilewright.ir import axes, expr
+from tilewright.ir import index as ix
+from tilewright.ir.index import Axis
+from tilewright.ir.loops import Kind
+from tilewright.ir.prim import Stage
+from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.plan import Loop, Nest
+
+# Less work than this, in operations on elements, is done sooner than another thread can join in.
+_PARALLEL_WORK = 16384
+# The bounds that follow were found by measurement.
+_PARALLEL_KNOB = range(_PARALLEL_WORK // 4, _PARALLEL_WORK * 16 + 1)  # the search tries both here
+_COST_PER_UNIT = 4  # so many instructions count as one more operation on an element
+TASKS_PER_THREAD = 4  # enough tasks to even out the threads' loads
+_ENOUGH_TASKS = 64  # no further loop is made parallel once there are so many tasks
+_TASK_ELEMENTS = 2048  # a task of a map takes so many contiguous elements, to outweigh its overhead
+_FAR_STRIDE, _ROWS_AHEAD = 256, 16  # rows so many elements apart are prefetched, so many ahead
+
+
+def innermost(stage: Stage, among: Sequence[Axis] | None = None) -> Axis | None:
+    """Return the axis along which the stage's stores lie closest together."""
+
+    def distance(axis: Axis) -> float:
+        return abs(typical(ix.stride(stage.offset, axis) or 0)) or math.inf
+
+    return min(reversed(stage.axes if among is None else among), key=distance, default=None)
+
+
+def merge_contiguous(stage: Stage) -> Stage:
+    """Merge the inner axes while every access runs straight through them."""
+    while len(stage.axes) > 1 and axes.contiguous(stage, *stage.axes[-2:]):
+        stage = axes.merge(stage, stage.axes[-2:])[0]
+    return stage
+
+
+def is_guarded(stage: Stage, axis: Axis) -> bool:
+    guards = (e for e in expr.nodes(stage.value) if isinstance(e, expr.Guard))
+    return any(ix.leaves(guard.index) == (axis,) for guard in guards)
+
+
+def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
+    vector = innermost(stage)
+    lanes = space.lanes(stage.buffer.dtype, vector.extent) if vector else 1
+    order = sorted(stage.axes, key=lambda axis: axis is vector)
+    # A transpose stays on the few lines that one vector reads until it has used them up.
+    strided = [e for e in stage.loads if vector and ix.stride(e.offset, vector) not in (0, 1, None)]
+    along = [a for a in order if any(ix.stride(e.offset, a) == 1 for e in strided)]
+    order.sort(key=lambda axis: axis in along)
+    cut = [axis for axis in order if is_guarded(stage, axis)][-2:]
+    loops = (Loop(a, lanes * unroll if a is vector else 1, partition=a in cut) for a in order)
+    return Nest(stage, tuple(loops), vector, lanes)
+
+
+def pack_nest(copy: Stage, space: Space) -> Nest:
+    """Return the nest of a packing copy, with prefetches where its rows lie far apart."""
+    nest = map_nest(copy, space)
+    if len(nest.loops) < 2:
+        return nest
+    row, along = (loop.axis for loop in nest.loops[-2:])
+    # In a transpose the rows are the lanes, so the steps along them take turns to fetch.
+    turn = along % nest.lanes if row is nest.vector else 0
+    ahead = {row: row + _ROWS_AHEAD + turn, along: along - turn}
+    direct = (e for e in copy.loads if not expr.children(e))
+    far = (e for e in direct if typical(ix.stride(e.offset, row) or 0) >= _FAR_STRIDE)
+    warm = tuple(e.buffer[[ix.substitute(i, ahead) for i in e.indices]] for e in far)
+    return replace(nest, warm=warm)
+
+
+def row_nest(stage: Stage, space: Space, accumulators: int = 4) -> Nest:
+    """Return the nest of a reduction along contiguous memory, over several vectors of sums."""
+    assert stage.reduction is not None
+    *outer, vector = stage.reduce_axes
+    lanes = space.lanes(stage.reduction.dtype, vector.extent)
+    loops = (*map(Loop, (*stage.axes, *outer)), Loop(vector, lanes * accumulators))
+    return Nest(stage, loops, vector, lanes)
+
+
+def work(*stages: Stage) -> int:
+    def points(stage: Stage) -> int:
+        return typical(ix.product(axis.extent for axis in (*stage.axes, *stage.reduce_axes)))
+
+    return sum(points(stage) * (1 + expr.cost(stage.value) // _COST_PER_UNIT) for stage in stages)
+
+
+def loop_kind(space: Space, *stages: Stage) -> Kind:
+    """Return the kind of these stages' outer loops: parallel if they hold enough work."""
+    amount = work(*stages)
+    parallel = amount >= _PARALLEL_WORK
+    if space.threads > 1 and amount in _PARALLEL_KNOB:
+        parallel = space.flag("parallel", parallel)
+    return Kind.PARALLEL if parallel else Kind.SERIAL
+
+
+def parallelize(nest: Nest, kind: Kind) -> Nest:
+    """Make the outer loops of a serial nest parallel, until there are enough tasks."""
+    if kind is Kind.SERIAL:
+        return nest
+    tasks, outer = 1, list[Loop]()
+    for loop in takewhile(lambda loop: loop.axis in nest.stage.axes, nest.loops):
+        if tasks >= _ENOUGH_TASKS or any(loop.axis is earlier.axis for earlier in outer):
+            break
+        step = loop.step
+        is_map = isinstance(nest.stage, Stage) and not nest.stage.reduce_axes
+        if is_map and loop.axis is nest.vector:
+            step *= max(_TASK_ELEMENTS // step, 1)
+        if step < typical(loop.axis.extent):
+            outer.append(Loop(loop.axis, step, kind))
+            tasks *= -(-typical(loop.axis.extent) // step)
+    return replace(nest, loops=(*outer, *nest.loops))

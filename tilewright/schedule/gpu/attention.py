@@ -1,0 +1,291 @@
+"""This module runs attention as one launch on the tensor cores, with an online softmax.
+
+Each warp takes 16 queries past all keys, a tile at a time. Scores and weights stay in registers:
+the totals of the first product are laid out as the left operand of the second.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.attention import DOT, POWER, POWERS, TOTAL, Attention
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, bitcast, cast, unwidened
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.loops import (
+    AwaitCopies,
+    Barrier,
+    Body,
+    CommitCopies,
+    For,
+    If,
+    Let,
+    Scope,
+    Statement,
+    Store,
+)
+from tilewright.ir.matrix import WORD, Instruction
+from tilewright.ir.types import itemsize
+from tilewright.schedule.gpu import plan
+from tilewright.schedule.gpu.fragments import SIDE, Planes, SharedTiles, multiply, planes, registers
+from tilewright.schedule.gpu.plan import WARP, gpu_of, unrolled
+from tilewright.schedule.gpu.tensor_product import stored_totals
+from tilewright.schedule.gpu.tiles import LONGEST_SUM, tensor_instruction
+from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.lowering.storage import Storage
+
+_QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # of a block's tile, the likeliest first
+_MOST_TOTALS = {2: 192, 4: 144}  # the keys and columns that fit in registers, by an element's bytes
+_LOWEST = Const(float(np.finfo("float32").min), "float32")
+_LIFT = 4096.0  # weights are at most 1, and this keeps small ones within float16's range
+
+
+def attention_instruction(form: Attention, space: Space) -> Instruction | None:
+    """Return the instruction for both products, if any tiles fit."""
+    operands = form.queries, form.keys, form.values, form.weight
+    types = {unwidened(e).dtype for e in operands if e is not None}
+    dtype = types.pop() if types in ({"float16"}, {"bfloat16"}) else "float32"
+    instruction = tensor_instruction(dtype, dtype, space.target)
+    if not isinstance(form.column.extent, int) or ix.upper(form.key.extent) > LONGEST_SUM:
+        return None
+    return instruction if instruction and any(_fitting(form, instruction, space)) else None
+
+
+def attention_launch(form: Attention, instruction: Instruction, space: Space) -> "FusedAttention":
+    options = {f"{each.queries}x{each.keys}": each for each in _fitting(form, instruction, space)}
+    return options[space.choose("tiles", list(options), next(iter(options)))]
+
+
+def _fitting(form: Attention, instruction: Instruction, space: Space) -> Iterator["FusedAttention"]:
+    rows = typical(ix.product(axis.extent for axis in form.rows))
+    for queries, keys in product(_QUERIES, _KEYS):
+        each = FusedAttention(form, instruction, queries, keys)
+        elements = queries * each.depth + 2 * keys * (each.depth + each.width)
+        fits = elements * itemsize(instruction.left) <= gpu_of(space).most_shared_bytes
+        is_filled = queries < max(2 * rows, 2 * SIDE) and keys < max(2 * form.key.high, 2 * SIDE)
+        if fits and is_filled and keys + each.width <= _MOST_TOTALS[itemsize(instruction.left)]:
+            yield each
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    form: Attention
+    instruction: Instruction
+    queries: int
+    keys: int
+
+    @property
+    def depth(self) -> int:
+        return -(-(self.form.depth.high + 1) // self.instruction.depth) * self.instruction.depth
+
+    @property
+    def width(self) -> int:
+        return -(-(self.form.column.high + 1) // SIDE) * SIDE
+
+    @property
+    def reads(self) -> list[Buffer]:
+        form = self.form
+        parts = form.queries, form.keys, form.values, form.score, form.result.value
+        weight = () if form.weight is None else (form.weight,)
+        return [load.buffer for load in expr.loads(*parts, *weight)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.form.result.buffer]
+
+    @property
+    def shape(self) -> object:
+        return self.queries, self.keys
+
+    def lower(self, storage: Storage) -> For:
+        return _Block(self, storage).grid()
+
+
+class _Block:
+    def __init__(self, launch: FusedAttention, storage: Storage) -> None:
+        form = self._form = launch.form
+        self._launch, self._storage, self._instruction = launch, storage, launch.instruction
+        others = [a for a in form.result.axes if a not in form.rows and a is not form.column]
+        self._batch, of_batch = plan.merged("batch", others)
+        self._row, of_rows = plan.merged("row", form.rows)
+        self._at = of_batch | of_rows
+        self._down = Axis("down", ix.ceil_div(self._row.extent, launch.queries))
+        self._tile = Axis("tile", ix.ceil_div(form.key.extent, launch.keys))
+        self._thread = thread = Axis("thread", launch.queries // SIDE * WARP)
+        q, k, v = map(self._operand, (form.queries, form.keys, form.values))
+        self._q = SharedTiles(q, self._row, form.depth, launch.queries, launch.depth, 1, thread)
+        self._k = SharedTiles(k, form.key, form.depth, launch.keys, launch.depth, 2, thread)
+        self._v = SharedTiles(v, form.column, form.key, launch.width, launch.keys, 2, thread)
+        # A thread has four of each 16×8 scores and totals, which lie in two rows.
+        self._own: list[Buffer] = []
+        self._scores, self._totals = map(self._registers, (launch.keys // 2, launch.width // 2))
+        self._peak, self._before, self._powers = (self._registers(2) for _ in range(3))
+        self._left, self._right = (self._registers(4, WORD) for _ in range(2))
+        self._half = Axis("half", 2)
+        self._lift = _LIFT if form.weight is None and self._instruction.left == "float16" else 1
+
+    def grid(self) -> For:
+        form, half, n = self._form, self._half, Axis("n", self._totals.shape[0])
+        zero = Const(0, "float32")
+        body: Body = (
+            *self._q.copy(0, self._down * self._launch.queries, 0),
+            unrolled(n, Store(self._totals[n], zero)),
+            unrolled(half, Store(self._peak[half], _LOWEST), Store(self._powers[half], zero)),
+        )
+        sum_rows = unrolled(half, *self._across(self._powers[half], "add"))
+        if form.weight is None:
+            body += (*self._sweep(*self._softmax(), *self._weighted_values()), sum_rows)
+        else:  # weights that are rounded or masked need the whole row's sum first
+            body += (*self._sweep(*self._softmax(), reads_values=False), sum_rows, Barrier())
+            body += self._sweep(self._final_weights(form.weight), *self._weighted_values())
+        body = plan.allocated(self._own, Scope.REGISTER, (*body, *self._finish()))
+        body = plan.allocated(
+            [each.buffer for each in (self._q, self._k, self._v)], Scope.BLOCK, body
+        )
+        block, places = plan.merged("block", [self._batch, self._down])
+        return plan.grid(block, self._thread, plan.bound(places, body))
+
+    def _operand(self, e: Expr) -> Expr:
+        narrow = e if self._instruction.left == "float32" else unwidened(e)
+        return self._storage.lower(narrow, self._at)
+
+    def _registers(self, count: int, dtype: str = "float32") -> Buffer:
+        self._own.append(self._storage.keep(Buffer("own", (count,), dtype)))
+        return self._own[-1]
+
+    def _sweep(self, *work: Statement, reads_values: bool = True) -> Body:
+        """Score each tile of keys and work on it, while the next is on its way."""
+        tile, keys = self._tile, self._launch.keys
+
+        def copy(number: Dim) -> Body:
+            own = Axis("next", tile.extent)
+            values = self._v.copy(own % 2, 0, own * keys) if reads_values else ()
+            both = Let(own, number, (*self._k.copy(own % 2, own * keys, 0), *values))
+            return (*plan.when(expr.guard(tile.extent - 1 - number), both), CommitCopies())
+
+        turn = AwaitCopies(0), Barrier(), *copy(tile + 1), *self._scored(), *work
+        return (*copy(0), For(tile, tile.extent, turn))
+
+    def _scored(self) -> Body:
+        launch, instruction, scores = self._launch, self._instruction, self._scores
+        step, n = Axis("step", launch.depth // instruction.depth), Axis("n", scores.shape[0])
+        k, top = step * instruction.depth, self._thread // WARP * SIDE
+        queries = planes(registers(self._left[0], 4), instruction)
+        score = self._of_score(plan.substituted(self._form.score, {DOT: scores[n]}), n)
+        return (
+            unrolled(n, Store(scores[n], Const(0, "float32"))),
+            unrolled(
+                step,
+                self._q.load(self._left[0], 0, top, k, is_left=True),
+                self._times(queries, self._k, k, scores),
+            ),
+            unrolled(n, Store(scores[n], score), self._past_the_keys(n, -math.inf)),
+        )
+
+    def _times(self, left: Planes, right: SharedTiles, k: Dim, totals: Buffer) -> For:
+        """Add the products of one left fragment and all right ones to the totals."""
+        pair, j, instruction = Axis("pair", right.size // SIDE), Axis("j", 2), self._instruction
+        in_pairs = right is self._v and instruction.left == "float32"
+        load = right.load(self._right[0], self._tile % 2, SIDE * pair, k, False, in_pairs)
+        theirs = planes(registers(self._right[2 * j], 2), instruction)
+        products = multiply(instruction, totals[8 * pair + 4 * j], left, theirs)
+        return unrolled(pair, load, unrolled(j, *products))
+
+    def _key(self, n: Dim) -> Dim:
+        return self._tile * self._launch.keys + n // 4 * 8 + self._thread % 4 * 2 + n % 2
+
+    def _query(self, half: Dim) -> Dim:
+        top = self._down * self._launch.queries + self._thread // WARP * SIDE
+        return top + self._thread % WARP // 4 + 8 * half
+
+    def _of_score(self, e: Expr, n: Dim) -> Expr:
+        """Return an expression at a thread's nth score. Those past an edge repeat it."""
+        row, key = self._row, self._form.key
+        at: dict[Symbol, Dim] = {row: ix.minimum(self._query(n // 2 % 2), row.extent - 1)}
+        at[key] = ix.minimum(self._key(n), key.extent - 1)
+        return expr.rewrite(self._storage.lower(e, self._at), at)
+
+    def _past_the_keys(self, n: Dim, value: float) -> Statement:
+        is_past = expr.guard(self._key(n) - self._form.key.extent)
+        return If(is_past, (Store(self._scores[n], Const(value, "float32")),))
+
+    def _across(self, own: Load, combine: str) -> Body:
+        """Combine a value among the four threads that share a row."""
+        masks = (Const(mask, "int32") for mask in (1, 2))
+        return tuple(Store(own, Op("shuffle", (own, m), own.dtype), combine) for m in masks)
+
+    def _power(self, score: Expr, half: Dim) -> Expr:
+        return Op("exp2", ((score - self._peak[half]) * math.log2(math.e),), "float32")
+
+    def _softmax(self) -> Body:
+        """Turn the scores into powers below the peak so far, and scale all earlier sums to it."""
+        half, scores, totals = self._half, self._scores, self._totals
+        n, m = Axis("n", scores.shape[0]), Axis("m", totals.shape[0])
+        peak, before = self._peak[half], self._before[half]
+        return (
+            unrolled(half, Store(before, peak)),
+            unrolled(n, Store(self._peak[n // 2 % 2], scores[n], "maxnum")),
+            unrolled(
+                half,
+                *self._across(peak, "maxnum"),
+                Store(before, self._power(before, half)),
+                Store(self._powers[half], before, "mul"),
+            ),
+            unrolled(
+                n,
+                Store(scores[n], self._power(scores[n], n // 2 % 2)),
+                Store(self._powers[n // 2 % 2], scores[n], "add"),
+            ),
+            *[unrolled(m, Store(totals[m], self._before[m // 2 % 2], "mul"))]
+            * (self._form.weight is None),
+        )
+
+    def _final_weights(self, weight: Expr) -> For:
+        n = Axis("n", self._scores.shape[0])
+        known = {POWER: self._power(self._scores[n], n // 2 % 2), POWERS: self._powers[n // 2 % 2]}
+        value = self._of_score(plan.substituted(weight, known), n)
+        return unrolled(n, Store(self._scores[n], value), self._past_the_keys(n, 0))
+
+    def _weighted_values(self) -> Body:
+        instruction = self._instruction
+        step = Axis("step", self._launch.keys // instruction.depth)
+        if instruction.left == "float32":
+            words = [bitcast(self._scores[4 * step + n], WORD) for n in (0, 2, 1, 3)]
+            weights = planes(words, instruction)
+        else:
+            exact = [self._scores[8 * step + n] * self._lift for n in range(8)]
+            high = [cast(x, instruction.left) for x in exact]
+            low = [cast(x - cast(y, "float32"), y.dtype) for x, y in zip(exact, high, strict=True)]
+            weights = [_words(high), *[_words(low)] * (self._form.weight is None)]
+        kept = [self._registers(4, WORD) for _ in weights]
+        stores = (
+            Store(b[n], x) for b, p in zip(kept, weights, strict=True) for n, x in enumerate(p)
+        )
+        left = [registers(buffer[0], 4) for buffer in kept]
+        products = self._times(left, self._v, step * instruction.depth, self._totals)
+        return (unrolled(step, *stores, products),)
+
+    def _finish(self) -> Body:
+        form, half, j = self._form, self._half, Axis("j", self._launch.width // 8)
+        scale = plan.substituted(form.scale, {POWERS: self._powers[half]}) * (1 / self._lift)
+        factor = scale if form.weight is None else Const(1, "float32")
+        axes = self._batch, self._row, form.column
+        result = plan.reindexed(form.result, axes, self._at, form.result.value)
+        corner = self._down * self._launch.queries + self._thread // WARP * SIDE, 8 * j
+
+        def total(n: Dim) -> Expr:
+            return self._totals[4 * j + n] * self._powers[n // 2]
+
+        return (
+            unrolled(half, Store(self._powers[half], factor)),
+            unrolled(j, stored_totals(result, TOTAL, total, corner, self._thread, self._storage)),
+        )
+
+
+def _words(halves: list[Expr]) -> list[Expr]:
+    bits = [cast(bitcast(half, "uint16"), WORD) for half in halves]
+    return [expr.apply("or", a, b * 2**16) for a, b in zip(bits[::2], bits[1::2], strict=True)]

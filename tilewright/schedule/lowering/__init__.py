@@ -1,0 +1,1 @@
+"""Lowering turns a schedule into loops over flat buffers."""

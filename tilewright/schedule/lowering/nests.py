@@ -1,0 +1,219 @@
+"""This module generates a CPU kernel's loops from its definition and its schedule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, takewhile
+
+from tilewright.ir import expr, loops
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Guard, IndexValue
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
+from tilewright.ir.prim import Opaque, Stage
+from tilewright.ir.types import itemsize
+from tilewright.schedule.layout import Layout
+from tilewright.schedule.lowering.fragments import FragmentTile
+from tilewright.schedule.lowering.region import Range, Ranges, ranges_for, regions, whole_ranges
+from tilewright.schedule.lowering.storage import Storage, Window
+from tilewright.schedule.lowering.summation import total_type
+from tilewright.schedule.lowering.tile import Carry, Tile
+from tilewright.schedule.plan import Loop, Nest, Schedule
+
+_STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
+
+
+def lower(schedule: Schedule) -> LoopFunc:
+    func, storage = schedule.func, Storage(schedule.layouts)
+    params = storage.parameters(schedule)
+    shared = [storage.place(buffer) for buffer in schedule.writes if buffer not in func.outputs]
+    body = tuple(statement for nest in schedule.nests for statement in _nest(nest, storage))
+    for buffer in shared:
+        body = (Alloc(buffer, Scope.SHARED, body),)
+    return LoopFunc(params, func.symbols, body, frozenset(storage.padded))
+
+
+def _nest(nest: Nest, storage: Storage) -> Body:
+    if isinstance(nest.stage, Opaque):
+        return _opaque(nest, nest.stage, storage)
+    if any(axis.extent == 0 for axis in nest.stage.axes):
+        return ()
+    return _Cursor(nest, nest.stage, nest.loops, whole_ranges(nest.stage), storage).lower()
+
+
+def _opaque(nest: Nest, stage: Opaque, storage: Storage) -> Body:
+    def flatten(e: Expr) -> Expr:
+        return storage.lower(e, {})
+
+    body = loops.map_expressions(stage.body, flatten, storage.flat)
+    return _fused([(axis, axis.extent) for axis in stage.axes], body)
+
+
+def _fused(counters: Sequence[tuple[Symbol, Dim]], body: Body) -> Body:
+    """Return one parallel loop over all the values of several counters."""
+    if not counters:
+        return body
+    counts = [count for _, count in counters]
+    task = Axis("task", ix.product(counts))
+    for (var, _), value in reversed(list(zip(counters, ix.unflatten(task, counts), strict=True))):
+        body = (Let(var, value, body),)
+    return (For(task, task.extent, body, Kind.PARALLEL),)
+
+
+def _counter(axis: Axis, most: int) -> Symbol:
+    return Symbol(axis.name, 0, max(most - 1, 0))
+
+
+def _allocated(buffer: Buffer, body: Body) -> Body:
+    small = ix.upper(buffer.shape[0]) * itemsize(buffer.dtype) <= _STACK_BYTES
+    return (Alloc(buffer, Scope.REGISTER if small else Scope.THREAD, body),)
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    """A cursor is a place inside a nest: the loops still to come, and the ranges left for them."""
+
+    nest: Nest
+    stage: Stage
+    loops: tuple[Loop, ...]
+    ranges: Ranges
+    storage: Storage
+    carry: Carry | None = None
+
+    def lower(self) -> Body:
+        if all(loop.axis in self.stage.reduce_axes for loop in self.loops):
+            kind = FragmentTile if self.nest.tensorized else Tile
+            tile = kind(self.nest, self.stage, self.ranges, self.storage)
+            if self.stage.reduction is None:
+                return tile.mapped()
+            return tile.reduced(self._reduction_loops, self.carry)
+        loop = self.loops[0]
+        if loop.kind is Kind.PARALLEL:
+            return self._parallel()
+        if loop.partition:
+            return self._partitioned(loop)
+        if loop.axis in self.stage.reduce_axes and self.ranges[loop.axis].cap > loop.step:
+            return self._blocked(loop.axis)
+        return self._serial(lambda inner: inner._produce(loop.producers))
+
+    def _at(self, axis: Axis, r: Range) -> "_Cursor":
+        return replace(self, ranges={**self.ranges, axis: r})
+
+    def _reduction_loops(self, step: Callable[[Ranges], Body]) -> Body:
+        if not self.loops:
+            return step(self.ranges)
+        producers = self.loops[0].producers
+        return self._serial(
+            lambda inner: inner._produce(producers, lambda: inner._reduction_loops(step))
+        )
+
+    def _serial(self, inside: Callable[["_Cursor"], Body]) -> Body:
+        """Lower the next loop. The last one on an axis emits separate code for each remainder."""
+        (loop, *rest), r = self.loops, self.ranges[self.loops[0].axis]
+        axis, step, inner = loop.axis, loop.step, replace(self, loops=self.loops[1:])
+        if r.cap == 0:
+            return ()
+        if any(later.axis is axis for later in rest):
+            if r.cap <= step:
+                return inside(inner)
+            var = _counter(axis, -(-r.cap // step))
+            piece = inside(inner._at(axis, r.piece(var, step)))
+            return (For(var, ix.ceil_div(r.size, step), piece),)
+
+        full, body = r.size // step, list[loops.Statement]()
+        if full == 1:
+            body += inside(inner._at(axis, Range.of(r.start, step)))
+        elif r.cap >= step:
+            var = _counter(axis, r.cap // step)
+            piece = inside(inner._at(axis, Range.of(r.start + var * step, step)))
+            body.append(For(var, full, piece))
+        start, left = r.start + full * step, r.size % step
+        if r.sizes is None and axis is self.nest.vector and step > 1:
+            tail = Range.of(start, left, min(step - 1, r.cap))
+            if step > self.nest.lanes:
+                narrower = replace(self, loops=(replace(loop, step=self.nest.lanes), *rest))
+                return (*body, *narrower._at(axis, tail)._serial(inside))
+            return (*body, If(expr.guard(left - 1), inside(inner._at(axis, tail))))
+        instruction, row = self.nest.tensorized or (None, None)
+        if r.sizes is None and instruction and axis is row and (unit := instruction.rows) > 1:
+            # Remainders that take the same number of fragments share their code.
+            for count in range(1, -(-min(step - 1, r.cap) // unit) + 1):
+                fits = expr.guard(left - (count - 1) * unit - 1, count * unit - left)
+                body.append(If(fits, inside(inner._at(axis, Range.of(start, left, count * unit)))))
+            return tuple(body)
+        for size in sorted({n % step for n in r.sizes or range(min(step, r.cap + 1))} - {0}):
+            piece = inside(inner._at(axis, Range.of(start, size)))
+            is_size = expr.apply("eq", IndexValue(left), size)
+            body += piece if isinstance(left, int) else [If(is_size, piece)]
+        return tuple(body)
+
+    def _parallel(self) -> Body:
+        run = tuple(takewhile(lambda loop: loop.kind is Kind.PARALLEL, self.loops))
+        cursor, counters = self, []
+        for loop in run:
+            r = cursor.ranges[loop.axis]
+            if r.cap > loop.step or (r.sizes is None and loop.step == 1):
+                var = _counter(loop.axis, -(-r.cap // loop.step))
+                counters.append((var, ix.ceil_div(r.size, loop.step)))
+                piece = r.piece(var, loop.step) if loop.step > 1 else Range.of(r.start + var, 1)
+                cursor = cursor._at(loop.axis, piece)
+        producers = [producer for loop in run for producer in loop.producers]
+        return _fused(counters, replace(cursor, loops=self.loops[len(run) :])._produce(producers))
+
+    def _produce(self, producers: Sequence[Nest], rest: Callable[[], Body] | None = None) -> Body:
+        """Compute producers over the regions that the rest of this nest reads, then go on."""
+        rest = rest or self.lower
+        if not producers:
+            return rest()
+        inner = [*producers, *(p for loop in self.loops for p in loop.producers)]
+        stages = [n.stage for p in inner for n in p.walk() if isinstance(n.stage, Stage)]
+        needed = regions(self.stage, self.ranges, stages)
+        buffers, body = [], list[loops.Statement]()
+        for nest in producers:
+            assert isinstance(nest.stage, Stage)
+            region = needed[nest.stage.buffer]
+            buffers.append(self.storage.place(nest.stage.buffer, region))
+            ranges = ranges_for(nest.stage, region)
+            body += _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
+        result = (*body, *rest())
+        for buffer in buffers:
+            result = _allocated(buffer, result)
+        return result
+
+    def _blocked(self, axis: Axis) -> Body:
+        """Lower a reduction in blocks, whose partial results are kept in memory between them."""
+        assert self.carry is None and self.stage.reduction is not None
+        axes = tuple(sorted(self.stage.axes, key=lambda a: a is self.nest.vector))
+        region = tuple(self.ranges[a] for a in axes)
+        reduction, blocks = self.stage.reduction, self.ranges[axis].cap // self.loops[0].step
+        name = Buffer("partial", (), total_type(reduction.combine, reduction.dtype, blocks))
+        partial = Window.over(name, region, Layout.ordered(range(len(axes))))
+
+        def block(inner: _Cursor) -> Body:
+            r = inner.ranges[axis]
+            is_last = expr.guard(r.start + self.loops[0].step - axis.extent)
+            return replace(inner, carry=Carry(partial, axes, expr.guard(-r.start), is_last)).lower()
+
+        return _allocated(partial.flat, self._serial(block))
+
+    def _partitioned(self, loop: Loop) -> Body:
+        axis, r = loop.axis, self.ranges[loop.axis]
+        guards = [e for e in expr.nodes(self.stage.value) if isinstance(e, Guard)]
+        edges = {0, axis.high + 1}
+        for guard in guards:
+            if (slope := ix.stride(guard.index, axis)) in (0, None) or not isinstance(slope, int):
+                continue
+            for rest in ix.bounds(guard.index - axis * slope):
+                edge = -(rest // slope) if slope > 0 else rest // -slope + 1
+                edges.add(min(max(edge, 0), axis.high + 1))
+        body: Body = ()
+        for low, high in pairwise(sorted(edges)):
+
+            def settle(e: Expr, facts: tuple[Dim, Dim] = (axis - low, high - 1 - axis)) -> Expr:
+                known = expr.guard(ix.assume(e.index, facts)) if isinstance(e, Guard) else e
+                return known if isinstance(known, expr.Const) else e
+
+            stage = replace(self.stage, value=expr.rewrite(self.stage.value, None, settle))
+            plain = (replace(loop, partition=False), *self.loops[1:])
+            piece = replace(self, stage=stage, loops=plain)
+            body += piece._at(axis, r.clipped(low, high) if len(edges) > 2 else r).lower()
+        return body

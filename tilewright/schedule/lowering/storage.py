@@ -1,0 +1,83 @@
+"""Storage decides where each buffer of a kernel lives, and flattens its indices to one offset."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Load, Table
+from tilewright.ir.index import Dim
+from tilewright.schedule.layout import Layout
+from tilewright.schedule.lowering.region import Range, Region
+from tilewright.schedule.plan import AnySchedule, parameters
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window is a flat buffer that holds one region of a larger one, in some layout."""
+
+    flat: Buffer
+    region: Region
+    layout: Layout
+    extents: Sequence[Dim]  # the extents that it is laid out for
+
+    @staticmethod
+    def over(
+        buffer: Buffer, region: Region | None = None, layout: Layout | None = None
+    ) -> "Window":
+        """Return a window on a region, or by default on the whole buffer at its run-time size."""
+        extents = buffer.shape if region is None else [r.cap for r in region]
+        layout = layout or Layout.ordered(range(len(extents)))
+        flat = Buffer(buffer.name, (layout.size(extents),), buffer.dtype, buffer.constant)
+        return Window(flat, region or tuple(Range.of(0, n) for n in extents), layout, extents)
+
+    def __getitem__(self, indices: Sequence[Dim]) -> Load:
+        relative = [i - r.start for i, r in zip(indices, self.region, strict=True)]
+        return self.flat[self.layout.offset(relative, self.extents)]
+
+
+class Storage:
+    def __init__(self, layouts: Mapping[Buffer, Layout]) -> None:
+        self._layouts = layouts
+        self._windows: dict[Buffer, Window] = {}
+        self._dense: dict[Buffer, Buffer] = {}
+        self.padded: set[Buffer] = set()
+
+    def place(self, buffer: Buffer, region: Region | None = None) -> Buffer:
+        """Store the buffer, or only this region of it, in its layout from now on."""
+        window = self._windows[buffer] = Window.over(buffer, region, self._layouts.get(buffer))
+        if window.layout.is_blocked:
+            self.padded.add(window.flat)
+        return window.flat
+
+    def parameters(self, schedule: AnySchedule) -> tuple[Buffer, ...]:
+        """Return the flat form of a kernel's parameters, with each weight in its layout."""
+        given = parameters(schedule)
+        return tuple(self.place(b) if b in self._layouts else self.flat(b) for b in given)
+
+    def keep(self, buffer: Buffer) -> Buffer:
+        """Mark a buffer as flat already, so that lowering leaves it as it is, and return it."""
+        self._dense[buffer] = buffer
+        return buffer
+
+    def flat(self, buffer: Buffer) -> Buffer:
+        """Return the flat form of a buffer. One that was never placed is dense and row-major."""
+        if buffer in self._windows:
+            return self._windows[buffer].flat
+        if buffer not in self._dense:
+            flat = Buffer(buffer.name, (ix.product(buffer.shape),), buffer.dtype, buffer.constant)
+            if isinstance(buffer, Table):
+                flat = Table(buffer.name, buffer.values.ravel(), buffer.dtype)
+            self._dense[buffer] = flat
+        return self._dense[buffer]
+
+    def access(self, load: Load) -> Load:
+        if load.buffer in self._windows:
+            return self._windows[load.buffer][load.indices]
+        return self.flat(load.buffer)[load.offset]
+
+    def lower(self, e: Expr, values: Mapping[Any, Dim]) -> Expr:
+        """Return the expression over flat buffers, at the given values of its axes."""
+        # Flattened first, since that is where the divisions of merged axes cancel.
+        return expr.rewrite(expr.rewrite_loads(e, self.access), values)

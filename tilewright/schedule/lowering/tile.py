@@ -1,0 +1,246 @@
+"""A tile is the innermost part of a nest: accumulators, their reduction loops and the epilogue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import expr
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Load, Reduce
+from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.loops import Alloc, Body, For, If, Kind, Prefetch, Scope, Store
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import contraction
+from tilewright.schedule.layout import LINE
+from tilewright.schedule.lowering.region import Range, Ranges
+from tilewright.schedule.lowering.storage import Storage, Window
+from tilewright.schedule.lowering.summation import (
+    PLAIN_CHUNK,
+    TILE_CHUNK,
+    initial_value,
+    summed_in_chunks,
+)
+from tilewright.schedule.plan import Nest
+
+Point = dict[Axis, Dim]
+# A reducer wraps the reduction loops around the body that it is given for one step's ranges.
+Reducer = Callable[[Callable[[Ranges], Body]], Body]
+
+# An epilogue that costs more would spill the register tile, so it loops over a copy instead.
+_LONG_EPILOGUE = 8
+# A long expression takes so many vectors at once. LLVM would keep three as scalars across a loop.
+_INTERLEAVED = 1, 2, 4
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A carry holds the partial results of a blocked reduction, and says which block is running."""
+
+    partial: Window
+    axes: tuple[Axis, ...]
+    is_first: Expr
+    is_last: Expr
+
+
+class Tile:
+    def __init__(self, nest: Nest, stage: Stage, ranges: Ranges, storage: Storage) -> None:
+        self.nest, self.stage, self.ranges, self.storage = nest, stage, ranges, storage
+        self.axes = sorted(stage.axes, key=lambda axis: axis is nest.vector)
+
+    @property
+    def _has_long_epilogue(self) -> bool:
+        return expr.cost(self.stage.value) > _LONG_EPILOGUE
+
+    def mapped(self) -> Body:
+        wide = self._has_long_epilogue
+        stores = self._each(self.axes, self.ranges, lambda at, _: self._store(at, None), wide=wide)
+        return (*self._prefetch(), *stores)
+
+    def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
+        reduction = self.stage.reduction
+        assert reduction is not None
+        acc = self._accumulators(reduction)
+        if self.nest.vector in reduction.axes:
+            return self._reduced_across_lanes(reduction, reducer, acc)
+
+        def each(make: Callable[[Point, Dim], Body]) -> Body:
+            return self._each(self.axes, self.ranges, make)
+
+        feed, finish = self._accumulate(reduction, reducer, acc), self._finish(acc)
+        if carry:
+
+            def partial(at: Point) -> Load:
+                return carry.partial[[at[axis] for axis in carry.axes]]
+
+            def keep(combine: str | None) -> Body:
+                wide = carry.partial.flat.dtype
+                return each(
+                    lambda at, slot: (Store(partial(at), expr.cast(acc[slot], wide), combine),)
+                )
+
+            # Each block starts afresh, since a sum loses accuracy as it grows.
+            whole = each(lambda at, slot: (Store(acc[slot], expr.cast(partial(at), acc.dtype)),))
+            finish = (
+                If(carry.is_first, keep(None), keep(reduction.combine)),
+                If(carry.is_last, (*whole, *finish)),
+            )
+        self.storage.padded.add(acc)
+        return (Alloc(acc, Scope.REGISTER, (*self._prefetch(), *feed, *finish)),)
+
+    def _accumulate(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
+        start = initial_value(reduction.combine, reduction.dtype)
+        clear = self._each(self.axes, self.ranges, lambda _, slot: (Store(acc[slot], start),))
+        return (*clear, *self._reduction(reduction, reducer, acc, self.axes))
+
+    def _accumulators(self, reduction: Reduce, name: str = "acc") -> Buffer:
+        size = ix.product(self._padded_size(self.ranges[axis], axis) for axis in self.axes)
+        return Buffer(name, (size * self._spread(reduction),), reduction.dtype)
+
+    def _spread(self, reduction: Reduce) -> int:
+        """Return the accumulators per output, which are several if the reduction is vectorised."""
+        axis = self.nest.vector
+        if axis is None or axis not in reduction.axes:
+            return 1
+        steps = (loop.step for loop in self.nest.loops if loop.axis is axis)
+        return self._padded_size(Range.of(0, min(self.ranges[axis].cap, *steps)), axis)
+
+    def _reduced_across_lanes(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
+        start = initial_value(reduction.combine, reduction.dtype)
+        axis, lanes, spread = self.nest.vector, self.nest.lanes, self._spread(reduction)
+        assert axis is not None
+        total = Buffer("total", (1,), acc.dtype)
+
+        def over(size: Dim, make: Callable[[Dim], Store]) -> Body:
+            return self._each([axis], {axis: Range.of(0, size)}, lambda _, slot: (make(slot),))
+
+        def finish(at: Point, slot: Dim) -> Body:
+            own, combine = slot * spread, reduction.combine
+            rest = own + lanes
+            return (
+                *over(
+                    spread - lanes, lambda i: Store(acc[own + i % lanes], acc[rest + i], combine)
+                ),
+                Store(total[0], start),
+                *over(lanes, lambda i: Store(total[0], acc[own + i], combine)),
+                *self._store(at, total[0]),
+            )
+
+        body = (
+            *over(acc.shape[0], lambda slot: Store(acc[slot], start)),
+            *self._reduction(reduction, reducer, acc, [*self.axes, axis]),
+            *self._each(self.axes, self.ranges, finish),
+        )
+        return (Alloc(acc, Scope.REGISTER, (Alloc(total, Scope.REGISTER, body),)),)
+
+    def _reduction(
+        self, reduction: Reduce, reducer: Reducer, acc: Buffer, kept: Sequence[Axis]
+    ) -> Body:
+        """Return the reduction loops, which leave their results in the accumulators."""
+        feed = reducer(lambda ranges: self._reduction_step(reduction, ranges, acc, kept))
+        chunk = TILE_CHUNK if contraction(self.stage) else PLAIN_CHUNK
+        # In memory, the totals take no register from the loop.
+        return summed_in_chunks(feed, acc, self.nest.lanes, chunk, Scope.THREAD)
+
+    def _reduction_step(
+        self, reduction: Reduce, ranges: Ranges, acc: Buffer, kept: Sequence[Axis]
+    ) -> Body:
+        """Return one step of the reduction. Each point of the axes `kept` has an accumulator."""
+        spread = self._spread(reduction)
+
+        def update(step: Point, _: Dim) -> Body:
+            def one(at: Point, slot: Dim) -> Body:
+                value = self.storage.lower(reduction.body, step | at)
+                return (Store(acc[slot], value, reduction.combine),)
+
+            return self._each(kept, ranges, one, vector_room=spread if spread > 1 else None)
+
+        steps = self._each([a for a in reduction.axes if a not in kept], ranges, update)
+        return (*self._fetch_ahead(ranges), *steps)
+
+    def _fetch_ahead(self, ranges: Ranges) -> Body:
+        starts = {axis: r.start for axis, r in ranges.items()}
+        return tuple(
+            Prefetch(self.storage.flat(buffer)[ix.substitute(offset, starts)])
+            for buffer, offset in self.nest.prefetch
+        )
+
+    def _prefetch(self) -> Body:
+        """Start fetching lines that will be needed once this tile is computed."""
+        vector = self.nest.vector
+        if vector is None or not self.nest.warm:
+            return ()
+        columns = self.ranges[vector]
+
+        def row(at: Point, _: Dim) -> Body:
+            points = (at | {vector: columns.start + n} for n in range(0, columns.cap, LINE))
+            targets = (self.storage.lower(load, p) for p in points for load in self.nest.warm)
+            return tuple(Prefetch(target) for target in targets if isinstance(target, Load))
+
+        return self._each(self.axes[:-1], self.ranges, row)
+
+    def _finish(self, acc: Buffer) -> Body:
+        assert self.stage.reduction is not None
+        if not self._has_long_epilogue:
+            return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
+        copy = self._accumulators(self.stage.reduction, "tile")
+        self.storage.padded.add(copy)
+        spill = self._each(self.axes, self.ranges, lambda _, slot: (Store(copy[slot], acc[slot]),))
+        loop = self._each(
+            self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), wide=True
+        )
+        return (Alloc(copy, Scope.REGISTER, (*spill, *loop)),)
+
+    def _store(self, at: Point, reduced: Load | None) -> Body:
+        """Return the epilogue at one point, with `reduced` in the place of the reduction."""
+        stage = self.stage
+        value = self.storage.lower(stage.value, at)
+        if reduced is not None:
+            value = expr.rewrite(value, None, lambda e: reduced if isinstance(e, Reduce) else e)
+        target = self.storage.lower(stage.buffer[stage.store], at)
+        assert isinstance(target, Load)
+        store = (Store(target, value),)
+        within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
+        return store if within is expr.TRUE else (If(within, store),)
+
+    def _padded_size(self, r: Range, axis: Axis) -> int:
+        return r.cap + -r.cap % self.nest.lanes if axis is self.nest.vector else r.cap
+
+    def _each(
+        self,
+        axes: Sequence[Axis],
+        ranges: Ranges,
+        make: Callable[[Point, Dim], Body],
+        wide: bool = False,
+        vector_room: int | None = None,
+    ) -> Body:
+        """Return unrolled and vector loops over `axes`. `make` gets the point and its flat slot.
+
+        `wide` suits long expressions: rows are not unrolled, and the vectors of a row are taken as
+        one, so that their instructions interleave and hide each other's latency.
+        """
+        loops: list[tuple[Symbol, Dim, Kind]] = []
+
+        def counter(axis: Axis, extent: Dim, cap: int, kind: Kind) -> Dim:
+            if cap == 1 and extent == 1 and kind is not Kind.VECTOR:
+                return 0
+            loops.append((Symbol(axis.name, 0, max(cap - 1, 0)), extent, kind))
+            return loops[-1][0]
+
+        at: Point = {}
+        slot: Dim = 0
+        lanes = self.nest.lanes
+        for axis in axes:
+            r, room = ranges[axis], self._padded_size(ranges[axis], axis)
+            if axis is self.nest.vector:
+                if wide and room:
+                    lanes *= max(n for n in _INTERLEAVED if room // lanes % n == 0)
+                offset = counter(axis, room // lanes, room // lanes, Kind.UNROLLED) * lanes
+                offset += counter(axis, ix.minimum(lanes, r.size - offset), lanes, Kind.VECTOR)
+                room = vector_room or room
+            else:
+                fixed = isinstance(r.size, int) and not wide
+                offset = counter(axis, r.size, r.cap, Kind.UNROLLED if fixed else Kind.SERIAL)
+            at[axis], slot = r.start + offset, slot * room + offset
+        body = make(at, slot)
+        for var, extent, kind in reversed(loops):
+            body = (For(var, extent, body, kind, lanes if kind is Kind.VECTOR else 1),)
+        return body

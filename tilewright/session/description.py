@@ -1,0 +1,83 @@
+"""Describes a model as `InferenceSession` shows it, and the shapes that a build of it takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.runtime.artifact import Manifest, TensorInfo
+
+Shapes = Mapping[str, tuple[int, ...]]
+_SPELLINGS = {"float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """Describes an input or output. A dimension is a size, a name, or None."""
+
+    name: str
+    type: str  # such as "tensor(float)"
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(name: str, dtype: str, shape: Sequence[int | str | None]) -> "NodeArg":
+        return NodeArg(name, f"tensor({_SPELLINGS.get(dtype, dtype)})", list(shape))
+
+    @property
+    def _dtype(self) -> str:
+        own = self.type.removeprefix("tensor(").removesuffix(")")
+        return next((name for name, theirs in _SPELLINGS.items() if theirs == own), own)
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Says which shapes a build takes."""
+
+    inputs: Sequence[TensorInfo]
+    dims: Mapping[str, Sequence[int]]
+    steps: Mapping[str, int]
+
+    @staticmethod
+    def of(manifest: Manifest) -> "Signature":
+        return Signature(manifest.fed, manifest.dims, manifest.steps)
+
+    def takes(self, shapes: Shapes) -> bool:
+        """Return whether the shapes fit. A dimension that is a formula is left to the run."""
+        sizes: dict[str, int] = {}
+
+        def fits(dim: int | str, size: int) -> bool:
+            if isinstance(dim, int) or dim not in self.dims:
+                return dim == size or isinstance(dim, str)
+            (low, high), step = self.dims[dim], self.steps.get(dim, 1)
+            return low <= size <= high and size % step == 0 and sizes.setdefault(dim, size) == size
+
+        ranks = {info.name: len(info.shape) for info in self.inputs}
+        is_alike = ranks == {name: len(shape) for name, shape in shapes.items()}
+        return is_alike and all(all(map(fits, x.shape, shapes[x.name])) for x in self.inputs)
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+    metadata: ModelMetadata
+    defaults: list[NodeArg] = field(default_factory=list)  # inputs that need not be fed
+    external_files: list[str] = field(default_factory=list)  # relative to the model's folder
+    tuned: Signature | None = None  # the shapes that the database has records for
+
+    @staticmethod
+    def of(manifest: Manifest) -> "Description":
+        inputs, outputs = (
+            [NodeArg.of(info.name, info.dtype, info.shape) for info in infos]
+            for infos in ([*manifest.fed, *manifest.state], manifest.returned)
+        )
+        return Description(inputs, outputs, ModelMetadata(**manifest.metadata))

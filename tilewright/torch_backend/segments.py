@@ -1,0 +1,187 @@
+"""A part of a graph that is one build, and the care of the weights that are packed into it."""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, optimization_hint
+
+from tilewright.errors import TilewrightError
+from tilewright.frontend.torch.importer import decompositions, import_graph
+from tilewright.ir import IRModule
+from tilewright.runtime.model import Model, loaded
+from tilewright.torch_backend.devices import gpu_target, run_in_stream, run_on_cpu
+from tilewright.torch_backend.snapshots import GpuSnapshot, Snapshot, Versions
+
+_aten = torch.ops.aten
+_LOOKUPS = {_aten.embedding, _aten.index, _aten.index_select, _aten._embedding_bag_forward_only}
+_PRODUCTS = {_aten.linear, _aten.matmul, _aten.mm, _aten.addmm, _aten.bmm}
+_SMALL_WEIGHT = 1 << 18  # bytes; comparing fewer costs about as much as passing an input
+_FEWEST_USES = 24  # of each element in a call, for packing to gain more than comparing costs
+_STEADY_CALLS = 100  # weights that change sooner than this do not repay a build
+_MOST_INSTANCES = 64  # of one graph, which every layer of one class may share
+
+
+@dataclass(frozen=True)
+class Policy:
+    build: Callable[[IRModule, str], Model]  # given a target
+    freeze: bool
+    has_records: bool  # which serve only the kernels that take the same weights packed
+
+
+def is_weight(x: torch.Tensor) -> bool:
+    """A tensor made in inference mode counts no changes, so it stays an input."""
+    is_held = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+    return is_held and not x.is_inference()
+
+
+@dataclass
+class _Build:
+    model: Model
+    packed: list[int]  # the arguments that are in the model
+    inputs: list[int]
+    held: list[weakref.ref[Any]]  # the packed arguments, to tell when they are gone
+    record: Snapshot | GpuSnapshot | Versions
+    is_first: bool
+    calls: int = 0
+
+    def changed(self, args: Sequence[torch.Tensor]) -> list[int]:
+        found = self.record.changed([args[n] for n in self.packed], self.model.threads)
+        return [self.packed[n] for n in found]
+
+
+class Segment:
+    def __init__(self, module: GraphModule, weights: Collection[int], policy: Policy) -> None:
+        """Raise a `TilewrightError` if the module has something that we lack."""
+        self._eager, self._policy = module, policy
+        (results,) = module.graph.output_node().args
+        self._finishers = [_finisher(node.meta.get("val")) for node in results]
+        self._graph = _decomposed(module)
+        import_graph(self._graph, {})  # only to find out now what it refuses
+        nodes = self._graph.graph.find_nodes(op="placeholder")
+        is_on_gpu = any(getattr(node.meta["val"], "is_cuda", False) for node in nodes)
+        self._target = (is_on_gpu and gpu_target()) or "host"
+        self._run = run_in_stream if is_on_gpu else run_on_cpu
+        self._snapshot = GpuSnapshot if is_on_gpu else Snapshot
+        packs_all = policy.freeze or policy.has_records
+        self._packed = [n for n in weights if packs_all or _repays_packing(nodes[n])]
+        self._builds: dict[tuple[int, ...], _Build] = {}
+
+    def run(self, *args: torch.Tensor) -> list[Any]:
+        build = self._builds.get(self._instance(args))
+        if build is None or build.changed(args):
+            with compile_lock:
+                build = self._current(args)
+        build.calls += 1
+        try:
+            results = self._run(build.model, [args[n] for n in build.inputs])
+        except TilewrightError:  # such as a bad index, for which PyTorch has an error of its own
+            return list(self._eager(*args))
+        return [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
+
+    def _instance(self, args: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        return tuple([id(args[n]) for n in self._packed])
+
+    def _current(self, args: Sequence[torch.Tensor]) -> _Build:
+        """Return a build that has these weights. Those that keep changing become its inputs."""
+        key = self._instance(args)
+        gone = (k for k, build in self._builds.items() if any(x() is None for x in build.held))
+        old_key = key if key in self._builds else next(gone, key)
+        if old := self._builds.get(old_key):
+            changed = old.changed(args)
+            if not changed and old_key == key:
+                return old
+            del self._builds[old_key]
+            if not old.is_first and old.calls < _STEADY_CALLS:
+                replaced = [n for n, a, b in zip(old.packed, old_key, key, strict=False) if a != b]
+                self._pack_only([n for n in self._packed if n not in {*changed, *replaced}])
+        elif len(self._builds) >= _MOST_INSTANCES:
+            self._pack_only([])
+        weights = {n: args[n] for n in self._packed}
+        record = (Versions if self._policy.freeze else self._snapshot)(list(weights.values()))
+        build = _Build(
+            loaded(self._policy.build(import_graph(self._graph, weights), self._target)),
+            self._packed,
+            [n for n in range(len(args)) if n not in weights],
+            list(map(weakref.ref, weights.values())),
+            record,
+            is_first=old is None,
+        )
+        self._builds[self._instance(args)] = build
+        return build
+
+    def _pack_only(self, packed: list[int]) -> None:
+        self._packed, self._builds = packed, {}
+
+
+def _decomposed(module: GraphModule) -> GraphModule:
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    try:
+        with torch.fx.traceback.preserve_node_meta():
+            run = torch.fx.Interpreter(module).run
+            return make_fx(lambda *args: run(*args), decompositions(), "fake")(*examples)
+    except Exception as error:  # a decomposition may refuse in any way what its operator accepts
+        raise TilewrightError("PyTorch cannot decompose it.") from error
+
+
+def _repays_packing(weight: Node) -> bool:
+    """Tell whether a call does so much with a weight that comparing all of it costs little."""
+    example = weight.meta["val"]
+    return bool(example.nbytes < _SMALL_WEIGHT or _uses(weight) >= _FEWEST_USES * example.numel())
+
+
+def _uses(weight: Node) -> float:
+    """Estimate how many operations read a weight. Only these operators can make few."""
+    total = 0.0
+    for user in weight.users:
+        packet = getattr(user.target, "overloadpacket", None)
+        if packet in _PRODUCTS:
+            left = user.args[packet is _aten.addmm].meta["val"]
+            total += user.meta["val"].numel() * left.shape[-1]
+        elif packet is _aten.convolution:
+            image = user.args[0] if user.args[6] else user  # a transposed one works per input pixel
+            total += image.meta["val"].numel() * math.prod(weight.meta["val"].shape[1:])
+        elif getattr(user.target, "is_view", False) or user.target is operator.getitem:
+            total += _uses(user)
+        elif packet not in _LOOKUPS:
+            return math.inf
+    return total
+
+
+def _finisher(traced: Any) -> Callable[[torch.Tensor], Any]:
+    """Return a function that gives a dense result PyTorch's strides, or makes it a number."""
+    if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return lambda result: result.item()
+    if not isinstance(traced, torch.Tensor) or traced.layout != torch.strided:
+        raise TilewrightError("Tilewright has no kernel for it.")
+    if not free_symbols(traced):
+        return partial(_strided, strides=tuple(map(int, traced.stride())), device=traced.device)
+    # Of sizes that depend on data, only the order of the axes in memory is known.
+    order = sorted(range(traced.dim()), key=lambda d: -optimization_hint(traced.stride(d)))
+    if order == sorted(order):
+        return lambda result: result.to(traced.device)
+    return lambda x: torch.empty_permuted(
+        x.shape, order, dtype=x.dtype, device=traced.device
+    ).copy_(x)
+
+
+def _strided(result: torch.Tensor, strides: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    result = result if result.device == device else result.to(device)
+    if result.stride() == strides:
+        return result
+    if all(
+        a == b or n == 1 for a, b, n in zip(result.stride(), strides, result.shape, strict=True)
+    ):
+        return result.as_strided_(result.shape, strides)
+    strided = torch.empty_strided(result.shape, strides, dtype=result.dtype, device=device)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    strided[once] = result[once]
+    return strided

@@ -1,0 +1,123 @@
+"""Has AOTAutograd trace a function on tensors of fixed shapes.
+
+It gives us a graph without mutation, and wraps what we make of that in code that writes changes
+back to the arguments and restores their views.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from tilewright.frontend.torch.importer import whole_operators
+from tilewright.torch_backend.partition import aliased_results, partitioned
+from tilewright.torch_backend.segments import Policy, is_weight
+from tilewright.torch_backend.snapshots import extent
+
+
+@dataclass
+class Trace:
+    extents: list[int]  # of the arguments, in bytes
+    run: Callable[..., Sequence[Any]] = field(init=False)
+    changed: set[int] = field(default_factory=set)  # the arguments that it writes to
+    is_pure: bool = False  # it only gives new tensors, and would give the same ones again
+    lacking: dict[str, str] = field(default_factory=dict)  # what runs eagerly, and why
+
+
+class _Module(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def trace(
+    function: Callable[..., Any], tensors: Sequence[torch.Tensor], policy: Policy, offsets: bool
+) -> Trace | str:
+    """Return the compiled function, or else the reason why it cannot be traced.
+
+    It is traced as if no two tensors shared memory. With `offsets`, where each lies in its storage
+    matters.
+    """
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    context, traced = TracingContext(mode), Trace(list(map(extent, tensors)))
+
+    programs: list[Callable[..., Any]] = []
+
+    def compile_graph(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        facts = context.fw_metadata
+        traced.changed = {n for n, info in enumerate(facts.input_info) if info.mutates_data}
+        traced.is_pure = not (
+            any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+            or facts.tokens
+            or facts.grad_enabled_mutation is not None
+            or aliased_results(graph.graph)
+            or any(map(_is_random, graph.graph.nodes))
+        )
+        inputs = graph.graph.find_nodes(op="placeholder")[len(facts.tokens) :]
+        weights = {
+            inputs[n] for n, x in enumerate(tensors) if is_weight(x) and n not in traced.changed
+        }
+        with unset_fake_temporarily():
+            program, traced.lacking = partitioned(graph, weights, policy)
+        programs.append(program.forward)
+        return make_boxed_func(program.forward)
+
+    try:
+        with _tracing_state(), tracing(context):
+            with mode:
+                examples = [_example(x, x.storage_offset() * offsets) for x in tensors]
+            traced.run = aot_module_simplified(
+                _Module(function), examples, _refuse_training, inference_compiler=compile_graph
+            )
+    except Exception as error:  # the user's own operators run here, and may raise anything
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        return f"Tracing it raised {type(error).__name__}: {cause}"
+    if traced.is_pure and not traced.lacking:  # the wrapper would only take time
+        (traced.run,) = programs
+    return traced
+
+
+def _example(x: torch.Tensor, offset: int) -> torch.Tensor:
+    if not offset:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    storage = torch.empty(offset + extent(x) // x.itemsize, dtype=x.dtype, device=x.device)
+    return storage.as_strided(x.shape, x.stride(), offset).detach()
+
+
+def _refuse_training(*_: object) -> None:
+    raise NotImplementedError("it makes tensors that require gradients")
+
+
+def _is_random(node: torch.fx.Node) -> bool:
+    """Attention has the tag for the sake of its dropout, which is mostly 0."""
+    if node.target == torch.ops.aten.scaled_dot_product_attention.default:
+        return any(node.args[4:5])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+@contextlib.contextmanager
+def _tracing_state() -> Iterator[None]:
+    """Keep operators whole as `torch.export` does, so that both come to the same kernels."""
+    composite = {
+        op: lambda *_, **__: NotImplemented for op in whole_operators() if op._can_decompose()
+    }
+    has_gradients = torch.is_grad_enabled()
+    with (
+        # Without this, other threads' calls would take the trace for a symbolic one, and fail.
+        torch.compiler._compile_session_context(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_gradients),
+        _override_composite_implicit_decomp(composite),
+        _ignore_backend_decomps(),
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+    ):
+        yield

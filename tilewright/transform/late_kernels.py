@@ -1,0 +1,32 @@
+"""This pass moves each kernel of a model with a state down to where its result is first needed.
+
+Fusion stops at anything that is no kernel, such as an append. Afterwards no such step stands
+between a view of a cache and the attention that reads it, which would make the view a copy.
+"""
+
+from dataclasses import replace
+
+from tilewright.ir import IRModule
+from tilewright.ir.graph import Block, Value
+from tilewright.ir.traverse import count_uses, map_node
+
+
+def delay_kernels(module: IRModule) -> IRModule:
+    def delayed(block: Block) -> Block:
+        waiting = {binding.var: n for n, binding in enumerate(block.bindings)}
+        order: list[int] = []
+        for binding in (b for b in block.bindings if not module.kernel(b.node)):
+            needed, stack = [], list[Value]([binding.var])
+            while stack:
+                if (n := waiting.pop(stack.pop(), None)) is not None:  # type: ignore[arg-type]
+                    needed.append(n)
+                    stack += count_uses(Block(block.bindings[n : n + 1], binding.var))
+            order += sorted(needed)
+        moved = (block.bindings[n] for n in (*order, *waiting.values()))
+        nested = (replace(b, node=map_node(b.node, lambda value: value, delayed)) for b in moved)
+        return Block(tuple(nested), block.result)
+
+    if not module.state:
+        return module
+    main = replace(module.main, body=delayed(module.main.body))
+    return replace(module, functions={**module.functions, "main": main})

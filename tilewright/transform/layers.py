@@ -1,0 +1,78 @@
+"""A layer is a product or convolution by constant weights, whose precision can be chosen."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.ir import Constant, IRModule
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Call, Var, tensor_type
+from tilewright.ir.index import Dim
+from tilewright.ir.traverse import bindings
+from tilewright.ops import linear
+
+# A layer with fewer weights, or shorter sums, takes less time than converting its input would.
+_FEWEST_WEIGHTS, _SHORTEST_SUM = 1024, 16
+
+
+@dataclass(eq=False)
+class Layer:
+    """Calls that share their weights are one layer."""
+
+    name: str  # the model's first node for it
+    source: Constant
+    rows: Dim  # of all its calls
+    results: list[Var]
+    prepared: dict[str, list[Constant]] = field(default_factory=dict)  # by variant, once made
+
+    @cached_property
+    def key(self) -> str:
+        """Plans name a layer by the hash of its weights."""
+        data = np.ascontiguousarray(self.source.data)
+        return hashlib.sha256(data.view(np.uint8).data).hexdigest()[:16]
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.source.data.astype("float32", copy=False)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """Return the window of a convolution. A product has none."""
+        return tuple(self.source.data.shape[2:])
+
+    @property
+    def summed(self) -> tuple[int, ...]:
+        """Return the axes of the weights that each sum runs over."""
+        return tuple(range(1, self.source.data.ndim)) if self.window else (0,)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.source.data.shape[d] for d in self.summed)
+
+    @property
+    def columns(self) -> int:
+        return int(self.source.data.size) // self.depth
+
+
+def find_layers(module: IRModule) -> list[Layer]:
+    layers: dict[Constant, Layer] = {}
+    for binding in bindings(module.main.body):
+        match call := binding.node:
+            case Call(linear.matmul | linear.conv, (_, Constant(data) as weights)):
+                result, is_conv = tensor_type(binding.var), call.op is linear.conv
+                is_dense = call.attrs["groups"] == 1 if is_conv else data.ndim == 2
+                is_float = result.dtype == "float32" and "float" in data.dtype.name
+                if is_dense and is_float and data.size >= _FEWEST_WEIGHTS:
+                    name = next(iter(binding.origin), f"layer {len(layers) + 1}")
+                    layer = layers.setdefault(weights, Layer(name, weights, 0, []))
+                    layer.rows += ix.product(result.shape) // layer.columns
+                    layer.results.append(binding.var)
+    deep = (layer for layer in layers.values() if layer.depth >= _SHORTEST_SUM)
+    return [layer for layer in deep if np.isfinite(layer.weights).all()]

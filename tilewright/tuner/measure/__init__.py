@@ -1,0 +1,1 @@
+"""Checks and times schedules, alone and inside their model."""

@@ -1,0 +1,169 @@
+"""Makes test data and expected outputs for a kernel, and measures a result's error."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.base.dtypes import HALVES, numpy_type
+from tilewright.ir import PrimFunc, expr
+from tilewright.ir import index as ix
+from tilewright.ir.types import TensorType, is_float
+from tilewright.schedule.knobs import typical
+from tilewright.tuner.measure.inputs import (
+    Inputs,
+    full_range_inputs,
+    jittered_inputs,
+    large_mean_inputs,
+    positive_inputs,
+    typical_inputs,
+)
+from tilewright.tuner.measure.reference import Piece, Sizes, evaluate_piece, pieces_of
+
+ERROR_BUDGET = 1e-4  # of `row_error`; a trial with more fails as wrong
+_WELL_CONDITIONED = ERROR_BUDGET / 10  # the most that plain roundings may cost on a fair test
+_UNWRITTEN = 0xFE  # each byte; a float of these is huge
+_AT_A_STEP = 0.01  # the share of the elements that a rounding error may carry over a step
+_LARGEST_STEP = 1 / 8  # of the largest result; an element that is further off is not excused
+_ILL_CONDITIONED = ("div", "sqrt", "log", "pow")  # operations that signed data may not suit
+_SATURATED = 0.75  # of an integer result; a ReLU alone puts half at the lower limit
+
+
+@dataclass(frozen=True)
+class Sample:
+    dims: list[int]
+    inputs: Inputs
+    outputs: list[TensorType]
+    expected: list[tuple[Piece, np.ndarray]]
+    leeway: float = 0  # the share of the elements that may fall on the other side of a step
+    # The same sizes with data that is hard on sums or integers. Unchanged inputs are shared.
+    harder: Sequence["Sample"] = ()
+
+    @staticmethod
+    def of(
+        func: PrimFunc, dims: Sizes | None = None, seed: int = 0, quick: bool = False
+    ) -> "Sample":
+        """Draw data for a kernel. With `quick`, one with a single schedule gets no reference."""
+        dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
+        random = np.random.default_rng(seed)
+        outputs = [TensorType(ix.concrete(b.shape, dims), b.dtype) for b in func.outputs]
+        inputs, leeway = typical_inputs(func, dims, random), any(map(_is_step, func.nodes))
+        blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], _AT_A_STEP * leeway)
+        if quick and func.is_opaque:  # there is nothing to compare, and the evaluator would be slow
+            return blank
+        reference = _Reference(func, dims, blank)
+        sample = reference.sample(inputs)
+        is_sensitive = any(
+            isinstance(e, expr.Op) and e.name in _ILL_CONDITIONED for e in func.nodes
+        )
+        if is_sensitive and not reference.is_well_conditioned(inputs):
+            sample = reference.sample(positive_inputs(inputs))
+        kinds = large_mean_inputs(func, inputs), full_range_inputs(func, sample.inputs, random)
+        hardest = () if func.is_opaque else filter(None, map(reference.hardest, kinds))
+        return replace(sample, harder=list(map(reference.sample, hardest)))
+
+    def error(self, outputs: Sequence[np.ndarray] | None) -> float:
+        if outputs is None:  # the kernel reported a failure
+            return math.inf
+        found = ((np.asarray(outputs[p.output][p.box]), values) for p, values in self.expected)
+        return max((row_error(*pair, self.leeway) for pair in found), default=0)
+
+    def unwritten_outputs(self) -> list[np.ndarray]:
+        """Return arrays like the outputs, of a value that cannot pass for a result."""
+        shapes = ((ix.concrete(t.shape, {}), numpy_type(t.dtype)) for t in self.outputs)
+        fill = np.full(8, _UNWRITTEN, np.uint8)
+        return [np.broadcast_to(fill.view(dtype)[:1].reshape(()), shape) for shape, dtype in shapes]
+
+    @property
+    def nbytes(self) -> int:
+        every = self, *self.harder
+        arrays = [x for s in every for x in (*s.inputs, *(values for _, values in s.expected))]
+        return sum({id(x): x.nbytes for x in arrays}.values())
+
+
+class _Reference:
+    """Says what a kernel should give for some inputs, and whether they make a fair test."""
+
+    def __init__(self, func: PrimFunc, dims: Sizes, blank: Sample) -> None:
+        self._func, self._dims, self._blank = func, dims, blank
+        self._pieces = pieces_of(func, dims)
+
+    def sample(self, inputs: Inputs) -> Sample:
+        expected = [(piece, self._exact(piece, inputs)) for piece in self._pieces]
+        return replace(self._blank, inputs=inputs, expected=expected)
+
+    def is_well_conditioned(self, inputs: Inputs) -> bool:
+        """Return whether the roundings that any kernel makes stay well within the budget."""
+        jittered = jittered_inputs(inputs)
+        for piece in {piece.output: piece for piece in self._pieces}.values():
+            exact = self._exact(piece, inputs)
+            plain = evaluate_piece(self._func, piece, jittered, self._dims, precise=False)
+            error = row_error(plain, exact, self._blank.leeway / 2)
+            if not (np.isfinite(exact).all() and error < _WELL_CONDITIONED):
+                return False
+        return True
+
+    def hardest(self, attempts: Iterable[Inputs]) -> Inputs | None:
+        """Return the first well-conditioned inputs, if possible ones that do not saturate."""
+        saturating = None
+        for inputs in filter(self.is_well_conditioned, attempts):
+            if not self._saturates(inputs):
+                return inputs
+            saturating = saturating or inputs
+        return saturating
+
+    def _saturates(self, inputs: Inputs) -> bool:
+        """Return whether a rescaling clips most results, which would hide an error before it."""
+        if not (self._pieces and any(is_float(e.dtype) for e in self._func.nodes)):
+            return False
+        if "int" not in self._func.outputs[self._pieces[0].output].dtype:
+            return False
+        values = self._exact(self._pieces[0], inputs)
+        return bool(np.isin(values, (values.min(), values.max())).mean() > _SATURATED)
+
+    def _exact(self, piece: Piece, inputs: Inputs) -> np.ndarray:
+        result = evaluate_piece(self._func, piece, inputs, self._dims, precise=True)
+        with np.errstate(over="ignore"):
+            return result.astype(numpy_type(self._func.outputs[piece.output].dtype))
+
+
+def _is_step(e: expr.Expr) -> bool:
+    """Return whether an operation turns a float's rounding error into a whole step."""
+    if not (isinstance(e, expr.Op) and is_float(e.args[0].dtype)):
+        return False
+    if expr.cost(e.args[0]) + len(expr.loads(e)) <= 1:  # a bare input has no rounding error
+        return False
+    return e.name in ("round", "nearest", "floor", "ceil") or (
+        e.name == "cast" and not is_float(e.dtype)
+    )
+
+
+def row_error(found: np.ndarray, expected: np.ndarray, leeway: float = 0) -> float:
+    """Return the worst error, relative to the largest magnitude in the same row or pixel.
+
+    A row that cancels or is clipped to nearly nothing is judged as a typical row is.
+    With `leeway`, that share of the elements is excused, if they are off by little.
+    """
+    if found.dtype.name in HALVES:
+        found, expected = found.astype(np.float32), expected.astype(np.float32)
+    if leeway and found.size:
+        with np.errstate(all="ignore"):
+            gaps = abs(found.astype(float) - expected)
+        limit = np.quantile(np.nan_to_num(gaps), 1 - leeway, method="lower")
+        step = max(np.nanmax(abs(expected.astype(float))) * _LARGEST_STEP, found.dtype.kind != "f")
+        found = np.where((gaps > limit) & (gaps <= step), expected, found)
+    if found.dtype.kind != "f" or not found.size:
+        return 0.0 if np.array_equal(found, expected) else math.inf
+    finite = np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        found, expected = np.where(finite, found, 0), np.where(finite, expected, 0)
+    width = next((n for n in reversed(found.shape) if n > 1), 1)
+    scale = np.abs(expected).reshape(-1, width).max(axis=1).astype(np.float64)
+    floor = max(np.median(scale[scale > 0]) if scale.any() else 0, np.finfo(found.dtype).tiny)
+    with np.errstate(all="ignore"):
+        row_errors = np.abs(found - expected).reshape(-1, width).max(axis=1)
+        worst = np.max(row_errors / np.maximum(scale, floor))
+    return float(worst) if np.isfinite(worst) else math.inf

@@ -1,0 +1,131 @@
+"""Measures a candidate, which is checked and then timed in turn with a reference kernel."""
+
+import math
+import statistics
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import cachetools
+import numpy as np
+
+from tilewright.backend import Backend
+from tilewright.backend.interface import Runner
+from tilewright.backend.kernel import Kernel
+from tilewright.base.workers import Failure
+from tilewright.bench.timing import Timer, paired_ratio, time_undisturbed
+from tilewright.errors import TilewrightError
+from tilewright.ir import PrimFunc, structural_hash
+from tilewright.schedule.knobs import sample_points, weighted_mean
+from tilewright.schedule.weights import Weight
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
+
+# Seconds. A turn begins untimed: some cores stall when wide vectors follow narrow ones, and a
+# candidate would score well for slowing its reference. A long kernel hardly notices.
+_WARM_UP, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
+_SECONDS = 0.04  # of timing for a candidate that may lead
+_PRUNING_MARGIN = 0.12  # a candidate that trails by this, over the root of its rounds, is pruned
+_CACHE_BYTES = 1 << 30  # bounds each of the two caches of a worker
+# Samples are slow to make, so they are kept apart, where no large runner can push them out.
+_Cache: TypeAlias = cachetools.LRUCache[Hashable, Any]
+_samples, _prepared = (_Cache(_CACHE_BYTES, lambda value: value.nbytes + 1) for _ in range(2))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Holds what a worker needs to measure the candidates of one task."""
+
+    key: str  # it caches under this, and may serve other tuners too
+    func: PrimFunc
+    backend: Backend
+    model_weight_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    ratio: float  # the candidate's time over the reference kernel's
+    reference_seconds: float
+    error: float = 0
+    lost: float = 0  # the share of the time that other programs took
+
+
+def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -> Timing | Failure:
+    """Check and time a candidate at each of its sizes. `best` is the ratio that it has to beat."""
+    timings = list[Timing]()
+    for point in sample_points(work.func.symbols):
+        key = work.key, *point.values()
+        try:
+            sample = _cached(_samples, key, partial(Sample.of, work.func, point, quick=True))
+        except TilewrightError:  # sizes that come from data may be at odds at this point
+            if timings:
+                continue
+            raise
+        runner = runner_of(work, key, sample, candidate)
+        if (error := worst_error(runner, key, sample, candidate)) > ERROR_BUDGET:
+            return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
+        make_base = partial(runner_of, work, key, sample, reference)
+        base_key = key, work.backend, work.model_weight_bytes, reference.code
+        base = _cached(_prepared, base_key, make_base)
+        timings.append(time_against(runner, base, best, error))
+    ratio, seconds = weighted_mean([t.ratio for t in timings]), timings[0].reference_seconds
+    return Timing(ratio, seconds, max(t.error for t in timings), max(t.lost for t in timings))
+
+
+def time_against(runner: Runner, reference: Runner, best: float, error: float = 0) -> Timing:
+    once = min(reference.time(1) for _ in range(2))
+
+    def timer(whose: Runner) -> Timer:
+        def turn() -> float:
+            if once < _LONG_KERNEL:
+                whose.time(math.ceil(_WARM_UP / once))
+            return whose.time(math.ceil(_SHORTEST_TURN / once))
+
+        return turn
+
+    def is_losing(times: np.ndarray) -> bool:
+        return bool(paired_ratio(*times.T) > best * (1 + _PRUNING_MARGIN / len(times) ** 0.5))
+
+    timers = [timer(runner), timer(reference)]
+    times, lost = time_undisturbed(timers, _SECONDS, is_settled=is_losing)
+    return Timing(paired_ratio(*times.T), float(statistics.median(times[:, 1])), error, lost)
+
+
+def runner_of(work: Workload, key: Hashable, sample: Sample, kernel: Kernel) -> Runner:
+    arrays = [_argument(need, key, sample) for need in kernel.arguments]
+    outputs = sample.unwritten_outputs()
+    return work.backend.runner(kernel, arrays, outputs, sample.dims, work.model_weight_bytes)
+
+
+def worst_error(runner: Runner, key: Hashable, sample: Sample, kernel: Kernel) -> float:
+    """Return a kernel's worst error on a sample and its harder ones, and restore the runner."""
+
+    def switch(old: Sample, new: Sample, key: Hashable) -> None:
+        for position, need in enumerate(kernel.arguments):
+            sources = [need] if isinstance(need, int) else need.sources
+            if any(old.inputs[n] is not new.inputs[n] for n in sources):
+                runner.write(position, _argument(need, key, new))
+
+    errors = [sample.error(runner.run())]
+    for number, harder in enumerate(sample.harder):
+        switch(sample, harder, (key, "harder", number))
+        errors.append(harder.error(runner.run()))
+        switch(harder, sample, key)
+    return max(errors)
+
+
+def _argument(need: int | Weight, key: Hashable, sample: Sample) -> np.ndarray:
+    if isinstance(need, int):
+        return sample.inputs[need]
+    own = key, structural_hash(need.recipe), need.sources
+    compute = partial(need.compute, [sample.inputs[n] for n in need.sources])
+    return need.layout.arrange(_cached(_prepared, own, compute))
+
+
+def _cached(store: _Cache, key: Hashable, make: Callable[[], Any]) -> Any:
+    value = store.get(key)
+    if value is None:
+        value = make()
+        if value.nbytes < store.maxsize:
+            store[key] = value
+    return value

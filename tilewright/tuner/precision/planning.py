@@ -1,0 +1,197 @@
+"""Tunes a model's precision and its schedules, and stores the curve of error against time."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from tilewright.base.target import host
+from tilewright.bench.error import Metric, error_on
+from tilewright.bench.samples import Given
+from tilewright.bench.timing import SIGNIFICANT
+from tilewright.compiler.compilation import Compilation, Precision
+from tilewright.compiler.precision import plan_key, promising
+from tilewright.compiler.records import recorded_knobs
+from tilewright.compiler.tasks import Task
+from tilewright.database.plans import Curve, Point, store_curve
+from tilewright.errors import TilewrightError
+from tilewright.schedule.knobs import ALGORITHM, Knobs
+from tilewright.transform.layers import Layer
+from tilewright.transform.variants import VARIANTS
+from tilewright.tuner.budget import Budget
+from tilewright.tuner.executors import open_executor
+from tilewright.tuner.precision.effects import layer_effects
+from tilewright.tuner.precision.knapsack import Moves, Option
+from tilewright.tuner.precision.savings import layer_seconds, savings, time_builds
+from tilewright.tuner.precision.search import PlanSearch, enough_samples, halves
+from tilewright.tuner.tuning import Progress, TuneResult, Tuning, remote_build
+
+_SCREENING = 0.4  # the most of the budget that may go to finding each variant's instruction
+_SCREENING_PATIENCE = 2  # trials of one task: its default, and the instruction that may beat it
+_WORTHWHILE = 0.03  # of a layer's time; a variant must save so much more than a more accurate one
+_LEAST_ERROR = 1e-6  # for a layer that changed no output, times its variant's rank
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Planner:
+    tuning: Tuning
+    compilation: Compilation
+    error: float
+    metric: Metric | None = None
+
+    def run(self, given: Given) -> TuneResult:
+        self.compilation = self.compilation.narrowed(Precision({}, budget=self.error))
+        self._say("running the strict build on the samples")
+        with enough_samples(given, self._here) as self._samples:
+            return self._tune()
+
+    def _tune(self) -> TuneResult:
+        uniform = self._uniform_builds()
+        failed = self._screen(list(uniform.values()))
+        self._say("timing each layer's variants")
+        seconds, saved = self._savings(uniform)
+        effects = self._effects(saved)
+        options = {
+            layer: [Option(name, own[name], effects[layer][name]) for name in own]
+            for layer, own in saved.items()
+        }
+        self._say("measuring the error of whole plans")
+        moves = Moves(options)
+        chosen, counts = PlanSearch(self._here, moves, self._samples, self.metric, seconds).run(
+            self.error
+        )
+        builds = {
+            n: self.compilation.narrowed(Precision(moves.plan(n), budget=self.error))
+            for n in counts
+        }
+        others = [task for build in builds.values() for task in build.tasks]
+        result = self.tuning.run(builds[chosen], others, times_the_model=False)
+
+        self._say("confirming and timing the plans")
+        default_ms, points = self._points(list(builds.values()))
+        by_key = {layer.key: errors for layer, errors in effects.items()}
+        curve = Curve(points, len(self._samples), self.metric is not None, by_key)
+        source = self.compilation.module.source
+        with self.tuning.database() as database:
+            key, machine = plan_key(self.compilation), self.compilation.preferred.machine
+            store_curve(database, key, source.path if source else "", machine, curve)
+        if not (best := curve.within(self.error)).variants:
+            _log.warning(
+                "No narrower plan is both faster and within %g, so it stays float32.", self.error
+            )
+        return replace(
+            result,
+            failed=failed + result.failed,
+            seconds=self.tuning.budget.elapsed,
+            default_ms=default_ms,
+            tuned_ms=best.ms,
+            error=best.error,
+            curve=[{"error": point.error, "ms": point.ms} for point in points],
+        )
+
+    @cached_property
+    def _here(self) -> Compilation:
+        """Return the model for this machine, which measures errors even if a cluster times it."""
+        try:
+            return self.compilation.attached()
+        except TilewrightError:
+            if not self.tuning.scheduler:
+                raise
+            return self.compilation.retargeted(replace(self.compilation.settings, target=host()))
+
+    def _say(self, phase: str) -> None:
+        self.tuning.watch(Progress(phase, self.tuning.budget, []))
+
+    def _uniform_builds(self) -> dict[str, Compilation]:
+        """Return, for each variant, the model with it in all layers where it could be faster."""
+        layers = defaultdict[str, list[Layer]](list)
+        for layer in self.compilation.layers:
+            for name in promising(layer, self.compilation.preferred.settings.target):
+                layers[name].append(layer)
+        plans = {name: dict.fromkeys(layers[name], name) for name in VARIANTS if name in layers}
+        return {name: self.compilation.narrowed(Precision(plan)) for name, plan in plans.items()}
+
+    def _screen(self, builds: Sequence[Compilation]) -> int:
+        """Try the instructions that cannot be defaults, or variants would be timed without them."""
+
+        def is_held_back(task: Task) -> bool:
+            space = task.schedule()[1]
+            return (
+                ALGORITHM in space.chosen and space.options[ALGORITHM][0] != space.chosen[ALGORITHM]
+            )
+
+        every = (task for build in (self.compilation, *builds) for task in build.tasks)
+        if not (tasks := list(filter(is_held_back, every))):
+            return 0
+        whole = self.tuning.budget
+        trials = math.ceil(min(_SCREENING * whole.trials, 2 * _SCREENING_PATIENCE * len(tasks)))
+        part = Budget(
+            trials, _SCREENING * whole.seconds, _SCREENING_PATIENCE, counts_earlier_runs=True
+        )
+        failed = replace(self.tuning, budget=part).search_only(self.compilation, tasks)
+        whole.used += part.used
+        return failed
+
+    def _knobs(self, build: Compilation) -> dict[Task, Knobs]:
+        with self.tuning.database() as database:
+            return recorded_knobs(database, build.tasks)
+
+    def _timed(
+        self, builds: Sequence[tuple[Compilation, Mapping[Task, Knobs]]]
+    ) -> list[np.ndarray]:
+        with open_executor(self.compilation, self.tuning.scheduler) as (executor, there):
+            makers = [remote_build(build, there.settings, knobs) for build, knobs in builds]
+            # A decoder's samples are prompts, but most of its time goes to single tokens.
+            is_decoder = any(not task.is_primary for task in self.compilation.tasks)
+            feed = None if is_decoder else self._samples.typical
+            return executor.call(partial(time_builds, makers, feed))
+
+    def _savings(
+        self, uniform: Mapping[str, Compilation]
+    ) -> tuple[float, dict[Layer, dict[str, float]]]:
+        """Return the float32 build's seconds, and what each worthwhile variant of a layer saves."""
+        builds = [self.compilation, *uniform.values()]
+        times = self._timed([(build, self._knobs(build)) for build in builds])
+        before, *afters = map(layer_seconds, builds, times)
+        saved = defaultdict[Layer, dict[str, float]](dict)
+        for (name, build), after in zip(uniform.items(), afters, strict=True):
+            for layer, seconds in savings(before, after, list(build.precision.variants)).items():
+                to_beat = max(saved[layer].values(), default=0)
+                if seconds > to_beat + _WORTHWHILE * before[layer]:
+                    saved[layer][name] = seconds
+        return float(times[0].sum()), saved
+
+    def _effects(self, saved: Mapping[Layer, Mapping[str, float]]) -> dict[Layer, dict[str, float]]:
+        effects, choosing = defaultdict[Layer, dict[str, float]](dict), halves(self._samples)[0]
+        for rank, name in enumerate(VARIANTS, 1):
+            if layers := [layer for layer, own in saved.items() if name in own]:
+                self._say(f"measuring each layer's error in {name}")
+                for layer, error in layer_effects(
+                    self._here, layers, name, self._samples, choosing
+                ).items():
+                    effects[layer][name] = max(error, rank * _LEAST_ERROR)
+        return effects
+
+    def _points(self, builds: Sequence[Compilation]) -> tuple[float, list[Point]]:
+        """Return the untuned float32 time, and the tuned plans that beat all more accurate ones."""
+        tuned = [(build, self._knobs(build)) for build in builds]
+        *times, default = (
+            1e3 * float(t.sum()) for t in self._timed([*tuned, (self.compilation, {})])
+        )
+        measured = []
+        for (build, knobs), ms in zip(tuned, times, strict=True):
+            here = build.retargeted(self._here.settings)
+            model = here.build(here.knobs_like(knobs))
+            error = error_on(model, self._samples, halves(self._samples)[1], self.metric).value
+            variants = {layer.key: name for layer, name in build.precision.variants.items()}
+            measured.append(Point(error, ms, variants))
+        points = measured[:1]
+        for point in sorted(measured[1:], key=lambda point: point.error):
+            if math.isfinite(point.error) and point.ms * SIGNIFICANT < points[-1].ms:
+                points.append(point)
+        return default, points

@@ -1,0 +1,77 @@
+"""Times builds in turn with the float32 one, and finds what each variant saves in each layer."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from tilewright.bench.inputs import sample_inputs
+from tilewright.bench.samples import Feed
+from tilewright.bench.timing import time_undisturbed
+from tilewright.compiler.bands import Bands
+from tilewright.compiler.compilation import Compilation
+from tilewright.ir.traverse import arguments, bindings
+from tilewright.runtime.model import Model, profile
+from tilewright.schedule.knobs import typical
+from tilewright.transform.layers import Layer
+
+_SECONDS, _FEWEST_ROUNDS = 1.0, 5  # for each build
+
+
+def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> list[np.ndarray]:
+    """Return the seconds of each call in each build, as if all had taken turns with the first.
+
+    Only two are held at a time. The first one's times say how the machine's speed has drifted.
+    """
+    base = builds[0]()
+    inputs = list((feed or sample_inputs(base)).values())
+
+    def turn(model: Model, first: int, count: int) -> np.ndarray:
+        profile(model, inputs)  # it may find its weights in the cache when it runs alone
+        return np.pad(profile(model, inputs), (first, count))
+
+    own, others = list[np.ndarray](), list[np.ndarray]()
+    for build in builds[1:]:
+        other = build()
+        ours, theirs = (len(profile(model, inputs)) for model in (base, other))
+        timers = [partial(turn, base, 0, theirs), partial(turn, other, ours, 0)]
+        rounds = time_undisturbed(timers, _SECONDS, _FEWEST_ROUNDS)[0].sum(axis=1)
+        own += list(rounds[:, :ours])
+        others.append(np.median(rounds[:, ours:] / rounds[:, :ours].sum(1, keepdims=True), axis=0))
+    usual = np.median(own or [turn(base, 0, 0) for _ in range(_FEWEST_ROUNDS)], axis=0)
+    return [usual, *(shares * usual.sum() for shares in others)]
+
+
+def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, float]:
+    """Return the time from one layer's product up to and including the next one's.
+
+    Whatever a variant adds comes before its product, and the rest is the same in every build.
+    """
+    variants, fused = compilation.precision.variants, compilation.fused
+    owners = {
+        layer.prepared[variants[layer]][0] if layer in variants else layer.source: layer
+        for layer in compilation.layers
+    }
+    bands, nodes = Bands(fused), (binding.node for binding in bindings(fused.main.body))
+    launches = (node for node in nodes if (func := fused.kernel(node)) for _ in bands[func])
+    seconds, pending = defaultdict[Layer, float](float), 0.0
+    for node, own in zip(launches, calls, strict=True):
+        pending += own
+        if layer := next((owners[x] for x in arguments(node) if x in owners), None):
+            seconds[layer], pending = seconds[layer] + pending, 0.0
+    return seconds
+
+
+def savings(
+    before: Mapping[Layer, float], after: Mapping[Layer, float], layers: Sequence[Layer]
+) -> dict[Layer, float]:
+    """Return the seconds that each layer saves. Layers of one shape are averaged, against noise."""
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[typical(layer.rows), layer.source.data.shape].append(layer)
+    means = (
+        (group, statistics.fmean(before[x] - after[x] for x in group)) for group in alike.values()
+    )
+    return {layer: saved for group, saved in means for layer in group}

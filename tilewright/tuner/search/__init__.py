@@ -1,0 +1,1 @@
+"""Proposes the schedules to try."""

@@ -1,0 +1,43 @@
+"""Expresses knobs as deltas from their defaults, which is the form that carries to other schedules.
+
+"Twice the usual row parts" means something for any convolution. "24 row parts" does not.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob, Knobs
+
+# By a knob's stem: for a count, the factor on its default; for any other knob, its value.
+Deltas: TypeAlias = Mapping[str, bool | float | str]
+
+
+def stem(name: str, algorithm: Knob | None) -> str:
+    """Return a knob's name without that of its algorithm."""
+    return name.removeprefix(f"{algorithm}.")
+
+
+def deltas_of(knobs: Knobs, defaults: Knobs) -> Deltas:
+    def delta(value: Knob, default: Knob) -> bool | float | str:
+        return value if isinstance(value, bool | str) else float(f"{value / int(default):.4g}")
+
+    changed = (name for name in knobs if knobs[name] != defaults[name])
+    return {stem(n, knobs.get(ALGORITHM)): delta(knobs[n], defaults[n]) for n in changed}
+
+
+def applying(deltas: Deltas) -> Chooser:
+    """Return a chooser for one schedule, which takes the option nearest to each delta."""
+    algorithm: Knob | None = None
+
+    def choose(name: str, options: Sequence[Knob], default: Knob) -> Knob:
+        nonlocal algorithm
+        wanted, chosen = deltas.get(stem(name, algorithm)), default
+        if isinstance(wanted, float) and not isinstance(default, bool | str):
+            chosen = min(options, key=lambda n: abs(math.log(int(n) / (wanted * default))))
+        elif type(wanted) is type(default) and wanted in options:
+            chosen = options[options.index(wanted)]
+        algorithm = chosen if name == ALGORITHM else algorithm
+        return chosen
+
+    return choose

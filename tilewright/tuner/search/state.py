@@ -1,0 +1,65 @@
+"""Holds the state of one task's tuning: its search, its best records and its priority."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from tilewright.backend.kernel import Kernel
+from tilewright.compiler.tasks import Task
+from tilewright.database.records import Record, winner
+from tilewright.tuner.budget import Budget, expected_saving
+from tilewright.tuner.search.descent import Search
+
+EXHAUSTED, CONVERGED = "with no new schedule", "no longer improving"
+_COMPILING = 0.1  # seconds that a typical trial costs before it is measured
+_RECORDS_KEPT = 16  # enough for a steady median of the baseline's time
+
+
+@dataclass(eq=False)
+class TaskState:
+    task: Task
+    search: Search
+    records: list[Record]  # the best few that worked, best first
+    default_score: float | None = None
+    # Candidates take turns with this kernel: the default once that has a score, else the baseline.
+    reference: Kernel | None = None
+    ending: str | None = None  # why it gets no more trials
+    share: float = 1  # what its savings count for
+    trials: int = 0  # in this run
+    failures: list[Record] = field(default_factory=list)  # likewise
+    costs: list[float] = field(default_factory=list)  # the seconds of its latest measurements
+
+    @property
+    def best_score(self) -> float:
+        return (self.records[0].score if self.records else None) or math.inf
+
+    @property
+    def best_seconds(self) -> float | None:
+        """Return the best time on a typical one of the machines that timed the task."""
+        best = winner(self.records)
+        if best is None or best.score is None:
+            return None
+        return best.score * statistics.median(r.baseline_seconds or 0 for r in self.records)
+
+    @property
+    def priority(self) -> tuple[bool, float]:
+        """Return the task's rank for the next trial. Unmeasured ones lead, the largest first."""
+        task, search = self.task, self.search
+        if not search.seen:
+            return True, task.flops * task.calls * self.share
+        cost = statistics.median(self.costs or [0]) + _COMPILING
+        seconds = (self.best_seconds or 0) * task.calls * self.share
+        return False, expected_saving(seconds, len(search.seen), search.since_progress) / cost
+
+    def has_converged(self, budget: Budget) -> bool:
+        stale = self.search.since_progress
+        return (stale if budget.counts_earlier_runs else min(stale, self.trials)) >= budget.patience
+
+    def add(self, record: Record, kernel: Kernel | None) -> None:
+        self.trials += 1
+        if record.failure:
+            return self.failures.append(record)
+        self.records = sorted([*self.records, record], key=lambda r: r.score or 0)[:_RECORDS_KEPT]
+        if record.fingerprint == self.search.default.fingerprint:
+            self.default_score, self.reference = record.score, kernel
+        return None

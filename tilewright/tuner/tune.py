@@ -1,0 +1,84 @@
+"""Defines `tune`, which tunes a model's schedules, and its precision too if it has a budget."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.base.files import PathLike
+from tilewright.bench.error import Metric
+from tilewright.bench.samples import Given
+from tilewright.compiler.building import for_targets
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import with_precision
+from tilewright.errors import TilewrightError
+from tilewright.ir import IRModule
+from tilewright.options.config import checked_budget
+from tilewright.options.settings import Settings, target_names
+from tilewright.tuner.budget import Budget
+from tilewright.tuner.precision.planning import Planner
+from tilewright.tuner.tuning import TuneResult, Tuning
+
+
+def tune(
+    module: IRModule,
+    *,
+    trials: int | None = None,
+    time: float | str | None = None,
+    db: PathLike | None = None,
+    threads: int | None = None,
+    target: str | Sequence[str] = "host",
+    math: str = "fast",
+    seed: int | None = None,
+    scheduler: str | None = None,
+    place: Mapping[str, str] | None = None,
+    inputs: Given | None = None,
+    error: float | None = None,
+    metric: Metric | None = None,
+    precision: str | None = None,
+) -> TuneResult:
+    """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m".
+
+    With `inputs` and `error`, also find each layer's fastest precision within that error on those
+    samples. `metric(outputs, reference_outputs)` replaces the relative L2 error. Several targets
+    are tuned in turn, and the result is the first one's.
+    """
+    settings = [Settings.of(name, threads, math, place) for name in target_names(target)]
+    budget = Budget.of(trials, time)
+    if metric is not None and not (callable(metric) and error is not None):
+        raise TilewrightError("metric must be a function, and needs an error to stay within.")
+    error, fleet = checked_budget(error, precision), for_targets(module, settings)
+    fleet = [with_precision(each, precision) if precision else each for each in fleet]
+    return tune_fleet(Tuning(budget, db, seed, scheduler), fleet, inputs, error, metric)[0]
+
+
+def tune_fleet(
+    tuning: Tuning,
+    fleet: Sequence[Compilation],
+    inputs: Given | None,
+    error: float | None,
+    metric: Metric | None = None,
+) -> list[TuneResult]:
+    """Tune a model for each of its targets in turn. Each gets the whole budget."""
+    if len(fleet) == 1:
+        return [tune_model(tuning, fleet[0], inputs, error, metric)]
+    for compilation in () if tuning.scheduler else fleet:
+        compilation.attached()  # fails now, and not after the others
+    given = list(inputs) if isinstance(inputs, Iterator) else inputs
+    tuning = replace(tuning, fleet=[each.settings.target_name for each in fleet])
+    turns = ((replace(tuning, budget=tuning.budget.renewed()), each) for each in fleet)
+    return [tune_model(*turn, given, error, metric) for turn in turns]
+
+
+def tune_model(
+    tuning: Tuning,
+    compilation: Compilation,
+    inputs: Given | None,
+    error: float | None,
+    metric: Metric | None = None,
+) -> TuneResult:
+    if error is None:
+        return tuning.run(compilation)
+    if inputs is None:
+        raise TilewrightError(
+            "An error is measured on samples. Give 24 or more with --inputs, or pass inputs=."
+        )
+    return Planner(tuning, compilation, error, metric).run(inputs)
