@@ -18,7 +18,7 @@ from tilewright.schedule.lowering import tile
 from tilewright.tuner import tuning
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure import reference
-from tilewright.tuner.measure.sample import Sample
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 from tilewright.tuner.measure.trial import Workload, measure
 
 
@@ -66,6 +66,32 @@ def test_a_long_sum_in_one_accumulator_is_wrong(monkeypatch):
     assert verdict(task, compiled(task)) == "right"
     monkeypatch.setattr(tile, "PLAIN_CHUNK", 1 << 30)
     assert verdict(task, compiled(task)) == "wrong"
+
+
+@pytest.mark.parametrize("pole", ["Sqrt", "Log"])
+def test_the_few_elements_at_a_pole_do_not_make_a_right_kernel_wrong(pole):
+    """Keras takes a variance so. With a mean that is drawn apart, some come out near zero."""
+    net = Net()
+    x, mean = net.input(512, 32, 256), net.input(512, 1, 256)
+    variance = net.Sub(net.ReduceMean(net.Mul(x, x), [1]), net.Mul(mean, mean))
+    y = getattr(net, pole)(net.Add(net.Relu(variance), 1e-6))
+    (task,) = tasks_of(net.model(net.Reciprocal(y) if pole == "Sqrt" else y))
+    assert verdict(task, compiled(task)) == "right"
+    assert verdict(task, with_terms(task, lambda term: term * 1.00003)) == "wrong"
+
+
+def test_one_wrong_element_away_from_a_pole_is_found():
+    net = Net()
+    x, y = net.input(256, 256), net.input(256, 256)
+    (task,) = tasks_of(net.model(net.Div(x, net.Sub(net.Mul(x, x), net.Mul(y, y)))))
+    sample = Sample.of(task.func)
+    ((piece, exact),) = sample.expected
+    poles = sample.poles(piece, exact)
+    assert 0 < poles.mean() <= 0.01
+    assert sample.error([np.where(poles, 2 * exact, exact)]) == 0
+    faulty = exact.copy()
+    faulty.flat[np.argmax(abs(exact) * ~poles)] *= 2
+    assert sample.error([faulty]) > ERROR_BUDGET
 
 
 def test_integers_reach_both_limits_of_their_type_and_indices_stay_in_range():

@@ -37,9 +37,9 @@ def positive_inputs(inputs: Inputs) -> Inputs:
     return [np.asarray(abs(x) + 0.5, x.dtype) if "float" in x.dtype.name else x for x in inputs]
 
 
-def jittered_inputs(inputs: Inputs) -> Inputs:
+def jittered_inputs(inputs: Inputs, times: float = 1) -> Inputs:
     """Return the same inputs with each float32 moved by a few roundings, as a sum would move it."""
-    factors = 1 + np.sign(_heavy_tailed()) * np.float32(_JITTER)
+    factors = 1 + np.sign(_heavy_tailed()) * np.float32(_JITTER * times)
     return [
         np.asarray(x * np.resize(factors, x.shape)) if x.dtype == np.float32 else x for x in inputs
     ]

@@ -1,8 +1,9 @@
 """Makes test data and expected outputs for a kernel, and measures a result's error."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -25,6 +26,7 @@ ERROR_BUDGET = 1e-4  # of `row_error`; a trial with more fails as wrong
 _WELL_CONDITIONED = ERROR_BUDGET / 10  # the most that plain roundings may cost on a fair test
 _UNWRITTEN = 0xFE  # each byte; a float of these is huge
 _AT_A_STEP = 0.01  # the share of the elements that a rounding error may carry over a step
+_AT_A_POLE = 0.01  # the share of the elements that may be too ill-conditioned to compare
 _LARGEST_STEP = 1 / 8  # of the largest result; an element that is further off is not excused
 _ILL_CONDITIONED = ("div", "sqrt", "log", "pow")  # operations that signed data may not suit
 _SATURATED = 0.75  # of an integer result; a ReLU alone puts half at the lower limit
@@ -39,6 +41,8 @@ class Sample:
     leeway: float = 0  # the share of the elements that may fall on the other side of a step
     # The same sizes with data that is hard on sums or integers. Unchanged inputs are shared.
     harder: Sequence["Sample"] = ()
+    # Marks a piece's elements that no float32 kernel gets right. It is slow, so it is asked last.
+    poles: Callable[[Piece, np.ndarray], np.ndarray] | None = None
 
     @staticmethod
     def of(
@@ -54,10 +58,7 @@ class Sample:
             return blank
         reference = _Reference(func, dims, blank)
         sample = reference.sample(inputs)
-        is_sensitive = any(
-            isinstance(e, expr.Op) and e.name in _ILL_CONDITIONED for e in func.nodes
-        )
-        if is_sensitive and not reference.is_well_conditioned(inputs):
+        if reference.is_sensitive and not reference.is_well_conditioned(inputs):
             sample = reference.sample(positive_inputs(inputs))
         kinds = large_mean_inputs(func, inputs), full_range_inputs(func, sample.inputs, random)
         hardest = () if func.is_opaque else filter(None, map(reference.hardest, kinds))
@@ -66,8 +67,15 @@ class Sample:
     def error(self, outputs: Sequence[np.ndarray] | None) -> float:
         if outputs is None:  # the kernel reported a failure
             return math.inf
-        found = ((np.asarray(outputs[p.output][p.box]), values) for p, values in self.expected)
-        return max((row_error(*pair, self.leeway) for pair in found), default=0)
+        worst = 0.0
+        for piece, values in self.expected:
+            found = np.asarray(outputs[piece.output][piece.box])
+            error = row_error(found, values, self.leeway)
+            if worst <= ERROR_BUDGET < error and self.poles and values.dtype.kind == "f":
+                found = np.where(self.poles(piece, values), values, found)
+                error = row_error(found, values, self.leeway)
+            worst = max(worst, error)
+        return worst
 
     def unwritten_outputs(self) -> list[np.ndarray]:
         """Return arrays like the outputs, of a value that cannot pass for a result."""
@@ -88,10 +96,14 @@ class _Reference:
     def __init__(self, func: PrimFunc, dims: Sizes, blank: Sample) -> None:
         self._func, self._dims, self._blank = func, dims, blank
         self._pieces = pieces_of(func, dims)
+        self.is_sensitive = any(
+            isinstance(e, expr.Op) and e.name in _ILL_CONDITIONED for e in func.nodes
+        )
 
     def sample(self, inputs: Inputs) -> Sample:
         expected = [(piece, self._exact(piece, inputs)) for piece in self._pieces]
-        return replace(self._blank, inputs=inputs, expected=expected)
+        poles = partial(self._poles, inputs) if self.is_sensitive else None
+        return replace(self._blank, inputs=inputs, expected=expected, poles=poles)
 
     def is_well_conditioned(self, inputs: Inputs) -> bool:
         """Return whether the roundings that any kernel makes stay well within the budget."""
@@ -112,6 +124,13 @@ class _Reference:
                 return inputs
             saturating = saturating or inputs
         return saturating
+
+    def _poles(self, inputs: Inputs, piece: Piece, exact: np.ndarray) -> np.ndarray:
+        """Mark the elements that jitter of either sign moves past the budget, if they are few."""
+        margin = ERROR_BUDGET / _WELL_CONDITIONED
+        moved = (self._exact(piece, jittered_inputs(inputs, n)) for n in (margin, -margin))
+        marked = np.maximum(*(_element_errors(each, exact) for each in moved)) > ERROR_BUDGET
+        return np.asarray(marked & (marked.mean() <= _AT_A_POLE))
 
     def _saturates(self, inputs: Inputs) -> bool:
         """Return whether a rescaling clips most results, which would hide an error before it."""
@@ -160,10 +179,15 @@ def row_error(found: np.ndarray, expected: np.ndarray, leeway: float = 0) -> flo
         if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
             return math.inf
         found, expected = np.where(finite, found, 0), np.where(finite, expected, 0)
+    worst = _element_errors(found, expected).max()
+    return float(worst) if np.isfinite(worst) else math.inf
+
+
+def _element_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return each element's error, relative to its own row or else to a typical one."""
     width = next((n for n in reversed(found.shape) if n > 1), 1)
-    scale = np.abs(expected).reshape(-1, width).max(axis=1).astype(np.float64)
+    scale = np.abs(expected).reshape(-1, width).max(axis=1, keepdims=True).astype(np.float64)
     floor = max(np.median(scale[scale > 0]) if scale.any() else 0, np.finfo(found.dtype).tiny)
     with np.errstate(all="ignore"):
-        row_errors = np.abs(found - expected).reshape(-1, width).max(axis=1)
-        worst = np.max(row_errors / np.maximum(scale, floor))
-    return float(worst) if np.isfinite(worst) else math.inf
+        errors = np.abs(found - expected).reshape(-1, width) / np.maximum(scale, floor)
+    return np.asarray(errors.reshape(found.shape))
