@@ -11,7 +11,8 @@ import numpy as np
 
 from tilewright.base.target import host
 from tilewright.bench.error import Metric, error_on
-from tilewright.bench.samples import Given
+from tilewright.bench.inputs import runs_on_samples
+from tilewright.bench.samples import Feed, Given
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.compiler.precision import plan_key, promising
@@ -104,6 +105,21 @@ class Planner:
                 raise
             return self.compilation.retargeted(replace(self.compilation.settings, target=host()))
 
+    @cached_property
+    def _timed_feed(self) -> Feed | None:
+        """Return the sample to time plans on, or None for a made-up token.
+
+        A decoder's samples are prompts, but most of its time goes to single tokens.
+        """
+        if any(not task.is_primary for task in self.compilation.tasks):
+            if runs_on_samples(self._here.build({})):
+                return None
+            _log.warning(
+                "The model refuses a made-up token, so its plans are timed on a sample. To time "
+                "a token, give ranges that the model accepts, and none for the mask's length."
+            )
+        return self._samples.typical
+
     def _say(self, phase: str) -> None:
         self.tuning.watch(Progress(phase, self.tuning.budget, []))
 
@@ -146,10 +162,7 @@ class Planner:
     ) -> list[np.ndarray]:
         with open_executor(self.compilation, self.tuning.scheduler) as (executor, there):
             makers = [remote_build(build, there.settings, knobs) for build, knobs in builds]
-            # A decoder's samples are prompts, but most of its time goes to single tokens.
-            is_decoder = any(not task.is_primary for task in self.compilation.tasks)
-            feed = None if is_decoder else self._samples.typical
-            return executor.call(partial(time_builds, makers, feed))
+            return executor.call(partial(time_builds, makers, self._timed_feed))
 
     def _savings(
         self, uniform: Mapping[str, Compilation]
