@@ -129,8 +129,10 @@ class _Reference:
         """Mark the elements that jitter of either sign moves past the budget, if they are few."""
         margin = ERROR_BUDGET / _WELL_CONDITIONED
         moved = (self._exact(piece, jittered_inputs(inputs, n)) for n in (margin, -margin))
-        marked = np.maximum(*(_element_errors(each, exact) for each in moved)) > ERROR_BUDGET
-        return np.asarray(marked & (marked.mean() <= _AT_A_POLE))
+        with np.errstate(all="ignore"):
+            gaps, scales = np.maximum(*(abs(each - exact) for each in moved)), _row_scales(exact)
+            marked = gaps.reshape(len(scales), -1) / scales[:, None] > ERROR_BUDGET
+        return np.asarray(marked.reshape(exact.shape) & (marked.mean() <= _AT_A_POLE))
 
     def _saturates(self, inputs: Inputs) -> bool:
         """Return whether a rescaling clips most results, which would hide an error before it."""
@@ -179,15 +181,15 @@ def row_error(found: np.ndarray, expected: np.ndarray, leeway: float = 0) -> flo
         if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
             return math.inf
         found, expected = np.where(finite, found, 0), np.where(finite, expected, 0)
-    worst = _element_errors(found, expected).max()
+    scales = _row_scales(expected)
+    with np.errstate(all="ignore"):
+        worst = np.max(np.abs(found - expected).reshape(len(scales), -1).max(axis=1) / scales)
     return float(worst) if np.isfinite(worst) else math.inf
 
 
-def _element_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Return each element's error, relative to its own row or else to a typical one."""
-    width = next((n for n in reversed(found.shape) if n > 1), 1)
-    scale = np.abs(expected).reshape(-1, width).max(axis=1, keepdims=True).astype(np.float64)
-    floor = max(np.median(scale[scale > 0]) if scale.any() else 0, np.finfo(found.dtype).tiny)
-    with np.errstate(all="ignore"):
-        errors = np.abs(found - expected).reshape(-1, width) / np.maximum(scale, floor)
-    return np.asarray(errors.reshape(found.shape))
+def _row_scales(expected: np.ndarray) -> np.ndarray:
+    """Return each row's largest magnitude, or that of a typical row if that is more."""
+    width = next((n for n in reversed(expected.shape) if n > 1), 1)
+    scale = np.abs(expected).reshape(-1, width).max(axis=1).astype(np.float64)
+    floor = max(np.median(scale[scale > 0]) if scale.any() else 0, np.finfo(expected.dtype).tiny)
+    return np.asarray(np.maximum(scale, floor))
