@@ -140,7 +140,8 @@ class _Cursor:
                 fits = expr.guard(left - (count - 1) * unit - 1, count * unit - left)
                 body.append(If(fits, inside(inner._at(axis, Range.of(start, left, count * unit)))))
             return tuple(body)
-        for size in sorted({n % step for n in r.sizes or range(min(step, r.cap + 1))} - {0}):
+        sizes = [left] if isinstance(left, int) else r.sizes or range(min(step, r.cap + 1))
+        for size in sorted({n % step for n in sizes} - {0}):
             piece = inside(inner._at(axis, Range.of(start, size)))
             is_size = expr.apply("eq", IndexValue(left), size)
             body += piece if isinstance(left, int) else [If(is_size, piece)]
