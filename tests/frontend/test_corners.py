@@ -285,20 +285,3 @@ def test_a_free_image_is_resized_and_deconvolved():
     )
     each = (feeds(model, h=h, w=w) for h, w in [(1, 4), (7, 9)])
     assert_agrees(model, *each, dims={"h": (1, 40), "w": (1, 40)})
-
-
-def test_noise_has_its_distribution_and_says_that_it_repeats():
-    net = Net()
-    model = net.model(
-        net.RandomNormal(shape=[9999], mean=2.0), net.RandomUniform(shape=[9999], low=-1.0)
-    )
-    with pytest.warns(tw.TilewrightWarning, match="same random numbers"):
-        normal, uniform = tw.build(tw.from_onnx(model))()
-    moments = (
-        normal.mean(),
-        normal.std(),
-        uniform.mean(),
-        uniform.std(),
-        np.corrcoef(normal, uniform)[0, 1],
-    )
-    np.testing.assert_allclose(moments, [2, 1, 0, 3**-0.5, 0], atol=0.04)

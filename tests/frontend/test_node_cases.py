@@ -16,8 +16,6 @@ from tilewright.base.dtypes import DTYPES
 from tilewright.frontend.onnx.reader import dtype_code
 from tilewright.ir import evaluate
 
-pytestmark = pytest.mark.filterwarnings("ignore:A build draws")
-
 PARTS = 16
 # The cases that are refused, by how their names start, with what the error must say.
 REFUSED = {
@@ -61,7 +59,7 @@ def compare(case, outputs):
     for found, wanted in zip(outputs, expected, strict=True):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), case.name
         if "bernoulli" in case.name:  # its answer is one random draw
-            assert set(found.tolist()) == {0, 1}
+            assert set(found.tolist()) <= {0, 1}
             continue
         # As ONNX's own runner has it: two steps of bfloat16.
         rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol

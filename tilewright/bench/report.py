@@ -1,5 +1,6 @@
 """Measures what `bench` prints: a model's latency beside its peers', and each kernel's time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tilewright.backend.peaks import Peaks
-from tilewright.bench.peers import Feeds, open_peer, output_error
+from tilewright.bench.peers import Feeds, Runner, open_peer, output_error
 from tilewright.bench.timing import latencies, time_in_turn
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model, manifest_of, profile, repeatable
@@ -20,7 +21,7 @@ class Latency:
     runtime: str
     ms: float
     ratio: float  # its time over ours
-    error: float | None  # of our outputs against its
+    error: float | None  # of our outputs against its, unless all are random
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,20 @@ def compare(model: Model, feeds: Feeds, peers: Sequence[str], rounds: int = 7) -
         raise TilewrightError("This model was not built from an ONNX file, so no peer can run it.")
     names = [info.name for info in model.outputs] if manifest_of(model).state else None
     runners = {name: open_peer(name, str(source), feeds, model.threads, names) for name in peers}
-    ours = model.run(feeds)
-    errors = {name: output_error(ours, run()) for name, run in runners.items()}
+    errors = {name: _error(partial(model.run, feeds), run) for name, run in runners.items()}
     times = latencies({OURS: repeatable(model, feeds), **runners}, rounds)
     return [Latency(name, 1e3 * t, t / times[OURS], errors.get(name)) for name, t in times.items()]
+
+
+def _error(ours: Runner, theirs: Runner) -> float | None:
+    """Return the error of the outputs that are not random, since no peer draws our numbers."""
+    runs = ([x.copy() for x in run()] for run in (ours, ours, theirs, theirs))
+    errors = [
+        output_error([a], [c]) if a.shape == c.shape else math.inf
+        for a, b, c, d in zip(*runs, strict=True)
+        if a.tobytes() == b.tobytes() and c.tobytes() == d.tobytes()
+    ]
+    return float(np.max(errors)) if errors else None
 
 
 def instructions_of(model: Model) -> set[str]:

@@ -7,6 +7,8 @@ other sizes. That queue has slots for the GPU's memory in the same order. `tenso
 slot for each input, output and cache. `dims` has the free dimensions, and room for the sizes
 that the run finds. The status is 0, or one more than the position of an error's message. Unless
 `clocks` is null, its first word is spare and each later one gains the nanoseconds of one call.
+
+A run that needs entropy asks the system itself, so no caller has to supply or guard any.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +18,7 @@ from tilewright.codegen.indices import Indices
 from tilewright.codegen.instructions import (
     Bind,
     Copy,
+    Draw,
     Instruction,
     Jump,
     Label,
@@ -30,7 +33,10 @@ from tilewright.codegen.text import Function, Module, Value
 from tilewright.ir import index as ix
 from tilewright.ir.graph import tensor_type
 from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.streams import KEY_STEP, Stream
 
+ENTROPY_SOURCE = "getentropy"  # of the C library; it keeps no state that a fork could copy
+_NO_ENTROPY = "The system gives no random numbers. Allow the process the getrandom system call."
 _MOST_SCRATCH = 1 << 50  # more bytes than any machine has; the cap keeps a size from overflowing
 
 
@@ -83,12 +89,28 @@ class Entry:
             shared = max((ix.upper(each.shared) for each in fixed), default=0)
             own = max((each.per_thread for each in fixed), default=0)
             self._reserve_scratch(shared, own, device)
+        self._keys = self._first_keys([s.stream for s in instructions if isinstance(s, Draw)])
         _emit_clock(code.module)
         code.do("call void @tw_clock(ptr %clocks, i64 0)")
         for instruction in instructions:
             self._instruction(instruction)
         code.finish("ret i32 0")
         return list(self._statuses)
+
+    def _first_keys(self, streams: Sequence[Stream]) -> dict[Stream, str]:
+        """Return the address of each stream's next key, which starts as the first of this run."""
+        code, entropy = self._code, ""
+        if any(stream.seed is None for stream in streams):
+            word = code.alloca("i64")
+            status = code.call("i32", ENTROPY_SOURCE, f"ptr {word}", "i64 8", pure=False)
+            self._host.fail_if(f"icmp ne i32 {status}, 0", _NO_ENTROPY)
+            entropy = code.fresh(f"load i64, ptr {word}")
+        keys = {stream: code.alloca("i64") for stream in dict.fromkeys(streams)}
+        for stream, at in keys.items():
+            added = entropy if stream.seed is None else 0
+            first = code.fresh(f"add {Value.of(stream.start, 'uint64')}, {added}")
+            code.do(f"store i64 {first}, ptr {at}")
+        return keys
 
     def _instruction(self, instruction: Instruction) -> None:
         code = self._code
@@ -112,6 +134,12 @@ class Entry:
                     above = code.fresh(f"sub i64 {found}, {symbol.low}")
                     self._host.fail_if(f"icmp ugt i64 {above}, {symbol.high - symbol.low}", error)
                 code.do(f"store i64 {found}, ptr {self._dim(symbol)}")
+            case Draw(stream, target):
+                self._reserve(self._place(target), self._size(tensor_type(target).nbytes))
+                key = code.fresh(f"load i64, ptr {self._keys[stream]}")
+                code.do(f"store i64 {key}, ptr {self._pointer(target)}")
+                following = code.fresh(f"add {Value.of(KEY_STEP, 'uint64')}, {key}")
+                code.do(f"store i64 {following}, ptr {self._keys[stream]}")
             case Require(non_negative, error):
                 self._host.fail_if(f"icmp slt {self._size(non_negative)}, 0", error)
             case Label():

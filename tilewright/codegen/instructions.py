@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim, Index, Symbol
+from tilewright.ir.streams import Stream
 
 Tensor: TypeAlias = Value  # one that is no tuple, and no other's alias
 
@@ -45,6 +46,14 @@ class Bind:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """This writes a stream's next key to a uint64 scalar on the host."""
+
+    stream: Stream
+    target: Tensor
+
+
+@dataclass(frozen=True)
 class Require:
     non_negative: Dim
     error: str
@@ -62,7 +71,7 @@ class Jump:
     unless: Tensor | Index | None = None
 
 
-Instruction: TypeAlias = Launch | Copy | Bind | Require | Label | Jump
+Instruction: TypeAlias = Launch | Copy | Bind | Draw | Require | Label | Jump
 
 
 def touched(instruction: Instruction) -> list[Tensor]:
@@ -72,6 +81,6 @@ def touched(instruction: Instruction) -> list[Tensor]:
             parts = (*instruction.inputs, *instruction.outputs)
         case Copy(source, target):
             parts = source, target
-        case Bind(value=part) | Jump(unless=part):
+        case Bind(value=part) | Draw(target=part) | Jump(unless=part):
             parts = (part,)
     return [part for part in parts if isinstance(part, Value)]

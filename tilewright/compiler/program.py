@@ -7,6 +7,7 @@ from typing import Any
 from tilewright.codegen.instructions import (
     Bind,
     Copy,
+    Draw,
     Instruction,
     Jump,
     Label,
@@ -119,6 +120,9 @@ class Program:
                 error = _failure(node.attrs.get("problem") or outside, binding.origin, values)
                 self.instructions.append(Bind(symbol, self._resolve(value), error))
                 return self._resolve(value)
+            case Call(Intrinsic.DRAW_KEY, (), {"stream": stream}):
+                self.instructions.append(Draw(stream, binding.var))
+                return binding.var
             case Call(Intrinsic.DEVICE_COPY, (value,)):
                 return self._copied(self._resolve(value), _fresh(binding.var.type))
             case Tuple(fields):

@@ -4,6 +4,8 @@ A stage is evaluated over its whole grid at once, with one NumPy dimension for e
 """
 
 import math
+import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op, Reduce, unwidene
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.infer import instantiate
 from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.streams import Stream
 from tilewright.ir.types import is_float, itemsize
 
 _LARGEST_GRID = 1 << 22  # points of a reduction that are held in memory at once
@@ -245,8 +248,14 @@ def _factors(e: Expr) -> list[Expr]:
     return [e]
 
 
-def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False) -> Any:
-    """Return the result of `main`, which is an array or a tuple of them."""
+def evaluate(
+    module: graph.IRModule, *inputs: np.ndarray, precise: bool = False, entropy: int | None = None
+) -> Any:
+    """Return the result of `main`, which is an array or a tuple of them.
+
+    Random operators with no seed draw from `entropy`, which by default is fresh.
+    """
+    entropy, draws = secrets.randbits(64) if entropy is None else entropy, Counter[Stream]()
     dims: dict[Symbol, int] = {}
     for param, array in zip(module.main.params, inputs, strict=True):
         pairs = zip(graph.tensor_type(param).shape, array.shape, strict=True)
@@ -302,6 +311,10 @@ def evaluate(module: graph.IRModule, *inputs: np.ndarray, precise: bool = False)
             callee = module.functions[node.op.name]
             assert isinstance(callee, graph.Function)
             return run(callee.body, dict(zip(callee.params, args, strict=True)))
+        if node.op is graph.Intrinsic.DRAW_KEY:
+            key = (stream := node.attrs["stream"]).key(draws[stream], entropy)
+            draws[stream] += 1
+            return np.array(key, np.uint64)
         if node.op is graph.Intrinsic.BIND_DIM:
             symbol, size = node.attrs["symbol"], int(args[0])
             if not symbol.low <= size <= symbol.high:

@@ -18,6 +18,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir import te
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.prim import PrimFunc
+from tilewright.ir.streams import Stream
 from tilewright.ir.text import as_text
 from tilewright.ir.types import ANY_DEVICE, TensorType, Type, VirtualDevice
 
@@ -72,6 +73,7 @@ class Intrinsic(enum.Enum):
     DEVICE_COPY = "device_copy"
     BIND_DIM = "bind_dim"
     APPEND = "append"
+    DRAW_KEY = "draw_key"
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +236,11 @@ def bind_dim(symbol: Symbol, scalar: Value, problem: str = "", sizes: Sequence[D
 def append(cache: Value, rows: Value) -> Call:
     """Write rows after the last of a cache, which is a parameter, and give the longer tensor."""
     return Call(Intrinsic.APPEND, (cache, rows))
+
+
+def draw_key(stream: Stream) -> Call:
+    """Give a stream's next key, which is a uint64. Kernels that read it stay pure."""
+    return Call(Intrinsic.DRAW_KEY, (), {"stream": stream})
 
 
 def tensor_type(value: Value) -> TensorType:

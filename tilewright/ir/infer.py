@@ -95,6 +95,8 @@ def _call_type(call: Call, functions: Functions) -> Type:
             return replace(pinned, device=pinned.device.unify(attrs["device"]))
         case Intrinsic.DEVICE_COPY:
             return replace(tensor_type(args[0]), device=attrs["device"])
+        case Intrinsic.DRAW_KEY:
+            return TensorType((), "uint64")
         case Intrinsic.APPEND:
             cache, rows = map(tensor_type, args)
             _expect(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.peers import Feeds
 from tilewright.bench.timing import paired_ratio, run_timer, time_in_turn
 from tilewright.runtime.model import load, repeatable
@@ -24,7 +25,8 @@ def time_against_published(
     for _ in range(_ATTEMPTS):
         start = time.monotonic()
         # Both from their files, and afresh, since where memory happens to lie affects speed.
-        timers = [run_timer(repeatable(load(path), feeds)) for path in (new, old)]
+        models = (with_fixed_draws(load(path)) for path in (new, old))  # noise may decide sizes
+        timers = [run_timer(repeatable(model, feeds)) for model in models]
         times = np.concatenate([times, time_in_turn(timers, min(_SECONDS, (deadline - start) / 2))])
         if paired_ratio(*times.T) <= 1 + allowance or 2 * time.monotonic() - start > deadline:
             break

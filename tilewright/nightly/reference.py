@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright.bench.draws import FIXED_ENTROPY, with_fixed_draws
 from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.peers import Feeds, open_peer, output_error
 from tilewright.bench.samples import first_feed
 from tilewright.errors import TilewrightError, listed
 from tilewright.ir import IRModule, evaluate
+from tilewright.ir.graph import Call, Intrinsic
+from tilewright.ir.traverse import bindings
 from tilewright.nightly.plan import Entry
 from tilewright.runtime.model import Model
 
@@ -29,10 +32,12 @@ class Reference:
         if recorded:
             return Reference("the sample outputs", feeds, recorded, entry.tolerance)
         names = [info.name for info in model.outputs]
-        with contextlib.suppress(TilewrightError):  # it is not installed, or cannot run this model
-            outputs = open_peer("onnxruntime", entry.path, feeds, model.threads, names)()
-            return Reference("ONNX Runtime", feeds, outputs, entry.tolerance)
-        result = evaluate(module, *(feeds[info.name] for info in module.main.params))
+        if not _is_random(module):  # only the evaluator draws the numbers that a build does
+            with contextlib.suppress(TilewrightError):  # it is not installed, or cannot run this
+                outputs = open_peer("onnxruntime", entry.path, feeds, model.threads, names)()
+                return Reference("ONNX Runtime", feeds, outputs, entry.tolerance)
+        inputs = (feeds[info.name] for info in module.main.params)
+        result = evaluate(module, *inputs, entropy=FIXED_ENTROPY)
         outputs = list(result) if isinstance(result, tuple) else [result]
         if module.state:
             outputs = [outputs[module.main.output_names.index(name)] for name in names]
@@ -42,7 +47,7 @@ class Reference:
         """Return the model's error, if that is within the tolerance. Integers must be exact."""
         errors = []
         for info, found, expected in zip(
-            model.outputs, model.run(self.feeds), self.outputs, strict=True
+            model.outputs, with_fixed_draws(model).run(self.feeds), self.outputs, strict=True
         ):
             if found.shape != expected.shape:
                 raise self._mismatch(info.name, f"its shape is {found.shape}, not {expected.shape}")
@@ -58,6 +63,11 @@ class Reference:
             f"The output {output!r} does not match {self.source}: {how}. "
             'Check the sample `inputs`, or try math = "strict".'
         )
+
+
+def _is_random(module: IRModule) -> bool:
+    nodes = (binding.node for binding in bindings(module.main.body))
+    return any(isinstance(node, Call) and node.op is Intrinsic.DRAW_KEY for node in nodes)
 
 
 def _samples(path: str | None, model: Model) -> tuple[Feeds, list[np.ndarray]]:

@@ -1,9 +1,8 @@
-"""These operators read an image at coordinates that are data, or make random numbers."""
+"""These operators read an image at coordinates that are data."""
 
 import math
 from collections.abc import Sequence
 
-from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.index import Dim
@@ -115,16 +114,3 @@ def roi_align(
         pooled = total / count if combine == "add" else total
         script.set(result[r, c, i, j], select(count > 0, pooled, 0))
     return script.define([result], axes)
-
-
-@operator
-def uniform_noise(*, shape: Sequence[Dim], seed: int) -> Tensor:
-    """Return floats strictly between 0 and 1, hashed from the seed and each element's position."""
-
-    def element(*at: Dim) -> Expr:
-        bits = (te.index(ix.flatten(at, shape), "uint64") + 1) * 0x9E3779B97F4A7C15 + seed
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits = apply("xor", bits, apply("shr", bits, shift)) * factor
-        return (te.cast(te.cast(apply("shr", bits, 41), "int32"), "float32") + 0.5) * 2.0**-23
-
-    return te.compute(shape, element, "noise")

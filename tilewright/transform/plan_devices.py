@@ -147,7 +147,7 @@ class _Constraints:
                 self._join(self.home(value), own)
             case Call(Intrinsic.DEVICE_COPY):
                 pass
-            case Call(Intrinsic.BIND_DIM):
+            case Call(Intrinsic.BIND_DIM | Intrinsic.DRAW_KEY):
                 own.join(_host())
             case Call(GlobalVar(name), args):
                 params = graph_functions(self._module)[name].params

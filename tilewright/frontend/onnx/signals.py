@@ -1,33 +1,42 @@
 """Translates the ONNX operators that make noise, or take Fourier transforms."""
 
 import math
-import warnings
 from collections.abc import Sequence
+from functools import partial
 
-from tilewright.errors import TilewrightWarning
+import numpy as np
+
+from tilewright.base.dtypes import numpy_type
 from tilewright.frontend.emitter import Known, dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_code, dtype_name
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply
-from tilewright.ir.graph import Value
+from tilewright.ir.graph import Value, draw_key
 from tilewright.ir.index import Dim
+from tilewright.ir.streams import Stream
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, sampling
+from tilewright.ops import movement, noise, reductions
 from tilewright.ops.shapes import axis_number, require
 
 _ROUNDED_ZERO = 1e-15  # in float64, the sine of a multiple of pi comes out below this, not as 0
 
 
-def _noise(emit: Node, shape: Sequence[Dim], seed: float) -> Value:
-    warnings.warn(
-        "A build draws the same random numbers on every run. For fresh noise, make it an input.",
-        TilewrightWarning,
-        stacklevel=2,
-    )
-    mixed = hash((seed, next(emit.serial))) % (1 << 63)
-    return emit(sampling.uniform_noise(shape=tuple(shape), seed=mixed))
+def _noise(
+    emit: Node, shape: Sequence[Dim], dtype: str, seed: float | None, pair: bool = False
+) -> list[Value]:
+    """Return one or two tensors of uniform numbers in (0, 1), from a stream of the node's own."""
+    require(all(ix.upper(n) >= 0 for n in shape), f"Its shape {list(shape)} has a negative size.")
+    key = emit.builder.emit(draw_key(Stream(next(emit.serial), seed)), "key")
+    wide = "float64" if dtype == "float64" else "float32"
+    draw = partial(noise.uniform_noise, key, shape=tuple(shape), dtype=wide)
+    return [emit(draw(second=second)) for second in (False, True)[: 1 + pair]]
+
+
+def _float_type(code: int) -> str:
+    require("float" in (name := dtype_name(code)), f"It draws only floats, and not {name}.")
+    return name
 
 
 def RandomUniform(
@@ -37,10 +46,15 @@ def RandomUniform(
     dtype: int = 1,
     low: float = 0,
     high: float = 1,
-    seed: float = 0,
+    seed: float | None = None,
 ) -> Value:
-    values = emit.map(lambda u: low + u * (high - low), _noise(emit, shape, seed))
-    return emit.cast(values, dtype_name(dtype))
+    name = _float_type(dtype)
+    ends = np.array([high, low]).astype(numpy_type(name))
+    last = float(np.nextafter(*ends)) if low < high else math.inf  # rounding must not reach `high`
+    values = emit.map(
+        lambda u: apply("min", low + u * (high - low), last), *_noise(emit, shape, name, seed)
+    )
+    return emit.cast(values, name)
 
 
 def RandomNormal(
@@ -50,13 +64,13 @@ def RandomNormal(
     dtype: int = 1,
     mean: float = 0,
     scale: float = 1,
-    seed: float = 0,
+    seed: float | None = None,
 ) -> Value:
     def box_muller(u: Expr, v: Expr) -> Expr:
         return mean + scale * apply("sqrt", -2 * apply("log", u)) * apply("cos", math.tau * v)
 
-    values = emit.map(box_muller, *(_noise(emit, shape, seed) for _ in "uv"))
-    return emit.cast(values, dtype_name(dtype))
+    name = _float_type(dtype)
+    return emit.cast(emit.map(box_muller, *_noise(emit, shape, name, seed, pair=True)), name)
 
 
 def RandomUniformLike(emit: Node, x: Value, *, dtype: int = 0, **attrs: float) -> Value:
@@ -65,6 +79,29 @@ def RandomUniformLike(emit: Node, x: Value, *, dtype: int = 0, **attrs: float) -
 
 def RandomNormalLike(emit: Node, x: Value, *, dtype: int = 0, **attrs: float) -> Value:
     return RandomNormal(emit, shape=shape_of(x), dtype=dtype or dtype_code(dtype_of(x)), **attrs)
+
+
+def Bernoulli(emit: Node, p: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
+    """Give 1 with probability `p`, as specified. ONNX's own body gives it with 1 - p."""
+    ones = emit(ew.less(*_noise(emit, shape_of(p), dtype_of(p), seed), emit.widened(p)))
+    return emit.cast(ones, dtype_name(dtype) if dtype else dtype_of(p))
+
+
+def Multinomial(
+    emit: Node, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    """Pick the class whose logit is the largest after Gumbel noise is added."""
+
+    def with_gumbel(logit: Expr, u: Expr) -> Expr:
+        return logit - apply("log", -apply("log", u))
+
+    require(rank_of(logits) == 2, "Its input must have the shape [batch, classes].")
+    (batch, classes), logits = shape_of(logits), emit.unsqueeze(emit.widened(logits), 1)
+    # A large offset that all the logits share would round the noise away.
+    logits = emit(ew.subtract(logits, emit(reductions.reduce(logits, combine="max", axes=(2,)))))
+    uniform = _noise(emit, (batch, sample_size, classes), dtype_of(logits), seed)
+    picks = reductions.arg_extreme(emit.map(with_gumbel, logits, *uniform), combine="max", axis=2)
+    return emit.cast(emit.squeeze(emit(picks), 2), dtype_name(dtype))
 
 
 def DFT(

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.inputs import runs_on_samples, sample_inputs
 from tilewright.bench.timing import SIGNIFICANT, STRETCHES, paired_ratio, time_undisturbed
 from tilewright.compiler.tasks import Task
@@ -123,7 +124,7 @@ def _time_calls(models: Sequence[Model], points: Sequence[int]) -> list[np.ndarr
         first = profile(model, inputs)
         return profile(model, inputs) if first.sum() < _QUICK else first
 
-    times = []
+    times, models = [], list(map(with_fixed_draws, models))  # noise may decide sizes
     for point in points:
         inputs = list(sample_inputs(models[0], point=point).values())
         timers = [partial(turn, model, inputs) for model in models]
