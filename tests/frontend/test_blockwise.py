@@ -116,13 +116,6 @@ def test_dequantising_in_blocks_keeps_a_product_packed(kind, block, axis):
     assert (manifest_of(built).weight_bytes < 128 * 96) == (block != 5)
 
 
-def test_activations_of_4_bits_are_refused():
-    net = Microsoft()
-    net.opset = 21
-    with pytest.raises(tw.TilewrightError, match="fewer than 8 bits"):
-        tw.from_onnx(net.model(net.QuantizeLinear(net.floats(4), 0.1, nibbles(net, "INT4"))))
-
-
 @pytest.mark.parametrize(("kind", "depth"), [(0, 64), (1, 48), (1, 33)])
 def test_matmul_bnb4(kind, depth):
     net, count = Microsoft(), 19 * depth

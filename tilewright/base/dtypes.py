@@ -12,6 +12,22 @@ HALVES = ("float16", "bfloat16")
 BYTES = ("int8", "uint8")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *HALVES, *FLOATS, *INTEGERS)
+# No kernel stores these. Each is imported as the type beside it, which holds all its values.
+NARROW = {
+    **dict.fromkeys(("int2", "int4"), "int8"),
+    **dict.fromkeys(("uint2", "uint4"), "uint8"),
+    **dict.fromkeys(("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"), "float16"),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz"), "float16"),
+    **dict.fromkeys(("float8_e5m2", "float8_e5m2fnuz"), "float16"),
+    "float8_e8m0fnu": "float32",
+}
+
+
+def limits_of(dtype: str) -> Any:
+    """Return what NumPy's `iinfo` or `finfo` tells of a type, which may be a narrow one."""
+    import ml_dtypes
+
+    return (ml_dtypes.iinfo if "int" in dtype else ml_dtypes.finfo)(dtype)
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:

@@ -1,23 +1,19 @@
 """Imports weights that are quantised in blocks, as packed matrices."""
 
-from dataclasses import dataclass
+import math
 
 import numpy as np
 
-from tilewright.frontend.emitter import Emitter
+from tilewright.base.dtypes import limits_of
+from tilewright.frontend.emitter import Emitter, dtype_of
+from tilewright.frontend.narrow import held
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import packed
-from tilewright.ops.shapes import require
-
-
-@dataclass(frozen=True, eq=False)
-class Codes(Constant):
-    """Holds integers of fewer than 8 bits, each in a byte. Only dequantising may read them."""
-
-    bits: int
+from tilewright.ops.shapes import replaced, require
 
 
 def known(value: Value, name: str) -> np.ndarray:
+    value = held(value)
     require(isinstance(value, Constant), f"Its {name} must be a constant. Export it as a weight.")
     assert isinstance(value, Constant)
     return value.data
@@ -29,13 +25,22 @@ def spread(data: np.ndarray, bits: int) -> np.ndarray:
     codes = np.empty((*data.shape, 8 // bits), np.uint8)
     for n in range(8 // bits):
         np.bitwise_and(data >> (bits * n), 2**bits - 1, out=codes[..., n])
-    return codes.reshape(*data.shape[:-1], -1)
+    return codes.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
-def unsigned(codes: Constant, zeros: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return codes and their zero points, both moved so that no code is negative."""
-    shift = np.uint8(2 ** (bits - 1) if codes.data.dtype == np.int8 else 0)
-    return codes.data.view(np.uint8) + shift, zeros.astype(codes.data.dtype).view(np.uint8) + shift
+def dequantized(
+    emit: Emitter, x: Value, scales: np.ndarray, zeros: np.ndarray, axis: int, block: int
+) -> Value:
+    """Return a weight in float32, given it in integers of up to 8 bits or, unshifted, in float4."""
+    data, dtype = known(x, "data"), dtype_of(x)
+    if dtype == "float4_e2m1fn":
+        levels = tuple(map(float, np.arange(16, dtype=np.uint8).view(dtype)))
+        codes = data.astype(dtype).view(np.uint8)
+        return tensor(emit, codes, scales, np.zeros((), np.uint8), axis, block, 4, levels)
+    limits = limits_of(dtype)
+    shift = np.uint8(-int(limits.min))  # after which no code is negative
+    codes, zeros = (each.astype(data.dtype).view(np.uint8) + shift for each in (data, zeros))
+    return tensor(emit, codes, scales, zeros, axis, block, limits.bits)
 
 
 def matrix(
@@ -73,13 +78,24 @@ def tensor(
     axis: int,
     block: int,
     bits: int,
+    levels: tuple[float, ...] = (),
 ) -> Value:
     """Return a tensor in float32, given its codes and the parameters of blocks along an axis."""
 
     def by_column(array: np.ndarray) -> np.ndarray:
-        return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis]) if array.ndim else array
+        if not array.ndim:
+            return array
+        moved = np.moveaxis(array, axis, -1)
+        return moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
 
-    rows, others = by_column(codes), np.delete(codes.shape, axis).tolist()
-    form = packed.Format(bits, rows.shape[1], len(rows))
+    require(block > 0, f"Its block_size is {block}, and must be positive.")
+    blocks = replaced(codes.shape, axis, -(-codes.shape[axis] // block))
+    require(
+        scales.shape == blocks and zeros.shape in ((), blocks),
+        f"Weights of {list(codes.shape)} in blocks of {block} need scales and zero points of "
+        f"{list(blocks)}. Quantise the model again.",
+    )
+    rows, others = by_column(codes), replaced(codes.shape, axis)
+    form = packed.Format(bits, rows.shape[1], len(rows), levels)
     whole = matrix(emit, rows, by_column(scales), by_column(zeros), block, form)
     return emit.move_axis(emit.reshape(whole, [form.depth, *others]), 0, axis)

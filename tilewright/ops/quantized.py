@@ -45,7 +45,10 @@ def _dynamic_scale(low: Expr, high: Expr) -> Expr:
 
 quantize = elementwise("quantize", lambda x, scale, zero: _saturate(x / scale, zero))
 dequantize = elementwise("dequantize", lambda x, scale, zero: _centre(x, zero, "float32") * scale)
-# These are the parts of those two, which passes move and combine.
+dequantize_floats = elementwise(
+    "dequantize", lambda x, scale, zero: (cast(x, "float32") - cast(zero, "float32")) * scale
+)
+# These are the parts of the first two, which passes move and combine.
 centre = elementwise("centre", _centre)
 rescale = elementwise(
     "rescale", lambda x, scale, bias: apply("fma", cast(x, "float32"), scale, bias)

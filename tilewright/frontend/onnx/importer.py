@@ -14,11 +14,12 @@ from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import Emitter, blaming, dtype_of
 from tilewright.frontend.onnx import inputs
+from tilewright.frontend.onnx.casts import refuse_narrow
 from tilewright.frontend.onnx.functions import Opsets, full_name, opsets_of, standard_body
 from tilewright.frontend.onnx.node import Node, Translation
 from tilewright.frontend.onnx.operators import (
-    TAKE_CODES,
     TAKE_HALVES,
+    TAKE_NARROW,
     WIDENED_BODIES,
     node_name,
     survey,
@@ -26,7 +27,6 @@ from tilewright.frontend.onnx.operators import (
 )
 from tilewright.frontend.onnx.order import in_order
 from tilewright.frontend.onnx.reader import ModelFile
-from tilewright.frontend.packing import Codes
 from tilewright.frontend.ties import with_ties
 from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType
 from tilewright.ir.graph import Defaults, Source, Value
@@ -108,7 +108,10 @@ class _Scope:
         weights = {tensor.name: self.file.constant(tensor) for tensor in graph.initializer}
         own: dict[str, Value | None] = {**weights, **args}
         inner = replace(self, values=self.values.new_child(own))
-        return inner._walk(graph.node, [output.name for output in graph.output])
+        results = inner._walk(graph.node, [output.name for output in graph.output])
+        for output, result in zip(graph.output, results, strict=True):
+            refuse_narrow([result], f"The output {output.name!r} is")
+        return results
 
     def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
         origin = self.emit.builder.origin
@@ -131,11 +134,8 @@ class _Scope:
         if (function := self.file.function(node)) is not None:
             return self._call(function, node, args, self.is_standard)
         translate, name = translation_of(node), full_name(node)
-        if name not in TAKE_CODES and any(isinstance(arg, Codes) for arg in args):
-            raise TilewrightError(
-                "Tensors of fewer than 8 bits are supported only as weights to dequantise. "
-                "Export its activations in 8 bits or more."
-            )
+        if name not in TAKE_NARROW:
+            refuse_narrow(args, "It takes")
         run = partial(self._translated, translate) if translate else self._expanded
         is_wide = name not in TAKE_HALVES if translate else name in WIDENED_BODIES
         return self._in_float32(run, node, args) if is_wide else run(node, args)

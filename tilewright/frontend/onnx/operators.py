@@ -11,6 +11,7 @@ from tilewright.errors import TilewrightError, one_line
 from tilewright.frontend import custom
 from tilewright.frontend.onnx import (
     arithmetic,
+    casts,
     control,
     images,
     indexing,
@@ -49,14 +50,20 @@ def _translations(*families: ModuleType, domain: str = "") -> dict[str, Translat
 
 
 # These see float16 and bfloat16 as they are. The others compute in float32, and round once.
-TAKE_HALVES = _translations(tensors, indexing, control, quantized, signals)
+TAKE_HALVES = _translations(tensors, casts, indexing, control, quantized, signals)
 # ONNX's bodies for these would round scores and squares to half floats, and overflow.
 WIDENED_BODIES = ("Attention", "MeanVarianceNormalization", "SoftmaxCrossEntropyLoss")
 TAKE_HALVES |= {"NonMaxSuppression": sorting.NonMaxSuppression, "Unique": sorting.Unique}
 TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent, sorting)
 TRANSLATIONS |= _translations(*microsoft.FAMILIES, domain="com.microsoft.")
 TAKE_HALVES |= _translations(*microsoft.WITH_HALVES, domain="com.microsoft.")
-TAKE_CODES = ("Cast", "DequantizeLinear", "com.microsoft.GatherBlockQuantized")
+TRANSLATIONS |= {
+    name: casts.on_held_values(TRANSLATIONS[name], keeps_type=name in casts.MOVES)
+    for name in (*casts.MOVES, *casts.READS)
+}
+# These take tensors of int4, float8 and the other narrow types.
+TAKE_NARROW = {*casts.MOVES, *casts.READS, "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"}
+TAKE_NARROW |= {f"com.microsoft.{name}" for name in microsoft.WITH_NARROW}
 
 
 def translation_of(node: onnx.NodeProto) -> Translation | None:

@@ -4,18 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.base.dtypes import BYTES
-from tilewright.frontend import packing
+from tilewright.base.dtypes import BYTES, HALVES, INTEGERS, NARROW
+from tilewright.frontend import narrow, packing
 from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
 from tilewright.frontend.layers import channel_affine, sliding
+from tilewright.frontend.narrow import Narrow, held
 from tilewright.frontend.onnx.node import Node
-from tilewright.frontend.onnx.reader import dtype_name
-from tilewright.frontend.packing import Codes, known
+from tilewright.frontend.onnx.reader import any_dtype_name, dtype_name
+from tilewright.frontend.packing import known
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, quantized
-from tilewright.ops.shapes import axis_number, replaced
+from tilewright.ops.narrow import saturated
+from tilewright.ops.shapes import axis_number, replaced, require
 
 
 def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -24,6 +26,7 @@ def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 
         return emit.reshape(parameter, ())
     d = axis_number(axis, rank_of(x))
     if block_size:
+        require(block_size > 0, f"Its block_size is {block_size}, and must be positive.")
         blocks = emit.map(lambda i: i / block_size, emit.arange(shape_of(x)[d]))
         return emit(movement.gather(parameter, blocks, axis=d))
     if rank_of(parameter) > 1:
@@ -31,10 +34,16 @@ def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 
     return emit.reshape(parameter, replaced([1] * rank_of(x), d, *shape_of(parameter)))
 
 
-def _are_known(x: Value, scale: Value, zero: Value) -> bool:
-    """Return whether a matrix and the parameters of its blocks are all weights."""
-    are_constants = all(isinstance(each, Constant) for each in (x, scale, zero))
-    return are_constants and rank_of(scale) == 2 and ix.product(shape_of(scale)) != 1
+def _is_zero(x: Value) -> bool:
+    return isinstance(x, Constant) and not x.data.any()
+
+
+def _is_packable(x: Value, scale: Value, zero: Value) -> bool:
+    """Return whether a matrix and the parameters of its blocks are weights that can stay packed."""
+    are_constants = all(isinstance(held(each), Constant) for each in (x, scale, zero))
+    are_matrices = rank_of(x) == rank_of(scale) == 2 and ix.product(shape_of(scale)) != 1
+    has_codes = dtype_of(held(x)) in BYTES or (dtype_of(x) == "float4_e2m1fn" and _is_zero(zero))
+    return are_constants and are_matrices and has_codes
 
 
 def _centred(emit: Node, x: Value, zero: Value | None, axis: int) -> Value:
@@ -53,10 +62,20 @@ def QuantizeLinear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    zero = zero or Constant(np.zeros((), dtype_name(output_dtype) if output_dtype else "uint8"))
-    scale, zero = (_along(emit, each, x, axis, block_size) for each in (scale, zero))
-    dtype = dtype_name(precision) if precision else dtype_of(scale)
-    return emit(quantized.quantize(emit.cast(x, dtype), emit.cast(scale, dtype), zero))
+    named = any_dtype_name(output_dtype) if output_dtype else "uint8"
+    zero = zero or narrow.constant(np.zeros((), named))
+    target, dtype = dtype_of(zero), dtype_name(precision) if precision else dtype_of(held(scale))
+    scale, zero = (_along(emit, held(each), x, axis, block_size) for each in (scale, zero))
+    x, scale = emit.cast(held(x), dtype), emit.cast(scale, dtype)
+    if dtype_of(zero) in INTEGERS:
+        codes = emit(quantized.quantize(x, scale, zero))
+        codes = emit(saturated(codes, dtype=target)) if target in NARROW else codes
+        return narrow.labelled(codes, target)
+    require(target in NARROW, f"It quantises to {target}. Use integers, float8 or float4.")
+    steps = emit.widened(emit(ew.divide(x, scale)))
+    if not _is_zero(zero):
+        steps = emit(ew.add(steps, emit.cast(zero, dtype_of(steps))))
+    return narrow.converted(emit, steps, target, bool(saturate))
 
 
 def DequantizeLinear(
@@ -69,17 +88,17 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    zero = zero or like(0, x)
-    if block_size and rank_of(x) == 2 and dtype_of(x) in BYTES and _are_known(x, scale, zero):
-        assert isinstance(x, Constant)
-        bits = x.bits if isinstance(x, Codes) else 8
-        codes, zeros = packing.unsigned(x, known(zero, "zero point"), bits)
-        scales, along = known(scale, "scale"), axis_number(axis, 2)
-        result = packing.tensor(emit, codes, scales, zeros, along, block_size, bits)
+    dtype = "float32" if isinstance(scale, Narrow) else dtype_of(scale)
+    scale, zero = held(scale), held(zero) if zero else like(0, held(x))
+    if block_size and _is_packable(x, scale, zero):
+        parameters = known(scale, "scale"), known(zero, "zero point")
+        result = packing.dequantized(emit, x, *parameters, axis_number(axis, 2), block_size)
     else:
-        factor, zero = (_along(emit, each, x, axis, block_size) for each in (scale, zero))
-        result = emit(quantized.dequantize(x, emit.cast(factor, "float32"), zero))
-    return emit.cast(result, dtype_name(output_dtype) if output_dtype else dtype_of(scale))
+        x = held(x)
+        scale, zero = (_along(emit, each, x, axis, block_size) for each in (scale, zero))
+        decode = quantized.dequantize_floats if dtype_of(x) in HALVES else quantized.dequantize
+        result = emit(decode(x, emit.cast(scale, "float32"), zero))
+    return emit.cast(result, dtype_name(output_dtype) if output_dtype else dtype)
 
 
 def DynamicQuantizeLinear(emit: Node, x: Value) -> list[Value]:

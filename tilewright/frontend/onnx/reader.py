@@ -10,28 +10,32 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilewright.base.dtypes import DTYPES
+from tilewright.base.dtypes import DTYPES, NARROW, limits_of
 from tilewright.base.files import PathLike, reading
 from tilewright.errors import TilewrightError
-from tilewright.frontend.packing import Codes, spread
-from tilewright.ir import Constant
-
-_NARROW: dict[int, tuple[int, bool]] = {  # the bits of each type, and whether it is signed
-    onnx.TensorProto.INT4: (4, True),
-    onnx.TensorProto.UINT4: (4, False),
-    onnx.TensorProto.INT2: (2, True),
-    onnx.TensorProto.UINT2: (2, False),
-}
+from tilewright.frontend import narrow
+from tilewright.ir.graph import Value
 
 
-def dtype_name(code: int) -> str:
+def any_dtype_name(code: int) -> str:
+    """Return the name of an element type, which may be a narrow one."""
     try:
         name = onnx.helper.tensor_dtype_to_np_dtype(code).name
     except KeyError:
         name = f"type {code}"
-    if name not in DTYPES:
+    if name not in (*DTYPES, *NARROW):
         shown = "strings" if name == "object" else name
         raise TilewrightError(f"Tensors of {shown} are not supported. Export the model in float32.")
+    return name
+
+
+def dtype_name(code: int) -> str:
+    """Return the name of an element type that kernels can store."""
+    if (name := any_dtype_name(code)) in NARROW:
+        raise TilewrightError(
+            f"Tensors of {name} are supported only as weights, and as what Cast and QuantizeLinear "
+            f"give within a model. Export this one as {NARROW[name]}, and cast it."
+        )
     return name
 
 
@@ -91,23 +95,15 @@ class ModelFile:
         """Return the hash of the file, and of all external weights read so far."""
         return self._digest.hexdigest()
 
-    def constant(self, proto: onnx.TensorProto) -> Constant:
-        """Return a weight. One of fewer than 8 bits gets a byte for each element."""
-        if proto.data_type not in _NARROW:
-            return Constant(self.tensor(proto))
-        (bits, is_signed), count = _NARROW[proto.data_type], math.prod(proto.dims)
-        stored = onnx.TensorProto()
-        stored.CopyFrom(proto)
-        stored.data_type, stored.dims[:] = onnx.TensorProto.UINT8, [-(-count * bits // 8)]
-        codes = spread(self.tensor(stored), bits)[:count].reshape(tuple(proto.dims))
-        if is_signed:
-            codes = (codes << (8 - bits)).view(np.int8) >> (8 - bits)
-        return Codes(np.asarray(codes), bits)
+    def constant(self, proto: onnx.TensorProto) -> Value:
+        return narrow.constant(self.tensor(proto))
 
     def tensor(self, proto: onnx.TensorProto) -> np.ndarray:
-        dtype = dtype_name(proto.data_type)
+        dtype, is_external = any_dtype_name(proto.data_type), proto.data_location == proto.EXTERNAL
         try:
-            if proto.data_location == onnx.TensorProto.EXTERNAL:
+            if is_external and dtype in NARROW:
+                proto = self._with_packed_data(proto, dtype)
+            elif is_external:
                 return self._external(proto, dtype)
             return onnx.numpy_helper.to_array(proto)
         except ValueError as error:
@@ -131,6 +127,14 @@ class ModelFile:
             f"{self.path or 'The model'} is truncated or not an ONNX model: {why}. "
             "Download or export it again."
         )
+
+    def _with_packed_data(self, proto: onnx.TensorProto, dtype: str) -> onnx.TensorProto:
+        """Return an external tensor, whose elements may share bytes, with those bytes in it."""
+        bits = limits_of(dtype).bits
+        count = -(-math.prod(proto.dims) * bits // 8)
+        octets = onnx.TensorProto(name=proto.name, dims=[count], external_data=proto.external_data)
+        data = self._external(octets, "uint8").tobytes()
+        return onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data)
 
     def _external(self, proto: onnx.TensorProto, dtype: str) -> np.ndarray:
         if self.path is None:

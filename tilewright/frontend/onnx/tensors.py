@@ -55,16 +55,6 @@ def Range(emit: Node, start: Value, limit: Value, delta: Value, *, stash_type: i
     return emit.cast(values, dtype_of(start))
 
 
-def Cast(emit: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return emit.cast(x, dtype_name(to))
-
-
-def CastLike(
-    emit: Node, x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
-    return emit.cast(x, dtype_of(other))
-
-
 def BitCast(emit: Node, x: Value, *, to: int) -> Value:
     dtype = dtype_name(to)
     require(itemsize(dtype) == itemsize(dtype_of(x)), f"{dtype} has another size than its input.")

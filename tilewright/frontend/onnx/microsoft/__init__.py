@@ -14,3 +14,4 @@ from tilewright.frontend.onnx.microsoft import (
 
 FAMILIES = attention, blockwise, fused, grouped, normalization, quantized
 WITH_HALVES = blockwise, grouped  # these keep weights and caches in their own type
+WITH_NARROW = "QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized"

@@ -6,9 +6,10 @@ import numpy as np
 
 from tilewright.frontend import packing
 from tilewright.frontend.emitter import dtype_of
+from tilewright.frontend.narrow import Narrow
 from tilewright.frontend.onnx.microsoft.fused import plus
 from tilewright.frontend.onnx.node import Node
-from tilewright.frontend.packing import Codes, known, spread
+from tilewright.frontend.packing import known, spread
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import movement
 from tilewright.ops.packed import Format
@@ -102,12 +103,12 @@ def GatherBlockQuantized(
     quantize_axis: int = 1,
 ) -> Value:
     steps, codes = known(scales, "scales"), known(data, "data")
-    if isinstance(data, Codes):
-        given = known(zero_points, "zero_points") if zero_points else np.zeros(())
-        codes, zeros = packing.unsigned(data, given, bits := data.bits)
+    along = axis_number(quantize_axis, codes.ndim)
+    if isinstance(data, Narrow):
+        zeros = known(zero_points, "zero_points") if zero_points else np.zeros(())
+        table = packing.dequantized(emit, data, steps, zeros, along, block_size)
     else:
         codes, zeros = spread(codes, bits), _zero_points(zero_points, steps.shape, bits)
-    along = axis_number(quantize_axis, codes.ndim)
-    table = packing.tensor(emit, codes, steps, zeros, along, block_size, bits)
+        table = packing.tensor(emit, codes, steps, zeros, along, block_size, bits)
     rows = emit(movement.gather(table, indices, axis=axis_number(gather_axis, codes.ndim)))
     return emit.cast(rows, dtype_of(scales))
