@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tilewright.base.dtypes import DTYPES, NARROW, limits_of
 from tilewright.base.files import PathLike, reading
+from tilewright.base.weights import WeightFiles, WeightFolder
 from tilewright.errors import TilewrightError
 from tilewright.frontend import narrow
 from tilewright.ir.graph import Value
@@ -47,9 +48,15 @@ class ModelFile:
     """Holds a parsed model. `path` is None for one that was given in memory."""
 
     def __init__(
-        self, model: PathLike | onnx.ModelProto | bytes, data: bytes | None = None
+        self,
+        model: PathLike | onnx.ModelProto | bytes,
+        data: bytes | None = None,
+        weights: WeightFiles | None = None,
     ) -> None:
-        """Parse a model. If its file has been read already, `data` is what that held."""
+        """Parse a model. If its file has been read already, `data` is what that held.
+
+        External weights come from `weights`, or else from the model's folder.
+        """
         self.path: Path | None = None
         self._digest = hashlib.sha256()
         self._hashed: set[object] = set()  # a model may be imported again
@@ -66,6 +73,7 @@ class ModelFile:
             raise TilewrightError(f"A model is a path or a ModelProto, not {type(model).__name__}.")
         if not (self.proto.graph.output and self.proto.opset_import):
             raise self._not_onnx("it has no graph outputs or no opset")
+        self._weights = weights or (WeightFolder.beside(self.path) if self.path else None)
         self._functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
 
     @property
@@ -137,34 +145,14 @@ class ModelFile:
         return onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data)
 
     def _external(self, proto: onnx.TensorProto, dtype: str) -> np.ndarray:
-        if self.path is None:
+        if self._weights is None:
             raise TilewrightError(
                 f"The weights of {proto.name!r} are in an external file. Pass the model's path."
             )
         fields = {entry.key: entry.value for entry in proto.external_data}
-        file = self.path.parent / fields.get("location", "")
-        # Download caches link both the model and its weights into one folder of blobs.
-        folders = self.path.parent.resolve(), self.path.resolve().parent
-        if not any(map(file.resolve().is_relative_to, folders)):
-            raise TilewrightError(
-                f"The weights of {proto.name!r} are at {str(file)!r}, outside the model's folder. "
-                "Save the model with its weights beside it."
-            )
-        count, offset = math.prod(proto.dims), int(fields.get("offset", 0))
-        if not file.is_file():
-            raise TilewrightError(f"The weights file {file} is missing. Copy it beside the model.")
-        if min(count, offset) < 0 or offset + count * np.dtype(dtype).itemsize > _size(file):
-            raise TilewrightError(
-                f"The weights file {file} is too short for {proto.name!r}. Download it again."
-            )
-        array = np.fromfile(file, dtype, count, offset=offset)
-        if (key := (file, offset, count, proto.name)) not in self._hashed:
+        place = proto.name, fields.get("location", ""), int(fields.get("offset", 0))
+        data = self._weights.read(*place, math.prod(proto.dims) * np.dtype(dtype).itemsize)
+        if (key := (*place, data.size)) not in self._hashed:
             self._hashed.add(key)
-            self._digest.update(array.view(np.uint8).data)  # bfloat16 has no buffer format
-        return array.reshape(tuple(proto.dims))
-
-
-def _size(file: Path) -> int:
-    if not os.access(file, os.R_OK):
-        raise TilewrightError(f"Cannot read the weights file {file}. Check its permissions.")
-    return file.stat().st_size
+            self._digest.update(data.data)
+        return data.view(dtype).reshape(tuple(proto.dims))
