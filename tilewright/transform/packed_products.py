@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Binding, Call, Value, tensor_type
+from tilewright.ir.graph import Binding, Call, Operator, Value, tensor_type
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, packed, quantized
@@ -41,9 +41,17 @@ def _unpacking(builder: BlockBuilder, value: Value, is_transposed: bool) -> Call
 
 
 def multiply_packed(
-    builder: BlockBuilder, x: Value, matrix: list[Value], form: packed.Format
+    builder: BlockBuilder,
+    x: Value,
+    matrix: list[Value],
+    form: packed.Format,
+    block_steps: Operator = packed.block_steps,
+    in_steps: Operator = quantized.in_steps,
 ) -> Value:
-    """Return `x` times the matrix of these words, scales and zero points, which is padded."""
+    """Return `x` times the matrix of these words, scales and zero points, which is padded.
+
+    `block_steps` and `in_steps` round `x` to bytes, if the format says so.
+    """
     emit, (*rows, depth) = builder.emit, tensor_type(x).shape
     panels, groups, count, _ = words = tensor_type(matrix[0]).shape
     group = count * (32 // form.bits)
@@ -52,8 +60,8 @@ def multiply_packed(
         x = emit(movement.pad(x, before=(*none, 0), after=(*none, missing)))
     if block := packed.block_length(words, form):
         x = emit(movement.reshape(x, shape=(*rows, groups, group // block, block)))
-        steps, zeros = emit(packed.block_steps(x)), matrix[2]
-        whole = emit(quantized.in_steps(x, steps, _NO_SHIFT, dtype="int8"))
+        steps, zeros = emit(block_steps(x)), matrix[2]
+        whole = emit(in_steps(x, steps, _NO_SHIFT, dtype="int8"))
         shared = float(zeros.data) if isinstance(zeros, Constant) and not zeros.data.ndim else None
         offsets = emit(packed.block_offsets(whole, steps, factor=-1 if shared is None else -shared))
         own = matrix if shared is None else matrix[:2]

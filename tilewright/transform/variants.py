@@ -15,7 +15,7 @@ from tilewright.ir import BlockBuilder, Constant
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Call, Value, tensor_type
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, movement, packed, quantized
+from tilewright.ops import linear, movement, packed, quantized, row_scales
 from tilewright.transform.layers import Layer
 from tilewright.transform.packed_products import multiply_packed
 
@@ -61,11 +61,22 @@ def _half_floats(builder: BlockBuilder, call: Call, weights: Value) -> Value:
     return _product(builder, call, x, weights, "float32")
 
 
+def _float16(builder: BlockBuilder, call: Call, weights: Value) -> Value:
+    """Multiply in float16. Its range is short, so rows of any other type are scaled into it."""
+    if tensor_type(call.args[0]).dtype == "float16":
+        return _half_floats(builder, call, weights)
+    x, call, rows = _rows(builder, call)
+    step = builder.emit(row_scales.half_steps(x, **rows))
+    sums = _product(builder, call, builder.emit(row_scales.in_halves(x, step)), weights, "float32")
+    return builder.emit(ew.multiply(sums, step))
+
+
 def _rounded(layer: Layer, weights: np.ndarray, dtype: str) -> list[np.ndarray]:
     """Return weights in whole steps, and each column's step and negated sum."""
     steps = abs(weights).max(layer.summed, keepdims=True) / np.iinfo(dtype).max
     if dtype == "int16":  # a window's norm is up to the root of its taps times one pixel's
-        norms = np.sqrt(np.square(weights).sum(layer.summed, keepdims=True) * layer.taps)
+        squares = np.square(weights, dtype="float64").sum(layer.summed, keepdims=True)
+        norms = np.sqrt(squares * layer.taps)
         steps = np.maximum(steps, norms / _COLUMN_NORM)
     steps = np.maximum(steps, np.finfo("float32").tiny).astype("float32")
     whole = np.rint(weights / steps).astype(dtype)
@@ -109,15 +120,15 @@ def _rows(builder: BlockBuilder, call: Call) -> tuple[Value, Call, dict[str, obj
 
 def _int16(builder: BlockBuilder, call: Call, weights: Value, steps: Value) -> Value:
     x, call, rows = _rows(builder, call)
-    step = builder.emit(quantized.norm_scales(x, norm=_ROW_NORM, **rows))
-    whole = builder.emit(quantized.in_steps(x, step, _NO_SHIFT, dtype="int16"))
+    step = builder.emit(row_scales.norm_steps(x, norm=_ROW_NORM, **rows))
+    whole = builder.emit(row_scales.in_steps(x, step, _NO_SHIFT, dtype="int16"))
     sums = _product(builder, call, whole, weights, "int32")
-    return builder.emit(quantized.in_floats(sums, steps, step))
+    return builder.emit(row_scales.in_floats(sums, steps, step))
 
 
 def _int8(builder: BlockBuilder, call: Call, weights: Value, steps: Value, totals: Value) -> Value:
     emit, (x, call, rows) = builder.emit, _rows(builder, call)
-    ranges = emit(quantized.byte_ranges(x, **rows))
+    ranges = emit(row_scales.byte_ranges(x, **rows))
     *shape, _ = tensor_type(ranges).shape
     halves = (emit(movement.slice_(ranges, axis=len(shape), start=n, size=1)) for n in range(2))
     step, zero = (emit(movement.reshape(half, shape=tuple(shape))) for half in halves)
@@ -127,10 +138,10 @@ def _int8(builder: BlockBuilder, call: Call, weights: Value, steps: Value, total
         call = replace(
             call, attrs={**call.attrs, "window": replace(window, before=none, after=none)}
         )
-    whole = emit(quantized.in_steps(x, step, zero, dtype="uint8"))
+    whole = emit(row_scales.in_steps(x, step, zero, dtype="uint8"))
     sums = emit(ew.cast(_product(builder, call, whole, weights, "int32"), dtype="float32"))
     centred = emit(quantized.rescale(totals, zero, sums))
-    return emit(quantized.in_floats(centred, steps, step))
+    return emit(row_scales.in_floats(centred, steps, step))
 
 
 def _rotated_int8(builder: BlockBuilder, call: Call, *constants: Value) -> Value:
@@ -158,11 +169,13 @@ def _int4(
 ) -> Value:
     depth, columns = ix.concrete(tensor_type(call.args[1]).shape, {})
     form = packed.Format(4, depth, columns, rounds_input=rounds_input)
-    return multiply_packed(builder, _floats(builder, call), list(constants), form)
+    rounding = row_scales.signed_byte_steps, row_scales.in_steps
+    return multiply_packed(builder, _floats(builder, call), list(constants), form, *rounding)
 
 
 def _fits_float16(layer: Layer) -> bool:
-    return bool(abs(layer.weights).max() < np.finfo("float16").max)
+    limits = np.finfo("float16")
+    return bool(limits.smallest_normal <= abs(layer.weights).max() < limits.max)
 
 
 def _has_blocks(layer: Layer, size: int) -> bool:
@@ -181,7 +194,7 @@ _VARIANTS = (
     ),
     Variant("int16", "int16", "int16", _in_int16, _int16),
     Variant(
-        "float16", "float16", "float16", partial(_halves, dtype="float16"), _half_floats,
+        "float16", "float16", "float16", partial(_halves, dtype="float16"), _float16,
         _fits_float16,
     ),
     Variant("bfloat16", "bfloat16", "bfloat16", partial(_halves, dtype="bfloat16"), _half_floats),
