@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, dtype_of, rank_of, shape_of
 from tilewright.ir import Constant, Symbol, TensorType, Var
 from tilewright.ir import index as ix
@@ -19,6 +20,10 @@ Values = list[Value]
 Step = Callable[[Value, Values], tuple[Values, Values]]
 
 
+class UnevenRanks(TilewrightError):
+    """Two branches give tensors of different ranks."""
+
+
 def branch(
     emit: Emitter, condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
 ) -> Values:
@@ -26,6 +31,8 @@ def branch(
         return then() if condition.data.item() else otherwise()
     condition = emit.reshape(condition, ())
     (first, ours), (second, theirs) = open_block(emit, then), open_block(emit, otherwise)
+    if list(map(rank_of, ours)) != list(map(rank_of, theirs)) and len(ours) == len(theirs):
+        raise UnevenRanks(_difference(ours, theirs, "The two branches"))
     _require_alike(ours, theirs, "The two branches")
 
     def either(a: Dim, b: Dim) -> Dim:
@@ -148,5 +155,12 @@ def _renamed(emit: Emitter, values: Values, shapes: Sequence[Sequence[Dim]]) -> 
 
 def _require_alike(ours: Values, theirs: Values, what: str) -> None:
     forms = [[(dtype_of(x), rank_of(x)) for x in side] for side in (ours, theirs)]
+    require(forms[0] == forms[1], _difference(ours, theirs, what))
+
+
+def _difference(ours: Values, theirs: Values, what: str) -> str:
     shown = [", ".join(str(tensor_type(x)) for x in side) for side in (ours, theirs)]
-    require(forms[0] == forms[1], f"{what} differ in type or rank: {' against '.join(shown)}.")
+    return (
+        f"{what} differ in type or rank: {' against '.join(shown)}. "
+        "Cast or reshape them to be alike."
+    )

@@ -1,13 +1,15 @@
 """Translates ONNX's control flow and sequences."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tilewright.frontend import flow, selecting, sequences
+from tilewright.frontend import flow, ranks, selecting, sequences
 from tilewright.frontend.emitter import rank_of, shape_of
 from tilewright.frontend.flow import Values
 from tilewright.frontend.onnx.node import Node
@@ -22,9 +24,14 @@ from tilewright.ops.shapes import axis_number, require
 def If(
     emit: Node, condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> Values:
-    return sequences.branch(
-        emit, condition, lambda: emit.subgraph(then_branch), lambda: emit.subgraph(else_branch)
-    )
+    then, otherwise = (partial(emit.subgraph, graph) for graph in (then_branch, else_branch))
+    if isinstance(condition, Constant):
+        return sequences.branch(emit, condition, then, otherwise)
+    question = ranks.question_of(emit, condition)
+    if ranks.answer(emit, question) is None:
+        with contextlib.suppress(flow.UnevenRanks):
+            return sequences.branch(emit, condition, then, otherwise)
+    return then() if ranks.decide(emit, question) else otherwise()
 
 
 def _is_true(value: Value) -> bool:

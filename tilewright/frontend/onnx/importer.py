@@ -1,7 +1,7 @@
 """Walks an ONNX graph. A node goes to its translation, or else its function's body is walked."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ import onnx
 
 from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
+from tilewright.frontend import ranks
 from tilewright.frontend.emitter import Emitter, blaming, dtype_of
 from tilewright.frontend.onnx import inputs
 from tilewright.frontend.onnx.casts import refuse_narrow
@@ -25,10 +26,10 @@ from tilewright.frontend.onnx.operators import (
     survey,
     translation_of,
 )
-from tilewright.frontend.onnx.order import in_order
+from tilewright.frontend.onnx.order import in_order, names_read
 from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.frontend.ties import with_ties
-from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType
+from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, TensorType
 from tilewright.ir.graph import Defaults, Source, Value
 
 # Their second and third outputs are a mean and an inverse deviation.
@@ -51,29 +52,37 @@ def import_file(
     dims: inputs.Dims,
     on_unknown_size: Callable[[BlockBuilder, Value], None] = lambda builder, value: None,
     state: Mapping[str, str] | None = None,
+    free_ranks: bool = False,
 ) -> IRModule:
+    """Import a model whose dimensions all have sizes or ranges.
+
+    With `free_ranks`, the rank of an output may depend on the run. If one does, the outputs are
+    followed by as many more, which hold the shapes that the caller must give them.
+    """
     graph, opsets = file.proto.graph, opsets_of(file.proto.opset_import)
     with blaming(file.title):
         params = inputs.parameters(graph, shapes, dims)
     builder = BlockBuilder()
     with builder.function("main", params), blaming(file.title):
         emit = Emitter(builder, partial(on_unknown_size, builder))
-        scope = _Scope(emit, file, opsets, ChainMap(), {})
+        scope = _Scope(emit, file, opsets, ChainMap(), {}, free_ranks=free_ranks)
         results = scope.graph_by_name(graph, {param.name: param for param in params})
-        for output, value in zip(graph.output, results, strict=True):
+        for output, value in zip(graph.output, results, strict=False):
             if not isinstance(value.type, TensorType):
                 raise TilewrightError(
                     f"The output {output.name!r} is not a tensor. Export it as one."
                 )
         builder.origin = ()
-        builder.output(results, [output.name for output in graph.output])
+        outputs = [output.name for output in graph.output]
+        outputs += [f"the shape of {name}" for name in outputs if len(results) > len(outputs)]
+        builder.output(results, outputs)
     # As plain lists and integers, which is how the database stores them.
     choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
     module = builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
     module = replace(with_ties(module, state), metadata=file.metadata)
     if names := inputs.defaults(graph, shapes):
         kept = file if file.path else ModelFile(deepcopy(file.proto))  # the caller may edit its own
-        again = partial(import_file, kept, dims=dims, state=state)
+        again = partial(import_file, kept, dims=dims, state=state, free_ranks=free_ranks)
         defaults = Defaults(tuple(names), lambda more: again({**shapes, **more}))
         return replace(module, defaults=defaults)
     return module
@@ -89,6 +98,9 @@ class _Scope:
     values: ChainMap[str, Value | None]  # None is an optional argument that was left out
     attributes: Mapping[str, onnx.AttributeProto]  # of the call that this is the body of
     is_standard: bool = False  # the nodes are ONNX's own, so their names mean nothing to a user
+    # These are as for `ranks.Walk`.
+    outside: Callable[[], Collection[Symbol]] | None = None
+    free_ranks: bool = False
 
     def graph(self, graph: onnx.GraphProto, args: Sequence[Value] = ()) -> list[Value]:
         names = [value.name for value in graph.input]
@@ -115,17 +127,34 @@ class _Scope:
 
     def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
         origin = self.emit.builder.origin
-        for node in in_order(nodes, self.values):
-            self.emit.builder.origin = origin if self.is_standard else (node_name(node),)
-            if not self.is_standard:
-                self.emit.builder.operators[node_name(node)] = node.op_type
-            with blaming(f"Node {node_name(node)!r} ({node.op_type})"):
-                results = self._node(self._resolved(node))
-                if extra := [name for name in node.output[len(results) :] if name]:
-                    raise TilewrightError(f"It has no output {extra[0]!r}. Leave that out.")
-            self.values.update(zip(node.output, results, strict=False))
+        define = partial(self._defined, origin)
+        walk = partial(ranks.Walk, outside=self.outside, free_ranks=self.free_ranks)
+        walk(self.emit, in_order(nodes, self.values), outputs, names_read, define).run(self.values)
         self.emit.builder.origin = origin
-        return [self._value(name) for name in outputs]
+        results = [self._value(name) for name in outputs]
+        known: ranks.Names = self.values
+        if self.free_ranks and any(shapes := [known.get(("shape", name)) for name in outputs]):
+            pairs = zip(results, shapes, strict=True)
+            results += [shape or ranks.shape_constant(x) for x, shape in list(pairs)]
+        return results
+
+    def _defined(
+        self, origin: tuple[str, ...], node: onnx.NodeProto, values: ranks.Names
+    ) -> dict[str, Value]:
+        """Import a node that sees these values, and return its outputs by name."""
+
+        def outside() -> set[Symbol]:
+            return ranks.symbols_of(map(values.get, names_read(node)))
+
+        scope = replace(self, values=values, outside=outside, free_ranks=False)
+        self.emit.builder.origin = origin if self.is_standard else (node_name(node),)
+        if not self.is_standard:
+            self.emit.builder.operators[node_name(node)] = node.op_type
+        with blaming(f"Node {node_name(node)!r} ({node.op_type})"):
+            results = scope._node(scope._resolved(node))
+            if extra := [name for name in node.output[len(results) :] if name]:
+                raise TilewrightError(f"It has no output {extra[0]!r}. Leave that out.")
+        return {name: x for name, x in zip(node.output, results, strict=False) if name}
 
     def _node(self, node: onnx.NodeProto) -> list[Value]:
         args = [self._value(name) if name else None for name in node.input]
@@ -179,7 +208,7 @@ class _Scope:
         values = ChainMap(dict(zip(function.input, given, strict=True)))
         attributes = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
         opsets = self.opsets | opsets_of(function.opset_import)
-        body = _Scope(self.emit, self.file, opsets, values, attributes, is_standard)
+        body = _Scope(self.emit, self.file, opsets, values, attributes, is_standard, self.outside)
         # A body need not define the optional outputs that this call leaves out.
         wanted = [inner for inner, name in zip(function.output, node.output, strict=False) if name]
         results = iter(body._walk(function.node, wanted))

@@ -19,7 +19,7 @@ def in_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]) -> list[o
                 producers.setdefault(name, number)
 
     def needs(number: int) -> Iterator[int]:
-        return (producers[name] for name in _names_read(nodes[number]) if name in producers)
+        return (producers[name] for name in names_read(nodes[number]) if name in producers)
 
     done: dict[int, None] = {}
     for first in range(len(nodes)):
@@ -37,13 +37,13 @@ def in_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]) -> list[o
     return [nodes[number] for number in done]
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Yield a node's inputs, and the names that its subgraphs take from outside."""
     yield from node.input
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in _names_read(inner)]
+        read = [name for inner in graph.node for name in names_read(inner)]
         read += [output.name for output in graph.output]
         yield from (name for name in read if name not in own)
 

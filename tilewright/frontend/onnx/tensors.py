@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.frontend import selecting
+from tilewright.frontend import ranks, selecting
 from tilewright.frontend.emitter import LARGEST_FOUND, Known, dtype_of, like, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_name
@@ -109,11 +109,7 @@ def Flatten(emit: Node, x: Value, *, axis: int = 1) -> Value:
 def Squeeze(emit: Node, x: Value, axes: Known | None = None) -> Value:
     if axes is not None and (dropped := emit.numbers(axes)):
         return emit.squeeze(x, *dropped)
-    for n in shape_of(x):  # the rank is settled now, so a free dimension must not turn out to be 1
-        if n != 1 and ix.lower(n) <= 1 <= ix.upper(n):
-            is_one = emit(ew.equal(emit.number(n), emit.number(1)))
-            emit.check(is_one, f"Squeeze names no axes, so the size {n} may not be 1", n)
-    return emit.reshape(x, [n for n in shape_of(x) if n != 1])
+    return ranks.squeezed(emit, x, range(rank_of(x)))
 
 
 def Unsqueeze(emit: Node, x: Value, axes: Known) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tilewright.frontend import selecting
+from tilewright.frontend import ranks, selecting
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.torch.node import Node, Scalar, array_of, axes_of, dtype_name, translates
 from tilewright.ir import index as ix
@@ -75,7 +75,7 @@ def _expand(emit: Node, x: Value, size: Sequence[Scalar], *, implicit: bool = Fa
 
 @translates("squeeze")
 def _squeeze(emit: Node, x: Value, dim: int | Sequence[int] | None = None) -> Value:
-    return emit.squeeze(x, *(d for d in axes_of(x, dim) if shape_of(x)[d] == 1 and dim != []))
+    return ranks.squeezed(emit, x, () if dim == [] else axes_of(x, dim))
 
 
 @translates("repeat")

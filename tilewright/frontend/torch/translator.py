@@ -2,20 +2,21 @@
 
 import operator
 import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from tilewright.errors import TilewrightError
-from tilewright.frontend import custom, flow
+from tilewright.frontend import custom, flow, ranks
 from tilewright.frontend.emitter import Emitter, blaming
 from tilewright.frontend.torch import indexing, layers, reducing, resampling  # noqa: F401
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
 from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
-from tilewright.ir import Constant
+from tilewright.ir import Constant, Symbol
 from tilewright.ir.graph import Value
 
 # These say where and how a result is stored. Its type is read off the traced result.
@@ -121,27 +122,42 @@ def survey(graph: GraphModule) -> None:
         )
 
 
-def translate(emit: Emitter, graph: GraphModule, args: Sequence[Any]) -> list[Any]:
-    """The graph's results: tensors, sizes and plain values."""
+def translate(
+    emit: Emitter,
+    graph: GraphModule,
+    args: Sequence[Any],
+    outside: Callable[[], Collection[Symbol]] | None = None,
+) -> list[Any]:
+    """Return the graph's results: tensors, sizes and plain values. `outside` is `ranks.Walk`'s."""
     placeholders = (node for node in graph.graph.nodes if node.op == "placeholder")
-    values = dict(zip(placeholders, args, strict=True))
-    origin = emit.builder.origin
-    for node in _needed(graph):
-        given, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "get_attr":
-            held = operator.attrgetter(node.target)(graph)
-            values[node] = (
-                Constant(array_of(held).copy()) if isinstance(held, torch.Tensor) else held
-            )
-        elif node.op == "call_function":
-            emit.builder.origin = (node.name,)
-            operator_name = getattr(node.target, "__name__", "").partition(".")[0]
-            emit.builder.operators[node.name] = operator_name.strip("_")
-            own = Node(**vars(emit), fx=node, subgraph=lambda inner, xs: translate(emit, inner, xs))
-            with blaming(f"{node.target}, at {_source_line(node)}"):
-                values[node] = _call(own, given, named)
+    values = ChainMap(dict(zip(placeholders, args, strict=True)))
+    origin, (*nodes, output) = emit.builder.origin, _needed(graph)
+    reads, define = operator.attrgetter("all_input_nodes"), partial(_defined, emit, graph)
+    ranks.Walk(emit, nodes, reads(output), reads, define, outside).run(values)
     emit.builder.origin = origin
-    return list(given[0]) if isinstance(given[0], Sequence) else [given[0]]
+    results = torch.fx.node.map_arg(output.args[0], values.__getitem__)
+    return list(results) if isinstance(results, Sequence) else [results]
+
+
+def _defined(
+    emit: Emitter, graph: GraphModule, node: torch.fx.Node, values: ranks.Names
+) -> dict[torch.fx.Node, Any]:
+    if node.op == "get_attr":
+        held = operator.attrgetter(node.target)(graph)
+        return {node: Constant(array_of(held).copy()) if isinstance(held, torch.Tensor) else held}
+    if node.op != "call_function":
+        return {}
+    given, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    emit.builder.origin = (node.name,)
+    operator_name = getattr(node.target, "__name__", "").partition(".")[0]
+    emit.builder.operators[node.name] = operator_name.strip("_")
+
+    def outside() -> set[Symbol]:
+        return ranks.symbols_of(map(values.get, node.all_input_nodes))
+
+    own = Node(**vars(emit), fx=node, subgraph=partial(translate, emit, outside=outside))
+    with blaming(f"{node.target}, at {_source_line(node)}"):
+        return {node: _call(own, given, named)}
 
 
 def _call(emit: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
