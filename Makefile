@@ -44,7 +44,8 @@ demo: .venv/has-demo
 	$(BIN)/tune "$$file" $(ARGS) --trials $(TRIALS) --db "$$db" \
 		$(if $(SAMPLES),--inputs "$(SAMPLES)" --error $(ERROR)) && \
 	$(BIN)/build --from-db --db "$$db" -o build/demo.tw
-	$(BIN)/tilewright bench build/demo.tw --against onnxruntime $(if $(SAMPLES),--inputs "$(SAMPLES)")
+	$(BIN)/tilewright bench build/demo.tw --against onnxruntime --source "$(FILE)" \
+		$(if $(SAMPLES),--inputs "$(SAMPLES)")
 
 build/demo-sentences: | .venv/has-demo
 	$(BIN)/python -m benchmarks.samples minilm $@.part && mv $@.part $@

@@ -1,9 +1,14 @@
 """The CPU quota, read from files laid out as the kernel lays them out."""
 
+import ctypes
 import math
+import os
+import subprocess
+from importlib import resources
 
 import pytest
 
+from tests.programs import program
 from tilewright.base import host
 
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw,nsdelegate"
@@ -27,8 +32,31 @@ CASES = {  # the process's cgroups; the root and kind of the mount; the files in
 }
 
 
+@pytest.fixture(scope="module")
+def in_c(tmp_path_factory):
+    """The C library's way of counting cores."""
+    library = tmp_path_factory.mktemp("cores") / "libcores.so"
+    names = "limits", "sched", "stdio", "stdlib", "string"
+    headers = "".join(f"#include <{name}.h>\n" for name in names)
+    code = (resources.files("tilewright.compiler") / "c/cores.inc").read_text()
+    flags = "-D_GNU_SOURCE", "-Dstatic=", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"
+    command = [program("cc"), *flags, "-xc", "-", "-o", library]
+    subprocess.run(command, input=headers + code, text=True, check=True)
+    return ctypes.CDLL(library)
+
+
+def test_c_counts_the_cores_that_python_does(in_c):
+    assert in_c.usable_cores() == host.usable_cores()
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, [min(allowed)])
+        assert in_c.usable_cores() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_the_tightest_cgroup_round_the_process_sets_its_quota(case, tmp_path):
+def test_the_tightest_cgroup_round_the_process_sets_its_quota(case, tmp_path, in_c):
     own, root, kind, files, expected = CASES[case]
     for name, value in files.items():
         (path := tmp_path / "a mount" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -39,6 +67,7 @@ def test_the_tightest_cgroup_round_the_process_sets_its_quota(case, tmp_path):
         + f"31 20 0:27 {root} {tmp_path}/a\\040mount rw,nosuid shared:9 - {kind}\n".encode()
     )
     assert host._cpu_quota(tmp_path) == expected
+    assert in_c.within_quotas(bytes(tmp_path), 99) == int(min(expected, 99))
 
 
 @pytest.mark.parametrize(("quota", "cores"), [(0.5, 1), (2.5, 2), (math.inf, 8)])

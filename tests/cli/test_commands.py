@@ -15,6 +15,7 @@ from tests import networks
 from tests.commands import command, result, run
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.waiting import wait_until
+from tilewright.base.host import usable_cores
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -47,7 +48,7 @@ def test_the_main_job_from_tuning_to_running():
     assert_close(list(np.load("out.npz").values()), onnxruntime_outputs(model, inputs))
 
     bench = result("tilewright bench model.tw --against onnxruntime --per-kernel --inputs in.npz")
-    assert bench["threads"] == 3 and bench["against"][0]["error"] < 1e-4
+    assert bench["threads"] == min(3, usable_cores()) and bench["against"][0]["error"] < 1e-4
     assert sum(kernel["share"] for kernel in bench["kernels"]) == pytest.approx(1)
 
     model.doc_string = "retrained"

@@ -1,8 +1,11 @@
 """Compiled kernels are kept, and whatever is wrong with the cache only costs time."""
 
 import os
+import pwd
 import stat
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -92,13 +95,58 @@ def test_it_stays_within_its_bound_under_many_writers(folder, monkeypatch):
 
 def test_the_least_recently_used_entry_goes_first(folder, monkeypatch):
     monkeypatch.setattr(cache, "LARGEST", 64 * 2500)
-    used, idle, new = keys = [f"{64 * n:x}" for n in range(3)]  # of one shard
+    used, idle, new = keys = [f"{64 * n:064x}" for n in range(3)]  # of one shard
     for age, key in ((0, used), (1, idle)):
         cache.store(key, bytes(1000))
         os.utime(next(folder.rglob(f"*/*/{key}")), (age, age))
     cache.load(used)
     cache.store(new, bytes(1000))
     assert [cache.load(key) is not None for key in keys] == [True, False, True]
+
+
+def test_it_deletes_only_what_it_wrote(folder, monkeypatch):
+    key, later = (f"{64 * n:064x}" for n in (1, 2))  # of one shard
+    artifact = artifact_of(tw.build(tw.from_onnx(networks.mlp())))
+    cache.store(key, b"old")
+    cache.store_build(key, key, artifact)
+    own = [folder / "kernels/00" / key, folder / f"builds/{key}-{key}.tw"]
+    own.append(Path(tempfile.mkstemp(prefix=cache._DRAFT, dir=folder / "builds")[1]))
+    names = "kernels/00/notes", f"kernels/00/{0:064}", f"builds/{0:064}-{0:064}.tw", "builds/a.tar"
+    for name in names:
+        (folder / name).write_bytes(bytes(100))
+    artifact.save(folder / "builds/release.tw")
+    foreign = [folder / name for name in (*names, "builds/release.tw")]
+    for path in own + foreign:
+        os.utime(path, (1, 1))
+    monkeypatch.setattr(cache, "LARGEST", 0)
+    monkeypatch.setattr(cache, "LARGEST_BUILDS", 0)
+    cache.store(later, b"new")
+    cache.store_build(later, later, artifact)
+    assert [path for path in own + foreign if path.exists()] == foreign
+
+
+def test_a_build_serves_only_under_its_own_keys_and_only_its_owner(folder):
+    one, other = cache.key_of(1), cache.key_of(2)
+    (folder / "builds").mkdir(0o755, parents=True)
+    cache.store_build(one, one, artifact_of(tw.build(tw.from_onnx(networks.mlp()))))
+    (path,) = (folder / "builds").iterdir()
+    assert cache.load_build(one, one) and stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.with_name(f"{one}-{other}.tw").hardlink_to(path)
+    assert cache.load_build(one, other) is None
+    path.chmod(0o666)
+    assert cache.load_build(one, one) is None
+
+
+@pytest.mark.parametrize("named", ["", "~/cache"])
+def test_a_user_without_a_home_does_without_it(named, monkeypatch, mlp_file):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", named)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    inputs = feeds(model := networks.mlp())
+    found = tw.InferenceSession(mlp_file).run(None, inputs)
+    assert_close(found, onnxruntime_outputs(model, inputs))
+    assert list(Path().resolve().iterdir()) == [mlp_file]
 
 
 @pytest.mark.parametrize("workers_fail", [False, True])

@@ -15,6 +15,7 @@ import tilewright as tw
 from tests import networks
 from tests.networks import assert_close, feeds, onnxruntime_outputs
 from tests.waiting import wait_until
+from tilewright.base.host import usable_cores
 
 ENCODER = networks.encoder(2, 40)
 
@@ -38,7 +39,7 @@ def threads_alive():
 @pytest.mark.parametrize("threads", [None, 1, 7])
 def test_a_saved_model_gives_the_same_outputs_on_any_threads(model, saved, threads):
     loaded, inputs = tw.load(saved, threads=threads), feeds(ENCODER)
-    assert loaded.threads == (threads or 3)
+    assert loaded.threads == (threads or min(3, usable_cores()))
     np.testing.assert_array_equal(loaded(*inputs.values()), model.run(inputs))
 
 

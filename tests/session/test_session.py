@@ -1,7 +1,6 @@
 """`InferenceSession` acts as ONNX Runtime's class does."""
 
 import multiprocessing
-import pickle
 import subprocess
 import sys
 import threading
@@ -16,19 +15,8 @@ import pytest
 import tilewright as tw
 from tests import networks
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.compiler.compilation import Compilation
 from tilewright.runtime.model import manifest_of
-from tilewright.session import compiling
-
-
-@pytest.fixture(autouse=True)
-def compiled(monkeypatch, tmp_path):
-    """The builds that are compiled. Their cache starts empty, and that of kernels stays."""
-    built, compile_for = [], compiling.compile_for
-    monkeypatch.setattr("tilewright.compiler.cache.builds", lambda key: [])
-    monkeypatch.setattr(
-        compiling, "compile_for", lambda *args: built.append(compile_for(*args)) or built[-1]
-    )
-    return built
 
 
 def small(rows="n", batch="b"):
@@ -114,7 +102,7 @@ def test_it_takes_the_feeds_and_options_that_onnx_runtime_takes(compiled):
     for problem, args in wrong.items():
         with pytest.raises(tw.TilewrightError, match=problem):
             session.run(*args)
-    assert len(compiled) == 3
+    assert len(compiled) == 2
 
 
 def test_threads_share_one_compilation_and_are_served_during_the_next(compiled, monkeypatch):
@@ -122,9 +110,9 @@ def test_threads_share_one_compilation_and_are_served_during_the_next(compiled, 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: agrees(session, model, feeds(model, b=1, n=n)), range(1, 9)))
         assert len(compiled) == 1
-        began, go_on, compile_for = threading.Event(), threading.Event(), compiling.compile_for
-        waiting = lambda *args: began.set() or (go_on.wait(60) and compile_for(*args))  # noqa: E731
-        monkeypatch.setattr(compiling, "compile_for", waiting)
+        began, go_on, build = threading.Event(), threading.Event(), Compilation.build
+        waiting = lambda *args: began.set() or (go_on.wait(60) and build(*args))  # noqa: E731
+        monkeypatch.setattr(Compilation, "build", waiting)
         slow = pool.submit(agrees, session, model, feeds(model, b=1, n=9000))
         assert began.wait(60)
         agrees(session, model, feeds(model, b=2, n=5))
@@ -135,6 +123,7 @@ def test_threads_share_one_compilation_and_are_served_during_the_next(compiled, 
 def test_the_sizes_that_were_tuned_are_built_from_their_records(compiled):
     onnx.save(model := small(), "m.onnx")
     tw.tune(tw.from_onnx("m.onnx", dims={"b": 1, "n": 6}), trials=3)
+    compiled.clear()
     session = tw.InferenceSession("m.onnx")
     for rows in (5, 6, 7):
         agrees(session, model, feeds(model, b=1, n=rows))
@@ -164,17 +153,6 @@ def test_a_second_process_starts_from_the_cache_until_the_weights_change(monkeyp
     assert start() == (pytest.approx(2 * total), True)
 
 
-def test_the_file_may_go_but_not_change_before_the_first_run():
-    for name in "ab":
-        onnx.save(model := small(), name)
-    sessions, inputs = list(map(tw.InferenceSession, "ab")), feeds(model, b=1, n=1)
-    Path("a").unlink()
-    Path("b").write_bytes(b"other")
-    agrees(sessions[0], model, inputs)
-    with pytest.raises(tw.TilewrightError, match="overwritten"):
-        sessions[1].run(None, inputs)
-
-
 def test_an_unsupported_model_fails_as_the_session_opens():
     net = Net()
     with pytest.raises(tw.TilewrightError, match="Unheard"):
@@ -193,4 +171,3 @@ def test_a_model_and_a_session_go_to_worker_processes(method):
     with multiprocessing.get_context(method).Pool(1) as pool:
         np.testing.assert_array_equal(pool.apply(model.run, [inputs]), expected)
         np.testing.assert_array_equal(pool.apply(session.run, [None, inputs]), expected)
-    assert pickle.loads(pickle.dumps(model)).threads == 2

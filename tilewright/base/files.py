@@ -15,13 +15,18 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Open a temporary file that replaces `path` only if the block ends normally."""
+    """Open a temporary file that replaces `path` only if the block ends normally.
+
+    It has the permissions of the file that it replaces.
+    """
     final = Path(os.path.realpath(path))
     draft = final.parent / f".{final.name[:64]}.{secrets.token_hex(4)}.part"
     try:
         if final.exists() and not final.is_file():
             raise OSError(0, "it is not a regular file")
         with draft.open("xb") as file:
+            with contextlib.suppress(OSError):  # there is no old file, or its system has no modes
+                os.fchmod(file.fileno(), final.stat().st_mode & 0o777)
             yield file
             file.flush()
             os.fsync(file.fileno())

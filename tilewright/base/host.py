@@ -13,14 +13,14 @@ from tilewright.errors import TilewrightError
 _CPUS = Path("/sys/devices/system/cpu")
 # A line of mountinfo: the root within the hierarchy, the mount point, the kind and its options.
 _CGROUP_MOUNT = re.compile(r"(?m)^\d+ \d+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$")
-_MOST_THREADS = 1024  # a larger number is taken for a mistake
+MOST_THREADS = 1024  # a larger number is taken for a mistake
 
 
 def resolve_threads(threads: int | None) -> int:
     if threads is None:
         return usable_cores()
-    if not isinstance(threads, Integral) or not 1 <= threads <= _MOST_THREADS:
-        raise TilewrightError(f"threads is {threads!r}. Give a number from 1 to {_MOST_THREADS}.")
+    if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
+        raise TilewrightError(f"threads is {threads!r}. Give a number from 1 to {MOST_THREADS}.")
     return int(threads)
 
 

@@ -102,7 +102,8 @@ def _say_build(facts: Facts, manifests: list[Manifest]) -> None:
             + (describe_precision(manifest) or "\nIts layers have the model's own precision.")
         )
     imported, by = facts["imported"] or {}, f" by Tilewright {facts['version']}"
-    flags = [("--threads", str(facts["threads"])), ("--math", facts["math"])]
+    flags = [] if manifests[0].leaves_threads_open else [("--threads", str(facts["threads"]))]
+    flags += [("--math", facts["math"])]
     flags += [
         ("--shape", f"{n}={'x'.join(map(str, s))}") for n, s in imported.get("shapes", {}).items()
     ]

@@ -22,6 +22,7 @@ from tilewright.options.config import (
     read_options,
 )
 from tilewright.options.settings import parse_device
+from tilewright.runtime.artifact import is_artifact
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -155,8 +156,23 @@ def records(options: Options, from_db: bool) -> str | None:
     return options.db or (default_database() if from_db else None)
 
 
+def _weight_files(model: Path) -> set[Path]:
+    from tilewright.frontend.onnx.reader import ModelFile
+    from tilewright.frontend.onnx.weights import location_of, tensors_of
+
+    try:
+        locations = [location_of(tensor) for _, tensor in tensors_of(ModelFile(model).proto)]
+    except TilewrightError:  # a report may name a model that has gone
+        return set()
+    return {model.parent / location for location in locations if location}
+
+
 def protect(output: Path, *inputs: Path | str | None) -> None:
-    """Refuse to write over a file that the command reads."""
-    for path in filter(None, inputs):
-        if output.exists() and Path(path).exists() and output.samefile(path):
+    """Refuse to write over a file that the command reads, or over a model's external weights."""
+    paths = list(map(Path, filter(None, inputs)))
+    if output.is_file() and not is_artifact(output):
+        near = [p for p in paths if output.resolve().is_relative_to(p.parent.resolve())]
+        paths += [file for path in near if path.suffix == ".onnx" for file in _weight_files(path)]
+    for path in paths:
+        if output.exists() and path.exists() and output.samefile(path):
             raise TilewrightError(f"{output} is also an input. Name another output.")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _INPUTS = typer.Option(metavar="FILE", help="An .npz with an array for each input.")
 _SAMPLES = typer.Option(metavar="PATH", help="One .npz, or samples as `tune` takes them.")
+_SOURCE = typer.Option(metavar="FILE", help="The model that a .tw file was built from.")
 
 
 @opt.with_options("threads")
@@ -54,6 +55,7 @@ def bench(
     ] = "",
     per_kernel: Annotated[bool, typer.Option("--per-kernel", help="Time each kernel too.")] = False,
     inputs: Annotated[Path | None, _SAMPLES] = None,
+    source: Annotated[Path | None, _SOURCE] = None,
     from_db: opt.FromDb = False,
     json: opt.Json = False,
 ) -> None:
@@ -68,17 +70,25 @@ def bench(
         load_fleet,
         reference_build,
         require_database,
+        with_source,
     )
+    from tilewright.frontend.loading import load_plugins
 
-    if model.suffix == ".tw" or is_artifact(model):
+    if is_built := model.suffix == ".tw" or is_artifact(model):
         given = options.model_dump(exclude={"threads", "plugins", "inputs"})
         if from_db or given != opt.gather(config).model_dump(include=set(given)):
             raise typer.BadParameter("A built model is fixed: only --threads can change it.")
         built = tw.load(model, threads=options.threads)
+    elif source:
+        raise typer.BadParameter("Only a built model has a source.", param_hint="--source")
     else:
         db = opt.records(options, from_db)
         require_database(options.budget, db)
         built = build_from(load_fleet(model, options, db, shapes_in(inputs)), db)
+    measures_error = inputs and (manifest_of(built).precisions or holds_several(inputs, built))
+    if is_built and (against or measures_error):
+        load_plugins(options)
+        built = with_source(built, model, source)
     feeds = first_feed(inputs, built) if inputs else sample_inputs(built)
     latencies = report.compare(built, feeds, against.replace(",", " ").split())
     result: dict[str, Any] = {"threads": built.threads, "ms": latencies[0].ms}
@@ -86,7 +96,7 @@ def bench(
     if not json:
         headings = "runtime", ">ms", ">its time / ours", ">our error against it"
         say_table(headings, map(_latency_row, latencies))
-    if inputs and (manifest_of(built).precisions or holds_several(inputs, built)):
+    if inputs and measures_error:
         with Samples(inputs, reference_build(manifest_of(built))) as samples:
             result |= {
                 "error": error_on(built, samples, range(len(samples))).value,

@@ -23,6 +23,7 @@ from tilewright.codegen.text import Module
 from tilewright.compiler import cache
 from tilewright.compiler.kernels import compile_kernels
 from tilewright.compiler.program import Program
+from tilewright.compiler.sources import remember_source
 from tilewright.compiler.tasks import NO_SUCH_DEVICE, Task
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
@@ -135,6 +136,8 @@ class Assembly:
             details = next(iter(task.nodes), ""), kernels[task].instruction
             return KernelInfo(task.name, task.signature, *figures, on_gpu, *details)
 
+        if module.source:
+            remember_source(module.source)
         outputs = ends[len(run.inputs) :]
         self.manifest = Manifest(
             source=module.source.path if module.source else None,
@@ -142,6 +145,8 @@ class Assembly:
             cpu=settings.target.cpu,
             features=list(settings.target.features),
             threads=settings.threads,
+            leaves_threads_open=settings.leaves_threads_open,
+            guards_remainders=True,
             math=settings.math,
             **free_dims(free),
             samples=[
@@ -215,10 +220,8 @@ class Assembly:
 
 
 def _object_code(module: Module) -> bytes:
-    code: bytes | None = cache.load(key := cache.key_of(module.target, str(module)))
-    if code is None:
-        cache.store(key, code := machine.object_code(module))
-    return code
+    key = cache.key_of(module.target, str(module))
+    return cache.memoized(key, partial(machine.object_code, module))
 
 
 def _packed(

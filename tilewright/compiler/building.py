@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from tilewright.base.target import level_of, resolve_target, target_name
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import with_plan, with_precision
 from tilewright.compiler.records import NoRecords, best_knobs
+from tilewright.compiler.sources import find_source
 from tilewright.compiler.tasks import Task
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.frontend.loading import import_model
@@ -19,7 +21,7 @@ from tilewright.ir import IRModule
 from tilewright.options.config import Options, checked_budget
 from tilewright.options.settings import Settings, target_names
 from tilewright.runtime.artifact import Manifest
-from tilewright.runtime.model import Model
+from tilewright.runtime.model import Model, artifact_of
 from tilewright.schedule.knobs import Knobs
 
 if TYPE_CHECKING:
@@ -146,14 +148,34 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
     return fleet
 
 
+def with_source(model: Model, build: Path, given: Path | None = None) -> Model:
+    """Return a model from the file `build`, with the whole path of what it was built from."""
+    artifact = artifact_of(model)
+
+    def imported_digest(path: Path) -> str | None:
+        source = import_model(path, _import_options(artifact.manifest)).source
+        return source.digest if source else None
+
+    path = given or find_source(artifact.manifest, [build.parent, Path()], imported_digest)
+    first, *others = (
+        replace(each, manifest=replace(each.manifest, source=str(path)))
+        for each in artifact.targets
+    )
+    return Model(replace(first, others=tuple(others)), model.threads)
+
+
+def _import_options(manifest: Manifest) -> Options:
+    sizes = {key: value for key, value in (manifest.imported or {}).items() if key != "digest"}
+    return Options(math="strict", **sizes)
+
+
 def reference_build(manifest: Manifest) -> Model:
     """Return the strict build of the file that a model was built from."""
     if manifest.source is None or manifest.imported is None:
         raise TilewrightError(
             "This build names no model file to compare with. Build it again from one."
         )
-    sizes = {key: value for key, value in manifest.imported.items() if key != "digest"}
-    compilation = load_compilation(manifest.source, Options(math="strict", **sizes))
+    compilation = load_compilation(manifest.source, _import_options(manifest))
     if (source := compilation.module.source) and source.digest != manifest.imported["digest"]:
         raise TilewrightError(f"{source.path} has changed since this build. Build it again.")
     return compilation.build({})

@@ -43,7 +43,7 @@ def tables(manifests: Sequence[Manifest], prefix: str) -> str:
     # The most demanding comes first, and is taken if the CPU can run it.
     ranked = sorted(manifests, key=lambda each: (-len(each.features), -len(each.extensions)))
     return f"""
-#define THREADS {first.threads}
+#define MOST_THREADS {first.most_threads}
 #define SLOTS {max(manifest.slots for manifest in manifests)}
 #define DIMS {len(free) + max(len(manifest.found) for manifest in manifests)}
 #define CARRIED {len(first.carried)}

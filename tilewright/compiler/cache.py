@@ -1,95 +1,168 @@
 """Keeps compiled code on disk, keyed by all that it depends on.
 
-An entry is a file that appears by a rename, so processes need no lock. One that is damaged, or
-that another user could have written, is a miss. Nothing that goes wrong here is an error.
+An entry is a file that appears by a rename, so processes need no lock, and a fork strands nothing.
+One that is damaged, or that another user could have written, is a miss. Nothing that goes wrong
+here is an error, and no file is deleted unless both its name and its contents are an entry's.
 """
 
 import contextlib
 import hashlib
 import os
 import pickle
+import re
 import stat
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import platformdirs
 
 from tilewright.base.version import release
 from tilewright.errors import TilewrightError
+from tilewright.runtime.artifact import Artifact, is_artifact, parse_artifact
+
+T = TypeVar("T")
 
 LARGEST = 1 << 30  # bytes on disk, beyond which the least recently used entries go
 LARGEST_BUILDS = 8 << 30  # likewise, for the whole models that sessions keep
 _SHARDS = 64  # each holds its share of the bytes, so a write has few files to look through
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_BUILD = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}\.tw")
+_DRAFT = ".tilewright-draft-"
+_ABANDONED_AFTER = 3600  # seconds without a write, after which a draft's process must have died
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(repr((release(), *parts)).encode()).hexdigest()
+    """Return the key of what this very release makes of these parts."""
+    return lasting_key_of(release(), *parts)
+
+
+def lasting_key_of(*parts: object) -> str:
+    """Return a key that is the same in every release."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def load(key: str) -> Any:
     """Return the value that is stored under a key, or None."""
-    with contextlib.suppress(OSError), (path := _path(key)).open("rb") as file:
-        if _is_private(os.fstat(file.fileno())):
-            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(key, data):
-                with contextlib.suppress(OSError):
-                    os.utime(path)  # the least recently used go first
-                return pickle.loads(data)
+    with contextlib.suppress(OSError), _opened(_path(key)) as file:
+        checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+        if checksum == _checksum(key, data):
+            return pickle.loads(data)
     return None
 
 
 def store(key: str, value: object) -> None:
-    path, data = _path(key), pickle.dumps(value)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RecursionError):
+        path, data = _path(key), pickle.dumps(value)
         path.parents[1].mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
         path.parent.mkdir(stat.S_IRWXU, exist_ok=True)
-        _make_room(path.parent, LARGEST // _SHARDS - len(data))
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(_checksum(key, data) + data)
-        Path(draft.name).replace(path)
+        _make_room(path.parent, LARGEST // _SHARDS - len(data), _ENTRY, _is_entry)
+        with _creating(path) as file:
+            file.write(_checksum(key, data) + data)
 
 
-def builds(key: str) -> list[Path]:
-    """Return the `.tw` files that are stored under a key."""
-    with contextlib.suppress(OSError):
-        if _is_private((folder := _root() / "builds").stat()):
-            return sorted(folder.glob(f"{key}-*.tw"))
-    return []
+def memoized(key: str, compute: Callable[[], T]) -> T:
+    """Return the value that is stored under a key, or else compute and store it."""
+    value: T | None = load(key)
+    if value is None:
+        store(key, value := compute())
+    return value
 
 
-def store_build(key: str, name: str, size: int, save: Callable[[Path], None]) -> None:
+def load_build(model_key: str, build_key: str) -> Artifact | None:
     with contextlib.suppress(OSError, TilewrightError):
-        (folder := _root() / "builds").mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
-        _make_room(folder, LARGEST_BUILDS - size)
-        save(folder / f"{key}-{name}.tw")
+        with _opened(path := _build_path(model_key, build_key)) as file:
+            artifact = parse_artifact(file, path)
+        if artifact.manifest.source == path.name:
+            return artifact
+    return None
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+def store_build(model_key: str, build_key: str, artifact: Artifact) -> None:
+    with contextlib.suppress(OSError):
+        path = _build_path(model_key, build_key)
+        path.parent.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+        _make_room(path.parent, LARGEST_BUILDS - artifact.weights.size, _BUILD, is_artifact)
+        # It names itself as its source, so that its checksum covers its keys.
+        named = replace(artifact, manifest=replace(artifact.manifest, source=path.name))
+        with _creating(path) as file:
+            named.write(file)
 
 
 def _root() -> Path:
-    root = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright")
-    return Path(os.path.expanduser(root))  # noqa: PTH111
+    """Return the cache's folder. For a user who has no home and names none, raise `OSError`."""
+    try:
+        root = os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright")
+        return Path(root).expanduser()
+    except RuntimeError as error:
+        raise OSError("There is no home folder.") from error
 
 
 def _path(key: str) -> Path:
     return _root() / "kernels" / f"{int(key, 16) % _SHARDS:02}" / key
 
 
+def _build_path(model_key: str, build_key: str) -> Path:
+    return _root() / "builds" / f"{model_key}-{build_key}.tw"
+
+
 def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def _make_room(shard: Path, room: int) -> None:
-    """Delete the oldest files of a shard, until the rest fit in so many bytes."""
-    files = []
-    for entry in os.scandir(shard):
-        with contextlib.suppress(FileNotFoundError):  # another process may be doing the same
-            files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    for _, size, name in sorted(files, reverse=True):
-        if (room := room - size) < 0:
-            Path(name).unlink(missing_ok=True)
+def _is_entry(path: Path) -> bool:
+    with path.open("rb") as file:
+        checksum, digest = file.read(_CHECKSUM_BYTES), hashlib.sha256(path.name.encode())
+        return checksum == hashlib.file_digest(file, lambda: digest).digest()
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
+    """Open an entry that no other user could have written, and mark it as used."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(path)
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        yield file
+
+
+@contextlib.contextmanager
+def _creating(path: Path) -> Iterator[BinaryIO]:
+    """Open a private draft, which becomes `path` only if the block ends normally."""
+    handle, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            yield file
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _make_room(
+    folder: Path, room: int, names: re.Pattern[str], is_own: Callable[[Path], bool]
+) -> None:
+    """Delete the entries that were used least recently, until the rest fit in so many bytes."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):  # another process may be doing the same
+            status = entry.stat(follow_symlinks=False)
+            if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
+                continue
+            if names.fullmatch(entry.name):
+                entries.append((status.st_mtime, status.st_size, entry.name))
+            elif entry.name.startswith(_DRAFT) and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                (folder / entry.name).unlink()
+    for _, size, name in sorted(entries, reverse=True):
+        with contextlib.suppress(OSError):
+            if size <= room:
+                room -= size
+            elif is_own(folder / name):
+                (folder / name).unlink()
+                room = 0  # all that are older go too

@@ -65,8 +65,5 @@ def _key(task: Task, knobs: Knobs, portable: bool) -> str:
 
 
 def _compiled(key: str, backend: Backend, portable: bool, func: PrimFunc, knobs: Knobs) -> Kernel:
-    kernel: Kernel | None = cache.load(key)
-    if kernel is None:
-        kernel = backend.compile_portable(func, knobs) if portable else backend.compile(func, knobs)
-        cache.store(key, kernel)
-    return kernel
+    compile_form = backend.compile_portable if portable else backend.compile
+    return cache.memoized(key, partial(compile_form, func, knobs))

@@ -55,8 +55,7 @@ class Linker:
             **objects,
             "weights.bin": artifact.weights.data,
             "net.h": header.encode(),
-            "net.c": self._source("net.c").encode(),
-            "state.inc": self._source("state.inc").encode(),
+            **{name: self._source(name).encode() for name in ("net.c", "cores.inc", "state.inc")},
             "model.inc": tables(manifests, self._prefix).encode(),
             "exports": f"{{ global: {exports} local: *; }};".encode(),
         }
@@ -95,7 +94,7 @@ class Linker:
     def _header(self, manifests: list[Manifest]) -> str:
         manifest, cpus = manifests[0], ", ".join(each.cpu for each in manifests)
         ends = {"input": manifest.fed, "output": manifest.returned, "state": manifest.state}
-        lines = [f"For {cpus} ({manifest.arch}), on {manifest.threads} thread(s)."]
+        lines = [f"For {cpus} ({manifest.arch}), scheduled for {manifest.threads} thread(s)."]
         lines += [
             f"{kind} {n}: {info.name}, {info.dtype} [{', '.join(map(str, info.shape))}]"
             for kind, infos in ends.items()

@@ -1,13 +1,16 @@
 """Imports users' own operators, and tensor expressions that stand alone."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import Emitter
-from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType, Var
-from tilewright.ir.graph import Value
+from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType, Var, structural_hash
+from tilewright.ir.graph import Value, tensor_type
 from tilewright.ir.infer import Definition, instantiate
 from tilewright.ir.verifier import verify_prim_func
 
@@ -15,6 +18,40 @@ D = TypeVar("D", bound=Definition)
 
 ONNX: dict[str, Definition] = {}
 TORCH: dict[str, Definition] = {}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Records the kernel that a registered ONNX operator gave for some arguments.
+
+    A function's text does not show what it computes, since it may read globals or call others.
+    """
+
+    name: str
+    types: Sequence[TensorType]
+    attrs: Mapping[str, Any]
+    kernel: str  # its structural hash
+
+    def is_current(self) -> bool:
+        """Return whether the operator, as it is registered now, gives the same kernel."""
+        args = [Var("x", kind) for kind in self.types]
+        try:
+            return structural_hash(instantiate(ONNX[self.name], args, self.attrs)) == self.kernel
+        except Exception:  # it is the user's code, and an import will report what is wrong with it
+            return False
+
+
+_traces: ContextVar[list[Trace] | None] = ContextVar("traces", default=None)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[list[Trace]]:
+    """Collect a trace of each use of a registered ONNX operator within the block."""
+    token = _traces.set(traces := list[Trace]())
+    try:
+        yield traces
+    finally:
+        _traces.reset(token)
 
 
 def register_op(*, onnx: str | None = None, torch: str | None = None) -> Callable[[D], D]:
@@ -36,9 +73,19 @@ def register_op(*, onnx: str | None = None, torch: str | None = None) -> Callabl
 
 
 def translate(emit: Emitter, define: Definition, *args: Value, **attrs: Any) -> list[Value]:
-    func = instantiate(define, args, attrs)
-    verify_prim_func(func)
     name = getattr(define, "__name__", "").strip("_<>") or "kernel"
+    try:
+        func = instantiate(define, args, attrs)
+    except TilewrightError:
+        raise
+    except Exception as error:  # it is the user's code
+        raise TilewrightError(
+            f"The definition {name!r} raised {type(error).__name__}: {error}. Mend it."
+        ) from error
+    verify_prim_func(func)
+    if (traces := _traces.get()) is not None:
+        call = list(map(tensor_type, args)), attrs, structural_hash(func)
+        traces += [Trace(op, *call) for op, own in ONNX.items() if own is define]
     return emit.builder.fields(emit.builder.emit_kernel(func, args, name))
 
 

@@ -1,7 +1,7 @@
 """Describes what a build or a tuning run is for: the machine, its threads and its math."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.base.host import resolve_threads
 from tilewright.base.target import GPUS, Target, resolve_target
@@ -19,6 +19,8 @@ class Settings:
     math: str
     accelerator: Target | None = None  # it works beside the CPU that is the `target`
     place: tuple[tuple[str, str], ...] = ()  # node names or operator types, with "cpu" or "cuda"
+    # Whether `threads` is only this machine's default. That changes no kernel, so it is in no key.
+    leaves_threads_open: bool = field(default=False, compare=False, repr=False)
 
     @staticmethod
     def of(
@@ -31,7 +33,8 @@ class Settings:
             raise TilewrightError(f"math is {math!r}. Use 'fast' or 'strict'.")
         gpu = GPUS.get(target := str(target).strip().lower())
         cpu = resolve_target("host" if gpu else target)
-        return Settings(cpu, resolve_threads(threads), math, gpu, _pins(place or {}, gpu))
+        resolved = cpu, resolve_threads(threads), math, gpu, _pins(place or {}, gpu)
+        return Settings(*resolved, leaves_threads_open=threads is None)
 
     @property
     def is_strict(self) -> bool:

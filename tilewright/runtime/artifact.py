@@ -10,19 +10,21 @@ import itertools
 import json
 import os
 import struct
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tilewright.base.files import PathLike, reading, replacing
-from tilewright.errors import TilewrightError
+from tilewright.base.host import MOST_THREADS
+from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.runtime.native import allocate
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAGIC = b"TILEWRIGHT\r\n"
 # Magic, version; sizes of the manifest, the model's code, the support code and weights; checksum.
 _HEADER = struct.Struct("<12sI4Q32s")
@@ -80,7 +82,7 @@ class GpuInfo:
 
 @dataclass(frozen=True)
 class Manifest:
-    source: str | None  # the path of the model that it was built from
+    source: str | None  # the model's path. A saved or pickled build has only its last part
     arch: str
     cpu: str
     features: list[str]
@@ -111,6 +113,18 @@ class Manifest:
     version: str = ""  # of Tilewright
     suffix: str = ""  # of its entry points, which differs for each target in a file
     lengths: dict[str, int] = field(default_factory=dict)  # the caches' room along each that grows
+    leaves_threads_open: bool = False  # `threads` was only the default of the machine that built it
+    guards_remainders: bool = False  # the code of formats 1 to 3 may not, at free sizes
+
+    @property
+    def most_threads(self) -> int:
+        """Return the most threads that it takes by default, however many cores there are."""
+        return MOST_THREADS if self.leaves_threads_open else self.threads
+
+    @property
+    def shipped(self) -> "Manifest":
+        """Return the manifest without the folders of the machine that built it."""
+        return replace(self, source=self.source and Path(self.source).name)
 
     @property
     def fed(self) -> list[TensorInfo]:
@@ -147,25 +161,40 @@ class Artifact:
         return [replace(self, others=()), *self.others]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _with_weights, ([(t.manifest, t.objects) for t in self.targets], self.weights)
+        targets = [(each.manifest.shipped, each.objects) for each in self.targets]
+        return _with_weights, (targets, self.weights)
 
     def save(self, path: PathLike) -> None:
+        with replacing(path) as file:
+            self.write(file)
+
+    def write(self, file: BinaryIO) -> None:
         objects = [code for each in self.targets for code in each.objects]
         *pieces, support = map(len, objects)
-        others = [asdict(each.manifest) | {"objects": len(each.objects)} for each in self.others]
-        manifest = json.dumps(asdict(self.manifest) | {"pieces": pieces, "others": others}).encode()
+        others = [asdict(t.manifest.shipped) | {"objects": len(t.objects)} for t in self.others]
+        fields = asdict(self.manifest.shipped) | {"pieces": pieces, "others": others}
+        manifest = json.dumps(fields).encode()
         front = manifest + b"".join(objects)
         front += bytes(-(_HEADER.size + len(front)) % _PAGE)
         sizes = len(manifest), sum(pieces), support, self.weights.size
         checksum = _checksum(sizes, front, self.weights)
-        with replacing(path) as file:
-            file.write(_HEADER.pack(MAGIC, FORMAT_VERSION, *sizes, checksum))
-            file.write(front)
-            file.write(self.weights.data)
+        file.write(_HEADER.pack(MAGIC, FORMAT_VERSION, *sizes, checksum))
+        file.write(front)
+        file.write(self.weights.data)
 
 
-def _joined(targets: Sequence[tuple[Manifest, tuple[bytes, ...]]], weights: np.ndarray) -> Artifact:
+def _joined(
+    targets: Sequence[tuple[Manifest, tuple[bytes, ...]]], weights: np.ndarray, name: PathLike
+) -> Artifact:
+    """Return a build that was stored, and warn if its code may hold a known fault."""
     first, *others = (Artifact(*each, weights) for each in targets)
+    if any((own.dims or own.found) and not own.guards_remainders for own, _ in targets):
+        warnings.warn(
+            f"{name} has free sizes, and an earlier release built it. At some sizes, such a build "
+            "gives wrong results or corrupts memory. Build it again.",
+            TilewrightWarning,
+            stacklevel=5,
+        )
     return replace(first, others=tuple(others))
 
 
@@ -174,7 +203,7 @@ def _with_weights(
 ) -> Artifact:
     """Return an artifact that has been through a pickle, with its weights aligned again."""
     (memory := allocate(weights.size))[:] = weights
-    return _joined(targets, memory)
+    return _joined(targets, memory, "A pickled model")
 
 
 def is_artifact(path: PathLike) -> bool:
@@ -191,17 +220,6 @@ def read_artifact(path: PathLike) -> Artifact:
         return parse_artifact(file, path)
 
 
-def read_manifest(path: PathLike) -> Manifest:
-    """Return the manifest of a file's first target, with no check of the rest."""
-    with reading(path), Path(path).open("rb") as file:
-        sizes, _ = _read_header(file, path)
-        try:
-            fields = json.loads(file.read(min(sizes[0], os.fstat(file.fileno()).st_size)))
-            return _manifest({k: v for k, v in fields.items() if k not in ("pieces", "others")})
-        except (ValueError, TypeError) as error:
-            raise _damaged(path) from error
-
-
 def parse_artifact(file: BufferedIOBase, path: PathLike) -> Artifact:
     sizes, front, weights = _read_parts(file, path)
     code_at, support_at, end = itertools.accumulate(sizes[:3])
@@ -212,7 +230,7 @@ def parse_artifact(file: BufferedIOBase, path: PathLike) -> Artifact:
     counts = [other.pop("objects") for other in others]
     each, counts = iter(objects), [len(objects) - sum(counts), *counts]
     pairs = zip(map(_manifest, [fields, *others]), counts, strict=True)
-    return _joined([(own, tuple(itertools.islice(each, n))) for own, n in pairs], weights)
+    return _joined([(own, tuple(itertools.islice(each, n))) for own, n in pairs], weights, path)
 
 
 def _manifest(fields: dict[str, Any]) -> Manifest:

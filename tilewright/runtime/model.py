@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.base.extensions import flag_of, portable_warning
 from tilewright.base.files import PathLike
-from tilewright.base.host import resolve_threads
+from tilewright.base.host import resolve_threads, usable_cores
 from tilewright.base.target import fitness, host, missing_on_host
 from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_line
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
@@ -33,10 +33,14 @@ class Model:
         threads: int | None = None,
         build_variant: Callable[[Mapping[str, tuple[int, ...]]], "Model"] | None = None,
     ) -> None:
-        """Wrap an artifact. `build_variant` compiles it again with some defaults as inputs."""
+        """Wrap an artifact that was just built, to run on the threads that it was built for.
+
+        `build_variant` compiles it again with some defaults as inputs.
+        """
         self._whole, self._artifact = artifact, max(artifact.targets, key=_fitness)
         self._manifest = self._artifact.manifest
         self._threads = resolve_threads(self._manifest.threads if threads is None else threads)
+        self._asked_threads = threads
         self._idle: list[Context] = []
         self._names = [info.name for info in self._manifest.fed]
         self._state_names = [info.name for info in self._manifest.state]
@@ -107,7 +111,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its file would hold it."""
-        return Model, (self._whole, self._threads)
+        return restored, (self._whole, self._asked_threads)
 
     def __enter__(self) -> Self:
         return self
@@ -201,7 +205,15 @@ def _refuse_variant(shapes: Mapping[str, tuple[int, ...]]) -> Model:
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:
     """Open a `.tw` file. It holds native code, so trust it as you would a shared library."""
-    return loaded(Model(read_artifact(path), threads))
+    return loaded(restored(read_artifact(path), threads))
+
+
+def restored(artifact: Artifact, threads: int | None) -> Model:
+    """Return the model of a stored build. Threads that are left open fit this machine."""
+    fitting = min(usable_cores(), artifact.manifest.most_threads)
+    model = Model(artifact, fitting if threads is None else threads)
+    model._asked_threads = threads
+    return model
 
 
 def loaded(model: Model) -> Model:

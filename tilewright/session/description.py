@@ -1,7 +1,9 @@
 """Describes a model as `InferenceSession` shows it, and the shapes that a build of it takes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any
 
 from tilewright.runtime.artifact import Manifest, TensorInfo
 
@@ -66,13 +68,24 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Tuned:
+    """Holds the sizes that a model was tuned for. They have no signature if they no longer fit."""
+
+    shapes: Mapping[str, Any]
+    dims: Mapping[str, Any]
+    signature: Signature | None
+
+
+@dataclass(frozen=True)
 class Description:
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     metadata: ModelMetadata
     defaults: list[NodeArg] = field(default_factory=list)  # inputs that need not be fed
-    external_files: list[str] = field(default_factory=list)  # relative to the model's folder
-    tuned: Signature | None = None  # the shapes that the database has records for
+    weights: list[str] = field(default_factory=list)  # the names that options may replace
+    external: list[tuple[str, str]] = field(default_factory=list)  # such weights, and their files
+    operators: frozenset[str] = frozenset()
+    denotations: dict[str, list[str]] = field(default_factory=dict)  # of the inputs' axes
 
     @staticmethod
     def of(manifest: Manifest) -> "Description":
@@ -81,3 +94,24 @@ class Description:
             for infos in ([*manifest.fed, *manifest.state], manifest.returned)
         )
         return Description(inputs, outputs, ModelMetadata(**manifest.metadata))
+
+    def open_dims(self) -> tuple[list[str], list[str]]:
+        """Return the names and the denotations by which options may fix the inputs' sizes."""
+        names = {dim for arg in self.inputs for dim in arg.shape if isinstance(dim, str)}
+        return sorted(names), sorted({d for each in self.denotations.values() for d in each if d})
+
+    def with_sizes(self, size_of: Callable[[str | None, str], int | None]) -> "Description":
+        """Fix the open dimensions that `size_of` has a size for, by their name and denotation."""
+        named: dict[int | str | None, int] = {}  # so that the outputs follow
+
+        def sized(dim: int | str | None, denotation: str) -> int | str | None:
+            if isinstance(dim, int) or (size := size_of(dim, denotation)) is None:
+                return dim
+            return named.setdefault(dim, size) if dim else size
+
+        inputs = [
+            replace(x, shape=list(map(sized, x.shape, self.denotations.get(x.name, repeat("")))))
+            for x in self.inputs
+        ]
+        outputs = [replace(y, shape=[named.get(d, d) for d in y.shape]) for y in self.outputs]
+        return replace(self, inputs=inputs, outputs=outputs)

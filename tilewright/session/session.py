@@ -3,9 +3,10 @@
 import copy
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,16 +17,21 @@ from tilewright.base.platforms import needing_the_compiler
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import MAGIC, TensorInfo, is_artifact, parse_artifact
-from tilewright.runtime.model import Model, load, manifest_of
-from tilewright.session.description import Description, ModelMetadata, NodeArg, Shapes
+from tilewright.runtime.model import Model, load, loaded, manifest_of, restored
+from tilewright.session.description import Description, ModelMetadata, NodeArg
 from tilewright.session.options import PROVIDER, SessionOptions
+from tilewright.session.overrides import overrides_of, refuse_unsupported, refuse_unsupported_run
+
+if TYPE_CHECKING:
+    from tilewright.session.builds import Builds
 
 
 class InferenceSession:
     """Runs a `.tw` file, or an ONNX model that it compiles for the shapes it meets.
 
-    Builds are kept in the cache, and use the records of `db` or else of the default database.
-    Providers are accepted and ignored. Any number of threads may share a session.
+    It keeps the model and the weights that it was opened on. Builds are kept in the cache, and use
+    the records of `db` or else of the default database. Providers are accepted and ignored. Any
+    number of threads may share a session.
     """
 
     def __init__(
@@ -40,12 +46,12 @@ class InferenceSession:
             raise TilewrightError(
                 f"A model is a path or bytes, not {type(path_or_bytes).__name__}."
             )
-        given = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
-        self._model = given.expanduser().absolute() if isinstance(given, Path) else given
-        self._db = None if isinstance(db, list | tuple) else db  # ONNX Runtime's provider_options
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        model = model.expanduser().absolute() if isinstance(model, Path) else model
+        db = None if isinstance(db, list | tuple | dict) else db  # ONNX Runtime's provider_options
         self._options = sess_options or SessionOptions()
-        self._threads: int | None = self._options.intra_op_num_threads or None
-        self._description, self._for_shapes = self._opened()
+        refuse_unsupported(self._options, others)
+        self._description, self._builds = _opened(model, self._options, db)
         inputs = (*self._description.inputs, *self._description.defaults)
         self._inputs = {x.name: TensorInfo(x.name, x._dtype, _sized(x.shape)) for x in inputs}
         self._places = {output.name: n for n, output in enumerate(self._description.outputs)}
@@ -57,6 +63,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[np.ndarray]:
         """Return the outputs of these names, or with None all of them."""
+        if run_options is not None:
+            refuse_unsupported_run(run_options)
         for name in (name for name in output_names or () if name not in self._places):
             raise TilewrightError(
                 f"The model has no output {name!r}.{nearest(str(name), self._places)} "
@@ -66,7 +74,12 @@ class InferenceSession:
         names = [*(each.name for each in self._description.inputs), *fed]
         pairs = zip(names, feeds.by_position(names, input_feed), strict=True)
         arrays = {name: _array(self._inputs[name], value) for name, value in pairs}
-        outputs = self._for_shapes({name: x.shape for name, x in arrays.items()}).run(arrays)
+        if not isinstance(model := self._builds, Model):
+            model = model.for_shapes({name: x.shape for name, x in arrays.items()})
+        outputs = model.run(arrays)
+        if len(outputs) > (count := len(self._description.outputs)):
+            # The ranks depend on the run, so the outputs are flat, and their shapes follow them.
+            outputs = list(map(np.reshape, outputs[:count], outputs[count:]))
         return [outputs[self._places[name]] for name in output_names] if output_names else outputs
 
     def get_inputs(self) -> list[NodeArg]:
@@ -98,20 +111,36 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InferenceSession, (self._model, SessionOptions(self._threads or 0), None, self._db)
+    def __getstate__(self) -> object:
+        """Return the attributes, a subclass's too, with options that can be pickled."""
+        state: Any = super().__getstate__()
+        own, slots = state if isinstance(state, tuple) else (state, None)
+        own = own | {"_options": SessionOptions(self._options.intra_op_num_threads)}
+        return (own, slots) if slots else own
 
-    def _opened(self) -> tuple[Description, Callable[[Shapes], Model]]:
-        if isinstance(self._model, Path) and is_artifact(self._model):
-            built = load(self._model, threads=self._threads)
-        elif isinstance(self._model, bytes) and self._model.startswith(MAGIC):
-            built = Model(parse_artifact(io.BytesIO(self._model), "The model"), self._threads)
-        else:
-            with needing_the_compiler("A session on an ONNX model"):
-                from tilewright.session.builds import Builds
-            builds = Builds(self._model, resolve_threads(self._threads), self._db)
-            return builds.description, builds.for_shapes
-        return Description.of(manifest_of(built)), lambda shapes: built
+
+def _opened(
+    model: Path | bytes, options: Any, db: PathLike | None
+) -> tuple[Description, "Model | Builds"]:
+    threads = resolve_threads(given) if (given := options.intra_op_num_threads) else None
+    if isinstance(model, Path) and is_artifact(model):
+        built = load(model, threads=threads)
+    elif isinstance(model, bytes) and model.startswith(MAGIC):
+        built = loaded(restored(parse_artifact(io.BytesIO(model), "The model"), threads))
+    else:
+        with needing_the_compiler("A session on an ONNX model"):
+            from tilewright.session.builds import Builds
+            from tilewright.session.source import Source
+        source = Source(model, options)
+        return source.description, Builds(source, threads, db)
+    description = Description.of(manifest := manifest_of(built))
+    overrides = overrides_of(options, replace(description, weights=manifest.defaults))
+    if overrides.initializers or overrides.files:
+        raise TilewrightError(
+            "A built model's weights are fixed, so add_initializer and add_external_initializers "
+            "cannot replace them. Open the session on the ONNX model."
+        )
+    return description.with_sizes(overrides.size_of), built
 
 
 def _sized(shape: Sequence[int | str | None]) -> list[int | str]:

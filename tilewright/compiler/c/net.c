@@ -1,9 +1,12 @@
 /* The functions of net.h, around a model's entry point (codegen/entry.py).
  * Compiled for the oldest CPU of its kind, so that it can refuse one that is too old. */
+#define _GNU_SOURCE 1
 #include "net.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -133,6 +136,13 @@ static void choose_target(void) {
         if (!(*each->flag = is_usable(each))) fprintf(stderr, "Warning: %s\n", each->warning);
 }
 
+#include "cores.inc"
+
+static int fitting_threads(void) {
+    int cores = usable_cores();
+    return cores < MOST_THREADS ? cores : MOST_THREADS;
+}
+
 net_context *net_create(int threads) {
     static pthread_once_t searched = PTHREAD_ONCE_INIT;
     pthread_once(&searched, choose_target);
@@ -143,7 +153,7 @@ net_context *net_create(int threads) {
     if (threads < 0 || threads > 1024) return NULL;
     creation_error = "There is not enough memory for a context.";
     net_context *context = calloc(1, sizeof *context);
-    if (!context || !(context->pool = tw_pool_create(threads ? threads : THREADS))) {
+    if (!context || !(context->pool = tw_pool_create(threads ? threads : fitting_threads()))) {
         free(context);
         return NULL;
     }

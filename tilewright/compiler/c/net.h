@@ -51,7 +51,8 @@ int net_output_count(void);
 const net_info *net_input(int index);
 const net_info *net_output(int index);
 
-/* With 0 threads, as many as the model was built for. NULL on failure: see net_error(NULL). */
+/* With 0 threads, one for each core that the process may use, but no more than a number that the
+ * build was given. NULL on failure: see net_error(NULL). */
 net_context *net_create(int threads);
 
 /* Runs the model on all its inputs, in order. Returns 0, or -1: see net_error(context).

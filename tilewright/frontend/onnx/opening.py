@@ -44,6 +44,7 @@ def import_open(
     state: Mapping[str, str] | None = None,
     samples: SampleShapes = lambda declared: (),
     widens: bool = False,
+    free_ranks: bool = False,
 ) -> IRModule:
     surveyed(file)
     with blaming(file.title):
@@ -51,7 +52,7 @@ def import_open(
     if opens:
         seen = list(samples(inputs.declared_shapes(file.proto.graph, shapes)))
         opens = dict(pair for item in opens.items() for pair in _as_seen(*item, seen))
-    importer = partial(import_file, file, shapes, state=state)
+    importer = partial(import_file, file, shapes, state=state, free_ranks=free_ranks)
     return import_with_choices(lambda chosen: importer({**dims, **chosen}), opens, widens)
 
 
