@@ -42,9 +42,9 @@ def blaming(place: str) -> Iterator[None]:
     except TilewrightError as error:
         error.args = (f"{place}: {error}",)
         raise
-    except _MALFORMED as error:
+    except _MALFORMED as error:  # its text speaks of our code, so it stays only as the cause
         raise TilewrightError(
-            f"{place}: Its arguments are malformed or not supported ({error}). "
+            f"{place}: Its arguments are malformed, or of a form that is not supported. "
             "Check the model, or export it again."
         ) from error
 

@@ -28,6 +28,7 @@ from tilewright.frontend.onnx.operators import (
 )
 from tilewright.frontend.onnx.order import in_order, names_read
 from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.frontend.onnx.signatures import translated
 from tilewright.frontend.ties import with_ties
 from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, TensorType
 from tilewright.ir.graph import Defaults, Source, Value
@@ -179,7 +180,8 @@ class _Scope:
     ) -> list[Value]:
         own = {"opset": self.opsets.get("", 1), "outputs": len(node.output), "subgraph": self.graph}
         emit = Node(**vars(self.emit), **own)  # type: ignore[arg-type]
-        result = translate(emit, *args, **{a.name: self._attribute(a) for a in node.attribute})
+        attributes = {a.name: self._attribute(a) for a in node.attribute}
+        result = translated(translate, emit, args, attributes)
         return result if isinstance(result, list) else [result]
 
     def _in_float32(
