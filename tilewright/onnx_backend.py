@@ -6,6 +6,7 @@ decides a shape, it is compiled for that value too. It is never specialised on o
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import cachetools
@@ -35,7 +36,9 @@ class _NewlyFixed(Exception):
 
 class _Prepared(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
-        self._proto, self._options = ModelFile(model).proto, options
+        # A copy, since the caller may edit its own before a later run builds from it.
+        model = deepcopy(ModelFile(model).proto)
+        self._proto, self._options = model, options
         weights = {tensor.name for tensor in model.graph.initializer}
         self._names = [value.name for value in model.graph.input if value.name not in weights]
         self._defaults = [value.name for value in model.graph.input if value.name in weights]

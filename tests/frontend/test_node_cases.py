@@ -117,3 +117,11 @@ def test_the_backend_builds_again_for_a_new_shape_but_not_for_new_data():
         onnx.helper.make_node("Add", "ab", "c"), [np.int8(2), np.int8(3)]
     )
     assert total == 5
+
+
+def test_a_prepared_model_keeps_the_weights_that_it_was_given():
+    net = Net()
+    model = net.model(net.Mul(net.input("n"), 2.0))
+    prepared = onnx_backend.prepare(model)
+    model.graph.initializer[0].raw_data = np.float32(3).tobytes()
+    assert prepared.run([np.ones(1, "float32")])[0].tolist() == [2]
