@@ -243,6 +243,24 @@ def test_an_assertion_on_data_is_checked():
         ours(-torch.ones(2))
 
 
+def test_a_check_on_a_size_from_data_is_kept():
+    def function(x):
+        torch._check((found := x.nonzero()).shape[0] > 1)
+        return found.squeeze() * 2
+
+    ours, x = compiled(function), torch.tensor([0.0, 1, 1])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(ours(x), function(x))
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            ours(1 - x)
+
+
+def test_a_fault_of_our_own_is_named_so_and_the_graph_runs_eagerly(monkeypatch):
+    monkeypatch.setattr(segments, "import_graph", lambda *_: [][0])
+    with pytest.warns(tw.TilewrightWarning, match="eagerly. This is a fault in Tilewright"):
+        assert_close(compiled(torch.cos)(x := torch.randn(3)), x.cos())
+
+
 def test_a_stock_transformer_layer_is_compiled_whole(builds):
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
     with torch.inference_mode():

@@ -11,14 +11,14 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import TilewrightError
+from tilewright.frontend.torch.assumptions import is_assertion
 from tilewright.frontend.torch.importer import decompositions
 from tilewright.frontend.torch.translator import has_translation
 from tilewright.torch_backend.segments import Policy, Segment
 
 _aten = torch.ops.aten
-# These only restate what tracing assumed of sizes and types.
+# These only restate what Dynamo's guards or an assertion check.
 _ASSUMPTIONS = {
-    _aten._assert_scalar.default,
     _aten._assert_tensor_metadata.default,
     _aten.sym_constrain_range.default,
     _aten.sym_constrain_range_for_size.default,
@@ -31,7 +31,7 @@ def partitioned(
     """Return a module that computes the same, and what it leaves to PyTorch, and why."""
     graph = module.graph
     graph.eliminate_dead_code(lambda node: node.is_impure() and node.target not in _ASSUMPTIONS)
-    eager = {node for node in _calls(graph) if _is_assertion(node)}
+    eager = {node for node in _calls(graph) if is_assertion(node)}
     for result in aliased_results(graph):
         graph.output_node().replace_input_with(result, _eager_view(result, eager))
     try:
@@ -69,10 +69,6 @@ def _name(node: Node) -> str:
     """Return the operator's name without its overload, looking inside AOTAutograd's wrappers."""
     operators = [x for x in (node.target, *node.args) if isinstance(x, torch._ops.OpOverload)]
     return str(operators[0].overloadpacket if operators else node.target.__name__)
-
-
-def _is_assertion(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) is _aten._assert_async
 
 
 def _storage(node: Any) -> int | None:

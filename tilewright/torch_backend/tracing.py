@@ -5,6 +5,7 @@ back to the arguments and restores their views.
 """
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +19,17 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import whole_operators
 from tilewright.torch_backend.partition import aliased_results, partitioned
 from tilewright.torch_backend.segments import Policy, is_weight
 from tilewright.torch_backend.snapshots import extent
+
+_OUR_FAULT = (
+    "This is a fault in Tilewright; please report it, with what the logger 'tilewright' says at "
+    "the level DEBUG."
+)
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,8 +74,14 @@ def trace(
         weights = {
             inputs[n] for n, x in enumerate(tensors) if is_weight(x) and n not in traced.changed
         }
-        with unset_fake_temporarily():
-            program, traced.lacking = partitioned(graph, weights, policy)
+        try:
+            with unset_fake_temporarily():
+                program, traced.lacking = partitioned(graph, weights, policy)
+        except TilewrightError:
+            raise
+        except Exception as error:
+            _log.debug("A graph could not be imported.", exc_info=True)
+            raise TilewrightError(_OUR_FAULT) from error
         programs.append(program.forward)
         return make_boxed_func(program.forward)
 
@@ -78,6 +92,8 @@ def trace(
             traced.run = aot_module_simplified(
                 _Module(function), examples, _refuse_training, inference_compiler=compile_graph
             )
+    except TilewrightError as error:
+        return str(error).rstrip(".")
     except Exception as error:  # the user's own operators run here, and may raise anything
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         return f"Tracing it raised {type(error).__name__}: {cause}"
@@ -94,7 +110,7 @@ def _example(x: torch.Tensor, offset: int) -> torch.Tensor:
 
 
 def _refuse_training(*_: object) -> None:
-    raise NotImplementedError("it makes tensors that require gradients")
+    raise TilewrightError("It makes tensors that require gradients.")
 
 
 def _is_random(node: torch.fx.Node) -> bool:

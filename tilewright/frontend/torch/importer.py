@@ -20,6 +20,7 @@ from tilewright.frontend import custom
 from tilewright.frontend.dimensions import read_dims, require_known
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter
 from tilewright.frontend.torch import resampling
+from tilewright.frontend.torch.assumptions import assert_guards
 from tilewright.frontend.torch.decompositions import DECOMPOSITIONS
 from tilewright.frontend.torch.node import array_of, dtype_name
 from tilewright.frontend.torch.translator import as_tensors, survey, translate
@@ -60,6 +61,7 @@ def import_model(
             f"The model changes {listed(changed)} in place, and a build has no state. Return the "
             "new value instead, or use torch.compile(model, backend='tilewright')."
         )
+    assert_guards(program, model)
     return replace(_import_program(program, dims), source=source)
 
 

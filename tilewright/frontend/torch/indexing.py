@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
+
 from tilewright.frontend import selecting, sorting
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.torch.node import Node, Scalar, translates
@@ -22,20 +24,27 @@ _COMBINE = {
     "amin": "min",
 }
 
+
+def _from_start(emit: Node, index: Value) -> Value:
+    """Put negative indices out of range. In PyTorch, only subscripts count from the end."""
+    beyond = int(np.iinfo(dtype_of(index)).max)
+    return emit.map(lambda i: te.select(i < 0, beyond, i), index)
+
+
 translates("embedding")(
-    lambda emit, weight, at, *_, **__: emit(movement.gather(weight, at, axis=0))
+    lambda emit, weight, at, *_, **__: emit(movement.gather(weight, _from_start(emit, at), axis=0))
 )
 translates("nonzero")(lambda emit, x: emit.move_axis(selecting.nonzero(emit, x), 0, 1))
 
 
 @translates("index_select")
 def _index_select(emit: Node, x: Value, dim: int, index: Value) -> Value:
-    return emit(movement.gather(x, emit.reshape(index, [-1]), axis=dim))
+    return emit(movement.gather(x, emit.reshape(_from_start(emit, index), [-1]), axis=dim))
 
 
 @translates("gather")
 def _gather(emit: Node, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
-    return emit(movement.gather_elements(x, index, axis=dim))
+    return emit(movement.gather_elements(x, _from_start(emit, index), axis=dim))
 
 
 def _integer_indices(emit: Node, indices: Sequence[Value | None]) -> dict[int, Value]:
@@ -116,6 +125,7 @@ def _scatter(
             scattering.scatter_elements(target, index, filled(value), axis=dim, combine=combine)
         )
 
+    index = _from_start(emit, index)
     x, combine = emit.tensor(x), reduce and _COMBINE.get(reduce, "add")
     if combine and not include_self:
         x = put(x, expr.identity(combine, emit.dtype).value, None)
@@ -209,7 +219,7 @@ def _embedding_bag(
     # Padding goes to a spare bag in front, which is dropped.
     args = emit.unsqueeze(emit.number(indices), 1), owners
     owners = emit.map(lambda i, bag: te.select(expr.apply("eq", i, padding_idx), 0, bag), *args)
-    rows = emit.tensor(emit(movement.gather(weight, indices, axis=0)))
+    rows = emit.tensor(emit(movement.gather(weight, _from_start(emit, indices), axis=0)))
     if per_sample_weights:
         rows = emit(ew.multiply(rows, emit.unsqueeze(emit.tensor(per_sample_weights), 1)))
     zeros = emit.expand(emit.tensor(0), [bags + 1, shape_of(rows)[1]])

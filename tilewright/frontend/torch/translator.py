@@ -15,6 +15,7 @@ from tilewright.frontend import custom, flow, ranks
 from tilewright.frontend.emitter import Emitter, blaming
 from tilewright.frontend.torch import indexing, layers, reducing, resampling  # noqa: F401
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
+from tilewright.frontend.torch.assumptions import is_assertion
 from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
 from tilewright.ir import Constant, Symbol
 from tilewright.ir.graph import Value
@@ -88,10 +89,15 @@ def has_translation(target: Any) -> bool:
 
 
 def _needed(graph: GraphModule) -> list[torch.fx.Node]:
-    """What the results depend on. The graph is functional, so the rest only asserts."""
+    """Return what the results need, then what only assertions do, lest that hinder fusion."""
+    *computing, output = _ancestry(graph, lambda node: node.op == "output")
+    return [*dict.fromkeys([*computing, *_ancestry(graph, is_assertion)]), output]
+
+
+def _ancestry(graph: GraphModule, is_root: Callable[[torch.fx.Node], bool]) -> list[torch.fx.Node]:
     live: set[torch.fx.Node] = set()
     for node in reversed(graph.graph.nodes):
-        if node in live or node.op == "output":
+        if node in live or is_root(node):
             live.update([node, *node.all_input_nodes])
     return [node for node in graph.graph.nodes if node in live]
 
