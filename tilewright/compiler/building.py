@@ -92,7 +92,8 @@ def build_from(
             knobs |= stored_knobs(compilation, db, needs_records)
         except NoRecords as error:
             unknown.append(error)
-    if unknown and (needs_records or len(unknown) == len(fleet)):
+    is_planned = any(each.precision.budget is not None for each in fleet)  # so it was tuned
+    if unknown and (needs_records or (len(unknown) == len(fleet) and not is_planned)):
         raise unknown[0]
     for problem in unknown:
         warnings.warn(f"{problem} Until then it gets defaults.", TilewrightWarning, stacklevel=3)
