@@ -1,5 +1,6 @@
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilewright.nightly.folder import Folder
 from tilewright.nightly.night import run_night, share
 from tilewright.nightly.plan import read_plan
 from tilewright.options.config import Options
+from tilewright.runtime.model import artifact_of
 
 
 def configure(*models, top=""):
@@ -52,6 +54,16 @@ def test_a_broken_model_stops_no_other_and_shared_kernels_are_tuned_once(mlp_fil
     expected = networks.onnxruntime_outputs(model, inputs)
     networks.assert_close(tw.load("out/twin é.tw").run(inputs), expected)
     assert "twin é" in Path("out/report.html").read_text()
+
+
+def test_a_build_that_may_hold_known_faults_is_replaced_by_a_slower_one():
+    Path("out").mkdir()
+    old = artifact_of(tw.build(tw.from_onnx(scaling(2.0)), threads=1))
+    replace(old, manifest=replace(old.manifest, guards_remainders=False)).save("out/m.tw")
+    onnx.save(scaling(2.0, redundant_products=12), "m.onnx")
+    configure('path = "m.onnx"')
+    status, models = night()
+    assert (status, models["m"]["status"]) == (0, "published")
 
 
 def test_the_last_build_stays_through_a_regression_and_a_mismatch_but_not_a_new_model():

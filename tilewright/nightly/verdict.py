@@ -47,6 +47,9 @@ def judge(outcome: Outcome, draft: Path, reference: Reference, incumbent: Incumb
         return replace(same, status="kept", previous_ms=same.ms)
     try:
         old = load(incumbent.path)
+        if not manifest_of(old).guards_remainders:  # one sample cannot show its known faults
+            why = "The last build is of an earlier release, so it was replaced whatever its speed."
+            return _timed_alone(outcome, new, reference).noting(why)
         old.run(reference.feeds)
     except TilewrightError:
         why = "The last build is damaged, or cannot run here on these inputs, so it was not timed."
