@@ -93,7 +93,10 @@ def _array(value: Any) -> np.ndarray:
         raise TilewrightError(
             "An input is not a tensor. Sequences and optionals are not supported."
         )
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise TilewrightError("An input has rows of different lengths. Give an array.") from error
 
 
 def _sources(builder: BlockBuilder, value: Value) -> set[str]:
@@ -124,7 +127,9 @@ def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **option
 def run_node(
     node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", **options: Any
 ) -> Any:
-    feeds = dict(zip(filter(None, node.input), map(_array, inputs), strict=True))
+    if len(inputs) != len(names := list(filter(None, node.input))):
+        raise TilewrightError(f"The node takes, in order: {listed(names)}.")
+    feeds = dict(zip(names, map(_array, inputs), strict=True))
     kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feeds.items()}
     graph = onnx.helper.make_graph(
         [node],

@@ -28,6 +28,7 @@ def _noise(
 ) -> list[Value]:
     """Return one or two tensors of uniform numbers in (0, 1), from a stream of the node's own."""
     require(all(ix.upper(n) >= 0 for n in shape), f"Its shape {list(shape)} has a negative size.")
+    require(isinstance(seed, float | int | None), "Its seed must be a number.")
     key = emit.builder.emit(draw_key(Stream(next(emit.serial), seed)), "key")
     wide = "float64" if dtype == "float64" else "float32"
     draw = partial(noise.uniform_noise, key, shape=tuple(shape), dtype=wide)
