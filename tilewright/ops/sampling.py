@@ -107,7 +107,9 @@ def roi_align(
             with script.as_long_as(column < counts[1]):
                 for p, u in taps(0, i, row):
                     for q, v in taps(1, j, column):
-                        script.set(total, u * v * x[image, c, p, q], combine)
+                        # A NaN that the sample does not reach must not come in as 0 × NaN.
+                        term = select(apply("eq", u * v, 0), 0, u * v * x[image, c, p, q])
+                        script.set(total, term, combine)
                 script.set(column, 1, "add")
             script.set(row, 1, "add")
         count = counts[0] * counts[1]
