@@ -13,7 +13,6 @@ import pytest
 import tilewright as tw
 from tests import networks
 from tests.commands import result, run
-from tests.networks import Net
 from tests.programs import program
 from tilewright.base.host import usable_cores
 from tilewright.base.target import host
@@ -102,14 +101,20 @@ def test_a_c_library_fits_the_machine_too(given):
     assert 1 + len(started) == min(usable_cores(), given or 1024)
 
 
-@pytest.mark.parametrize("sizes", ["fixed", "free", "from data"])
+GRAPHS = {
+    "fixed": "(float[4] x) => (float[4] y) { y = Relu(x) }",
+    "fixed, in a loop": """(float[5,1,4] x, float[1,3,4] w, float[1,3,3] r) => (float[5,1,1,3] y) {
+        y = RNN<hidden_size=3>(x, w, r) }""",
+    "free": "(float[n] x) => (float[n] y) { y = Relu(x) }",
+    "from data": "(float[8] x) => (int64[1,1] y) { z = NonZero(x) y = ReduceSum(z) }",
+}
+
+
+@pytest.mark.parametrize("sizes", GRAPHS)
 def test_an_earlier_release_s_build_with_free_sizes_says_to_build_it_again(sizes):
-    net = Net()
-    x = net.input("n" if sizes == "free" else 4)
-    graph = net.model(net.NonZero(x) if sizes == "from data" else net.Relu(x))
-    artifact = artifact_of(
-        tw.build(tw.from_onnx(graph, dims={"n": (1, 9)} if sizes == "free" else {}))
-    )
+    graph = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> g {GRAPHS[sizes]}')
+    dims = {"n": (1, 9)} if sizes == "free" else {}
+    artifact = artifact_of(tw.build(tw.from_onnx(graph, dims=dims)))
     artifact.save("new.tw")
     replace(artifact, manifest=replace(artifact.manifest, guards_remainders=False)).save("old.tw")
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -117,7 +122,7 @@ def test_an_earlier_release_s_build_with_free_sizes_says_to_build_it_again(sizes
         tw.load("old.tw").save("again.tw")
         tw.InferenceSession(Path("again.tw").read_bytes())
     told = [each.category for each in caught if "Build it again" in str(each.message)]
-    assert told == [tw.TilewrightWarning] * (0 if sizes == "fixed" else 2)
+    assert told == [tw.TilewrightWarning] * (0 if "fixed" in sizes else 2)
     if sizes == "free":
         assert caught[0].filename == __file__
         assert "Build it again" in run("tilewright info old.tw").stderr

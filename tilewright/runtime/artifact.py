@@ -30,6 +30,11 @@ MAGIC = b"TILEWRIGHT\r\n"
 _HEADER = struct.Struct("<12sI4Q32s")
 _PAGE = 1 << 16  # the largest page size of any supported system
 CHECKSUM_BLOCK = 4096  # bytes of weights that enter the checksum as one sum
+_ERRORS_AT_FIXED_SIZES = (  # as formats 1 to 3 word them
+    "There is not enough memory",
+    "An index is out of range",
+    "What a loop gives on each turn",
+)
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,15 @@ class Manifest:
         return MOST_THREADS if self.leaves_threads_open else self.threads
 
     @property
+    def may_run_stray_remainders(self) -> bool:
+        """Return whether it is code of formats 1 to 3 that has free sizes, or sizes from data."""
+        # A loop's counters are among the sizes that a run finds, but only the others have errors.
+        from_data = self.found and not all(
+            e.startswith(_ERRORS_AT_FIXED_SIZES) for e in self.errors
+        )
+        return not self.guards_remainders and bool(self.dims or from_data)
+
+    @property
     def shipped(self) -> "Manifest":
         """Return the manifest without the folders of the machine that built it."""
         return replace(self, source=self.source and Path(self.source).name)
@@ -188,7 +202,7 @@ def _joined(
 ) -> Artifact:
     """Return a build that was stored, and warn if its code may hold a known fault."""
     first, *others = (Artifact(*each, weights) for each in targets)
-    if any((own.dims or own.found) and not own.guards_remainders for own, _ in targets):
+    if any(own.may_run_stray_remainders for own, _ in targets):
         warnings.warn(
             f"{name} has free sizes, and an earlier release built it. At some sizes, such a build "
             "gives wrong results or corrupts memory. Build it again.",
