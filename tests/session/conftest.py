@@ -8,6 +8,6 @@ from tilewright.compiler.compilation import Compilation
 def compiled(monkeypatch, tmp_path):
     """The builds that are compiled. Their cache starts empty, and that of kernels stays."""
     built, build = [], Compilation.build
-    monkeypatch.setattr(cache, "_build_path", lambda *keys: tmp_path / "builds" / "-".join(keys))
+    monkeypatch.setattr(cache, "_builds", lambda: tmp_path / "builds")
     monkeypatch.setattr(Compilation, "build", lambda *args: built.append(build(*args)) or built[-1])
     return built

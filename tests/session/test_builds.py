@@ -59,17 +59,43 @@ def swap():
     saved("a", product(NEW))
 
 
-@pytest.mark.parametrize("kept", ["in memory", "on disk", "with no temporary folder"])
+@pytest.mark.parametrize("kept", ["in memory", "in the cache", "without it", "without any folder"])
 @pytest.mark.parametrize("change", [overwrite, swap, lambda: shutil.rmtree("a")])
 def test_a_session_and_its_pickle_keep_their_weights(change, kept, monkeypatch):
     if kept != "in memory":
         monkeypatch.setattr(snapshot, "_MOST_IN_MEMORY", 0)
-    if kept == "with no temporary folder":
+    if kept.startswith("without"):
+        Path("builds").write_text("not a folder")
+    if kept == "without any folder":
         monkeypatch.setattr(tempfile, "tempdir", "/dev/null")
     session = tw.InferenceSession(saved("a", product(OLD)))
     change()
     assert_multiplies_by(pickle.loads(pickle.dumps(session)), OLD)
     assert_multiplies_by(session, OLD, rows=2000)  # too many for the first build
+
+
+def test_sessions_share_a_copy_in_the_cache_and_survive_what_happens_to_it(monkeypatch):
+    def copies():
+        return {path: path.stat().st_ino for path in Path("builds").glob("*.copy")}
+
+    def damage():
+        for path in copies():
+            path.write_bytes(path.read_bytes().replace(OLD.tobytes(), NEW.tobytes()))
+
+    monkeypatch.setattr(snapshot, "_MOST_IN_MEMORY", 0)
+    first, made = tw.InferenceSession(saved("a", product(OLD))), copies()
+    second = tw.InferenceSession(saved("b", product(OLD)))
+    assert copies() == made and len(made) == 2
+    damage()
+    shutil.rmtree("b")
+    with pytest.raises(tw.TilewrightError, match="Open a new session"):
+        assert_multiplies_by(second, OLD)
+    assert_multiplies_by(first, OLD)
+    damage()
+    later = tw.InferenceSession("a/m.onnx")
+    for folder in ("a", "builds"):
+        shutil.rmtree(folder)
+    assert_multiplies_by(later, OLD)
 
 
 def test_faulty_weight_files_are_refused():

@@ -2,7 +2,7 @@
 
 An entry is a file that appears by a rename, so processes need no lock, and a fork strands nothing.
 One that is damaged, or that another user could have written, is a miss. Nothing that goes wrong
-here is an error, and no file is deleted unless both its name and its contents are an entry's.
+here fails a build, and no file is deleted unless both its name and its contents are an entry's.
 """
 
 import contextlib
@@ -23,16 +23,17 @@ import platformdirs
 
 from tilewright.base.version import release
 from tilewright.errors import TilewrightError
-from tilewright.runtime.artifact import Artifact, is_artifact, parse_artifact
+from tilewright.runtime.artifact import MAGIC, Artifact, parse_artifact
 
 T = TypeVar("T")
 
 LARGEST = 1 << 30  # bytes on disk, beyond which the least recently used entries go
-LARGEST_BUILDS = 8 << 30  # likewise, for the whole models that sessions keep
+LARGEST_BUILDS = 8 << 30  # likewise, for the builds and the copies of models that sessions keep
 _SHARDS = 64  # each holds its share of the bytes, so a write has few files to look through
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY = re.compile(r"[0-9a-f]{64}")
-_BUILD = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}\.tw")
+_BUILD = re.compile(r"[0-9a-f]{64}(-[0-9a-f]{64}\.tw|\.copy)")
+_COPY_MAGIC = b"Tilewright's copy of a model\n"
 _DRAFT = ".tilewright-draft-"
 _ABANDONED_AFTER = 3600  # seconds without a write, after which a draft's process must have died
 
@@ -62,7 +63,7 @@ def store(key: str, value: object) -> None:
         path.parents[1].mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
         path.parent.mkdir(stat.S_IRWXU, exist_ok=True)
         _make_room(path.parent, LARGEST // _SHARDS - len(data), _ENTRY, _is_entry)
-        with _creating(path) as file:
+        with _creating(path.parent, lambda: path) as file:
             file.write(_checksum(key, data) + data)
 
 
@@ -86,12 +87,28 @@ def load_build(model_key: str, build_key: str) -> Artifact | None:
 def store_build(model_key: str, build_key: str, artifact: Artifact) -> None:
     with contextlib.suppress(OSError):
         path = _build_path(model_key, build_key)
-        path.parent.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
-        _make_room(path.parent, LARGEST_BUILDS - artifact.weights.size, _BUILD, is_artifact)
+        _make_room_in_builds(artifact.weights.size)
         # It names itself as its source, so that its checksum covers its keys.
         named = replace(artifact, manifest=replace(artifact.manifest, source=path.name))
-        with _creating(path) as file:
+        with _creating(path.parent, lambda: path) as file:
             named.write(file)
+
+
+@contextlib.contextmanager
+def opened_copy(key: str) -> Iterator[BinaryIO]:
+    """Open a copy of a model's files, which the caller must check. A miss is an `OSError`."""
+    with _opened(_copy_path(key)) as file:
+        file.seek(len(_COPY_MAGIC))
+        yield file
+
+
+@contextlib.contextmanager
+def creating_copy(key: Callable[[], str], size: int) -> Iterator[BinaryIO]:
+    """Open a new copy, whose key is asked for once it is written. A failure is an `OSError`."""
+    _make_room_in_builds(size)
+    with _creating(_builds(), lambda: _copy_path(key())) as file:
+        file.write(_COPY_MAGIC)
+        yield file
 
 
 def _root() -> Path:
@@ -107,8 +124,16 @@ def _path(key: str) -> Path:
     return _root() / "kernels" / f"{int(key, 16) % _SHARDS:02}" / key
 
 
+def _builds() -> Path:
+    return _root() / "builds"
+
+
 def _build_path(model_key: str, build_key: str) -> Path:
-    return _root() / "builds" / f"{model_key}-{build_key}.tw"
+    return _builds() / f"{model_key}-{build_key}.tw"
+
+
+def _copy_path(key: str) -> Path:
+    return _builds() / f"{key}.copy"
 
 
 def _checksum(key: str, data: bytes) -> bytes:
@@ -119,6 +144,11 @@ def _is_entry(path: Path) -> bool:
     with path.open("rb") as file:
         checksum, digest = file.read(_CHECKSUM_BYTES), hashlib.sha256(path.name.encode())
         return checksum == hashlib.file_digest(file, lambda: digest).digest()
+
+
+def _is_build_or_copy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_COPY_MAGIC)).startswith((MAGIC, _COPY_MAGIC))
 
 
 @contextlib.contextmanager
@@ -134,15 +164,21 @@ def _opened(path: Path) -> Iterator[BufferedReader]:
 
 
 @contextlib.contextmanager
-def _creating(path: Path) -> Iterator[BinaryIO]:
-    """Open a private draft, which becomes `path` only if the block ends normally."""
-    handle, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+def _creating(folder: Path, path: Callable[[], Path]) -> Iterator[BinaryIO]:
+    """Open a private draft, which becomes `path()` only if the block ends normally."""
+    handle, draft = tempfile.mkstemp(prefix=_DRAFT, dir=folder)
     try:
         with os.fdopen(handle, "wb") as file:
             yield file
-        Path(draft).replace(path)
+        Path(draft).replace(path())
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def _make_room_in_builds(size: int) -> None:
+    (folder := _builds()).parent.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+    folder.mkdir(stat.S_IRWXU, exist_ok=True)
+    _make_room(folder, LARGEST_BUILDS - size, _BUILD, _is_build_or_copy)
 
 
 def _make_room(

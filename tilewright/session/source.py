@@ -1,10 +1,9 @@
 """Holds an ONNX model and all its weights, as they were when a session was opened on them."""
 
-import contextlib
 import functools
 import hashlib
 import sys
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +55,7 @@ class Source:
         from tilewright.frontend.onnx.reader import ModelFile
         from tilewright.frontend.onnx.weights import replace_weights
 
+        self._model, self._weights = self._model.checked(), self._weights.checked()
         data = self._model.contents(_MODEL)
         file = ModelFile(self.path or data, data, self._weights)
         replace_weights(file.proto, self._replaced)
@@ -68,7 +68,7 @@ class Source:
 
     def _weight_files(self, overrides: Overrides) -> dict[str, Path | bytes]:
         folder = WeightFolder.beside(self.path) if self.path else None
-        folder = WeightFolder(Path(overrides.folder)) if overrides.folder else folder
+        folder = WeightFolder(Path(overrides.folder).absolute()) if overrides.folder else folder
         files: dict[str, Path | bytes] = {}
         for tensor, location in self.description.external:
             if tensor in overrides.initializers or location in files:
@@ -94,7 +94,8 @@ def registered_operators() -> list[str]:
 @functools.cache
 def _libraries() -> list[str]:
     """Return the versions of what defines some operators, and computes the constants."""
-    versions = [np.__version__]
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        versions.append(metadata.version("onnx"))
-    return versions
+    # `importlib.metadata` would add a tenth to the time of a start from the cache.
+    origin = getattr(find_spec("onnx"), "origin", None)
+    installed = Path(origin).parents[1].glob("onnx*-info") if origin else ()
+    names = (path.name for path in installed if path.name.startswith(("onnx-", "onnx_weekly-")))
+    return [np.__version__, *sorted(names)]
