@@ -3,6 +3,7 @@
 import json
 import logging
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,18 @@ import pytest
 
 import tilewright as tw
 from tests.commands import result, run
-from tests.networks import Net, feeds
-from tilewright.bench.error import PooledError
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tilewright.bench.error import PooledError, error_on
 from tilewright.bench.samples import Samples
-from tilewright.runtime.model import manifest_of
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import plan_key
+from tilewright.database.store import Database
+from tilewright.database.tables import plans
+from tilewright.runtime.model import artifact_of, manifest_of
 from tilewright.tuner.measure import validation
 from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.knapsack import Moves, Option
+from tilewright.tuner.precision.reach import reached_layers
 
 DIMS = {"n": "1:8@4"}
 # What each variant takes of a layer's time, on an imagined machine.
@@ -96,6 +102,132 @@ def test_a_plan_meets_its_budget_and_is_tied_to_its_weights(imagined_times):
     tw.tune(tw.from_onnx("m.onnx", dims=DIMS), trials=1, **options)
     run("tilewright db prune --db t.db")
     assert result("tilewright db export e.jsonl --db t.db")["plans"] == 0
+
+
+def planned(module, inputs, error, **options):
+    """Return what `tune` gave, and a function that builds within any error."""
+    options |= {"db": "t.db", "threads": 1}
+
+    def build(error):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no record")
+            return tw.build(module, error=error, **options)
+
+    return tw.tune(module, trials=2, inputs=inputs, error=error, **options), build
+
+
+def test_every_point_is_what_build_gives_with_the_margin(imagined_times):
+    """Two layers have equal weights, and the output has an offset, a mask and noise."""
+    net = Net()
+    x, y, weights = net.input(4, 64), net.input(4, 64), net.weight(64, 32, fan_in=64)
+    both = net.Add(net.MatMul(x, weights), net.Mul(net.MatMul(y, weights.copy()), 0.01))
+    noisy = net.Add(both, net.RandomUniformLike(both, low=100.0, high=100.1))
+    model = net.model(net.Where(np.arange(32) > 0, noisy, -1e9))
+    module, inputs = tw.from_onnx(model), [feeds(model, seed) for seed in range(8)]
+    tuned, build = planned(module, inputs, 0.003)
+    assert manifest_of(build(0.003)).precisions == {"int16": 1, "int4_weights": 1}
+    assert len(tuned.curve) > 2 and tuned.curve[-1]["error"] > 0.05
+    with Samples(inputs, tw.build(module, math="strict")) as samples:
+        for point in tuned.curve[1:]:
+            built = build(point["error"])
+            choosing, held_out = (error_on(built, samples, range(n, 8, 2)) for n in range(2))
+            assert held_out.value < held_out.bound
+            assert point["error"] == pytest.approx(max(choosing.value / 0.9, held_out.bound))
+            assert point["error"] == manifest_of(built).error
+
+
+def test_a_branch_that_no_sample_takes_stays_exact(imagined_times, caplog):
+    net = Net()
+    x, is_rare = net.input(4, 64), net.input(name="rare", dtype="bool")
+    rare, usual = (net.graph(lambda: [net.linear(x, 64, 32)]) for _ in range(2))
+    model = net.model(net.If(is_rare, then_branch=rare, else_branch=usual))
+    inputs = [feeds(model, seed) | {"rare": np.array(seed == 8)} for seed in range(9)]
+    built = planned(tw.from_onnx(model), inputs[:8], 1)[1](1)
+    assert manifest_of(built).precisions == {"int4_weights": 1}
+    assert "stay in float32" in caplog.text
+    assert_close(built.run(inputs[8]), onnxruntime_outputs(model, inputs[8]))
+
+
+def test_only_layers_whose_every_use_shows_in_both_halves_are_reached():
+    net, expected = Net(), []
+    x, flags = net.input(4, 32), net.input(4, name="flags")
+    # Each of these is 1 in some samples: in none, in the choosing ones, in 0 and 1, in 5 to 7.
+    never, choosing, once, late = net.Split(flags, outputs=4, num_outputs=4)
+    taken = np.zeros((8, 4), "float32")
+    taken[::2, 1] = taken[:2, 2] = taken[5:, 3] = 1
+
+    def layer(x, is_reached=False):
+        expected.append(is_reached)
+        return net.MatMul(x, net.weight(32, 32))
+
+    def turns(flag, is_reached):
+        body = net.graph(lambda _, go, y: [go, layer(y, is_reached)], "int64", "bool", "float32")
+        return net.Loop(net.Cast(net.Squeeze(flag), to=7), True, x, body=body)
+
+    outputs = [layer(x, True), turns(never, False), turns(late, True), layer(net.Mul(x, never))]
+    outputs += [net.Mul(layer(x), gate) for gate in (never, choosing, once)]
+    outputs.append(net.Add(layer(x), -1e30))
+    shared = net.Identity(net.weight(32, 32))
+    outputs += [net.MatMul(x, shared), net.Mul(net.MatMul(net.Neg(x), shared), never)]
+    for gates in ((late, late), (late, never)):  # the two products of each pair are merged
+        source = net.Add(x, net.weight(32))
+        heads = (net.Reshape(net.linear(source, 32, 32), [4, 2, 16]) for _ in gates)
+        outputs += map(net.Mul, heads, gates)
+    model = net.model(*outputs)
+    compilation = Compilation(tw.from_onnx(model))
+    inputs = [feeds(model, seed) | {"flags": taken[seed]} for seed in range(8)]
+    with Samples(inputs, compilation.build({})) as samples:
+        reached = reached_layers(compilation, samples)
+    assert [x in reached for x in compilation.layers] == [*expected, False, True, False]
+    assert list(reached.values()) == [{0}, {6}, {6}]
+
+
+def test_the_error_covers_the_state_that_a_sample_leaves(imagined_times):
+    """The output hardly depends on the layer, but the next run's would."""
+    net = Net()
+    x, before = net.input(4, 64), net.input(4, 32, name="before")
+    after = net.Add(net.linear(x, 64, 32), before)
+    model = net.model(net.Add(net.Mul(after, 1e-3), net.weight(32)), after)
+    module = tw.from_onnx(model, state={"before": after})
+    inputs = [{"x": feeds(model, seed)["x"]} for seed in range(8)]
+    assert manifest_of(planned(module, inputs, 0.003)[1](0.003)).precisions == {"int16": 1}
+
+
+def test_each_target_of_a_build_follows_its_own_plan(imagined_times):
+    module, targets = tw.from_onnx(network(), dims=DIMS), ["host", "x86-64-v3"]
+    tuned, _ = planned(module, draws(8), 0.005)
+    with pytest.warns(tw.TilewrightWarning, match="no plan|no record"):
+        built = tw.build(module, db="t.db", threads=1, error=0.005, target=targets)
+    ours, other = (each.manifest for each in artifact_of(built).targets)
+    assert ours.precisions and ours.error == tuned.error
+    assert not other.precisions and other.error is None
+
+
+def test_a_plan_is_tied_to_all_that_the_model_computes():
+    def key(alpha=0.1, swapped=False, **options):
+        net = Net()
+        x, y = net.input("n", 32), net.input("n", 32)
+        hidden = net.LeakyRelu(net.linear(x, 32, 32), alpha=alpha)
+        model = net.model(net.Sub(*(hidden, y)[:: -1 if swapped else 1]))
+        onnx.save(model, "m.onnx")
+        module = tw.from_onnx("m.onnx" if options else model, dims=DIMS, **options)
+        return plan_key(Compilation(module))
+
+    keys = [key(), key(alpha=0.2), key(swapped=True), key(state={}), key(state={"y": "Sub_3:0"})]
+    assert len(set(keys)) == len(keys) and key() == keys[0]
+
+
+def test_a_plan_of_an_earlier_release_is_kept_but_not_used(imagined_times):
+    onnx.save(network(), "m.onnx")
+    _, build = planned(tw.from_onnx("m.onnx", dims=DIMS), draws(8), 1)
+    assert manifest_of(build(1)).precisions
+    with Database("t.db") as database, database.transaction(True) as connection:
+        curve = connection.execute(plans.select()).one().curve
+        del curve["version"]
+        connection.execute(plans.update().values(curve=curve))
+    with pytest.warns(tw.TilewrightWarning, match="another release.*tune.* again"):
+        assert not manifest_of(build(1)).precisions
+    assert result("tilewright db export e.jsonl --db t.db")["plans"] == 1
 
 
 def test_a_plan_whose_error_varies_too_much_is_not_confirmed(imagined_times):

@@ -8,76 +8,133 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.bench.samples import Samples
+from tilewright.bench.samples import Samples, results
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
 
 Outputs = Sequence[np.ndarray]
 Metric = Callable[[Outputs, Outputs], float]
 _ROUNDING = 1e-3  # a metric such as 1 - cosine may come out a little below zero
+# Masked elements lie below this floor, and are apart from the rest by so many times their range.
+_MASK_FLOOR, _MASK_GAP = -500.0, 10
+_LOWEST_OFFSET = -1e8  # an output that lies wholly below this is all masked
+_STAYS_MASKED = 0.75  # of the limit, which leaves room for an element that lies right at it
+_MARGIN = 2  # standard errors
+_MISMATCH = (math.inf, 1.0, 0.0, 0.0)
 
 
 class Estimate(NamedTuple):
     value: float
-    standard_error: float = 0.0  # by how much it would differ on as many other samples
+    bound: float  # which the error on other samples of the same kind is unlikely to exceed
 
 
 class PooledError:
-    """Pools samples into the error of the worst output.
+    """Pools samples into the `l2` error of the worst output.
 
-    That of floats is the relative L2 distance. That of others is the share of elements that differ.
+    That of floats is the relative L2 distance without masked elements, as they are or after each
+    row has lost its mean, whichever is larger. That of others is the share of elements that differ.
     """
 
     def __init__(self) -> None:
-        self._sums: np.ndarray | float = 0.0  # for each output, what differs and the whole
+        self._sums: np.ndarray | float = 0.0  # for each output, what `_sums` gives
         self._are_floats: list[bool] = []
 
     def add(self, found: Outputs, expected: Outputs) -> float:
         """Add a sample, and return its own error."""
         self._are_floats = ["float" in array.dtype.name for array in expected]
-        self._sums = self._sums + (own := np.array(list(map(_gap, found, expected))))
+        with np.errstate(all="ignore"):
+            own = np.array([_sums(*pair) for pair in zip(found, expected, strict=True)])
+        self._sums = self._sums + own
         return self._worst(own)
 
     @property
     def value(self) -> float:
-        return self._worst(np.reshape(self._sums, (-1, 2)))
+        return self._worst(self._sums) if isinstance(self._sums, np.ndarray) else 0.0
 
     def _worst(self, sums: np.ndarray) -> float:
-        ratios = [float(gap / whole) if whole else math.inf if gap else 0 for gap, whole in sums]
-        pairs = zip(ratios, self._are_floats, strict=True)
-        return max(math.sqrt(ratio) if is_float else ratio for ratio, is_float in pairs)
+        pairs = zip((_ratio(*each) for each in sums), self._are_floats, strict=True)
+        return max(
+            (math.sqrt(ratio) if is_float else ratio for ratio, is_float in pairs), default=0
+        )
 
 
-def _gap(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+def _ratio(gap: float, whole: float, centred_gap: float, centred_whole: float) -> float:
+    plain = gap / whole if whole else math.inf if gap else 0
+    # Rows of one element, or of one value, have nothing for an offset to hide.
+    return float(max(plain, centred_gap / centred_whole if centred_whole else 0))
+
+
+def _sums(found: np.ndarray, expected: np.ndarray) -> tuple[float, float, float, float]:
+    """Return the squared norms of the difference and of the reference, plain and then centred."""
     if found.shape != expected.shape:
-        return math.inf, 1
+        return _MISMATCH
     if "float" not in expected.dtype.name:
-        return int(np.count_nonzero(found != expected)), expected.size
-    wide = np.promote_types(expected.dtype, np.float32)
-    found, expected = found.astype(wide, copy=False), expected.astype(wide, copy=False)
-    if not (finite := np.isfinite(expected)).all():
-        if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-            return math.inf, 1
-        found, expected = found[finite], expected[finite]
-    gap, whole = (np.square(x, dtype=np.float64).sum() for x in (found - expected, expected))
-    return float(gap) if np.isfinite(gap) else math.inf, float(whole)
+        return int(np.count_nonzero(found != expected)), expected.size, 0, 0
+    if not expected.size:
+        return 0, 0, 0, 0
+    rows = -1, expected.shape[-1] if expected.ndim else 1
+    found, expected = (x.astype(np.float64, order="C").reshape(rows) for x in (found, expected))
+    kept = None
+    if not (expected.min() > _MASK_FLOOR and expected.max() < math.inf):
+        limit = _mask_limit(expected)
+        is_masked, kept = expected < limit, (expected >= limit) & (expected < math.inf)
+        stays = np.where(is_masked, found < _STAYS_MASKED * limit, _is_same(found, expected))
+        if not (kept | stays).all():
+            return _MISMATCH
+        found[~kept] = expected[~kept] = 0
+    found -= expected
+    (gap, centred_gap), (whole, centred_whole) = _norms(found, kept), _norms(expected, kept)
+    return (gap, whole, centred_gap, centred_whole) if math.isfinite(gap) else _MISMATCH
+
+
+def _is_same(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return np.asarray((found == expected) | (np.isnan(found) & np.isnan(expected)))
+
+
+def _mask_limit(expected: np.ndarray) -> float:
+    """Return the value below which elements are masked: hugely negative, and far from the rest."""
+    finite = expected[np.isfinite(expected)]
+    if (top := float(finite.max(initial=-math.inf))) < _LOWEST_OFFSET:
+        return _LOWEST_OFFSET
+    limit = min(_MASK_FLOOR, top)
+    while True:
+        lowest = float(finite.min(where=finite >= limit, initial=top))
+        if (further := min(_MASK_FLOOR, 2 * lowest) - _MASK_GAP * (top - lowest)) >= limit:
+            return limit
+        limit = further
+
+
+def _norms(rows: np.ndarray, kept: np.ndarray | None) -> tuple[float, float]:
+    """Return the sum of squares before and after the rows are centred, which is done in place."""
+    plain = float(np.einsum("ij,ij", rows, rows))
+    if kept is None:
+        rows -= rows.mean(1, keepdims=True)
+    else:
+        rows -= kept * (rows.sum(1) / np.maximum(kept.sum(1), 1))[:, None]
+    return plain, float(np.einsum("ij,ij", rows, rows))
 
 
 def error_on(
     model: Model, samples: Samples, numbers: Iterable[int], metric: Metric | None = None
 ) -> Estimate:
     """Return a model's error on some of the samples: pooled, or the mean of a user's metric."""
-    pooled, values = PooledError(), list[float]()
+    pooled, values, count = PooledError(), list[float](), len(model.outputs)
     for number in numbers:
         feed, expected = samples[number]
         try:
-            found = model.run(feed)
+            found = results(model, feed)
         except TilewrightError:  # as when a narrower layer leads to an index out of range
-            return Estimate(math.inf)
-        values.append(_as_error(metric(found, expected)) if metric else pooled.add(found, expected))
-    finite = list(filter(math.isfinite, values))
-    spread = statistics.stdev(finite) / math.sqrt(len(finite)) if len(finite) > 1 else 0.0
-    return Estimate(statistics.fmean(values) if metric else pooled.value, spread)
+            return Estimate(math.inf, math.inf)
+        if metric:
+            values.append(_as_error(metric(found[:count], expected[:count])))
+        else:
+            values.append(pooled.add(found, expected))
+    value = statistics.fmean(values) if metric else pooled.value
+    if len(finite := list(filter(math.isfinite, values))) < 2:
+        return Estimate(value, value)
+    # Pooling weighs a sample by its size, so the mean keeps large outputs from hiding the others.
+    middle = max(value, statistics.fmean(finite))
+    return Estimate(value, middle + _MARGIN * statistics.stdev(finite) / math.sqrt(len(finite)))
 
 
 def _as_error(value: object) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilewright.base.dtypes import numpy_type
 from tilewright.base.files import PathLike
+from tilewright.bench.draws import with_fixed_draws
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import TensorInfo
@@ -25,17 +26,18 @@ Given = PathLike | Iterable[Mapping[str, Any]]
 
 
 class Samples:
-    """Holds distinct, checked samples on disk, each with the outputs of a reference model."""
+    """Holds distinct, checked samples on disk, each with the results of a reference model."""
 
     def __init__(self, given: Given, reference: Model) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-")
-        self._inputs, self._outputs = _with_state(reference), reference.outputs
+        self._inputs = _with_state(reference)
+        self._outputs = [*reference.outputs, *manifest_of(reference).state]
         self.sizes: list[int] = []  # of each sample's inputs, in bytes
         seen = set[bytes]()
         for place, arrays in each_feed(given, _with_state(reference), len(reference.inputs)):
             try:
                 feed = checked(arrays, reference)
-                outputs = reference.run(feed)
+                outputs = results(reference, feed)
             except TilewrightError as error:
                 raise TilewrightError(f"{place} does not suit the model. {error}") from error
             digest = hashlib.sha256(repr([x.shape for x in feed.values()]).encode())
@@ -51,7 +53,7 @@ class Samples:
         return len(self.sizes)
 
     def __getitem__(self, number: int) -> tuple[Feed, list[np.ndarray]]:
-        """Return one sample's inputs, and the reference's outputs."""
+        """Return one sample's inputs, and the reference's results."""
         stored = zip(
             read_arrays(self._path(number)).values(), self._inputs + self._outputs, strict=True
         )
@@ -76,6 +78,17 @@ class Samples:
 
 def _with_state(model: Model) -> list[TensorInfo]:
     return [*model.inputs, *manifest_of(model).state]
+
+
+def results(model: Model, feed: Feed) -> list[np.ndarray]:
+    """Return a sample's outputs, and then the state that it leaves, which later outputs rest on."""
+    model = with_fixed_draws(model)
+    if not (names := [info.name for info in manifest_of(model).state]):
+        return model.run(feed)
+    state = model.new_state({name: feed[name] for name in names})
+    outputs = model.run({name: x for name, x in feed.items() if name not in names}, state)
+    left = feed | state.arrays()
+    return [*outputs, *(left[name] for name in names)]
 
 
 def checked(arrays: Mapping[str, Any], model: Model) -> Feed:

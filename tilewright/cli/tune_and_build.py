@@ -1,5 +1,6 @@
 """Defines the commands `tune` and `build`."""
 
+import decimal
 import enum
 from dataclasses import asdict
 from pathlib import Path
@@ -65,10 +66,15 @@ def _say_curve(result: "TuneResult") -> None:
         is_first, is_chosen = point is result.curve[0], point["ms"] == result.tuned_ms
         remarks = ["float32"] * is_first + ["what `build --from-db` gives"] * is_chosen
         speedup = f"{result.curve[0]['ms'] / point['ms']:.2f}×"
-        return [f"{point['error']:.2g}", f"{point['ms']:.3f}", speedup, "; ".join(remarks)]
+        return [_rounded_up(point["error"]), f"{point['ms']:.3f}", speedup, "; ".join(remarks)]
 
-    say("\nThese plans were confirmed on held-out samples. `build --from-db --error E` picks one.")
+    say("\nEach plan's error has a margin for fresh inputs. `build --from-db --error E` picks one.")
     say_table((">error", ">ms", ">speed", ""), map(row, result.curve))
+
+
+def _rounded_up(error: float) -> str:
+    """Return an error in two digits, such that `--error` with those digits admits it."""
+    return f"{float(decimal.Context(2, decimal.ROUND_CEILING).create_decimal(repr(error))):.2g}"
 
 
 @opt.with_options(*opt.MODEL)

@@ -20,8 +20,8 @@ from tilewright.ir.graph import Defaults
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
-from tilewright.transform.layers import Layer, find_layers
-from tilewright.transform.narrow import narrow, narrow_on_request
+from tilewright.transform.layers import Layer, Use, find_layers
+from tilewright.transform.narrow import disturb_on_request, narrow, narrow_on_request
 from tilewright.transform.pipeline import optimize_kernels, optimize_operators
 from tilewright.transform.placement import node_pins
 
@@ -35,7 +35,7 @@ class Precision:
     variants: Mapping[Layer, str] = field(default_factory=dict)
     name: str | None = None  # of the precision that the user asked for
     budget: float | None = None  # the error that the user allows
-    error: float | None = None  # as measured on held-out samples
+    error: float | None = None  # as measured on the samples, with its margin
 
     @property
     def options(self) -> dict[str, object]:
@@ -78,6 +78,12 @@ class Compilation:
         """Return the model with a first input, which says which one of these layers is narrowed."""
         other = copy.copy(self)
         other._cut(narrow_on_request(self._operators, layers, variant))
+        return other
+
+    def disturbed(self, uses: Sequence[Use]) -> Self:
+        """Return the model with a first input, which says which of these uses is disturbed."""
+        other = copy.copy(self)
+        other._cut(disturb_on_request(self._operators, self.layers, uses))
         return other
 
     def strict(self) -> Self:

@@ -6,16 +6,13 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tilewright.base.target import Target
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.errors import TilewrightError, TilewrightWarning, nearest
-from tilewright.ir import Constant, IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Call, Operator, tensor_type
+from tilewright.ir import structural_hash
+from tilewright.ir.graph import tensor_type
 from tilewright.ir.matrix import INSTRUCTIONS
-from tilewright.ir.traverse import arguments, bindings, graph_functions
 from tilewright.options.config import PRECISIONS
 from tilewright.schedule.knobs import likely_sizes, typical
 from tilewright.transform.layers import Layer
@@ -81,23 +78,35 @@ def with_precision(compilation: Compilation, name: str) -> Compilation:
 
 def with_plan(compilation: Compilation, database: "Database", budget: float) -> Compilation:
     """Apply the fastest stored plan within a budget. Without one, warn and stay in float32."""
-    from tilewright.database.plans import planned_weights
-
     if curve := stored_curve(compilation, database):
         if not (point := curve.within(budget)).variants:
             _log.warning(
                 "No narrower plan is both faster and within %g, so this is float32.", budget
             )
         return at_point(compilation, point, budget)
-    source, why = compilation.module.source, "has no plan for this model at these sizes on this CPU"
-    if source and (known := planned_weights(database, source.path)) and source.digest not in known:
-        why = "has a plan only for other weights of this model, and none may serve unchecked"
-    warnings.warn(
-        f"The database {why}, so this is float32. Run `tune --inputs SAMPLES --error {budget:g}`.",
-        TilewrightWarning,
-        stacklevel=3,
-    )
+    command = f"`tune --inputs SAMPLES --error {budget:g}`"
+    if why := _why_unusable(compilation, database):
+        message = f"The database has a plan only {why}, so this is float32. Run {command} again."
+        compilation = compilation.narrowed(Precision(budget=budget))
+    else:
+        message = (
+            "The database has no plan for this model with these sizes and options on this CPU, so "
+            f"this is float32. Run {command}."
+        )
+    warnings.warn(message, TilewrightWarning, stacklevel=3)
     return compilation
+
+
+def _why_unusable(compilation: Compilation, database: "Database") -> str:
+    """Return what is wrong with the plans that a model has had, if anything."""
+    from tilewright.database.plans import has_outdated_plan, planned_weights
+
+    source = compilation.module.source
+    if has_outdated_plan(database, plan_key(compilation), source.path if source else ""):
+        return "from another release, which may err by more than it says"
+    if source and (known := planned_weights(database, source.path)) and source.digest not in known:
+        return "for other weights of this model, and none may serve unchecked"
+    return ""
 
 
 def stored_curve(compilation: Compilation, database: "Database") -> "Curve | None":
@@ -124,19 +133,10 @@ def plan_key(compilation: Compilation) -> "PlanKey":
     def described(shape: Sequence[ix.Dim]) -> list[object]:
         return [[(s.low, s.high, *likely_sizes(s)) for s in ix.leaves(n)] or n for n in shape]
 
-    module = compilation.module
-    inputs = [(kind.dtype, described(kind.shape)) for kind in map(tensor_type, module.main.params)]
-    signature = hashlib.sha256(repr((inputs, compilation.settings.math)).encode()).hexdigest()
-    return PlanKey(module.source.digest if module.source else _digest(module), signature)
-
-
-def _digest(module: IRModule) -> str:
-    """Return a hash of the operators and constants of a module that came from no file."""
-    digest = hashlib.sha256()
-    for binding in (b for f in graph_functions(module).values() for b in bindings(f.body)):
-        if isinstance(binding.node, Call) and isinstance(binding.node.op, Operator):
-            digest.update(binding.node.op.name.encode())
-        for value in arguments(binding.node):
-            if isinstance(value, Constant) and not value.is_symbolic:
-                digest.update(np.ascontiguousarray(value.data).view(np.uint8).data)
-    return digest.hexdigest()
+    module, settings = compilation.module, compilation.settings
+    kinds = ((param.name, tensor_type(param)) for param in module.main.params)
+    inputs = [(name, kind.dtype, described(kind.shape)) for name, kind in kinds]
+    ties = [(tie.input, tie.output) for tie in module.state]
+    facts = inputs, module.main.output_names, ties, settings.math, sorted(settings.place)
+    weights = module.source.digest if module.source else structural_hash(module)
+    return PlanKey(weights, hashlib.sha256(repr(facts).encode()).hexdigest())

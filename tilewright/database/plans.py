@@ -12,10 +12,14 @@ from tilewright.database.records import Machine
 from tilewright.database.store import Database, insert_new
 from tilewright.database.tables import models, plans, targets
 
+# A curve of another version is kept, but not used. Those of version 1, which lack the number, have
+# errors by the plain L2 norm and with no margin, and may narrow layers that were never measured.
+VERSION = 2
+
 
 @dataclass(frozen=True)
 class Point:
-    """A point is one choice of variants, with its time and its error on held-out samples."""
+    """A point is one choice of variants, with its time and the least budget that it serves."""
 
     error: float
     ms: float
@@ -44,7 +48,7 @@ class PlanKey:
     """A plan was confirmed for these weights and this signature, and serves no others."""
 
     weights: str
-    signature: str  # a hash of the inputs' types and ranges, and of the kind of math
+    signature: str  # a hash of the inputs, outputs and state, the math and the placement
 
     def id_on(self, machine: Machine) -> str:
         return hashlib.sha256(f"{self.weights} {self.signature} {machine.id}".encode()).hexdigest()
@@ -54,7 +58,7 @@ def store_curve(
     database: Database, key: PlanKey, path: str, machine: Machine, curve: Curve
 ) -> None:
     row = asdict(key) | {"id": key.id_on(machine), "path": path, "target": machine.id}
-    row |= {"curve": asdict(curve), "tuned_at": datetime.now(UTC)}
+    row |= {"curve": asdict(curve) | {"version": VERSION}, "tuned_at": datetime.now(UTC)}
 
     def work(connection: sa.Connection) -> None:
         insert_new(connection, targets, asdict(machine) | {"id": machine.id})
@@ -66,11 +70,18 @@ def store_curve(
 
 def find_curve(database: Database, key: PlanKey, machines: Sequence[Machine]) -> Curve | None:
     """Return the curve of the first of these machines that has one."""
-    found = dict(
-        map(tuple, database.rows(sa.select(plans.c.id, plans.c.curve).filter_by(**asdict(key))))
-    )
+    rows = database.rows(sa.select(plans.c.id, plans.c.curve).filter_by(**asdict(key)))
+    found = {row.id: row.curve for row in rows if row.curve.get("version") == VERSION}
     curves = (found[own] for machine in machines if (own := key.id_on(machine)) in found)
     return next(map(CURVE.validate_python, curves), None)
+
+
+def has_outdated_plan(database: Database, key: PlanKey, path: str) -> bool:
+    """Return whether a model or its file has a plan of another version, and none of this one."""
+    own = (plans.c.weights == key.weights) | (plans.c.path == path)
+    rows = database.rows(sa.select(plans.c.weights, plans.c.curve).where(own))
+    usable = {row.weights for row in rows if row.curve.get("version") == VERSION}
+    return key.weights not in usable and any(r.curve.get("version") != VERSION for r in rows)
 
 
 def planned_weights(database: Database, path: str) -> set[str]:

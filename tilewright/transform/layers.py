@@ -1,7 +1,10 @@
 """A layer is a product or convolution by constant weights, whose precision can be chosen."""
 
 import hashlib
+import itertools
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,13 +12,22 @@ import numpy as np
 
 from tilewright.ir import Constant, IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Call, Var, tensor_type
+from tilewright.ir.graph import Binding, Call, Value, Var, tensor_type
 from tilewright.ir.index import Dim
-from tilewright.ir.traverse import bindings
-from tilewright.ops import linear
+from tilewright.ir.traverse import arguments, bindings
+from tilewright.ops import elementwise as ew
+from tilewright.ops import linear, movement
 
 # A layer with fewer weights, or shorter sums, takes less time than converting its input would.
 _FEWEST_WEIGHTS, _SHORTEST_SUM = 1024, 16
+
+
+@dataclass(frozen=True)
+class Use:
+    """A use is one call of a layer, or the part of its columns that is cut out, as Q is of QKV."""
+
+    result: Var
+    columns: range
 
 
 @dataclass(eq=False)
@@ -23,16 +35,17 @@ class Layer:
     """Calls that share their weights are one layer."""
 
     name: str  # the model's first node for it
+    position: int  # among the model's layers
     source: Constant
-    rows: Dim  # of all its calls
-    results: list[Var]
+    rows: Dim = 0  # of all its calls
+    uses: list[Use] = field(default_factory=list)
     prepared: dict[str, list[Constant]] = field(default_factory=dict)  # by variant, once made
 
     @cached_property
     def key(self) -> str:
-        """Plans name a layer by the hash of its weights."""
+        """Plans name a layer by its weights' hash, and by its position, as those may be equal."""
         data = np.ascontiguousarray(self.source.data)
-        return hashlib.sha256(data.view(np.uint8).data).hexdigest()[:16]
+        return f"{hashlib.sha256(data.view(np.uint8).data).hexdigest()[:16]}.{self.position}"
 
     @property
     def weights(self) -> np.ndarray:
@@ -62,7 +75,10 @@ class Layer:
 
 
 def find_layers(module: IRModule) -> list[Layer]:
-    layers: dict[Constant, Layer] = {}
+    layers, readers = dict[Constant, Layer](), defaultdict[Value, list[Binding]](list)
+    for binding in bindings(module.main.body):
+        for value in arguments(binding.node):
+            readers[value].append(binding)
     for binding in bindings(module.main.body):
         match call := binding.node:
             case Call(linear.matmul | linear.conv, (_, Constant(data) as weights)):
@@ -71,8 +87,23 @@ def find_layers(module: IRModule) -> list[Layer]:
                 is_float = result.dtype == "float32" and "float" in data.dtype.name
                 if is_dense and is_float and data.size >= _FEWEST_WEIGHTS:
                     name = next(iter(binding.origin), f"layer {len(layers) + 1}")
-                    layer = layers.setdefault(weights, Layer(name, weights, 0, []))
+                    layer = layers.setdefault(weights, Layer(name, len(layers), weights))
                     layer.rows += ix.product(result.shape) // layer.columns
-                    layer.results.append(binding.var)
+                    cuts = [0, *([] if is_conv else _cuts(binding.var, readers)), layer.columns]
+                    parts = itertools.starmap(range, itertools.pairwise(cuts))
+                    layer.uses += [Use(binding.var, part) for part in parts if part]
     deep = (layer for layer in layers.values() if layer.depth >= _SHORTEST_SUM)
     return [layer for layer in deep if np.isfinite(layer.weights).all()]
+
+
+def _cuts(result: Var, readers: Mapping[Value, Sequence[Binding]]) -> list[int]:
+    """Return the columns at which slices of a product begin, all but the first slice's."""
+    match readers[result]:
+        case [Binding(biased, Call(ew.add, (_, Constant())))] if biased.type == result.type:
+            result = biased
+    starts, last = set[int](), len(tensor_type(result).shape) - 1
+    for reader in readers[result]:
+        match reader.node:
+            case Call(movement.slice_, _, {"axis": axis, "start": int(start)}) if axis == last:
+                starts.add(start)
+    return sorted(starts)[1:]

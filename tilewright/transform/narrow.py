@@ -1,4 +1,4 @@
-"""These passes put variants in the place of layers: for good, or as an input of the model says."""
+"""These passes change layers: into variants for good, or one at a time as a further input says."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +9,15 @@ from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType, Var
 from tilewright.ir.graph import Binding, Call, If, Parameter, Value
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
-from tilewright.transform.layers import Layer
+from tilewright.transform.layers import Layer, Use
 from tilewright.transform.variants import VARIANTS
 
 SELECTOR = "the narrowed layer"
+_DISTURBANCE = 0.03  # of each element, which is about the error of the coarser variants
 
 
 def narrow(module: IRModule, variants: Mapping[Layer, str]) -> IRModule:
-    def emit(builder: BlockBuilder, call: Call, layer: Layer) -> Value:
+    def emit(builder: BlockBuilder, call: Call, layer: Layer, _: Var) -> Value:
         return _variant(builder, call, layer, variants[layer])
 
     return _replaced(module, list(variants), emit) if variants else module
@@ -24,25 +25,48 @@ def narrow(module: IRModule, variants: Mapping[Layer, str]) -> IRModule:
 
 def narrow_on_request(module: IRModule, layers: Sequence[Layer], variant: str) -> IRModule:
     """Add a first input: the position among `layers` of the one to narrow, or -1 for none."""
-    selector, numbers = Var(SELECTOR, TensorType((), "int64")), {x: n for n, x in enumerate(layers)}
+    (module, selector), numbers = _with_selector(module), {x: n for n, x in enumerate(layers)}
 
-    def emit(builder: BlockBuilder, call: Call, layer: Layer) -> Value:
+    def emit(builder: BlockBuilder, call: Call, layer: Layer, _: Var) -> Value:
         is_chosen = builder.emit(ew.equal(selector, Parameter(np.array(numbers[layer]))))
         narrowed = builder.block(lambda: _variant(builder, call, layer, variant))
         return builder.emit(If(is_chosen, narrowed, builder.block(lambda: builder.emit(call))))
 
+    return _replaced(module, layers, emit)
+
+
+def disturb_on_request(module: IRModule, layers: Sequence[Layer], uses: Sequence[Use]) -> IRModule:
+    """Add a first input: the position among `uses` of the one to disturb, or -1 for none."""
+    (module, selector), numbers = _with_selector(module), {x: n for n, x in enumerate(uses)}
+
+    def emit(builder: BlockBuilder, call: Call, layer: Layer, result: Var) -> Value:
+        shape = layer.columns, *[1] * len(layer.window)
+        owners = [numbers[use] for use in layer.uses if use.result is result for _ in use.columns]
+        is_chosen = builder.emit(ew.equal(selector, Parameter(np.reshape(owners, shape))))
+        # Each column has a factor of its own, since a norm or an argmax would undo a common one.
+        noise = np.random.default_rng(0).normal(1, _DISTURBANCE, shape).astype("float32")
+        factors = builder.emit(ew.where(is_chosen, Constant(noise), Constant(np.ones_like(noise))))
+        return builder.emit(ew.multiply(builder.emit(call), factors))
+
+    return _replaced(module, layers, emit)
+
+
+def _with_selector(module: IRModule) -> tuple[IRModule, Var]:
+    selector = Var(SELECTOR, TensorType((), "int64"))
     main = replace(module.main, params=(selector, *module.main.params))
-    return _replaced(replace(module, functions={**module.functions, "main": main}), layers, emit)
+    return replace(module, functions={**module.functions, "main": main}), selector
 
 
 def _replaced(
-    module: IRModule, layers: Sequence[Layer], emit: Callable[[BlockBuilder, Call, Layer], Value]
+    module: IRModule,
+    layers: Sequence[Layer],
+    emit: Callable[[BlockBuilder, Call, Layer, Var], Value],
 ) -> IRModule:
-    owners = {result: layer for layer in layers for result in layer.results}
+    owners = {use.result: layer for layer in layers for use in layer.uses}
 
     def rule(builder: BlockBuilder, binding: Binding) -> Value | None:
         call, layer = binding.node, owners.get(binding.var)
-        return emit(builder, call, layer) if layer and isinstance(call, Call) else None
+        return emit(builder, call, layer, binding.var) if layer and isinstance(call, Call) else None
 
     return rewrite(module, rule)
 

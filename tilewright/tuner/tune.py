@@ -38,7 +38,7 @@ def tune(
     """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m".
 
     With `inputs` and `error`, also find each layer's fastest precision within that error on those
-    samples. `metric(outputs, reference_outputs)` replaces the relative L2 error. Several targets
+    samples. `metric(outputs, reference_outputs)` replaces the `l2` measure. Several targets
     are tuned in turn, and the result is the first one's.
     """
     settings = [Settings.of(name, threads, math, place) for name in target_names(target)]

@@ -13,6 +13,7 @@ import optuna
 import threadpoolctl
 
 from tilewright.base.files import PathLike, default_database
+from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.inputs import runs_on_samples, sample_inputs
 from tilewright.bench.timing import latencies
 from tilewright.compiler.assemble import Assembly
@@ -48,7 +49,7 @@ class TuneResult:
     default_ms: float  # the whole model, timed at the end
     tuned_ms: float
     kernels_ms: float = 0  # the sum of the best kernels' times, each timed alone in its trial
-    error: float | None = None  # of the plan, on held-out samples, if there was a budget
+    error: float | None = None  # of the plan, with its margin, if there was a budget
     curve: list[dict[str, float]] = field(default_factory=list)  # each plan's error and ms
 
 
@@ -232,7 +233,7 @@ def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
     if not runs_on_samples(models["default"]):
         return []
     feeds = sample_inputs(models["default"])
-    runs = {name: repeatable(model, feeds) for name, model in models.items()}
+    runs = {name: repeatable(with_fixed_draws(model), feeds) for name, model in models.items()}
     return [1e3 * each for each in latencies(runs, seconds=_FINAL_TIMING, pauses=False).values()]
 
 

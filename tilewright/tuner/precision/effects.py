@@ -1,41 +1,61 @@
 """Measures the error that each layer alone causes at the outputs, when it is narrowed."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from tilewright.bench.error import PooledError
-from tilewright.bench.samples import Samples
+from tilewright.bench.samples import Feed, Samples, results
 from tilewright.compiler.compilation import Compilation
 from tilewright.errors import TilewrightError
+from tilewright.runtime.model import Model
 from tilewright.transform.layers import Layer
+from tilewright.transform.narrow import SELECTOR
 
 # Each sample takes a run for each layer. These only rank the layers, so a few samples will do.
 _SECONDS, _FEWEST_SAMPLES = 10.0, 2
 _BROKEN = 10.0  # stands for an infinite error, which can be neither added up nor stored
 
 
+class Probe:
+    """Runs one sample through a model that has an input for the position of the layer to change."""
+
+    def __init__(self, model: Model, feed: Feed) -> None:
+        self._model, self._feed = model, feed
+        self._expected = self._run(-1)
+
+    def error(self, position: int, pooled: PooledError) -> float:
+        """Add the error of one change to a pool, and return it. A failed run's is infinite."""
+        try:
+            return pooled.add(self._run(position), self._expected)
+        except TilewrightError:
+            return math.inf
+
+    def _run(self, position: int) -> list[np.ndarray]:
+        return results(self._model, {SELECTOR: np.array(position), **self._feed})
+
+
 def layer_effects(
     compilation: Compilation,
-    layers: Sequence[Layer],
+    witnesses: Mapping[Layer, Set[int]],
     variant: str,
     samples: Samples,
     numbers: Sequence[int],
 ) -> dict[Layer, float]:
-    """Return each layer's error in one variant. One build serves them all, by a further input."""
-    probe, errors = compilation.probe(layers, variant).build({}), [PooledError() for _ in layers]
+    """Return each layer's error in one variant. One build serves them all, by a further input.
+
+    However short the time, a layer is measured on its `witnesses`, the samples that reach it.
+    """
+    layers = list(witnesses)
+    model, errors = compilation.probe(layers, variant).build({}), [PooledError() for _ in layers]
     broken, end = set[int](), time.monotonic() + _SECONDS
     for count, number in enumerate(numbers):
-        if count >= _FEWEST_SAMPLES and time.monotonic() > end:
-            break
-        inputs = samples[number][0].values()
-        expected = probe(np.array(-1), *inputs)
-        for position, error in enumerate(errors):
-            try:
-                error.add(probe(np.array(position), *inputs), expected)
-            except TilewrightError:
-                broken.add(position)
+        has_time = count < _FEWEST_SAMPLES or time.monotonic() < end
+        if positions := [n for n, x in enumerate(layers) if has_time or number in witnesses[x]]:
+            probe = Probe(model, samples[number][0])
+            broken |= {n for n in positions if math.isinf(probe.error(n, errors[n]))}
     values = (
         _BROKEN if n in broken else min(error.value, _BROKEN) for n, error in enumerate(errors)
     )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tilewright.base.target import host
-from tilewright.bench.error import Metric, error_on
+from tilewright.bench.error import Metric
 from tilewright.bench.inputs import runs_on_samples
 from tilewright.bench.samples import Feed, Given
 from tilewright.bench.timing import SIGNIFICANT
@@ -19,7 +20,7 @@ from tilewright.compiler.precision import plan_key, promising
 from tilewright.compiler.records import recorded_knobs
 from tilewright.compiler.tasks import Task
 from tilewright.database.plans import Curve, Point, store_curve
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, listed
 from tilewright.schedule.knobs import ALGORITHM, Knobs
 from tilewright.transform.layers import Layer
 from tilewright.transform.variants import VARIANTS
@@ -27,8 +28,9 @@ from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.precision.effects import layer_effects
 from tilewright.tuner.precision.knapsack import Moves, Option
+from tilewright.tuner.precision.reach import reached_layers
 from tilewright.tuner.precision.savings import layer_seconds, savings, time_builds
-from tilewright.tuner.precision.search import PlanSearch, enough_samples, halves
+from tilewright.tuner.precision.search import PlanSearch, enough_samples, errors_of, halves
 from tilewright.tuner.tuning import Progress, TuneResult, Tuning, remote_build
 
 _SCREENING = 0.4  # the most of the budget that may go to finding each variant's instruction
@@ -52,6 +54,8 @@ class Planner:
             return self._tune()
 
     def _tune(self) -> TuneResult:
+        self._say("finding the layers that the samples reach")
+        self._reached = self._reached_layers()
         uniform = self._uniform_builds()
         failed = self._screen(list(uniform.values()))
         self._say("timing each layer's variants")
@@ -123,10 +127,20 @@ class Planner:
     def _say(self, phase: str) -> None:
         self.tuning.watch(Progress(phase, self.tuning.budget, []))
 
+    def _reached_layers(self) -> dict[Layer, set[int]]:
+        reached = reached_layers(self._here, self._samples)
+        if others := [layer.name for layer in self.compilation.layers if layer not in reached]:
+            _log.warning(
+                "These layers stay in float32, as too few samples show their effect: %s. To narrow "
+                "them, add samples that use them, and shuffle the samples.",
+                listed(others),
+            )
+        return reached
+
     def _uniform_builds(self) -> dict[str, Compilation]:
         """Return, for each variant, the model with it in all layers where it could be faster."""
         layers = defaultdict[str, list[Layer]](list)
-        for layer in self.compilation.layers:
+        for layer in self._reached:
             for name in promising(layer, self.compilation.preferred.settings.target):
                 layers[name].append(layer)
         plans = {name: dict.fromkeys(layers[name], name) for name in VARIANTS if name in layers}
@@ -182,7 +196,7 @@ class Planner:
     def _effects(self, saved: Mapping[Layer, Mapping[str, float]]) -> dict[Layer, dict[str, float]]:
         effects, choosing = defaultdict[Layer, dict[str, float]](dict), halves(self._samples)[0]
         for rank, name in enumerate(VARIANTS, 1):
-            if layers := [layer for layer, own in saved.items() if name in own]:
+            if layers := {x: self._reached[x] for x, own in saved.items() if name in own}:
                 self._say(f"measuring each layer's error in {name}")
                 for layer, error in layer_effects(
                     self._here, layers, name, self._samples, choosing
@@ -200,10 +214,11 @@ class Planner:
         for (build, knobs), ms in zip(tuned, times, strict=True):
             here = build.retargeted(self._here.settings)
             model = here.build(here.knobs_like(knobs))
-            error = error_on(model, self._samples, halves(self._samples)[1], self.metric).value
+            error = errors_of(model, self._samples, self.metric).promised
             variants = {layer.key: name for layer, name in build.precision.variants.items()}
             measured.append(Point(error, ms, variants))
-        points = measured[:1]
+        # That of float32 is stored whatever its error, and JSON has no infinity.
+        points = [replace(measured[0], error=min(measured[0].error, sys.float_info.max))]
         for point in sorted(measured[1:], key=lambda point: point.error):
             if math.isfinite(point.error) and point.ms * SIGNIFICANT < points[-1].ms:
                 points.append(point)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.samples import Feed
 from tilewright.bench.timing import time_undisturbed
@@ -25,7 +26,7 @@ def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> lis
 
     Only two are held at a time. The first one's times say how the machine's speed has drifted.
     """
-    base = builds[0]()
+    base = with_fixed_draws(builds[0]())
     inputs = list((feed or sample_inputs(base)).values())
 
     def turn(model: Model, first: int, count: int) -> np.ndarray:
@@ -34,7 +35,7 @@ def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> lis
 
     own, others = list[np.ndarray](), list[np.ndarray]()
     for build in builds[1:]:
-        other = build()
+        other = with_fixed_draws(build())
         ours, theirs = (len(profile(model, inputs)) for model in (base, other))
         timers = [partial(turn, base, 0, theirs), partial(turn, other, ours, 0)]
         rounds = time_undisturbed(timers, _SECONDS, _FEWEST_ROUNDS)[0].sum(axis=1)

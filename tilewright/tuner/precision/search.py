@@ -1,25 +1,37 @@
 """Searches for the fastest plan within a budget, and for a few more on either side of it.
 
-Estimates only propose plans. Half of the samples choose among real builds, and the other half,
-which has no part in that, confirms the choice.
+Estimates only propose plans. Half of the samples choose among real builds, and the other half
+confirms the choice. Every plan is held to the same margin on both.
 """
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tilewright.bench.error import Estimate, Metric, error_on
+from tilewright.bench.error import Metric, error_on
 from tilewright.bench.samples import Given, Samples
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.errors import TilewrightError
+from tilewright.runtime.model import Model
 from tilewright.tuner.precision.knapsack import Moves
 
 _FEWEST_SAMPLES = 8
 _USUAL_BUDGETS = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1)  # the curve has a point for each
 _AIM = 0.9  # of a budget, which leaves room for fresh inputs to differ from the samples
-_MARGIN = 2  # standard errors, by which the held-out error must stay below the budget
+_ROOM = 0.98  # of the budget, since tuned schedules round a little differently
 _BISECTIONS = 3
 _BACKING_OFF = 0.8  # the most that the estimated error may keep of itself, in one step back
+
+
+class Errors(NamedTuple):
+    choosing: float  # on the samples that choose
+    promised: float  # the least budget that the plan serves, which has the margin on both halves
+
+
+def errors_of(model: Model, samples: Samples, metric: Metric | None) -> Errors:
+    choosing, held_out = (error_on(model, samples, half, metric) for half in halves(samples))
+    return Errors(choosing.value, max(choosing.value / _AIM, held_out.bound))
 
 
 @dataclass
@@ -29,20 +41,18 @@ class PlanSearch:
     samples: Samples
     metric: Metric | None
     seconds: float  # of the float32 build
-    # The errors on the choosing and on the held-out samples, by the number of moves.
-    errors: dict[int, tuple[float, Estimate]] = field(default_factory=lambda: {0: (0, Estimate(0))})
+    errors: dict[int, Errors] = field(default_factory=lambda: {0: Errors(0, 0)})  # by moves
 
     def run(self, budget: float) -> tuple[int, list[int]]:
         """Return the number of moves for the budget, and the numbers for the curve's points."""
-        moves = self.moves
+        moves, budget = self.moves, _ROOM * budget
         aims = (_AIM * each for each in (*_USUAL_BUDGETS, math.inf))
         others = self._spaced([moves.within(aim) for aim in aims])
         for count in {*others, *([] if self.metric else [moves.within(_AIM * budget)])}:
             self._measure(count)
         chosen = self._confirmed(self._bisected(_AIM * budget), budget)
-        # A faster point that meets the budget on only some samples would be picked by luck.
-        fair = (n for n in others if n < chosen or self.errors[n][1].value > budget)
-        return chosen, sorted({0, chosen, *(n for n in fair if self._is_apart(n, chosen))})
+        chosen = max([chosen, *(n for n in others if self.errors[n].promised <= budget)])
+        return chosen, sorted({0, chosen, *(n for n in others if self._is_apart(n, chosen))})
 
     def _is_apart(self, first: int, second: int) -> bool:
         """Return whether two plans should differ in time by more than noise."""
@@ -55,34 +65,28 @@ class PlanSearch:
             kept += [count] * self._is_apart(kept[-1], count)
         return kept[1:]
 
-    def _measure(self, count: int) -> tuple[float, Estimate]:
+    def _measure(self, count: int) -> Errors:
         if count not in self.errors:
             model = self.compilation.narrowed(Precision(self.moves.plan(count))).build({})
-            chosen, held_out = (
-                error_on(model, self.samples, half, self.metric) for half in halves(self.samples)
-            )
-            self.errors[count] = chosen.value, held_out
+            self.errors[count] = errors_of(model, self.samples, self.metric)
         return self.errors[count]
 
     def _bisected(self, aim: float) -> int:
         """Return the most moves that stay within an aim on the choosing samples."""
         high = min(
-            (n for n, both in self.errors.items() if both[0] > aim), default=len(self.moves) + 1
+            (n for n, both in self.errors.items() if both.choosing > aim),
+            default=len(self.moves) + 1,
         )
         low = max(n for n in self.errors if n < high)
         for _ in range(_BISECTIONS):
             if not self._is_apart(low, high - 1):
                 break
             middle = (low + high) // 2
-            low, high = (middle, high) if self._measure(middle)[0] <= aim else (low, middle)
+            low, high = (middle, high) if self._measure(middle).choosing <= aim else (low, middle)
         return low
 
-    def _held_out_bound(self, count: int) -> float:
-        held_out = self._measure(count)[1]
-        return held_out.value + _MARGIN * held_out.standard_error
-
     def _confirmed(self, count: int, budget: float) -> int:
-        while (error := self._held_out_bound(count)) > budget:
+        while (error := self._measure(count).promised) > budget:
             estimate = self.moves.errors[count] * min(budget / error, _BACKING_OFF)
             count = min(self.moves.within(estimate), count * 9 // 10)
         return count
