@@ -120,8 +120,9 @@ def build(
     is_library = emit is Emit.so if emit else output is not None and ".so" in output.suffixes
     output = output or Path("libmodel.so" if is_library else "model.tw")
     source = fleet[0].module.source
+    read = source.path if source else None, database, config
     for written in [output, *[header_of(output)] * is_library]:
-        opt.protect(written, source.path if source else None, database, config)
+        opt.protect(written, *read, *options.plugins, options.inputs)
     linker = Linker(output, *(one.settings.target.arch for one in fleet)) if is_library else None
     built = build_from(fleet, database, strict)
     if linker:
