@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import onnx
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 from tests import networks
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("TILEWRIGHT_CHECKED", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -29,6 +31,22 @@ def kernel_cache(tmp_path_factory, worker_id):
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TILEWRIGHT_DB", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def failed_checks():
+    """Counts the kernels that fail a check of their own. Any of them fails the test."""
+    failures = []
+    before = signal.signal(signal.SIGTRAP, lambda *_: failures.append(True))
+    yield failures
+    signal.signal(signal.SIGTRAP, before)
+    assert not failures, "A kernel failed one of its own checks; see its line on stderr."
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Kernels are compiled as users get them."""
+    monkeypatch.setenv("TILEWRIGHT_CHECKED", "0")
 
 
 @pytest.fixture

@@ -280,7 +280,9 @@ def test_a_sampled_schedule_equals_the_definition(family, seed):
                 symbol: pick(range(symbol.low, symbol.high + 1)) for symbol in task.func.symbols
             }
             sample = Sample.of(task.func, sizes, seed)
-            run = guarded_kernel(task, space.chosen)
+            # Kernels as users get them are optimised, and so may go wrong in other ways.
+            backend = replace(task.backend, settings=replace(settings, is_checked=attempt != 0))
+            run = guarded_kernel(replace(task, backend=backend), space.chosen)
             for each in (sample, *sample.harder):
                 found = run(each.inputs, each.unwritten_outputs(), each.dims)
                 assert each.error(found) <= ERROR_BUDGET, f"{task.func}\n{space.chosen} {sizes}"

@@ -33,7 +33,7 @@ class CpuBackend(Backend):
     lower = staticmethod(lower)
 
     def emit(self, loops: LoopFunc, symbol: str) -> tuple[list[Module], Scratch]:
-        module = Module(self.settings.target)
+        module = Module(self.settings.target, self.settings.is_checked)
         return [module], emit_kernel(module, loops, symbol)
 
     def manifest_fields(

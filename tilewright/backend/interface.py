@@ -103,7 +103,8 @@ class Backend(abc.ABC):
         """Compile the same loops with no extension, behind a function that picks either form."""
         schedule, native = self.schedule(func, replaying(knobs))[0], self.symbol(func)
         loops, target = self.lower(schedule), self.settings.target
-        instruction, module = instruction_of(loops.body), Module(replace(target, extensions=()))
+        instruction = instruction_of(loops.body)
+        module = Module(replace(target, extensions=()), self.settings.is_checked)
         assert instruction is not None
         scratch = emit_kernel(module, loops, portable := f"{native}_portable")
         extension = str(instruction.feature_of(target))

@@ -83,6 +83,7 @@ class Fragments:
                 indices = self._memory.indices
                 step = indices.emit(indices.resolve(stride) * itemsize(place.dtype))
                 name = "x86.tilestored64" if is_store else "x86.tileloadd64"
+                self._address(s, s.fragment.shape[0] - 1)  # so that a checked kernel checks it
                 self._call(name, tile, f"ptr {self._address(s, 0)}", step)
             case loops.FragmentMultiply(total, left, right):
                 self._call(
@@ -91,7 +92,9 @@ class Fragments:
 
     def _address(self, s: loops.FragmentCopy, row: Dim) -> str:
         offset = self._memory.indices.resolve(s.place.indices[0] + row * s.stride)
-        return self._memory.address(s.place.buffer, offset)
+        count = s.fragment.shape[1] * itemsize(s.fragment.dtype) // itemsize(s.place.dtype)
+        self._memory.touch(pointer := self._memory.address(s.place.buffer, offset), count)
+        return pointer
 
     def _array(self, fragment: Fragment) -> Buffer:
         if fragment not in self._arrays:

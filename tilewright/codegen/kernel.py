@@ -10,6 +10,7 @@ from functools import partial
 
 from tilewright.base.dtypes import BYTES
 from tilewright.base.extensions import flag_of
+from tilewright.codegen.checks import CheckedEmitter, define_report, poison
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.statements import Emitter
 from tilewright.codegen.support import run_in_parallel
@@ -67,6 +68,8 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):
         code.do(f"store {value}, ptr {_field(code, frame, field)}")
     indices = load_dims(code, func.symbols, "%dims")
+    if module.is_checked:
+        _start_checking(code, func, indices, scratch)
     expand = partial(
         expand_math, has_float16=not {"f16c", "neon"}.isdisjoint(module.target.features)
     )
@@ -79,6 +82,21 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
             code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
     code.finish(f"ret i32 {code.fresh(f'load i32, ptr {_field(code, frame, 3)}')}")
     return scratch
+
+
+def _start_checking(code: Function, func: LoopFunc, indices: Indices, scratch: Scratch) -> None:
+    """Poison the shared scratch memory, and the outputs, which are what the arena holds."""
+    define_report(code.module)
+    poison(code, "%scratch", indices.emit(scratch.shared))
+    written = _written(func.body)
+    for n, buffer in enumerate(func.params):
+        if buffer in written:
+            pointer = code.pure(f"load ptr, ptr {code.element('%buffers', 'ptr', n)}")
+            poison(code, pointer, indices.emit(buffer.shape[0] * itemsize(buffer.dtype)))
+
+
+def _written(body: Body) -> set[Buffer]:
+    return {s.target.buffer for s in loops.statements(body) if isinstance(s, loops.Store)}
 
 
 def emit_dispatch(module: Module, name: str, native: str, portable: str, extension: str) -> None:
@@ -155,13 +173,12 @@ def _emit_nest(
 ) -> None:
     params = "".join(f", ptr noalias %buffer{n}" for n in range(len(buffers)))
     code = Function(module, f"internal i1 {name}(i64 %begin, i64 %end, ptr %dims{params}) noinline")
-    emitter = Emitter(code, failed=code.alloca("i1"))
+    emitter = (CheckedEmitter if module.is_checked else Emitter)(code, failed=code.alloca("i1"))
     code.do(f"store i1 false, ptr {emitter.failed}")
     for symbol, size in load_dims(code, func.symbols, "%dims").values.items():
         emitter.indices.bind(symbol, size)
-    written = {s.target.buffer for s in loops.statements((nest,)) if isinstance(s, loops.Store)}
     emitter.memory.pointers.update((b, f"%buffer{n}") for n, b in enumerate(buffers))
-    emitter.memory.read_only.update(set(buffers) - written)
+    emitter.memory.read_only.update(set(buffers) - _written((nest,)))
     emitter.memory.padded.update(func.padded)
     emitter.fragments.configure((nest,))
     if isinstance(nest, For) and nest.kind is Kind.PARALLEL:

@@ -13,12 +13,12 @@ from tilewright.codegen.text import Module
 
 def object_code(module: Module) -> bytes:
     with _optimized(module) as parsed:
-        return bytes(_machine(module.target).emit_object(parsed))
+        return bytes(_machine(module.target, module.is_checked).emit_object(parsed))
 
 
 def assembly(module: Module) -> str:
     with _optimized(module) as parsed:
-        return str(_machine(module.target).emit_assembly(parsed))
+        return str(_machine(module.target, module.is_checked).emit_assembly(parsed))
 
 
 @functools.cache
@@ -30,10 +30,11 @@ def _start_llvm() -> None:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, is_checked: bool) -> Any:
+    """Return LLVM's code generator. With a branch for every check, optimising can take minutes."""
     _start_llvm()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.level, opt=3, reloc="pic", codemodel="small"
+        cpu=target.level, opt=0 if is_checked else 3, reloc="pic", codemodel="small"
     )
 
 
@@ -41,7 +42,7 @@ def _machine(target: Target) -> Any:
 def _optimized(module: Module) -> Iterator[Any]:
     # The global context would keep every constant for ever.
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        machine = _machine(module.target)
+        machine = _machine(module.target, module.is_checked)
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
         # The schedule has already decided on unrolling and vectors.
@@ -49,7 +50,7 @@ def _optimized(module: Module) -> Iterator[Any]:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         with options, llvm.create_pass_builder(machine, options) as builder:
-            in_full = module.needs_optimizing
+            in_full = module.needs_optimizing and not module.is_checked
             passes = builder.getModulePassManager() if in_full else _minimal_passes()
             passes.run(parsed, builder)
             # close() frees nothing in llvmlite 0.50, which leaks 70 KB for each module.

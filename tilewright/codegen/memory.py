@@ -1,6 +1,7 @@
 """This module emits loads and stores in the cheapest form that stays within their buffers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.indices import Indices
@@ -9,6 +10,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
 from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.types import itemsize
+
+SPARE_LANES = 16  # a stack buffer has room for one more vector
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,9 @@ class Memory:
             self._alignments[pointer] = math.gcd(step, target.vector_bytes)
         return pointer
 
+    def touch(self, pointer: str, count: int) -> None:
+        """Announce an access to so many elements from an address on, for checked kernels."""
+
     def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
         value = self._load(buffer, offset, lanes, in_memory(buffer.dtype))
         return self.math.cast(value, buffer.dtype)
@@ -88,8 +94,7 @@ class Memory:
         value, dynamic = self.math.widen(value, lanes.width), lanes.tail or lanes.varying
         if (start := self._contiguous(offset, lanes)) is None:
             if dynamic or any(isinstance(leaf, Checked) for leaf in ix.leaves(offset)):
-                addresses = self._addresses(buffer, offset, lanes)
-                self._masked("scatter", "void", value, addresses, lanes)
+                self._masked("scatter", value, buffer, offset, lanes)
                 return
             for n in range(lanes.count):
                 place = self.address(buffer, ix.substitute(offset, {lanes.lane: n}))
@@ -108,20 +113,14 @@ class Memory:
             with self.code.when(whole.name):
                 self._write(value, pointer)
             with self.code.when(whole.name, holds=False):
-                self._masked("store", "void", value, ("ptr", pointer), lanes)
+                self._masked("store", value, buffer, offset, lanes)
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: Lanes, dtype: str) -> Value:
         fill = Value.of(0 if lanes.fill is None else lanes.fill.value, dtype)
 
         def diverted(offset: Dim, condition: Value | None) -> str:
-            """Return the address, or that of the fill where the condition fails, with no branch."""
-            pointer = self.address(buffer, offset)
-            if condition is None:
-                return pointer
-            spare = self.code.module.constant([fill.number or 0] * (lanes.width or 1), dtype)
-            either = self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
-            self._alignments[either] = self._alignment(pointer, dtype)
-            return either
+            pointer, fills = self.address(buffer, offset), [fill.number or 0] * (lanes.width or 1)
+            return self._diverted(pointer, condition, fills, dtype) if condition else pointer
 
         if lanes.lane is None or not lanes.varies(offset):
             if not lanes.varying:
@@ -133,22 +132,27 @@ class Memory:
         if (start := self._contiguous(offset, lanes)) is not None:
             has_padding = buffer in self.padded or buffer in self.stacked
             if lanes.varying or (lanes.tail and not has_padding):
-                pointer = self.address(buffer, start)
-                return self._masked("load", wide.type, wide, ("ptr", pointer), lanes)
+                return self._masked("load", wide, buffer, offset, lanes)
             pointer = diverted(start, lanes.uniform)
             if has_padding or not _is_partial(lanes):
                 return self._read(buffer, pointer, wide)
             narrow = self._read(buffer, pointer, Value("", dtype, lanes.count))
             return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
         if lanes.tail or lanes.varying or any(isinstance(s, Checked) for s in ix.leaves(offset)):
-            addresses = self._addresses(buffer, offset, lanes)
-            return self._masked("gather", wide.type, wide, addresses, lanes)
+            return self._masked("gather", wide, buffer, offset, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
         if vector := _aligned_vector(buffer, places, lanes.width):
             whole = self._read(buffer, diverted(vector[0], lanes.uniform), wide)
             return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
+
+    def _diverted(self, pointer: str, condition: Value, fill: Sequence[float], dtype: str) -> str:
+        """Return the pointer, or one to the fill where the condition fails, with no branch."""
+        spare = self.code.module.constant(fill, dtype)
+        either = self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
+        self._alignments[either] = self._alignment(pointer, dtype)
+        return either
 
     def _contiguous(self, offset: Dim, lanes: Lanes) -> Dim | None:
         """Return the offset of the first lane, if the others follow it directly."""
@@ -163,29 +167,29 @@ class Memory:
     def _read(self, buffer: Buffer, pointer: str, like: Value) -> Value:
         emit = self.code.pure if buffer in self.read_only else self.code.fresh
         alignment = self._alignment(pointer, like.dtype)
+        self.touch(pointer, like.lanes or 1)
         return like.named(emit(f"load {like.type}, ptr {pointer}, align {alignment}"))
 
     def _write(self, value: Value, pointer: str) -> None:
+        self.touch(pointer, value.lanes or 1)
         self.code.do(f"store {value}, ptr {pointer}, align {self._alignment(pointer, value.dtype)}")
 
     def _alignment(self, pointer: str, dtype: str) -> int:
         return self._alignments.get(pointer) or itemsize(dtype)
 
-    def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> tuple[str, str]:
-        kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)
-        offsets = self.math.widen(self.indices.emit(offset), lanes.width)
-        pointers = self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
-        return f"<{lanes.width} x ptr>", pointers
-
-    def _masked(
-        self, verb: str, returns: str, value: Value, pointer: tuple[str, str], lanes: Lanes
-    ) -> Value:
+    def _masked(self, verb: str, value: Value, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
         """Emit a masked access. `value` is what to store, or what idle lanes load."""
-        pointer_type = "p0" if pointer[0] == "ptr" else f"v{lanes.width}p0"
-        name = f"llvm.masked.{verb}.{value.suffix}.{pointer_type}"
-        place, mask = " ".join(pointer), self.mask(lanes)
-        args = (value, place, mask) if returns == "void" else (place, mask, value)
-        return value.named(self.code.call(returns, name, *args, pure=False))
+        if (start := self._contiguous(offset, lanes)) is not None:
+            place, pointer_type = f"ptr {self.address(buffer, start)}", "p0"
+        else:
+            kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)
+            offsets = self.math.widen(self.indices.emit(offset), lanes.width)
+            pointers = self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
+            place, pointer_type = f"<{lanes.width} x ptr> {pointers}", f"v{lanes.width}p0"
+        name, mask = f"llvm.masked.{verb}.{value.suffix}.{pointer_type}", self.mask(lanes)
+        if verb in ("store", "scatter"):
+            return value.named(self.code.call("void", name, value, place, mask))
+        return value.named(self.code.call(value.type, name, place, mask, value, pure=False))
 
 
 def _is_partial(lanes: Lanes) -> bool:

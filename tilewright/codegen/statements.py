@@ -4,25 +4,25 @@ from dataclasses import replace
 
 from tilewright.codegen.fragments import Fragments
 from tilewright.codegen.indices import Indices
-from tilewright.codegen.memory import Lanes, Memory
+from tilewright.codegen.memory import SPARE_LANES, Lanes, Memory
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
 from tilewright.codegen.warps import emit_for_warp
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Checked, Const, Expr, Load, Op, Table
+from tilewright.ir.expr import Buffer, Checked, Const, Expr, Load, Op, Table
 from tilewright.ir.loops import Body, Kind, Scope
 from tilewright.ir.types import is_float
-
-_SPARE_LANES = 16  # a stack buffer has room for one more vector
 
 
 class Emitter:
     """An emitter writes statements into a function. A failed check sets the flag at `failed`."""
 
+    memory_type = Memory
+
     def __init__(self, code: Function, failed: str) -> None:
         self.code, self.failed = code, failed
         self.indices = Indices(code, self._checked)
-        self.memory, self.math = Memory(code, self.indices), self.indices.math
+        self.memory, self.math = self.memory_type(code, self.indices), self.indices.math
         self.fragments = Fragments(self.memory, self.body)
         self.lanes = Lanes()
         self._values: dict[tuple[Expr, Lanes], Value] = {}
@@ -58,11 +58,7 @@ class Emitter:
                         self.code.leave(stop.name, f"br label %{done}")
                         self.body(inner)
                 case loops.Alloc(buffer, scope, inner):
-                    if scope is Scope.REGISTER and buffer not in self.memory.stacked:
-                        size = ix.upper(buffer.shape[0]) + _SPARE_LANES
-                        kind = f"[{size} x {scalar_type(in_memory(buffer.dtype))}]"
-                        self.memory.pointers[buffer] = self.code.alloca(kind)
-                        self.memory.stacked.add(buffer)
+                    self._allocate(buffer, scope)
                     self.body(inner)
                 case loops.Barrier():
                     self.code.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0")
@@ -74,6 +70,14 @@ class Emitter:
                     emit_for_warp(s, self.memory, self.value)
                 case _:
                     self.fragments.statement(s)
+
+    def _allocate(self, buffer: Buffer, scope: Scope) -> None:
+        """Give a buffer its place on the stack. Those of other scopes have theirs already."""
+        if scope is Scope.REGISTER and buffer not in self.memory.stacked:
+            size = ix.upper(buffer.shape[0]) + SPARE_LANES
+            kind = f"[{size} x {scalar_type(in_memory(buffer.dtype))}]"
+            self.memory.pointers[buffer] = self.code.alloca(kind)
+            self.memory.stacked.add(buffer)
 
     def value(self, e: Expr) -> Value:
         if (known := self._known(e)) is None:

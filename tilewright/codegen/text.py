@@ -92,15 +92,16 @@ def _vector_literal(numbers: tuple[int, ...], dtype: str) -> str:
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, is_checked: bool = False) -> None:
+        self.target, self.is_checked = target, is_checked
         self.needs_optimizing = True
         self.extensions: set[str] = set()  # those that its code uses
-        self._parts: dict[str, None] = {}
+        self.parts: dict[object, None] = {}
         self._constants: dict[str, str] = {}
 
-    def add(self, text: str) -> None:
-        self._parts[text] = None
+    def add(self, part: object) -> None:
+        """Add a definition, which is text, or prints as such once the module is complete."""
+        self.parts[part] = None
 
     def constant(self, numbers: Sequence[float | int], dtype: str) -> str:
         """Return a pointer to a read-only array of these numbers."""
@@ -116,7 +117,7 @@ class Module:
         if self.extensions:
             attributes += f' "target-features"="+{",+".join(sorted(self.extensions))}"'
         head = [f'target triple = "{self.target.triple}"', f"attributes #0 = {{ {attributes} }}"]
-        return "\n".join([*head, *self._parts, ""])
+        return "\n".join([*head, *map(str, self.parts), ""])
 
 
 class Function:
@@ -128,7 +129,7 @@ class Function:
         self._lines: list[str] = []
         self._known: dict[Hashable, Any] = {}
         self._count = 0
-        self._block = "entry"
+        self._block = self.scope = "entry"  # the scope is the innermost loop or branch
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
@@ -234,8 +235,9 @@ class Function:
 
     @contextlib.contextmanager
     def _scope(self, label: str) -> Iterator[None]:
-        outer = len(self._known)
+        outer, enclosing, self.scope = len(self._known), self.scope, label
         self._start(label)
         yield
+        self.scope = enclosing
         while len(self._known) > outer:
             self._known.popitem()

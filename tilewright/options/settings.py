@@ -1,5 +1,6 @@
 """Describes what a build or a tuning run is for: the machine, its threads and its math."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +22,8 @@ class Settings:
     place: tuple[tuple[str, str], ...] = ()  # node names or operator types, with "cpu" or "cuda"
     # Whether `threads` is only this machine's default. That changes no kernel, so it is in no key.
     leaves_threads_open: bool = field(default=False, compare=False, repr=False)
+    # Kernels check their own accesses. The environment says so, since tests start processes.
+    is_checked: bool = field(default_factory=lambda: os.environ.get("TILEWRIGHT_CHECKED") == "1")
 
     @staticmethod
     def of(
