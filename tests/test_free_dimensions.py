@@ -76,3 +76,13 @@ def test_memory_follows_the_sizes_seen_and_weights_are_held_once():
     free.run(feeds(model, b=1, n=8))
     (context,) = free._idle
     assert sum(context._arguments[0][1::2]) < 1 << 20
+
+
+@pytest.mark.parametrize("step", [4, 32, 840])
+def test_a_size_may_be_a_multiple_of_every_loops_step(step):
+    net = Net()
+    x = net.conv(net.input(1, 3, 2, "w"), 3, 16, 1, 1)
+    x = net.Softmax(net.conv(x, 16, 16, 3, 3, group=16, pads=[1] * 4))
+    model = net.model(x)
+    runs = (feeds(model, w=n * step) for n in (3, 1, 2))
+    networks.assert_agrees(model, *runs, dims={"w": f"{step}:{4 * step}:{step}"})

@@ -1,0 +1,91 @@
+"""One build of a random network is right at every size, in any order, on any schedule."""
+
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.networks import assert_close, onnxruntime_outputs
+from tests.random_networks import RandomNetwork
+from tilewright.compiler.compilation import Compilation, Precision
+from tilewright.ir import evaluate
+from tilewright.options.settings import Settings
+from tilewright.transform.variants import VARIANTS
+
+SEEDS = range(*map(int, os.environ.get("NETWORK_SEEDS", "8").split(":")))
+
+
+def compiled(net):
+    settings = Settings.of(threads=net.pick([1, 2, 3]))
+    # The widths and register files of NEON, AVX2 and AVX-512, compiled for the host.
+    width, registers = net.pick([(16, 32), (32, 16), (64, 32)])
+    settings = settings.with_targets(
+        replace(settings.target, vector_bytes=width, registers=registers)
+    )
+    return Compilation(tw.from_onnx(net.proto, dims=net.dims, state=net.state), settings)
+
+
+def built(compilation, seed):
+    """A build in which each kernel has its default schedule or a random one."""
+    rng = random.Random(seed)
+
+    def knobs(task):
+        return task.schedule(lambda _, options, __: rng.choice(options))[1].chosen
+
+    return compilation.build({task: knobs(task) for task in compilation.tasks if rng.randrange(3)})
+
+
+@pytest.mark.parametrize("seed", [*SEEDS, *(seed + 1_000_000 for seed in SEEDS)])
+def test_free_sizes(seed):
+    model = built(compilation := compiled(net := RandomNetwork(seed)), seed)
+    for inputs in map(net.feed, net.sizes()):
+        assert_close(model.run(inputs), onnxruntime_outputs(net.proto, inputs))
+    # A NaN reaches no output that does not depend on it.
+    (x := inputs["x"]).flat[net.rng.randrange(x.size)] = np.nan
+    expected = evaluate(compilation.module, x)
+    expected = expected if isinstance(expected, tuple) else [expected]
+    spared = [(a[~np.isnan(b)], b[~np.isnan(b)]) for a, b in zip(model(x), expected, strict=True)]
+    assert_close(*zip(*spared, strict=True))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::8])
+def test_free_sizes_in_kernels_as_users_get_them(seed, unchecked):
+    test_free_sizes(seed + 5_000_000)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_a_session_which_is_told_no_sizes(seed):
+    net = RandomNetwork(seed + 2_000_000)
+    session = tw.InferenceSession(net.proto.SerializeToString())
+    for inputs in map(net.feed, net.sizes()):
+        assert_close(session.run(None, inputs), onnxruntime_outputs(net.proto, inputs))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_state(seed):
+    model = built(compiled(net := RandomNetwork(seed + 3_000_000, has_state=True)), seed)
+    runs = list(map(net.feed, net.sizes()))
+    past = runs[0]["past"]
+    state = model.new_state({"past": past})
+    for inputs in runs:
+        *expected, past = onnxruntime_outputs(net.proto, inputs | {"past": past})
+        assert_close(model.run({"x": inputs["x"]}, state), expected)
+    assert_close([state.arrays()["past"]], [past])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_narrow_precisions(seed):
+    nets = (RandomNetwork(4_000_000 + 100 * seed + n) for n in range(100))
+    net, compilation = next((n, c) for n in nets if (c := compiled(n)).layers)
+    suited = {x: [v.name for v in VARIANTS.values() if v.suits(x)] for x in compilation.layers}
+    narrow = compilation.narrowed(Precision({x: net.pick(v) for x, v in suited.items() if v}))
+    model = built(narrow, seed)
+    for inputs in map(net.feed, net.sizes()):
+        wide, expected = onnxruntime_outputs(net.proto, inputs), evaluate(narrow.fused, inputs["x"])
+        for a, b, c in zip(model.run(inputs), expected, wide, strict=True):
+            # A value at a tie may round either way. That is far less than all the roundings.
+            allowed = 1e-4 * np.linalg.norm(b) + np.linalg.norm(b - c) / 2
+            assert a.shape == b.shape and np.linalg.norm(a - b) <= allowed
