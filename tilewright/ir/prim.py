@@ -43,6 +43,11 @@ class Stage:
     def reduce_axes(self) -> tuple[Axis, ...]:
         return self.reduction.axes if self.reduction is not None else ()
 
+    @property
+    def read(self) -> Load:
+        """This is the element that the stage stores, as another stage on the same axes loads it."""
+        return self.buffer[self.store]
+
     @cached_property
     def offset(self) -> Dim:
         return ix.flatten(self.store, self.buffer.shape)

@@ -33,6 +33,10 @@ class Layout:
     def ordered(dims: Sequence[int]) -> "Layout":
         return Layout(tuple((d, 1) for d in dims), skewed=True)
 
+    @staticmethod
+    def dense(rank: int) -> "Layout":
+        return Layout(tuple((d, 1) for d in range(rank)))
+
     @property
     def is_blocked(self) -> bool:
         return any(block > 1 for _, block in self.levels)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.expr import Buffer, Expr, Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
 from tilewright.ir.matrix import Instruction
@@ -46,6 +46,7 @@ class Loop:
     `Loop(i, 64), Loop(i, 6)` tiles `i` twice. A step need not divide what it steps through: the
     last piece is shorter. `producers` run first in each iteration, over just the region that the
     iteration reads. `partition` cuts the range where guards change, so most pieces have none.
+    A loop with a `fallback` takes one element at a time.
     """
 
     axis: Axis
@@ -53,6 +54,14 @@ class Loop:
     kind: Kind = Kind.SERIAL
     producers: tuple[Nest, ...] = ()
     partition: bool = False
+    fallback: Fallback | None = None
+
+
+class Fallback(NamedTuple):
+    """Where the condition holds, this nest runs in the place of an iteration, on its ranges."""
+
+    condition: Expr
+    nest: Nest
 
 
 class Tensorized(NamedTuple):
@@ -92,6 +101,8 @@ class Nest:
         for loop in self.loops:
             for producer in loop.producers:
                 yield from producer.walk()
+            if loop.fallback:
+                yield from loop.fallback.nest.walk()
         yield self
 
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.evaluator import evaluate_prim_func
+from tilewright.ir.expr import Load, Reduce
 from tilewright.ir.index import upper
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
+from tilewright.schedule.builder import still_read
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import AnySchedule, parameters
 
@@ -35,7 +37,7 @@ class Weight:
 
     @property
     def has_sums(self) -> bool:
-        return any(isinstance(s, Stage) and s.reduce_axes for s in self.recipe.stages)
+        return any(isinstance(e, Reduce) and e.combine == "add" for e in self.recipe.nodes)
 
     def compute(self, constants: Sequence[np.ndarray]) -> np.ndarray:
         """Return the values, before `layout` arranges them. Sums are taken in float64."""
@@ -49,10 +51,11 @@ def arguments(schedule: AnySchedule) -> list[int | Weight]:
 
     def weight(stage: Stage) -> Weight:
         # A packed copy may be of something that is itself prepared.
-        while earlier := [prepared[b] for b in reads(stage) if b in prepared]:
-            stage = stage.inline(earlier[0])
-        sources = tuple(reads(stage))
-        recipe = PrimFunc(sources, (stage.buffer,), (stage,))
+        if isinstance(stage.value, Load) and stage.value.buffer in prepared:
+            stage = stage.inline(prepared[stage.value.buffer])
+        stages = (*still_read(schedule.prepared, stage), stage)
+        sources = tuple({b: None for each in stages for b in reads(each) if b not in prepared})
+        recipe = PrimFunc(sources, (stage.buffer,), stages)
         return Weight(recipe, tuple(map(inputs.index, sources)), schedule.layouts[stage.buffer])
 
     given = [b for b in parameters(schedule) if b not in schedule.func.outputs]

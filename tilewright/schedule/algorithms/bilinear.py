@@ -2,6 +2,9 @@
 
 Winograd and Strassen have one shape: encode tiles of the input, multiply each encoded point by
 its own matrix of weights (encoded at build time), and decode the products into the output.
+
+Encoding adds up values that the definition keeps apart. So each tile is measured first, and one in
+which a value could spoil an output that does not depend on it is computed by the definition.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +27,7 @@ _WORST_COST = 3  # at the smallest sizes the direct method waits for its weights
 
 @dataclass(frozen=True)
 class Pass:
-    """A pass is one step of encoding or decoding, over the tile, small axes and the channel."""
+    """A pass is one step of a transform, over the tile or the depth, small axes and the channel."""
 
     stage: Stage
     rolled: tuple[Axis, ...] = ()  # the small axes that no table depends on
@@ -32,10 +35,14 @@ class Pass:
 
 @dataclass(frozen=True)
 class Bilinear:
+    prepare: Sequence[Stage]  # at build time. The last is the weights, (points..., depth, column)
+    measure: Sequence[Stage]  # before encoding. The first reduces the input along the depth
     encode: Sequence[Pass]
-    weights: Stage  # over (points..., depth, column)
     product: Stage  # over (tile, points..., column)
+    judge: Sequence[Stage]  # before decoding. The last is 1 for each tile that is not to be decoded
     decode: Sequence[Pass]
+    recover: Sequence[Pass]  # the plain weights, from the encoded ones
+    direct: Stage  # the definition, over the axes of the last pass of decoding
 
 
 @dataclass(frozen=True)
@@ -58,17 +65,17 @@ def is_real_product(stage: Stage, form: Contraction) -> bool:
 
 
 def with_epilogue(
-    last: Pass, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
-) -> Pass:
-    """Return the last pass of decoding with the original stage's epilogue, at `position`."""
+    sums: Stage, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
+) -> Stage:
+    """Return a stage that gives its sums the original's epilogue and store, at `position`."""
     assert original.reduction is not None
     hole = Buffer("hole", (), original.reduction.dtype)
     epilogue = inlined(expr.swap(original.value, original.reduction, hole[()]), producers)
     value = expr.rewrite_loads(
-        epilogue, lambda load: last.stage.value if load.buffer is hole else load, position
+        epilogue, lambda load: sums.value if load.buffer is hole else load, position
     )
     store = tuple(ix.substitute(index, position) for index in original.store)
-    return Pass(Stage(original.buffer, last.stage.axes, store, value), last.rolled)
+    return Stage(original.buffer, sums.axes, store, value)
 
 
 def relative_cost(

@@ -1,8 +1,11 @@
 """One level of Strassen's algorithm takes seven products of halves in the place of eight.
 
-Neighbouring rows are paired, never across the leading axis, so batch items do not mix.
+It adds up pairs of neighbouring rows, and the halves of the depth and of the columns. All three are
+first scaled to one size by powers of two, which is exact, so each result errs in proportion to its
+own row and column. Rows are never paired across the leading axis, which is taken for the batch.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -11,10 +14,11 @@ import numpy as np
 from tilewright.base.target import Target
 from tilewright.ir import expr, te
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Table
+from tilewright.ir.expr import Expr, Table
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction
+from tilewright.schedule.algorithms import magnitudes
 from tilewright.schedule.algorithms.bilinear import (
     Algorithm,
     Bilinear,
@@ -23,6 +27,7 @@ from tilewright.schedule.algorithms.bilinear import (
     relative_cost,
     with_epilogue,
 )
+from tilewright.schedule.algorithms.magnitudes import inverse
 from tilewright.schedule.builder import define, inlined
 from tilewright.schedule.knobs import typical
 
@@ -36,6 +41,11 @@ _PRODUCTS = (
     ((1, 1, 0, 0), (0, 0, 0, 1), (-1, 1, 0, 0)),
     ((-1, 0, 1, 0), (1, 1, 0, 0), (0, 0, 0, 1)),
     ((0, 1, 0, -1), (0, 0, 1, 1), (1, 0, 0, 0)),
+)
+# Each quarter of the right matrix, in terms of its seven sums.
+_RECOVERY = np.array(
+    [(0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 1, 0, 0), (0, 1, 0, 1, 0, 0, 0), (0, 0, 0, 0, 1, 0, 0)],
+    float,
 )
 _SMALLEST = 128  # in depth and in columns; below it the additions outweigh what is saved
 _ADDITIONS = 12  # the measured cost of encoding or decoding one point, in multiply-adds
@@ -78,21 +88,47 @@ def _rewrite(
     at |= zip(paired, ix.unflatten(pair * 2 + row_half, extents), strict=True)
     at |= {k: depth_half * depth.extent + depth, n: column_half * column.extent + column}
 
-    def quarter(operand: expr.Expr, edge: Axis) -> expr.Expr:
+    def quarter(operand: Expr, edge: Axis) -> Expr:
         """Return an operand in terms of halves, with zeros where an odd extent ends."""
         present = expr.inside([at[edge]], [edge.extent])
         return expr.select(present, expr.rewrite(inlined(operand, producers), at), 0)
 
-    term = left[point, row_half, depth_half] * quarter(form.left, paired[0])
-    halves = [row_half, depth_half]
-    encoded = define("encoded", [tile, point, depth], te.reduce("add", halves, term))
-    term = right[point, depth_half, column_half] * quarter(form.right, n)
-    halves = [depth_half, column_half]
-    weights = define("weights", [point, depth, column], te.reduce("add", halves, term))
-    term = encoded.buffer[encoded.axes] * weights.buffer[weights.axes]
-    product = define("product", [tile, point, column], te.reduce("add", [depth], term))
-    term = result[point, row_half, column_half] * product.buffer[product.axes]
-    axes = [tile, row_half, column_half, column]
-    decoded = define("decoded", axes, te.reduce("add", [point], term))
-    decode = with_epilogue(Pass(decoded), stage, at, producers)
-    return Bilinear([Pass(encoded)], weights, product, [decode])
+    def transformed(name: str, axes: list[Axis], over: list[Axis], term: Expr) -> Stage:
+        return define(name, axes, te.reduce("add", over, term))
+
+    def scales(name: str, axes: list[Axis], over: list[Axis], value: Expr) -> Stage:
+        return define(name, axes, magnitudes.scale(magnitudes.largest(over, value)))
+
+    depths, columns, rows = [depth_half, depth], [column_half, column], [tile, row_half]
+    weight = quarter(form.right, n)
+    by_column = scales("column_scales", columns, depths, weight)
+    # A column that is not finite is left out. Its scale then makes its own results NaN.
+    weight = expr.select(by_column.read < math.inf, weight * inverse(by_column.read), 0)
+    even = define("even", [*depths, *columns], weight)
+    by_depth = scales("depth_scales", depths, columns, even.read)
+    term = right[point, depth_half, column_half] * even.read * inverse(by_depth.read)
+    weights = transformed("weights", [point, depth, column], [depth_half, column_half], term)
+
+    element = quarter(form.left, paired[0]) * by_depth.read
+    by_row = scales("row_scales", rows, depths, element)
+    factors = define("row_factors", rows, inverse(by_row.read))
+    term = left[point, row_half, depth_half] * (element * factors.read)
+    encoded = transformed("encoded", [tile, point, depth], [row_half, depth_half], term)
+    product = transformed("product", [tile, point, column], [depth], encoded.read * weights.read)
+    sums = te.reduce("add", [point], result[point, row_half, column_half] * product.read)
+    decoded = define("decoded", [*rows, *columns], sums * by_column.read * by_row.read)
+
+    term = Table("R", _RECOVERY.reshape(2, 2, 7))[depth_half, column_half, point] * weights.read
+    plain = transformed("plain", [depth, depth_half, *columns], [point], term)
+    sums = te.reduce("add", depths, element * plain.read)
+    direct = define("direct", decoded.axes, sums * by_column.read)
+    return Bilinear(
+        prepare=[by_column, even, by_depth, weights],
+        measure=[by_row, factors],
+        encode=[Pass(encoded)],
+        product=product,
+        judge=magnitudes.hazards(by_row, magnitudes.INFINITE),
+        decode=[Pass(with_epilogue(decoded, stage, at, producers))],
+        recover=[Pass(plain)],
+        direct=with_epilogue(direct, stage, at, producers),
+    )

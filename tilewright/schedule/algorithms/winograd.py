@@ -7,10 +7,12 @@ taps fall into that many interleaved filters of stride 1, each with points of it
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 from numpy.polynomial import polynomial
 
 from tilewright.base.target import Target
@@ -20,6 +22,7 @@ from tilewright.ir.expr import Expr, Load, Table, unwidened
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction
+from tilewright.schedule.algorithms import magnitudes
 from tilewright.schedule.algorithms.bilinear import (
     Algorithm,
     Bilinear,
@@ -40,6 +43,9 @@ _TILES: dict[int, list[tuple[int, ...]]] = {
 _FEWEST_CHANNELS = 8  # with fewer, the transforms outweigh the multiplications that they save
 _ADDITIONS = 2.5  # the measured cost of a transform per point of each side, in multiply-adds
 _MOST_COST = 1.2  # a tile is offered to the search unless it is expected to be slower than this
+# A tile may be so many times the size of one of its windows, over the growth of rounding errors.
+_RATIO_TIMES_GROWTH, _LEAST_RATIO = 512, 16
+_LIMIT = magnitudes.magnitude_of(2.0**96)  # transforms of larger values might overflow
 
 
 def matrices(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -57,10 +63,25 @@ def matrices(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return powers(outputs).T, powers(taps) / np.array([*scale, 1])[:, None], encode
 
 
+class Transforms(NamedTuple):
+    """The correlation of `d` with `g` is `decode @ ((weigh @ g) * (encode @ d))`."""
+
+    decode: np.ndarray
+    weigh: np.ndarray
+    encode: np.ndarray
+    recover: np.ndarray  # it undoes `weigh`
+
+    @property
+    def growth(self) -> float:
+        """Return how many times the direct method's rounding error the worst output has."""
+        terms = self.decode * norm(self.weigh, axis=1) * norm(self.encode, axis=1)
+        return float(norm(terms, axis=1).max()) / math.sqrt(self.weigh.shape[1])
+
+
 @cache
-def strided_matrices(outputs: int, taps: int, stride: int) -> tuple[np.ndarray, ...]:
-    """Return (A, G, B) as `matrices` does, for every `stride`-th output of the correlation."""
-    a, g, b = [], [], []
+def strided_matrices(outputs: int, taps: int, stride: int) -> Transforms:
+    """Return the matrices for every `stride`-th output of the correlation."""
+    a, g, b, r = [], [], [], []
     pick_taps, pick_inputs = np.eye(taps), np.eye((outputs - 1) * stride + taps)
     for phase in range(min(stride, taps)):
         own = pick_taps[phase::stride]
@@ -69,7 +90,10 @@ def strided_matrices(outputs: int, taps: int, stride: int) -> tuple[np.ndarray, 
         a.append(decode)
         g.append(weigh @ own)
         b.append(encode @ pick_inputs[phase::stride][: len(encode)])
-    return np.hstack(a), np.vstack(g), np.vstack(b)
+        # As many points as taps give the filter back, and those nearest to 0 and 1 round least.
+        enough = np.eye(len(weigh))[[*range(len(own) - 1), -1]]
+        r.append(own.T @ np.linalg.solve(enough @ weigh, enough).round(12))
+    return Transforms(np.hstack(a), np.vstack(g), np.vstack(b), np.hstack(r))
 
 
 @dataclass(frozen=True)
@@ -140,46 +164,65 @@ def _rewrite(
     for slide, m in zip(slides, sizes, strict=True):
         corner[slide.position] *= m
     sized = zip(slides, sizes, strict=True)
-    each = [strided_matrices(m, slide.tap.high + 1, slide.stride) for slide, m in sized]
-    decoders, filters, encoders = (
-        [Table(n, trio[i]) for trio in each] for i, n in enumerate("AGB")
+    transforms = [strided_matrices(m, slide.tap.high + 1, slide.stride) for slide, m in sized]
+    decoders, filters, encoders, recoveries = (
+        [Table(n, each[i]) for each in transforms] for i, n in enumerate("AGBR")
     )
     points, inputs = ([Axis("point", b.shape[d]) for b in encoders] for d in (0, 1))
     outputs = [Axis("output", m) for m in sizes]
 
     def passes(
-        name: str, value: Expr, tables: list[Table], old: list[Axis], new: list[Axis], channel: Axis
+        name: str, value: Expr, tables: list[Table], old: list[Axis], new: list[Axis], *ends: Axis
     ) -> list[Pass]:
-        """Apply one table along each dimension in turn."""
+        """Apply one table along each dimension in turn. `ends` are the first and the last axis."""
         steps = []
         for d, table in enumerate(tables):
             value = te.reduce("add", [old[d]], table[new[d], old[d]] * value)
-            step = define(name, [tile, *new[: d + 1], *old[d + 1 :], channel], value)
+            step = define(name, [ends[0], *new[: d + 1], *old[d + 1 :], ends[1]], value, True)
             steps.append(Pass(step, (*new[:d], *old[d + 1 :])))
-            value = step.buffer[step.axes]
+            value = step.read
         return steps
 
     at = corner | {s.tap: i for s, i in zip(slides, inputs, strict=True)}
-    patch = expr.rewrite(unwidened(form.left), at)
-    assert isinstance(patch, Load)
+    load = expr.rewrite(unwidened(form.left), at)
+    assert isinstance(load, Load)
     # The last tiles overhang the image. What they read there reaches no output that is kept.
-    patch_or_zero = expr.select(expr.inside(patch.indices, patch.buffer.shape), patch, 0)
-    patch_or_zero = expr.cast(patch_or_zero, form.left.dtype)
-    encode = passes("encoded", inlined(patch_or_zero, producers), encoders, inputs, points, depth)
+    patch = expr.select(expr.inside(load.indices, load.buffer.shape), load, 0)
+    patch = inlined(expr.cast(patch, form.left.dtype), producers)
+    encode = passes("encoded", patch, encoders, inputs, points, tile, depth)
 
-    weight = form.right
-    for table, point, slide in zip(filters, points, slides, strict=True):
-        weight = table[point, slide.tap] * weight
-    taps = [slide.tap for slide in slides]
+    weight, taps = form.right, [slide.tap for slide in slides]
+    for table, point, tap in zip(filters, points, taps, strict=True):
+        weight = table[point, tap] * weight
     weights = define("weights", [*points, depth, column], te.reduce("add", taps, weight))
-
-    encoded = encode[-1].stage
-    term = encoded.buffer[encoded.axes] * weights.buffer[weights.axes]
+    term = encode[-1].stage.read * weights.read
     product = define("product", [tile, *points, column], te.reduce("add", [depth], term))
 
-    products = product.buffer[product.axes]
-    *decode, last = passes("decoded", products, decoders, points, outputs, column)
-    for slide, output in zip(slides, outputs, strict=True):
+    window: dict[Axis, Dim] = {}
+    for slide, output, place in zip(slides, outputs, inputs, strict=True):
         corner[slide.position] += output
-    decode.append(with_epilogue(last, stage, corner, producers))
-    return Bilinear(encode, weights, product, decode)
+        window[place] = slide.stride * output + slide.tap
+    pixels = define("pixels", [tile, *inputs], magnitudes.largest([depth], patch))
+    size = te.reduce("max", taps, expr.rewrite(pixels.read, window))
+    windows = define("windows", [tile, *outputs], expr.bitcast(size, "float32"))
+    # A window of zeros would otherwise get the rounding errors of the rest of its tile.
+    kept = define(
+        "kept", windows.axes, expr.cast(magnitudes.magnitude(windows.read) > 0, "float32")
+    )
+    ratio = max(_RATIO_TIMES_GROWTH / math.prod(each.growth for each in transforms), _LEAST_RATIO)
+
+    *decode, last = passes("decoded", product.read, decoders, points, outputs, tile, column)
+    decoded = replace(last.stage, value=last.stage.value * kept.read)
+    recover = passes("plain", weights.read, recoveries, points, taps, depth, column)
+    term = expr.rewrite(patch, window) * recover[-1].stage.read
+    direct = define("direct", decoded.axes, te.reduce("add", [*taps, depth], term))
+    return Bilinear(
+        prepare=[weights],
+        measure=[pixels],
+        encode=encode,
+        product=product,
+        judge=[windows, kept, *magnitudes.hazards(windows, _LIMIT, ratio)],
+        decode=[*decode, Pass(with_epilogue(decoded, stage, corner, producers), last.rolled)],
+        recover=recover,
+        direct=with_epilogue(direct, stage, corner, producers),
+    )

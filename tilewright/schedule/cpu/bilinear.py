@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.loops import Kind
-from tilewright.ir.prim import Stage
+from tilewright.ir.prim import Stage, rebind
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms.bilinear import Bilinear, Pass
 from tilewright.schedule.builder import ScheduleBuilder, still_read
-from tilewright.schedule.cpu.product import Product, block, choose_tile, streamed
+from tilewright.schedule.cpu.product import Product, RegisterTile, block, choose_tile, streamed
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, map_nest, parallelize
 from tilewright.schedule.knobs import Space, part_counts, typical
 from tilewright.schedule.layout import LINE, Layout
-from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
+from tilewright.schedule.plan import Fallback, Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _UNCACHED = 4  # weights or products of more than so many cache budgets come from memory
@@ -50,12 +50,10 @@ def schedule_bilinear(
     column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
     width = block(column.extent, column_parts, tile.columns)
 
-    encoded = algorithm.encode[-1].stage
-    assert product.reduction is not None
-    left, right = (
-        e for b in (encoded, algorithm.weights) for e in product.loads if e.buffer is b.buffer
-    )
-    builder.prepared.append(algorithm.weights)
+    encoded, weights = algorithm.encode[-1].stage, algorithm.prepare[-1]
+    left, right = (e for s in (encoded, weights) for e in product.loads if e.buffer is s.buffer)
+    builder.prepared += algorithm.prepare
+    builder.layouts |= {s.buffer: Layout.dense(len(s.axes)) for s in algorithm.prepare[:-1]}
     form = Contraction(right, left, (tile_axis,), column, tuple(points))
     blocks = {tile_axis: rows, column: width}
     multiply, _ = Product(product, form, tile, blocks).nest(space, builder)
@@ -64,19 +62,61 @@ def schedule_bilinear(
     by_point = Layout.ordered([*range(1, len(points) + 1), 0, len(points) + 1])
     builder.layouts |= {encoded.buffer: by_point, product.buffer: by_point}
 
+    peaks, *sizes = algorithm.measure
+    for stage in (*algorithm.measure, *algorithm.judge):  # their vectors run across tiles
+        builder.layouts[stage.buffer] = Layout.ordered([*range(1, len(stage.axes)), 0])
+    measure = [_peaks_nest(peaks, space.fixed()), *(_across_tiles(s, space) for s in sizes)]
+    judge = [_across_tiles(stage, space) for stage in algorithm.judge]
     encode = _transform_nest(algorithm.encode, space.within("encode"))
     decode = _transform_nest(algorithm.decode, space.within("decode"))
+    fallback = _fallback(algorithm, builder.prepared[-1].buffer, tile)
+    decode = replace(decode, loops=(replace(decode.loops[0], fallback=fallback), *decode.loops[1:]))
+
     passes = (step.stage for step in (*algorithm.encode, *algorithm.decode))
     first = [map_nest(stage, space.fixed()) for stage in still_read(producers, *passes)]
-    outer = [Loop(decode.stage.axes[0], rows, Kind.PARALLEL)]
+    outer = [Loop(tile_axis, rows, Kind.PARALLEL)]
     if space.flag("encode_first", uneven):
-        first.append(encode)
-        outer.append(Loop(decode.stage.axes[-1], width, Kind.PARALLEL, (multiply,)))
+        first += *measure, encode
+        outer.append(Loop(column, width, Kind.PARALLEL, (*judge, multiply)))
     else:
-        outer = list(compute_at(outer, encode))
-        outer.append(Loop(decode.stage.axes[-1], width, producers=(multiply,)))
+        outer = list(compute_at(outer, *measure, encode, *judge))
+        outer.append(Loop(column, width, producers=(multiply,)))
     before = (parallelize(nest, Kind.PARALLEL) for nest in first)
     return builder.finish(*before, decode.inside(*outer))
+
+
+def _peaks_nest(stage: Stage, space: Space) -> Nest:
+    """Return the nest that reduces a tile along the depth, a line of pixels or rows at a time."""
+    *outer, depth = stage.reduce_axes
+    lanes = space.lanes(stage.buffer.dtype, depth.extent)
+    # Several vectors in a step share the tests for padding, if the registers can hold them.
+    fitting = space.target.registers // typical(stage.axes[-1].extent)
+    vectors = space.count("vectors", (1, 2, 4), fitting)
+    loops = *map(Loop, (*stage.axes[:-1], *outer)), Loop(depth, lanes * vectors)
+    return Nest(stage, loops, depth, lanes)
+
+
+def _across_tiles(stage: Stage, space: Space) -> Nest:
+    tile, *others = stage.axes
+    lanes = space.fixed().lanes(stage.buffer.dtype, tile.extent)
+    loops = Loop(tile, lanes), *map(Loop, (*others, *stage.reduce_axes[:-1]))
+    return Nest(stage, loops, tile, lanes)
+
+
+def _fallback(algorithm: Bilinear, panels: Buffer, tile: RegisterTile) -> Fallback:
+    """Return the direct method for one tile. It seldom runs, so its code is kept short."""
+    direct, moved = algorithm.direct, {algorithm.prepare[-1].buffer: panels}
+    *outputs, column = direct.axes
+
+    def nest(step: Pass) -> Nest:
+        loops = *map(Loop, (step.stage.axes[0], *step.rolled)), Loop(column, tile.lanes)
+        return Nest(rebind(step.stage, moved), loops, column, tile.lanes)
+
+    *earlier, last = map(nest, algorithm.recover)
+    recover = replace(last, loops=(*compute_at(last.loops[:1], *earlier), *last.loops[1:]))
+    by_panel = Loop(column, tile.columns, producers=(recover,))
+    loops = by_panel, *map(Loop, (*outputs, *direct.reduce_axes))
+    return Fallback(algorithm.judge[-1].read > 0, Nest(direct, loops, column, tile.lanes))
 
 
 def _prefetched(product: Stage, last: Stage) -> tuple[Load, ...]:

@@ -191,5 +191,5 @@ class Packer:
     def _column_sums(self, factor: int) -> Load:
         axes = *self._right_grid(()), self.form.column
         sums = define("sums", axes, Reduce("add", self.stage.reduce_axes, self.form.right) * factor)
-        self.builder.pack(sums, Layout(tuple((d, 1) for d in range(len(axes)))))
+        self.builder.pack(sums, Layout.dense(len(axes)))
         return sums.buffer[axes]

@@ -150,7 +150,7 @@ def _followed_axes(root: Nest, producers: Sequence[Nest]) -> list[set[Axis]]:
         if axis is not root.vector:
             probe = Symbol("probe", 0, axis.high)
             ranges = whole_ranges(root.stage) | {axis: Range.of(probe, 1)}
-            needed = regions(root.stage, ranges, stages)
+            needed = regions(root.stage.loads, ranges, stages)
             for stage, followed in zip(stages, follows, strict=True):
                 if probe in ix.leaves(*(r.start for r in needed[stage.buffer])):
                     followed.add(axis)

@@ -93,7 +93,18 @@ class _Cursor:
             return self._partitioned(loop)
         if loop.axis in self.stage.reduce_axes and self.ranges[loop.axis].cap > loop.step:
             return self._blocked(loop.axis)
-        return self._serial(lambda inner: inner._produce(loop.producers))
+        return self._serial(lambda inner: inner._iteration(loop))
+
+    def _iteration(self, loop: Loop) -> Body:
+        usual = self._produce(loop.producers)
+        if loop.fallback is None:
+            return usual
+        condition, nest = loop.fallback
+        assert isinstance(nest.stage, Stage)
+        ranges = whole_ranges(nest.stage) | {axis: self.ranges[axis] for axis in nest.stage.axes}
+        other = _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
+        holds = self.storage.lower(condition, {loop.axis: ranges[loop.axis].start})
+        return (If(holds, other, usual),)
 
     def _at(self, axis: Axis, r: Range) -> "_Cursor":
         return replace(self, ranges={**self.ranges, axis: r})
@@ -167,7 +178,8 @@ class _Cursor:
             return rest()
         inner = [*producers, *(p for loop in self.loops for p in loop.producers)]
         stages = [n.stage for p in inner for n in p.walk() if isinstance(n.stage, Stage)]
-        needed = regions(self.stage, self.ranges, stages)
+        conditions = (loop.fallback.condition for loop in self.loops if loop.fallback)
+        needed = regions([*self.stage.loads, *expr.loads(*conditions)], self.ranges, stages)
         buffers, body = [], list[loops.Statement]()
         for nest in producers:
             assert isinstance(nest.stage, Stage)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Checked
+from tilewright.ir.expr import Buffer, Checked, Load
 from tilewright.ir.index import Apply, Axis, Dim, Index
 from tilewright.ir.prim import Stage
 from tilewright.schedule.plan import Loop
@@ -57,19 +57,19 @@ def ranges_for(stage: Stage, region: Region) -> dict[Axis, Range]:
     return whole_ranges(stage) | {axis: r for axis, r in stored if isinstance(axis, Axis)}
 
 
-def regions(consumer: Stage, ranges: Ranges, producers: Sequence[Stage]) -> dict[Buffer, Region]:
-    """Return the region of each producer that a consumer's ranges need. Producers come in order."""
-    readers = [(consumer, ranges)]
+def regions(reads: list[Load], ranges: Ranges, producers: Sequence[Stage]) -> dict[Buffer, Region]:
+    """Return the region of each producer that reads over these ranges need. They come in order."""
+    readers = [(reads, ranges)]
     found: dict[Buffer, Region] = {}
     for stage in reversed(producers):
-        accesses = [(e, r) for s, r in readers for e in s.loads if e.buffer is stage.buffer]
+        accesses = [(e, r) for loads, r in readers for e in loads if e.buffer is stage.buffer]
         found[stage.buffer] = tuple(
             _hull([_reach(load.indices[d], r, extent) for load, r in accesses], extent)
             if isinstance(stage.store[d], Axis)
             else Range.of(0, extent)
             for d, extent in enumerate(stage.buffer.shape)
         )
-        readers.append((stage, ranges_for(stage, found[stage.buffer])))
+        readers.append((stage.loads, ranges_for(stage, found[stage.buffer])))
     return found
 
 
@@ -80,7 +80,7 @@ def repetition(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage
         count = -(-ranges[loop.axis].cap // loop.step)
         ranges[loop.axis] = ranges[loop.axis].piece(Axis("block", count), loop.step)
         blocks *= count
-    needed = regions(consumer, ranges, producers)
+    needed = regions(consumer.loads, ranges, producers)
     each = sum(math.prod(r.cap for r in region) for region in needed.values())
     return blocks * each / max(sum(ix.upper(ix.product(s.buffer.shape)) for s in producers), 1)
 

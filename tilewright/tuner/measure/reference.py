@@ -113,7 +113,7 @@ def _restricted(func: PrimFunc, piece: Piece, dims: Sizes) -> tuple[PrimFunc, di
     sources = [Stage(x, *te.grid(x.shape), expr.const(0, x.dtype)) for x in func.inputs]
     boxes = {
         buffer: tuple(slice(*ix.concrete((r.start, r.start + r.size), dims)) for r in region)
-        for buffer, region in regions(result, ranges, [*sources, *stages]).items()
+        for buffer, region in regions(result.loads, ranges, [*sources, *stages]).items()
     }
     boxes[result.buffer] = piece.box
     parts = {
