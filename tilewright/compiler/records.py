@@ -8,7 +8,6 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tilewright.compiler.corrected import former_records, was_replaced
 from tilewright.compiler.tasks import Task
 from tilewright.database.records import Machine, Record, winner
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
@@ -37,7 +36,6 @@ def best_records(database: "Database", tasks: Sequence[Task]) -> dict[Task, tupl
             backend = replace(task.backend, settings=replace(own, threads=machine.threads))
             as_tuned = replace(task, backend=backend)
             records = database.best(task.key, machine, task.rule.version, own.is_strict)
-            records = records or former_records(database, as_tuned, machine)
             if record := _usable_winner(as_tuned, records):
                 found[task] = record, machine
                 break
@@ -92,12 +90,8 @@ def best_knobs(
     # A kernel with one schedule has nothing to choose, and so needs no record.
     unrecorded = [task for task in tasks if task not in found]
     knobs: dict[Task, Knobs] = {task: {} for task in unrecorded if _has_one_schedule(task)}
-    machines = database.machines()
-    is_replaced = any(
-        was_replaced(database, t, m) for t in unrecorded for m in t.backend.serving(machines)
-    )
-    if not found and len(knobs) < len(tasks) and not is_replaced:
-        others = ", ".join(dict.fromkeys(machine.target for machine in machines))
+    if not found and len(knobs) < len(tasks):
+        others = ", ".join(dict.fromkeys(machine.target for machine in database.machines()))
         raise NoRecords(
             f"The database {database.name} has no record for this model at these shapes, on "
             f"{settings.target_name} with {settings.math} math (its targets: {others or 'none'}). "
@@ -108,14 +102,7 @@ def best_knobs(
     if named := {m.features for task, m in used.items() if not task.backend.machine.features}:
         _log.info("Using the records of: %s.", ", ".join(sorted(named)))
     problems = []
-    missing = [task.name for task in tasks if task not in knobs]
-    if is_replaced:
-        _log.warning(
-            "This model was tuned by a release that ran parts of it in another way. These kernels "
-            "are new, and get their defaults until you run `tune` again: %s.",
-            listed(missing),
-        )
-    elif missing:
+    if missing := [task.name for task in tasks if task not in knobs]:
         fallback = "" if needs_records else " They get their defaults."
         problems.append(f"There is no record for these kernels: {listed(missing)}.{fallback}")
     if other := {t: m.threads for t, m in used.items() if m.threads != t.backend.settings.threads}:

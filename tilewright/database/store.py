@@ -46,12 +46,6 @@ class Database(Connection):
         query = sa.select(tasks.c.key, tasks.c.name, sa.literal(""), tasks.c.traits)
         return [TaskEntry(*row) for row in self.rows(query.order_by(tasks.c.key))]
 
-    def definitions(self, rule: str) -> dict[str, str]:
-        """Return the text of each task that has trials of this rule, by its key."""
-        tried = sa.select(trials.c.task).filter_by(rule=rule)
-        query = sa.select(tasks.c.key, tasks.c.definition).where(tasks.c.key.in_(tried))
-        return dict(map(tuple, self.rows(query.order_by(tasks.c.key))))
-
     def add(self, machine: Machine, record: Record) -> None:
         self.transact(lambda connection: insert_trial(connection, machine, record), writes=True)
 
