@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
 from tilewright.ir import expr, loops
+from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Reduce, apply, cast, const, inside, select
-from tilewright.ir.index import Axis, Dim, lower
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import AnyStage, Opaque, PrimFunc, Stage, reads, rebind
 
 __all__ = [
@@ -80,10 +81,25 @@ def grid(shape: Sequence[Dim]) -> tuple[tuple[Axis, ...], tuple[Dim, ...]]:
     return tuple(i for i in indices if isinstance(i, Axis)), indices
 
 
+def _may_be_negative(size: Dim) -> bool:
+    """Bound a size with each factor counted from its least value, so that (h - 2)(w - 2) passes."""
+    if ix.lower(size) >= 0:
+        return False
+    terms, constant = ix.linear(size)
+    factors = {atom: atom.factors if isinstance(atom, ix.Product) else [atom] for atom in terms}
+    each = (f for own in factors.values() for f in own)
+    shifted = {f: ix.Symbol("above", 0, f.high - f.low) + f.low for f in each}
+    parts = (k * ix.product(map(shifted.__getitem__, factors[atom])) for atom, k in terms.items())
+    return ix.lower(ix.total(parts) + constant) < 0
+
+
 def compute(shape: Sequence[Dim], element: Callable[..., Expr], name: str = "t") -> Tensor:
     """Return the tensor that holds `element(*indices)` at every position."""
-    if any(lower(n) < 0 for n in shape):
-        raise TilewrightError(f"The shape {list(shape)} has a dimension that can be negative.")
+    if any(map(_may_be_negative, shape)):
+        raise TilewrightError(
+            f"The shape {list(shape)} has a dimension that can be negative. "
+            "If it has free sizes, raise their least values."
+        )
     axes, indices = grid(shape)
     value = element(*indices)
     if sum(isinstance(e, Reduce) for e in expr.nodes(value)) > 1:
