@@ -19,7 +19,7 @@ from tilewright.ir import evaluate
 PARTS = 16
 # The cases that are refused, by how their names start, with what the error must say.
 REFUSED = {
-    "adagrad adam momentum nesterov ai_onnx_ml deform_conv basic_deform det_ dequantizepacked "
+    "adagrad adam momentum nesterov ai_onnx_ml det_ dequantizepacked "
     "dequantize_packed image_decoder melweightmatrix tfidfvectorizer optional_": "not supported",
     "training_dropout batchnorm_epsilon_training batchnorm_example_training": "training mode",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "count_include_pad",

@@ -161,3 +161,14 @@ def test_branches_may_differ_in_rank_until_a_later_node_settles_it():
     net = Net()
     with pytest.raises(tw.TilewrightError, match=r"float32\[3\] or float32\[2, 3\]"):
         tw.from_onnx(net.model(uneven_branches(net)))
+
+
+def test_a_session_gives_each_output_the_rank_that_the_run_finds():
+    net = Net()
+    x = net.input("n", 1, 4)
+    hits = net.Squeeze(net.NonZero(net.Reshape(net.Greater(x, 0.0), [-1])))
+    model = net.model(net.Squeeze(x), net.Neg(x), hits)
+    session = tw.InferenceSession(model.SerializeToString())
+    for x in [[[0, 1, 0, 0]]], [[[1, 1, 0, 0]]], [[[0, 1, 0, 0]], [[0, 0, 0, 0]]]:
+        given = {"x": np.float32(x)}
+        assert_close(session.run(None, given), onnxruntime_outputs(model, given))

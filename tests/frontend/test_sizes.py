@@ -193,3 +193,42 @@ def test_a_whole_scale_stays_exact_along_a_very_long_free_axis():
     assert len(Compilation(module).tasks) == 1
     x = np.arange(7, dtype=np.float32).reshape(1, 1, 1, 7)
     np.testing.assert_array_equal(tw.build(module)(x)[0], x.repeat(3, axis=-1))
+
+
+@pytest.mark.parametrize("dtype", [INT32, INT64])
+def test_a_range_may_step_by_a_free_size_of_either_sign(dtype):
+    net = Net()
+    x = net.input("n", "t")
+    n, t, size = (net.Gather(net.Shape(x), 0), net.Gather(net.Shape(x), 1), net.Size(x))
+    ranges = (0, size, t), (size, -2, net.Neg(t)), (9, n, t), (n, -9, net.Sub(n, 3))
+    model = net.model(*(net.Range(*(net.Cast(e, to=dtype) for e in ends)) for ends in ranges))
+    each = (feeds(model, n=n, t=t) for n, t in [(1, 1), (2, 7), (11, 3)])
+    built = assert_agrees(model, *each, dims={"n": (1, 12), "t": (1, 8)})
+    assert built.outputs[0].shape == ["n"]
+    with pytest.raises(tw.TilewrightError, match="step of a range is 0"):
+        built.run(feeds(model, n=3, t=1))
+
+
+def test_an_antialiasing_filter_is_as_wide_as_each_run_needs():
+    net = Net(19)
+    x = net.input(1, 1, "h", 9)
+    form = {"mode": "linear", "antialias": 1}
+    model = net.model(net.Resize(x, "", "", [1, 1, 3, 4], **form))
+    missing = feeds(model, h=7)
+    missing["x"][0, 0, 4, 5] = np.nan
+    assert_agrees(model, feeds(model, h=2), feeds(model, h=900), missing, dims={"h": (1, 4096)})
+
+
+def test_a_message_says_at_which_node_a_size_is_found():
+    net = Net()
+    built = tw.build(tw.from_onnx(net.model(net.Reshape(net.NonZero(net.input(4)), [3]))))
+    with pytest.raises(tw.TilewrightError, match="size0 of 'NonZero_0' = 4"):
+        built(np.ones(4, "float32"))
+
+
+def test_an_image_that_lost_its_border_is_flattened_at_free_sizes():
+    net = Net()
+    cropped = net.conv(net.input("n", 1, "h", "w"), 1, 2, 3, 3)
+    model = net.model(net.Softmax(net.Flatten(cropped)), net.Reshape(cropped, [-1, 2]))
+    each = feeds(model, n=1, h=3, w=3), feeds(model, n=3, h=9, w=20)
+    assert_agrees(model, *each, dims={"n": (1, 4), "h": (3, 64), "w": (3, 64)})

@@ -75,3 +75,40 @@ def test_ranges_have_eager_lengths_and_values():
         return [x + each for each in (*ranges, torch.linspace(0.1, 7, 23), torch.linspace(3, 4, 1))]
 
     assert_like_eager(function, torch.zeros(1))
+
+
+FREE_IMAGE = [{2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}]
+
+
+def test_antialiasing_takes_free_sizes_on_either_side():
+    def function(x):
+        sizes = (6, 9), (x.shape[2] // 2 + 1, x.shape[3] + 3)
+        forms = {"mode": "bilinear"}, {"mode": "bicubic", "align_corners": True}
+        return [F.interpolate(x, size, antialias=True, **form) for size in sizes for form in forms]
+
+    inputs = image(1, 16, 20), image(1, 6, 9), image(1, 3, 70)
+    assert_like_eager(function, *inputs, dynamic_shapes=FREE_IMAGE)
+
+
+def test_a_nan_reaches_no_further_than_an_antialiasing_filter():
+    def function(x):
+        return F.interpolate(x, (3, 4), mode="bilinear", antialias=True)
+
+    batch = torch.where(torch.eye(63).reshape(63, 1, 7, 9) > 0, torch.nan, 1)
+    (found,) = evaluate(tw.from_torch(Function(function), (batch,)), batch.numpy())
+    is_clean = ~function(batch).isnan()  # PyTorch multiplies by a few zero weights of its own
+    torch.testing.assert_close(torch.from_numpy(found)[is_clean], function(batch)[is_clean])
+
+
+def test_adaptive_pools_give_eager_values_and_positions_at_free_sizes():
+    def function(x):
+        pools = F.adaptive_max_pool1d(x[0], 4, True), F.adaptive_max_pool2d(x, (3, 5), True)
+        pools += (F.adaptive_max_pool3d(x, (2, 1, 3), True),)
+        return [*(y for pair in pools for y in pair), F.adaptive_avg_pool3d(x, (2, 3, 4))]
+
+    ties, missing = (2 * image(3, 7, 11)).round(), image(3, 4, 3)
+    missing[0, 1, 1:3, 1] = torch.nan
+    built = tw.build(tw.from_torch(Function(function), (ties,), dynamic_shapes=FREE_IMAGE))
+    for x in ties, missing, torch.full((1, 3, 2, 6), -torch.inf):
+        found = list(map(torch.from_numpy, built(x.numpy())))
+        torch.testing.assert_close(found, function(x), equal_nan=True)

@@ -69,10 +69,16 @@ def like(known: Value | float, other: Value) -> Value:
 
 
 class Found(Symbol):
-    """Stands for a size that the run finds. One that is made later has a higher `serial`."""
+    """Stands for a size that the run finds. One that is made later has a higher `serial`.
 
-    def __init__(self, serial: int, low: int, high: int, likely: Sequence[int]) -> None:
-        super().__init__(f"size#{serial}", low, high, likely)
+    Messages and the shapes of outputs show its name, which says at what node it is found.
+    """
+
+    def __init__(
+        self, serial: int, origin: Sequence[str], low: int, high: int, likely: Sequence[int]
+    ) -> None:
+        place = f" of {origin[0]!r}" if origin else ""
+        super().__init__(f"size{serial}{place}", low, high, likely)
         self.serial = serial
 
 
@@ -282,7 +288,7 @@ class Emitter:
         return symbol
 
     def symbol(self, low: int, high: int, likely: Sequence[int] = ()) -> Found:
-        return Found(next(self.serial), low, high, likely)
+        return Found(next(self.serial), self.builder.origin, low, high, likely)
 
     def check(self, zero: Dim | Value, problem: str, *sizes: Dim) -> None:
         """Fail the run unless a size, or a scalar, is zero. The error quotes `sizes`."""

@@ -13,16 +13,16 @@ from tilewright.ir.expr import apply
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, reductions, scattering, transposed
+from tilewright.ops import linear, reductions, scattering
 from tilewright.ops.shapes import require
 
 
 def sliding(
     x: Value,
-    kernel_shape: Sequence[int],
+    kernel_shape: Sequence[Dim],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
+    pads: Sequence[Dim] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> linear.Window:
@@ -36,7 +36,8 @@ def sliding(
     require(
         len(strides) == len(dilations) == len(pads) / 2 == rank, "Its attributes differ in rank."
     )
-    require(min(*kernel_shape, *strides, *dilations) > 0, "Window sizes must be positive.")
+    sizes = (*map(ix.upper, kernel_shape), *strides, *dilations)
+    require(min(sizes, default=0) > 0, "Window sizes must be positive.")
     edges: list[tuple[Dim, Dim, Dim]] = []
     for d, n in enumerate(shape_of(x)[2:]):
         reach, step = (kernel_shape[d] - 1) * dilations[d] + 1, strides[d]
@@ -64,7 +65,7 @@ def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Windo
     for d, n in enumerate(shape_of(x)[2:]):
         padded = window.before[d] + n + window.after[d]
         plain = window.dilations[d] == 1
-        if isinstance(padded, int) and plain and padded < size[d] == padded + overhang[d]:
+        if isinstance(padded, int) and plain and padded < kernel_shape[d] == padded + overhang[d]:
             size[d], overhang[d] = padded, 0
     return replace(window, size=tuple(size), overhang=tuple(overhang))
 
@@ -105,29 +106,6 @@ def group_norm(emit: Emitter, x: Value, groups: int, epsilon: float) -> Value:
     axes = tuple(range(2, rank_of(grouped)))
     normal = emit(reductions.normalize(grouped, axes=axes, epsilon=epsilon))
     return emit.reshape(normal, shape_of(x))
-
-
-def conv_transpose(
-    emit: Emitter,
-    x: Value,
-    w: Value,
-    groups: int,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    starts: Sequence[Dim],
-    size: Sequence[Dim],
-) -> Value:
-    """Return the part of the full result that has `size` elements from `starts` on."""
-    fits = groups > 0 and rank_of(w) == rank_of(x) and shape_of(w)[0] == shape_of(x)[1]
-    require(fits, f"Weights of {list(shape_of(w))} do not fit {list(shape_of(x))}.")
-    require(min(*strides, *dilations) > 0, "Window sizes must be positive.")
-    form = {"strides": tuple(strides), "groups": groups}
-    filters = emit(transposed.phase_weights(w, dilations=tuple(dilations), **form))
-    taps = ix.concrete(shape_of(filters)[2:], {})
-    window = sliding(x, taps, pads=[n - 1 for n in taps] * 2)
-    phases = emit(linear.conv(x, filters, window=window, groups=groups))
-    size = tuple(n if isinstance(n, int) else ix.maximum(n, 0) for n in size)
-    return emit(transposed.interleave(phases, starts=tuple(starts), size=size, **form))
 
 
 def fold_blocks(

@@ -254,7 +254,7 @@ def _within(emit: Emitter, path: _Path, build: Callable[[], Mapping[Any, Any]]) 
 def _agree(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
     """Tell whether a value can leave the paths, and lose nothing that later nodes may need."""
     values = [end.names[name] for end in ends]
-    if any(not isinstance(x, Var) or isinstance(x, TensorList) for x in values):
+    if any(type(x) is not Var for x in values):  # such as a constant, a size or a sequence
         return False
     if len(set(map(_form, values))) > 1 or any(emit.settled(x) is not x for x in values):
         return False

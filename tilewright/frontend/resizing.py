@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.frontend.emitter import Emitter, dtype_of, shape_of
+from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Value
+from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions
 from tilewright.ops.sampling import TAPS, clamp, tap_weight
 from tilewright.ops.shapes import require
 
 PLAIN_DENOMINATOR = 1024  # a scale with one up to this gives a size that algebra can work with
-_WIDEST_REACH = 256  # taps on each side, which bounds the size of the tables
+_WIDEST_UNROLLED = 256  # taps on each side; a wider filter is a loop
+_USUAL_REACH = 4  # what to tune for, where the run finds the width of the filter
 ROUNDING: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda at: apply("floor", at),
     "ceil": lambda at: apply("ceil", at),
@@ -36,13 +40,9 @@ class Filter:
         x: Value,
         axis: int,
         at: Value,
-        shrink: float = 1,
-        actual: Value | None = None,
+        shrink: float | Value = 1,
     ) -> Value:
-        """Sample an axis at these places. A `shrink` below 1 widens the filter.
-
-        If only the run can tell its value, that is `actual`, and `shrink` is its lower bound.
-        """
+        """Sample an axis at these places. A `shrink` below 1 widens the filter."""
         last = emit.number(shape_of(x)[axis] - 1)
 
         def clipped(places: Value) -> Value:
@@ -51,18 +51,39 @@ class Filter:
         if self.mode == "nearest":
             picks = clipped(emit.map(ROUNDING[self.rounding], at))
             return emit(movement.gather(x, picks, axis=axis))
-        require("float" in dtype_of(x), f"Only floats can be interpolated, not {dtype_of(x)}.")
-        reach, at = math.ceil(TAPS[self.mode] // 2 / shrink), emit.unsqueeze(at, 1)
-        require(reach <= _WIDEST_REACH, "The filter is too wide. Shrink the image in two steps.")
+        problem = f"Only floats can be interpolated, not {dtype_of(x)}. Convert the image first."
+        require("float" in dtype_of(x), problem)
+        places, reach = emit.unsqueeze(at, 1), self._reach(emit, shape_of(x)[axis], shrink)
         offsets = emit.number(emit.arange(2 * reach), "float64")
-        taps = emit.map(lambda at, k: apply("floor", at) + k + (1 - reach), at, offsets)
+        if is_unrolled := isinstance(reach, int) and reach <= _WIDEST_UNROLLED:
+            taps = emit.map(lambda at, k: apply("floor", at) + k + (1 - reach), places, offsets)
+        else:
+            back = emit.number(reach - 1, "float64")
+            firsts = emit.map(lambda at, back: apply("floor", at) - back, at, back)
+            taps = emit(ew.add(emit.unsqueeze(firsts, 1), offsets))
 
-        def weight(tap: Expr, at: Expr, last: Expr, k: Expr | float = shrink) -> Expr:
+        def weight(tap: Expr, at: Expr, last: Expr, k: Any = shrink) -> Expr:
             full = tap_weight(self.mode, (tap - at) * k, self.cubic_a)
             inside = apply("and", tap >= 0, tap <= te.cast(last, "float64"))
             return select(inside, full, 0) if self.exclude_outside else full
 
-        weights = emit.map(weight, taps, at, last, *filter(None, [actual]))
+        found = [shrink] if isinstance(shrink, Value) else []
+        weights = emit.map(weight, taps, places, last, *found)
         totals = emit(reductions.reduce(weights, combine="add", axes=(1,)))
         weights = emit(ew.divide(weights, totals))
-        return emit(movement.resample(x, clipped(taps), emit.cast(weights, dtype_of(x)), axis=axis))
+        if is_unrolled:
+            args = clipped(taps), emit.cast(weights, dtype_of(x))
+            return emit(movement.resample(x, *args, axis=axis, is_padded=shrink != 1))
+        args = emit.cast(firsts, "int64"), emit.cast(weights, dtype_of(x))
+        return emit(movement.resample_widely(x, *args, axis=axis))
+
+    def _reach(self, emit: Emitter, n: Dim, shrink: float | Value) -> Dim:
+        """Return the number of taps on each side of a place."""
+        half = TAPS[self.mode] // 2
+        if not isinstance(shrink, Value):
+            return math.ceil(half / shrink)
+        most = half * (ix.upper(n) + 1)  # a filter is wider only if the result is empty
+        reach = emit.map(
+            lambda k: clamp(te.cast(apply("ceil", half / k), "int64"), 1, most), shrink
+        )
+        return emit.size(reach, most, 1, [min(_USUAL_REACH, most)])

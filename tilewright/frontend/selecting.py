@@ -19,7 +19,7 @@ from tilewright.ops.sampling import clamp
 from tilewright.ops.shapes import axis_number, replaced, require
 
 _USUAL_SIZE = 128  # that a free dimension is tuned for
-_MOST_PARTS = 1 << 12  # of a split, each of which is a node of the graph
+MOST_PARTS = 1 << 12  # of a split, each of which is a node of the graph
 
 
 def sliced(
@@ -80,14 +80,6 @@ def flipped(emit: Emitter, x: Value, axis: int) -> Value:
     return emit.slice(x, axis, n - 1, n, -1)
 
 
-def part_sizes(extent: Dim, each: Dim) -> list[Dim]:
-    """Return equal sizes, but for the last. Their number must be known at build time."""
-    require(ix.lower(each) > 0 or extent == each, f"Parts cannot have the size {each}.")
-    count = 1 if extent == each else -(-extent // each)
-    require(isinstance(count, int) and count <= _MOST_PARTS, f"It would make {count} parts.")
-    return [each] * (ix.upper(count) - 1) + [extent - each * (count - 1)]
-
-
 def parts(emit: Emitter, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     d = axis_number(axis, rank_of(x))
     total = ix.total(sizes)
@@ -138,16 +130,25 @@ def progression(emit: Emitter, start: Value, limit: Value, step: Value) -> Value
     unknown = [end for end in map(emit.settled, ends) if isinstance(end, Var)]
     for end in unknown:
         emit.on_unknown_size(end)
-    if "int" in dtype_of(step) and not unknown:
-        a, b, k = (emit.numbers(end)[0] for end in ends)
-        require(isinstance(k, int) and k, "The step of a range must be a number other than 0.")
+    is_sized = "int" in dtype_of(step) and not unknown
+    a, b, k = (emit.numbers(end)[0] for end in ends) if is_sized else (0, 0, 0)
+    if isinstance(k, int) and k:
         size = ix.maximum(ix.ceil_div(b - a if k > 0 else a - b, abs(k)), 0)
+    elif ix.lower(k) > 0 or ix.upper(k) < 0:
+        distance, stride = (b - a, k) if ix.lower(k) > 0 else (a - b, -k)
+        size = strides_in(ix.maximum(distance, 0), stride)
     else:
+        emit.check(emit.map(lambda k: apply("eq", k, 0), step), "The step of a range is 0")
         # ONNX Runtime and PyTorch count in float64, so 0.3 / 0.1 is above 3.
         is_exact = "int" in dtype_of(step) or _counts_exactly(start, step)
         wide = ends if is_exact else [emit.cast(end, "float64") for end in ends]
         size = emit.size(emit.map(_count, *wide), LARGEST_FOUND)
     return emit.map(lambda i, a, k: a + te.cast(i, k.dtype) * k, emit.arange(size), start, step)
+
+
+def strides_in(distance: Dim, stride: Dim) -> Dim:
+    """Return how many steps of a positive size it takes to cover a distance."""
+    return (distance if distance % stride == 0 else distance + stride - 1) // stride
 
 
 def _counts_exactly(start: Value, step: Value) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, IndexValue, guard, identity
+from tilewright.ir.expr import Expr, IndexValue, apply, guard, identity
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.te import Tensor
 from tilewright.ops.movement import padded, transposed
@@ -51,7 +51,7 @@ def rotate_blocks(x: Tensor, matrix: Tensor) -> Tensor:
 class Window:
     """A window slides over the spatial dimensions, which follow the batch and the channel."""
 
-    size: tuple[int, ...]
+    size: tuple[Dim, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     before: tuple[Dim, ...]
@@ -63,13 +63,24 @@ class Window:
         after = [a + o for a, o in zip(self.after, self.overhang, strict=True)]
         return padded(x, (0, 0, *self.before), (0, 0, *after), fill)
 
+    def extents(self, padded: Sequence[Dim]) -> list[Dim]:
+        """Return how many places there are along padded axes. It is below 1 if there is none."""
+        each = zip(padded, self.size, self.strides, self.dilations, strict=True)
+        return [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
+
     def positions(self, x: Tensor) -> list[Dim]:
         """Return the spatial extents of the result, given a padded input."""
-        each = zip(x.shape[2:], self.size, self.strides, self.dilations, strict=True)
-        extents = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
-        # A dimension that may be empty gives an empty result. Any other must always fit.
-        fits = all(ix.lower(n) > 0 or any(not s.low for s in ix.leaves(n)) for n in extents)
-        require(fits, f"A window of {list(self.size)} does not fit in {list(x.shape[2:])}.")
+        extents = self.extents(x.shape[2:])
+        # A dimension that may be empty gives an empty result, and a window of a free size is
+        # checked by the run. Any other must always fit.
+        fits = all(
+            ix.lower(n) > 0 or ix.leaves(k) or any(not s.low for s in ix.leaves(n))
+            for n, k in zip(extents, self.size, strict=True)
+        )
+        remedy = "Raise its least size with --dim" if ix.leaves(*extents) else "Use a larger input"
+        require(
+            fits, f"A window of {list(self.size)} does not fit in {list(x.shape[2:])}. {remedy}."
+        )
         return [ix.maximum(n, 0) for n in extents]
 
     def axes(self) -> list[Axis]:
@@ -148,19 +159,53 @@ def max_pool_positions(x: Tensor, peaks: Tensor, *, window: Window) -> Tensor:
     return te.compute(peaks.shape, element, "max_pool_positions")
 
 
+def _adaptive_tap(i: Dim, tap: Dim, n: Dim, size: Dim) -> tuple[Dim, Dim, Dim]:
+    """Return the place of a tap in window `i` of `size`, and where that window starts and ends."""
+    start = i * n // size
+    return start + tap, start, ((i + 1) * n + (size - 1)) // size
+
+
+def _adaptive_axis(n: Dim, size: Dim) -> Axis:
+    """Return an axis as long as the longest of `size` windows that cover `n` elements."""
+    return te.axis((n + (size - 1)) // size + (n % size != 0), "w")
+
+
 @operator
-def adaptive_average_pool(x: Tensor, *, axis: int, size: int) -> Tensor:
-    """Average along one axis, in `size` windows that are as even as its extent allows."""
-    n = x.shape[axis]
-    tap = te.axis(ix.ceil_div(n, size) + (n % size != 0), "w")
+def adaptive_pool(x: Tensor, *, axis: int, size: Dim, combine: str) -> Tensor:
+    """Take the mean or the max along one axis, in `size` windows that are as even as can be."""
+    tap, how = _adaptive_axis(x.shape[axis], size), "add" if combine == "mean" else combine
+    nothing = identity(how, x.dtype).value
 
     def element(*at: Dim) -> Expr:
-        start, end = at[axis] * n // size, ix.ceil_div((at[axis] + 1) * n, size)
-        value = te.read(x, replaced(at, axis, start + tap))
-        total = te.reduce("add", [tap], te.select(guard(end - 1 - start - tap), value, 0))
-        return total / te.index(end - start, x.dtype)
+        place, start, end = _adaptive_tap(at[axis], tap, x.shape[axis], size)
+        value = te.read(x, replaced(at, axis, place), nothing)
+        total = te.reduce(how, [tap], te.select(guard(end - 1 - place), value, nothing))
+        return total / te.index(end - start, x.dtype) if combine == "mean" else total
 
-    return te.compute(replaced(x.shape, axis, size), element, "average_pool")
+    name = "average_pool" if combine == "mean" else "max_pool"
+    return te.compute(replaced(x.shape, axis, size), element, name)
+
+
+@operator
+def adaptive_max_positions(x: Tensor, peaks: Tensor, *, rank: int) -> Tensor:
+    """Return where in the last `rank` axes each maximum first occurs, or else the last NaN does."""
+    image, sizes, absent = x.shape[-rank:], peaks.shape[-rank:], identity("min", "int64")
+
+    def element(*at: Dim) -> Expr:
+        taps = list(map(_adaptive_axis, image, sizes))
+        place, _, ends = zip(*map(_adaptive_tap, at[-rank:], taps, image, sizes), strict=True)
+        value, here = x[(*at[:-rank], *place)], te.index(ix.flatten(place, image))
+        # The position of a NaN is negated, so that the last one is the least.
+        key = te.select(apply("isnan", value), -1 - here, here)
+        found = te.select(matches(value, peaks[at]), key, absent)
+        within = guard(*(end - 1 - i for i, end in zip(place, ends, strict=True)))
+        found = te.select(te.inside(place, image), te.select(within, found, absent), absent)
+        return te.reduce("min", taps, found)
+
+    keys = te.compute(peaks.shape, element, "max_pool_keys")
+    return te.compute(
+        peaks.shape, lambda *i: apply("max", keys[i], -1 - keys[i]), "max_pool_positions"
+    )
 
 
 @operator

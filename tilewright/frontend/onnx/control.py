@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tilewright.frontend import flow, ranks, selecting, sequences
-from tilewright.frontend.emitter import rank_of, shape_of
+from tilewright.frontend import flow, ranks, selecting, sequences, splitting
+from tilewright.frontend.emitter import rank_of
 from tilewright.frontend.flow import Values
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.sequences import TensorList
@@ -141,17 +141,9 @@ def SplitToSequence(
 ) -> Value:
     d = axis_number(axis, rank_of(x))
     if split and rank_of(split):
-        sizes = emit.sizes(split, shape_of(x)[d])
-        return sequences.sequence(*selecting.parts(emit, x, d, sizes))
-    (each,), extent = emit.numbers(split or 1), shape_of(x)[d]
-    keep, whole = split or keepdims, None
-    if each == 1:
-        slices = emit.move_axis(x, d, 0)
-        whole = sequences.stack_of(emit, emit.unsqueeze(slices, d + 1) if keep else slices)
-        if not isinstance(extent, int):
-            return sequences.sequence(whole)
-    parts = selecting.parts(emit, x, d, selecting.part_sizes(extent, each))
-    return sequences.sequence(*(p if keep else emit.squeeze(p, d) for p in parts), whole=whole)
+        return splitting.by_sizes(emit, x, d, split)
+    (each,) = emit.sizes(split or 1)
+    return splitting.evenly(emit, x, d, each, keeps_axis=bool(split or keepdims))
 
 
 def ConcatFromSequence(emit: Node, sequence: TensorList, *, axis: int, new_axis: int = 0) -> Value:

@@ -179,15 +179,14 @@ def cropped(
     return emit.cast(at, "float64"), beyond
 
 
-def antialias_scale(emit: Emitter, plan: Plan) -> tuple[float, Value | None]:
-    """Return the least scale up to 1, and the actual one if it is not fixed."""
+def antialias_scale(emit: Emitter, plan: Plan) -> float | Value:
+    """Return the scale, but at most 1. It is a scalar if only the run can tell it."""
     if isinstance(plan.scale, float):
-        return min(plan.scale, 1), None
-    least = min(max(ix.lower(plan.after), 1) / max(ix.upper(plan.before), 1), 1)
-    if plan.scale is None and not ix.leaves(plan.before, plan.after):
-        return least, None
+        return min(plan.scale, 1)
+    if plan.scale is None and isinstance(plan.before, int) and isinstance(plan.after, int):
+        return min(max(plan.after, 1) / max(plan.before, 1), 1)
     scale = _scale(emit, plan, *(emit.number(n, "float32") for n in (plan.before, plan.after)))
-    return least, emit.map(lambda k: te.cast(apply("min", k, 1), "float64"), scale)
+    return emit.map(lambda k: te.cast(apply("min", k, 1), "float64"), scale)
 
 
 def _scale(emit: Emitter, plan: Plan, before: Value, after: Value) -> Value:

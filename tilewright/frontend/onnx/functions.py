@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 from onnx import helper
 
+from tilewright.errors import TilewrightError
 from tilewright.frontend.onnx.reader import dtype_code
 from tilewright.frontend.sequences import TensorList
 from tilewright.ir.graph import Value, tensor_type
@@ -54,7 +55,9 @@ def standard_body(
     else:
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     if not text:
-        raise ValueError("ONNX defines no body for them")
+        raise TilewrightError(
+            "ONNX does not define it for these attributes and types. Export the model again."
+        )
     body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     body.attribute_proto.extend(default for default in defaults if default.type)

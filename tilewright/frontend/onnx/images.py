@@ -58,8 +58,8 @@ def Resize(
         else:
             at = coordinates.places(emit, transformation, plan)
         taps = resizing.Filter(mode, rounding, cubic_coeff_a, bool(exclude_outside))
-        shrink = coordinates.antialias_scale(emit, plan) if antialias else (1, None)
-        x = taps.apply(emit, x, d, at, *shrink)
+        shrink = coordinates.antialias_scale(emit, plan) if antialias else 1
+        x = taps.apply(emit, x, d, at, shrink)
     for beyond in outside:
         x = emit(ew.where(beyond, like(extrapolation_value, x), x))
     if dtype_of(x) != dtype and (antialias or mode == "cubic"):  # as ONNX Runtime, which else cuts

@@ -122,7 +122,7 @@ class _Scope:
         own: dict[str, Value | None] = {**weights, **args}
         inner = replace(self, values=self.values.new_child(own))
         results = inner._walk(graph.node, [output.name for output in graph.output])
-        for output, result in zip(graph.output, results, strict=True):
+        for output, result in zip(graph.output, results, strict=False):
             refuse_narrow([result], f"The output {output.name!r} is")
         return results
 

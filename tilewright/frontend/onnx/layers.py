@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.frontend import layers
+from tilewright.frontend import convolutions, layers
 from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
-from tilewright.frontend.layers import affine, channel_affine, pooling, scaled, sliding
+from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_name
 from tilewright.ir import index as ix
@@ -44,8 +44,22 @@ def Gemm(
 def Conv(
     emit: Node, x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any
 ) -> Value:
-    window.setdefault("kernel_shape", shape_of(w)[2:])
-    result = emit(linear.conv(x, w, window=sliding(x, **window), groups=group))
+    return channel_affine(emit, convolutions.conv(emit, x, w, group, **window), None, b)
+
+
+def DeformConv(
+    emit: Node,
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    **window: Any,
+) -> Value:
+    result = convolutions.deformable_conv(emit, x, w, offset, mask, group, offset_group, **window)
     return channel_affine(emit, result, None, b)
 
 
@@ -65,6 +79,7 @@ def ConvTranspose(
     output_shape: Sequence[int] = (),
 ) -> Value:
     rank = rank_of(x) - 2
+    w = emit.conformed(w, (*shape_of(w)[:2], *kernel_shape)) if kernel_shape else w
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     starts: list[Dim] = []
@@ -72,13 +87,15 @@ def ConvTranspose(
     for d, (n, k) in enumerate(zip(shape_of(x)[2:], shape_of(w)[2:], strict=True)):
         full = (n - 1) * strides[d] + (k - 1) * dilations[d] + 1 + (output_padding or [0] * rank)[d]
         if output_shape or auto_pad.startswith("SAME"):
-            size.append(output_shape[d - rank] if output_shape else n * strides[d])
+            size.append(
+                output_shape[d - rank] if output_shape else ix.minimum(n * strides[d], full)
+            )
             both = ix.maximum(full - size[d], 0)
             starts.append(both // 2 if auto_pad == "SAME_UPPER" else both - both // 2)
         else:
             starts.append(pads[d])
             size.append(full - pads[d] - pads[rank + d])
-    result = layers.conv_transpose(emit, x, w, group, strides, dilations, starts, size)
+    result = convolutions.conv_transpose(emit, x, w, group, strides, dilations, starts, size)
     return channel_affine(emit, result, None, b)
 
 

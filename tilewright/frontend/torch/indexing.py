@@ -186,6 +186,24 @@ def _masked_scatter(emit: Node, x: Value, mask: Value, source: Value) -> Value:
     return emit.reshape(flat, shape_of(x))
 
 
+@translates("repeat_interleave")
+def _repeat_interleave(emit: Node, repeats: Value, *, output_size: Scalar | None = None) -> Value:
+    """Return each position, as often as its count says."""
+    counts = emit.number(repeats)
+    least, total = (emit(reductions.reduce(counts, combine=f, axes=(0,))) for f in ("min", "add"))
+    emit.check(emit.map(lambda n: n < 0, least), "A count of repeats is negative")
+    size = emit.dim(emit.reshape(total, ()) if output_size is None else output_size)
+    if output_size is not None:
+        gap = emit(ew.subtract(total, emit.number(size)))
+        emit.check(gap, "The repeats do not add up to output_size")
+    # An element's position is the number of runs that have ended by then.
+    ends = emit(reductions.cumulative(counts, combine="add", axis=0))
+    zeros = emit.expand(emit.number(0), [size + 1])
+    ones = emit.expand(emit.number(1), shape_of(ends))
+    ended = emit(scattering.scatter_elements(zeros, ends, ones, axis=0, combine="add"))
+    return emit.slice(emit(reductions.cumulative(ended, combine="add", axis=0)), 0, 0, size)
+
+
 @translates("topk")
 def _topk(
     emit: Node, x: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = True

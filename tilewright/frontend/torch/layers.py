@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.frontend import layers
+from tilewright.frontend import convolutions, layers
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
-from tilewright.frontend.torch.node import Node, translates
+from tilewright.frontend.torch.node import Node, Scalar, translates
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
@@ -101,17 +102,17 @@ def _convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Value:
-    taps = ix.concrete(shape_of(w)[2:], {})
+    taps = shape_of(w)[2:]
     stride, padding, dilation, extra = (
         _each(v, len(taps)) for v in (stride, padding, dilation, output_padding)
     )
     if transposed:
         each = zip(shape_of(x)[2:], taps, stride, dilation, padding, extra, strict=True)
         size = [(n - 1) * s + (k - 1) * d + 1 - 2 * p + more for n, k, s, d, p, more in each]
-        result = layers.conv_transpose(emit, x, w, groups, stride, dilation, padding, size)
+        result = convolutions.conv_transpose(emit, x, w, groups, stride, dilation, padding, size)
     else:
-        window = layers.sliding(x, taps, stride, dilation, [*padding] * 2)
-        result = emit(linear.conv(x, w, window=window, groups=groups))
+        attrs = {"strides": stride, "dilations": dilation, "pads": [*padding] * 2}
+        result = convolutions.conv(emit, x, w, groups, **attrs)
     return channel_affine(emit, result, None, bias)
 
 
@@ -172,12 +173,24 @@ for _rank in (1, 2, 3):
     _define_pools(_rank)
 
 
-@_layer("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_pool(emit: Node, x: Value, output_size: Sizes) -> Value:
-    for d, size in enumerate(output_size, rank_of(x) - len(output_size)):
-        if size != shape_of(x)[d]:
-            x = emit(linear.adaptive_average_pool(x, axis=d, size=size))
+def _adaptive(combine: str, emit: Node, x: Value, output_size: Sequence[Scalar]) -> Value:
+    for d, size in enumerate(emit.shape(output_size), rank_of(x) - len(output_size)):
+        if size == 0:
+            x = emit.slice(x, d, 0, 0)
+        elif size != shape_of(x)[d]:
+            x = emit(linear.adaptive_pool(x, axis=d, size=size, combine=combine))
     return x
+
+
+_layer("adaptive_avg_pool1d _adaptive_avg_pool2d _adaptive_avg_pool3d")(partial(_adaptive, "mean"))
+
+
+@_layer("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(emit: Node, x: Value, output_size: Sequence[Scalar]) -> list[Value]:
+    peaks = _adaptive("max", emit, x, output_size)
+    if 0 in shape_of(peaks):
+        return [peaks, peaks]
+    return [peaks, emit(linear.adaptive_max_positions(x, peaks, rank=len(output_size)))]
 
 
 def _last(x: Value, sizes: Sequence[Any]) -> tuple[int, ...]:

@@ -174,8 +174,17 @@ def _smooth(mode: str, emit: Node, x: Value, sizes: Sizes, corners: bool, scales
     return x
 
 
-def _centre(step: float, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
+def _centre(step: Expr | float, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
     return _rounded((i + 0.5) * step, dtype) - 0.5
+
+
+def _free_centre(corners: bool, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
+    step = select(apply("eq", n, m), 1, _step(n, m, None, corners, dtype))
+    return _centre(step, dtype, i, n, m)
+
+
+def _free_shrink(corners: bool, dtype: str, n: Expr, m: Expr) -> Expr:
+    return 1 / apply("max", _step(n, m, None, corners, dtype), 1)
 
 
 def _antialiased(
@@ -186,17 +195,18 @@ def _antialiased(
     for d, n, size, scale in _axes(emit, x, sizes, scales):
         if size == n:
             continue
-        if scale is None or corners:
-            require(not ix.leaves(n, size), "With free sizes, antialiasing needs a scale_factor.")
-            before, after = ix.upper(n) - corners, ix.upper(size) - corners
-            step = before / after if after else 0
+        shrink: float | Value
+        if (scale is None or corners) and ix.leaves(n, size):
+            at = _places(emit, partial(_free_centre, corners, emit.dtype), n, size)
+            sizes_now = (emit.number(each, "float64") for each in (n, size))
+            shrink = emit.map(partial(_free_shrink, corners, emit.dtype), *sizes_now)
         else:
-            step = 1 / scale
-        step = float(np.array(step, emit.dtype))
-        at = _places(emit, partial(_centre, step, emit.dtype), n, size)
-        at = _copying_equal_sizes(emit, at, n, size, scale)
-        form = Filter(mode, cubic_a=-0.5, exclude_outside=True)
-        x = form.apply(emit, x, d, at, 1 / max(step, 1))
+            before, after = ix.upper(n) - corners, ix.upper(size) - corners
+            step = 1 / scale if scale and not corners else before / after if after else 0
+            step = float(np.array(step, emit.dtype))
+            at = _places(emit, partial(_centre, step, emit.dtype), n, size)
+            at, shrink = _copying_equal_sizes(emit, at, n, size, scale), 1 / max(step, 1)
+        x = Filter(mode, cubic_a=-0.5, exclude_outside=True).apply(emit, x, d, at, shrink)
     return x
 
 
