@@ -15,7 +15,9 @@ from tests.compiler.test_library import emit, run_example
 from tests.gpu.device import attach
 from tests.networks import Net, assert_close, feeds
 from tilewright.bench.draws import FIXED_ENTROPY, with_fixed_draws
+from tilewright.bench.error import error_on
 from tilewright.bench.report import compare
+from tilewright.bench.samples import Samples
 from tilewright.ir import evaluate
 from tilewright.nightly.night import run_night
 from tilewright.nightly.plan import read_plan
@@ -139,3 +141,11 @@ def test_a_night_checks_a_random_model_against_the_evaluator():
     assert (night["status"], night["reference"]) == ("published", "the NumPy evaluator")
     published, inputs = tw.load("out/m.tw"), feeds(voice())
     assert distinct(published.run(inputs)[0] for _ in "ab") == 2
+
+
+def test_a_plans_error_is_that_of_its_precision_and_not_of_the_noise():
+    net = Net()
+    hidden = net.linear(net.input(8, 32), 32, 64)
+    model = net.model(net.linear(net.Add(hidden, net.RandomNormalLike(hidden)), 64, 32))
+    with Samples([feeds(model, seed) for seed in range(3)], built(model)) as samples:
+        assert 0 < error_on(built(model, precision="int8"), samples, range(3)).value < 0.05
