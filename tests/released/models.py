@@ -64,6 +64,13 @@ ONNX = {
 }
 
 
+def wide():
+    """Its product gains from a narrower type. Weights of few values keep the archive small."""
+    net = Net()
+    weights = np.float32(net.random.choice([-0.07, 0.03, 0.05], (256, 256)))
+    return net.model(net.Relu(net.MatMul(net.input(64, 256), weights)))
+
+
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ import onnx
 import torch
 
 import tilewright as tw
-from tests import networks
+from tests import decoders, networks
 
 FOLDER = Path("/tmp/stored")
 TARGET = "x86-64-v3"
@@ -70,6 +70,28 @@ def record_torch(module: torch.nn.Module, args: tuple) -> None:
         torch.compile(module, backend="tilewright", options=options)(*args)
 
 
+def record_plan(proto: onnx.ModelProto) -> None:
+    onnx.save(proto, "wide.onnx")
+    Path("samples").mkdir()
+    for seed in range(12):
+        np.savez(f"samples/{seed}.npz", x=np.sign(networks.feeds(proto, seed)["x"]))
+    Path("wide.toml").write_text(f"{_CONFIG.replace('tuning.db', 'plans.db')}error = 0.05\n")
+    command("tune wide.onnx --config wide.toml --inputs samples")
+    command("build wide.onnx --config wide.toml --from-db -o wide.tw")
+    command("db export plans.jsonl --db plans.db")
+    shutil.move("samples/0.npz", "wide.npz")
+    shutil.rmtree("samples")
+    np.savez("wide-outputs.npz", *tw.load("wide.tw").run(dict(np.load("wide.npz"))))
+
+
+def record_state() -> None:
+    module = tw.from_onnx(decoders.decoder(), dims=decoders.DIMS, state=decoders.STATE)
+    (model := tw.build(module, threads=2, target=TARGET)).save("decoder.tw")
+    state = model.new_state()
+    logits = [model.run(decoders.feed(model, state.length, n), state)[0] for n in (5, 1)]
+    np.savez("decoder-outputs.npz", *logits)
+
+
 def main(output: Path) -> None:
     models = runpy.run_path(str(Path(__file__).with_name("models.py")))
     shutil.rmtree(FOLDER, ignore_errors=True)
@@ -78,10 +100,13 @@ def main(output: Path) -> None:
         for name, (define, dims) in models["ONNX"].items():
             record_onnx(name, define(), dims)
         record_torch(*models["block"]())
+        record_plan(models["wide"]())
+        record_state()
         Path("nightly.toml").write_text(_NIGHTLY)
         command("nightly nightly.toml")
         command("db export export.jsonl --db tuning.db")
         command("build mlp.onnx --target cuda:sm_80 -o mlp-cuda.tw")
+        command(f"build mlp.onnx --target {TARGET} --target x86-64-v2 -o mlp-fleet.tw")
     Path(FOLDER, "out", "report.html").unlink()
     with tarfile.open(output, "w:xz") as archive:
         archive.add(FOLDER, ".")

@@ -1,4 +1,4 @@
-"""What a user stored with the release d9e84fc opens whole, and its records keep serving."""
+"""What a user stored with a release opens whole, and the records of unchanged kernels serve."""
 
 import json
 import tarfile
@@ -7,29 +7,38 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import tilewright as tw
+from tests import decoders
 from tests.commands import result
 from tests.gpu.device import attach
 from tests.networks import assert_close
 from tests.released.models import ONNX, block
 from tilewright.base.target import resolve_target
 from tilewright.compiler.building import load_compilation
+from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks import find_task
 from tilewright.database.store import Database
 from tilewright.nightly.plan import read_plan
 from tilewright.options.config import Options, read_options
-from tilewright.runtime.artifact import read_artifact
+from tilewright.options.settings import Settings
+from tilewright.runtime.model import manifest_of
 from tilewright.schedule.knobs import replaying
+from tilewright.tuner.search.warm_start import _hints
 
 TARGET = "x86-64-v3"
+FREE = "encoder", "selection", "decoder"  # builds with free sizes, or sizes from data
+# The models in which a kernel has been defined anew since each release.
+CHANGED = {"d9e84fc": ("quantized", "halves", "block"), "ac64921": ()}
+ROWS = {"d9e84fc": {"tasks": 68, "trials": 514}, "ac64921": {"tasks": 58, "trials": 467}}
+since_ac64921 = pytest.mark.parametrize("release", ["ac64921"], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def stored(in_own_folder):
-    with tarfile.open(Path(__file__).with_name("d9e84fc.tar.xz")) as archive:
+@pytest.fixture(autouse=True, params=CHANGED)
+def release(request, in_own_folder):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(filter="data")
+    return request.param
 
 
 @pytest.fixture
@@ -47,18 +56,48 @@ def assert_gives_the_stored_outputs(model, name):
         assert_close(found, expected)
 
 
-def strict_build(name, db):
-    options = read_options(Path(f"{name}.toml"))
-    module = tw.from_onnx(f"{name}.onnx", dims=options.dims)
+def loaded(path, name):
+    """A build with free sizes may hold unguarded remainders, and says so. Others are silent."""
+    silence = warnings.catch_warnings(action="error")
+    with pytest.warns(tw.TilewrightWarning, match="Build it again") if name in FREE else silence:
+        return tw.load(path)
+
+
+def imported(name):
+    if name == "block":
+        return tw.from_torch(*block())
+    return tw.from_onnx(f"{name}.onnx", dims=read_options(Path(f"{name}.toml")).dims)
+
+
+def strict_build(name):
+    module = imported(name)
     with warnings.catch_warnings(action="error"):
-        return tw.build(module, db=db, threads=options.threads, target=options.target, strict=True)
+        return tw.build(module, db="tuning.db", threads=2, target=TARGET, strict=True)
 
 
 @pytest.mark.parametrize("name", ONNX)
 def test_a_build_runs_and_can_be_saved_again(runs_here, name):
-    tw.load(f"{name}.tw").save("again.tw")
+    loaded(f"{name}.tw", name).save("again.tw")
     for path in (f"{name}.tw", "again.tw"):
-        assert_gives_the_stored_outputs(tw.load(path), name)
+        assert_gives_the_stored_outputs(loaded(path, name), name)
+
+
+@since_ac64921
+def test_builds_with_a_state_a_plan_or_several_targets_run(runs_here):
+    assert_gives_the_stored_outputs(loaded("mlp-fleet.tw", "mlp"), "mlp")
+    assert_gives_the_stored_outputs(tw.load("wide.tw"), "wide")
+    state = (model := loaded("decoder.tw", "decoder")).new_state()
+    for tokens, expected in zip((5, 1), np.load("decoder-outputs.npz").values(), strict=True):
+        assert_close(model.run(decoders.feed(model, state.length, tokens), state), [expected])
+
+
+@since_ac64921
+def test_a_plan_is_kept_but_not_used(runs_here):
+    assert result("tilewright db import plans.jsonl --db imported.db")["plans"] == 1
+    for db in ("plans.db", "imported.db"):
+        with pytest.warns(tw.TilewrightWarning, match="another release.*Run `tune"):
+            built = tw.build(imported("wide"), db=db, error=0.05, threads=2, target=TARGET)
+        assert not manifest_of(built).precisions
 
 
 def test_a_build_for_a_gpu_runs(runs_here, monkeypatch):
@@ -66,23 +105,30 @@ def test_a_build_for_a_gpu_runs(runs_here, monkeypatch):
     assert_gives_the_stored_outputs(tw.load("mlp-cuda.tw"), "mlp")
 
 
-@pytest.mark.parametrize("name", ONNX)
-def test_a_strict_build_finds_every_record(runs_here, name):
-    assert_gives_the_stored_outputs(strict_build(name, "tuning.db"), name)
+@pytest.mark.parametrize("name", [*ONNX, "block"])
+def test_a_strict_build_takes_the_records_of_unchanged_kernels_alone(runs_here, release, name):
+    if name in CHANGED[release]:
+        with pytest.raises(tw.TilewrightError, match="no record"):
+            strict_build(name)
+    elif name == "block":
+        module, args = block()
+        assert_close(strict_build(name)(*args), [module(*args).detach().numpy()])
+    else:
+        assert_gives_the_stored_outputs(strict_build(name), name)
 
 
-def test_the_records_of_a_pytorch_module_serve(runs_here):
-    module, args = block()
-    options = {"db": "tuning.db", "threads": 2, "target": TARGET, "strict": True}
-    with torch.no_grad():
-        assert_close(
-            tw.build(tw.from_torch(module, args), **options)(*args), [module(*args).numpy()]
-        )
+@pytest.mark.parametrize("release", ["d9e84fc"], indirect=True)
+def test_the_records_of_changed_kernels_feed_the_warm_start():
+    settings = Settings.of(TARGET, threads=2)
+    tasks = [t for name in CHANGED["d9e84fc"] for t in Compilation(imported(name), settings).tasks]
+    with Database("tuning.db") as database:
+        new = [task for task in tasks if not database.fingerprints(*task.record_key)]
+        assert any(list(_hints(database, task, database.tasks())) for task in new)
 
 
-def test_the_database_and_its_export_hold_the_same_rows():
+def test_the_database_and_its_export_hold_the_same_rows(release):
     added = result("tilewright db import export.jsonl --db imported.db")
-    assert added == {"models": 8, "tasks": 68, "targets": 1, "trials": 514, "nights": 1, "plans": 0}
+    assert added == {"models": 8, "targets": 1, "nights": 1, "plans": 0} | ROWS[release]
     stored = list(map(json.loads, Path("export.jsonl").read_text().splitlines()[1:]))
     for db in ("tuning.db", "imported.db"):
         result(f"tilewright db export again.jsonl --db {db}")
@@ -99,22 +145,24 @@ def test_the_nightly_config_is_read():
     assert (entry.name, entry.trials, entry.target) == ("nightly", 4, TARGET)
 
 
-def test_reading_a_database_leaves_it_as_it_was_and_tuning_upgrades_it(runs_here):
+def test_reading_a_database_leaves_it_as_it_was_and_tuning_upgrades_it(runs_here, release):
     before = Path("tuning.db").read_bytes()
     result("tilewright db merge tuning.db --db merged.db")
     assert Path("tuning.db").read_bytes() == before
     tw.tune(tw.from_onnx("mlp.onnx"), trials=1, db="tuning.db", threads=2, target=TARGET)
-    assert result("tilewright db stats --db tuning.db")["trials"] == 514 + 1
+    assert result("tilewright db stats --db tuning.db")["trials"] == ROWS[release]["trials"] + 1
 
 
 @pytest.mark.parametrize("name", ["cnn", "encoder", "resampling"])
-def test_stored_knobs_still_give_their_schedules_and_stored_names_their_tasks(name):
+def test_stored_knobs_give_their_schedules_and_stored_names_their_tasks(runs_here, name):
     options = read_options(Path(f"{name}.toml"))
     tasks = load_compilation(f"{name}.onnx", options).tasks
     with Database("tuning.db") as database:
         for task in tasks:
             records = database.best(task.key, task.backend.machine, task.rule.version, False)
+            # Winograd and Strassen now measure their tiles, which their fingerprints show.
+            records = [r for r in records if r.knobs.get("algorithm", "direct") == "direct"]
             again = [task.schedule(replaying(r.knobs))[0].fingerprint() for r in records]
             assert again == [record.fingerprint for record in records] != []
-    kernels = read_artifact(f"{name}.tw").manifest.kernels
+    kernels = manifest_of(loaded(f"{name}.tw", name)).kernels
     assert [find_task(tasks, kernel.name) for kernel in kernels] == tasks
