@@ -93,20 +93,6 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 
 @operator
-def written_at(past: Tensor, rows: Tensor, starts: Tensor, *, axis: int) -> Tensor:
-    """Lengthen `past` by some rows, which begin for each batch at its start. Zeros follow them."""
-    length, count = past.shape[axis], rows.shape[axis]
-
-    def element(*at: Dim) -> Expr:
-        beyond = te.index(at[axis]) - starts[at[0]]
-        old = past[replaced(at, axis, te.checked(te.index(at[axis]), length))]
-        new = rows[replaced(at, axis, te.checked(beyond, count))]
-        return select(beyond < 0, old, select(beyond < te.index(count), new, 0))
-
-    return te.compute(replaced(past.shape, axis, length + count), element, "concat")
-
-
-@operator
 def gather_columns(x: Tensor, indices: Tensor) -> Tensor:
     """Look up rows of the transpose of a matrix."""
 

@@ -30,8 +30,8 @@ from tilewright.ir.graph import (
 )
 from tilewright.ir.index import Dim
 from tilewright.ir.traverse import bindings, blocks, count_uses, replay
+from tilewright.ops import caches, movement, reductions
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, reductions
 from tilewright.ops.shapes import axis_number, replaced
 
 # The sizes that kernels are planned and timed for, unless the user names others.
@@ -68,6 +68,8 @@ class _Graph:
                     inner = (path for arm in blocks(node) for path in self.paths(arm, index))
                     yield from (replace(path, fields=(here, *path.fields)) for path in inner)
                     return
+            case Call(caches.with_capacity, (rows,)):  # a state has no unused rows to drop
+                value = rows
         yield _Path(value, (here,))
 
     def _before_renaming(self, value: Value, block: Block) -> Value:
@@ -85,7 +87,7 @@ class _Graph:
 
     def appended_axis(self, path: _Path, past: Var) -> int | None:
         match self.node(path.value):
-            case Call(movement.concat | movement.written_at, (first, _, *_), {"axis": axis}):
+            case Call(movement.concat | caches.written_at, (first, _, *_), {"axis": axis}):
                 return axis_number(axis, len(tensor_type(past).shape)) if first is past else None
         return None
 
@@ -112,7 +114,7 @@ def append_in_place(module: IRModule) -> IRModule:
     main, graph = module.main, _Graph(module.main.body)
     params = {param.name: param for param in main.params}
     free: set[Dim] = {n for p in main.params for n in tensor_type(p).shape if isinstance(n, Symbol)}
-    ties, caches, steps = list[Tie](), dict[Var, tuple[Tie, list[_Path]]](), dict[Dim, Dim]()
+    ties, found, steps = list[Tie](), dict[Var, tuple[Tie, list[_Path]]](), dict[Dim, Dim]()
     for tie in module.state:
         past = params[tie.input]
         paths = list(graph.paths(main.body, main.output_names.index(tie.output)))
@@ -120,7 +122,7 @@ def append_in_place(module: IRModule) -> IRModule:
         if cache and steps.setdefault(tensor_type(past).shape[cache.axis or 0], cache.step) == (
             cache.step
         ):
-            caches[past] = cache, paths
+            found[past] = cache, paths
         else:
             # Merged decoders give an empty constant for what they leave as it is.
             empties = (isinstance(p.value, Constant) and not p.value.data.size for p in paths)
@@ -129,7 +131,7 @@ def append_in_place(module: IRModule) -> IRModule:
     for length, step in steps.items():
         _expect(length, _USUAL_LENGTHS)
         _expect(step, _USUAL_STEPS)
-    return replace(_Rewriter(module, graph, caches).module(), state=tuple(ties))
+    return replace(_Rewriter(module, graph, found).module(), state=tuple(ties))
 
 
 def _expect(size: Dim, usual: Sequence[int]) -> None:
@@ -139,17 +141,17 @@ def _expect(size: Dim, usual: Sequence[int]) -> None:
 
 class _Rewriter:
     def __init__(
-        self, module: IRModule, graph: _Graph, caches: dict[Var, tuple[Tie, list[_Path]]]
+        self, module: IRModule, graph: _Graph, found: dict[Var, tuple[Tie, list[_Path]]]
     ) -> None:
         self._module, self._builder = module, BlockBuilder(module)
-        self._axes = {past: tie.axis or 0 for past, (tie, _) in caches.items()}
-        self._stores = {past: self._stored(past) for past in caches}
+        self._axes = {past: tie.axis or 0 for past, (tie, _) in found.items()}
+        self._stores = {past: self._stored(past) for past in found}
         self._appends: dict[Value, Var] = {}
         self._restarts: dict[Value, list[tuple[Var, Value]]] = {}
         self._dropped: set[tuple[Value, int]] = set()
         self._checked: set[tuple[Value, Dim]] = set()
         self._zero = Symbol("checked", 0, 0)
-        for past, (_, paths) in caches.items():
+        for past, (_, paths) in found.items():
             for path in paths:
                 self._dropped.update(path.fields)
                 if graph.appended_axis(path, past) is None:
@@ -196,7 +198,7 @@ class _Rewriter:
         node, emit = binding.node, builder.emit
         if isinstance(node, Call) and (past := self._appends.get(binding.var)):
             _, rows, *rest = node.args
-            if node.op is movement.written_at:
+            if node.op is caches.written_at:
                 self._require_at_end(rest[0], past)
             elif rest:
                 rows = emit(replace(node, args=(rows, *rest)))
