@@ -94,6 +94,13 @@ class Formula:
 
         return value(self.tree)
 
+    def contradicts(self, size: int, sizes: Mapping[str, int]) -> bool:
+        """Return whether the formula can be evaluated at these sizes, and gives another size."""
+        try:
+            return bool(self.at(sizes) != size)
+        except (KeyError, ZeroDivisionError):
+            return False
+
 
 def _is_count(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and type(node.value) is int and node.value > 0

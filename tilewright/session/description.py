@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
+from tilewright.options.dims import Formula
 from tilewright.runtime.artifact import Manifest, TensorInfo
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -53,7 +55,7 @@ class Signature:
         return Signature(manifest.fed, manifest.dims, manifest.steps)
 
     def takes(self, shapes: Shapes) -> bool:
-        """Return whether the shapes fit. A dimension that is a formula is left to the run."""
+        """Return whether the shapes fit. A formula that does not parse is left to the run."""
         sizes: dict[str, int] = {}
 
         def fits(dim: int | str, size: int) -> bool:
@@ -64,7 +66,20 @@ class Signature:
 
         ranks = {info.name: len(info.shape) for info in self.inputs}
         is_alike = ranks == {name: len(shape) for name, shape in shapes.items()}
-        return is_alike and all(all(map(fits, x.shape, shapes[x.name])) for x in self.inputs)
+        if not (is_alike and all(all(map(fits, x.shape, shapes[x.name])) for x in self.inputs)):
+            return False
+        return not any(
+            formula.contradicts(shapes[name][axis], sizes) for name, axis, formula in self._formulas
+        )
+
+    @cached_property
+    def _formulas(self) -> list[tuple[str, int, Formula]]:
+        """These are the input, the axis and the formula of each derived dimension."""
+        places = ((x.name, *each) for x in self.inputs for each in enumerate(x.shape))
+        texts = (
+            place for place in places if isinstance(place[2], str) and place[2] not in self.dims
+        )
+        return [(name, axis, f) for name, axis, text in texts if (f := Formula.parse(str(text)))]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ size, unless the name is a placeholder or they are given different sizes.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 import onnx
@@ -44,9 +44,28 @@ def declared_shapes(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, _Declar
     }
 
 
-def unset(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> dict[str, list[tuple[str, int]]]:
-    """Return the inputs and axes of each dimension that has neither a size nor a formula."""
+def contradicted(declared: Mapping[str, _Declared], samples: Sequence[Shapes]) -> set[str]:
+    """Return the dimensions whose names suggest a formula that a sample does not follow.
+
+    So it is with a static cache, whose past is longer than all the tokens so far.
+    """
+    formulas, found = implied_formulas(_names(declared)), set()
+    for shapes in samples:
+        each = (zip(declared[name], shapes.get(name, ()), strict=False) for name in declared)
+        sizes = {d: size for pairs in each for d, size in pairs if isinstance(d, str)}
+        found |= {n for n, f in formulas.items() if n in sizes and f.contradicts(sizes[n], sizes)}
+    return found
+
+
+def unset(
+    graph: onnx.GraphProto, shapes: Shapes, dims: Dims, loose: Collection[str] = ()
+) -> dict[str, list[tuple[str, int]]]:
+    """Return the inputs and axes of each dimension that has neither a size nor a formula.
+
+    The formulas that the names in `loose` suggest do not count.
+    """
     declared, sizes, formulas = _settled(graph, shapes, dims)
+    formulas = {name: f for name, f in formulas.items() if name in dims or name not in loose}
     places = defaultdict(list)
     for owner, shape in declared.items():
         for axis, name in enumerate(shape):

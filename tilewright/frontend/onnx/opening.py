@@ -1,6 +1,6 @@
 """Imports an ONNX file, with sizes of its own for the dimensions that the user leaves open."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -50,7 +50,9 @@ def import_open(
     with blaming(file.title):
         opens = open_dims(file, shapes, dims, state)
     if opens:
-        seen = list(samples(inputs.declared_shapes(file.proto.graph, shapes)))
+        seen = list(samples(declared := inputs.declared_shapes(file.proto.graph, shapes)))
+        if loose := inputs.contradicted(declared, seen):
+            opens = open_dims(file, shapes, dims, state, loose)
         opens = dict(pair for item in opens.items() for pair in _as_seen(*item, seen))
     importer = partial(import_file, file, shapes, state=state, free_ranks=free_ranks)
     return import_with_choices(lambda chosen: importer({**dims, **chosen}), opens, widens)
@@ -61,6 +63,7 @@ def open_dims(
     shapes: inputs.Shapes,
     dims: inputs.Dims,
     state: Mapping[str, str] | None = None,
+    loose: Collection[str] = (),
 ) -> dict[str, OpenDim]:
     """Return the dimensions that still need a size, by the names that `dims` takes."""
     graph = file.proto.graph
@@ -76,7 +79,7 @@ def open_dims(
         is_past = is_state and ("past" in own.lower() or (len(kind), axis) == (4, 2))
         return OpenDim(places, len(kind), is_float, is_past, is_state and not (is_past or own))
 
-    return {name: described(at) for name, at in inputs.unset(graph, shapes, dims).items()}
+    return {name: described(at) for name, at in inputs.unset(graph, shapes, dims, loose).items()}
 
 
 def outline(file: ModelFile) -> dict[str, Any]:
