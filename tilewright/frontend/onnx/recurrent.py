@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tilewright.errors import listed
 from tilewright.frontend import flow, selecting
-from tilewright.frontend.emitter import like, shape_of
+from tilewright.frontend.emitter import like, rank_of, shape_of
 from tilewright.frontend.flow import Values
 from tilewright.frontend.onnx.indexing import ReverseSequence
 from tilewright.frontend.onnx.node import Node
+from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
@@ -18,6 +20,7 @@ Activation = Callable[[Expr], Expr]
 # From this step's inputs times their weights, and the state, to the next state.
 Cell = Callable[[Value, Values], Values]
 
+_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # Each with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "relu": (lambda x: apply("max", x, 0),),
@@ -35,6 +38,9 @@ _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
 
 
 def _activation(name: str, *given: Iterator[float]) -> Activation:
+    require(
+        name.lower() in _ACTIVATIONS, f"The activation {name!r} is not supported. Export it again."
+    )
     function, *defaults = _ACTIVATIONS[name.lower()]
     parameters = [next(values, default) for values, default in zip(given, defaults, strict=False)]
     return lambda x: function(x, *parameters)
@@ -62,7 +68,13 @@ def _recur(
 
     `round_state` quantises the hidden state of the whole batch, before the cell sees it.
     """
-    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    require(direction in _BACKWARD, f"{direction!r} is no direction. Use {listed(_BACKWARD)}.")
+    require(layout in (0, 1) and rank_of(x) == 3, "It needs a layout of 0 or 1, and 3 dimensions.")
+    backward = _BACKWARD[direction]
+    require(
+        not activations or len(activations) >= len(usual) * len(backward),
+        f"It needs {len(usual)} activations for each direction. Export it again.",
+    )
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, alphas, betas) for name in activations or usual * len(backward)]
     x = emit.move_axis(x, layout, 0)
@@ -108,6 +120,9 @@ def _recur(
             return held, [emit(ew.where(live, following[0], like(0, x)))]
 
         last, (every,) = flow.scan(emit, first, [projected, emit.arange(steps)], step)
+        if lengths or ix.lower(steps) == 0:  # As in ONNX Runtime, an empty sequence ends in zeros.
+            begun = emit.cast(emit.unsqueeze(lengths, 1) if lengths else emit.number(steps), "bool")
+            last = [emit(ew.where(begun, state, like(0, x))) for state in last]
         return [oriented(every), *last]
 
     every, *last = zip(*map(run, range(len(backward))), strict=True)

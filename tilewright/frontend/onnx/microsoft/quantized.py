@@ -242,8 +242,4 @@ def DynamicQuantizeLSTM(
         x = emit(ew.where(reached, x, like(0, x)))
     w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
     rest = b, sequence_lens, initial_h, initial_c, p
-    every, *last = recurrent.LSTM(emit, rounded(x), w, r, *rest, round_state=rounded, **attrs)
-    if sequence_lens:  # An empty sequence ends in zeros, whatever its initial state.
-        begun = emit.cast(emit.unsqueeze(sequence_lens, 1), "bool")
-        last = [emit(ew.where(begun, state, like(0, state))) for state in last]
-    return [every, *last]
+    return recurrent.LSTM(emit, rounded(x), w, r, *rest, round_state=rounded, **attrs)
