@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from tilewright.errors import TilewrightError
 from tilewright.frontend import custom, flow, ranks
 from tilewright.frontend.emitter import Emitter, blaming
-from tilewright.frontend.torch import indexing, layers, reducing, resampling  # noqa: F401
+from tilewright.frontend.torch import indexing, layers, quantized, reducing, resampling  # noqa: F401
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
 from tilewright.frontend.torch.assumptions import is_assertion
 from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
