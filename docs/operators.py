@@ -57,7 +57,8 @@ A model with any other operator is refused, and the error names all of them at o
 ### ONNX Runtime's own
 
 These are what its optimiser saves, up to `ORT_ENABLE_EXTENDED`, and what its quantiser writes in
-its QOperator and dynamic forms. They have all their attributes, inputs and outputs, unless noted.
+its QOperator and dynamic forms, with its variants of standard operators. They have
+all their attributes, inputs and outputs, unless noted.
 
 {_listed(fused)}
 

@@ -69,6 +69,23 @@ def test_only_accuracy_level_4_rounds_the_input_and_sums_are_exact(bits, block, 
     assert_close(product(4, extremes), product(0, extremes))
 
 
+def test_empty_weights_give_zeros_and_the_bias():
+    net, sizes = Microsoft(), {"K": 48, "N": 6, "block_size": 16}
+    args = net.floats(2, 48), np.zeros((0, 3, 8), "uint8"), net.weight(6, 3)
+    agrees(net, *(net.ms.MatMulNBits(*args, "", "", b, **sizes) for b in ("", net.weight(6))))
+
+
+@pytest.mark.parametrize("name", ["B", "scales", "zero_points"])
+def test_an_input_of_the_wrong_size_is_named(name):
+    net = Microsoft()
+    args = {"B": net.octets("uint8", 6, 3, 8), "scales": net.weight(6, 3)}
+    args["zero_points"] = net.octets("uint8", 6, 2)
+    args[name] = args[name][1:]
+    y = net.ms.MatMulNBits(net.floats(2, 48), *args.values(), K=48, N=6, block_size=16)
+    with pytest.raises(tw.TilewrightError, match=f"Its {name} has"):
+        tw.from_onnx(net.model(y))
+
+
 def test_rows_that_name_their_groups():
     net = Microsoft()
     groups = net.random.permutation(np.arange(64, dtype="int32") // 16)

@@ -294,8 +294,55 @@ def test_packed_attention_equals_attention_on_the_parts(net):
     assert_same(found, [expected] * 2)
 
 
+def test_forerunners_of_standard_operators(net):
+    x, grid = net.floats(1, 2, 4, 5), net.floats(1, 3, 3, 2)
+    net.opset, matrix = 13, net.floats(3, 4)
+    net.check(
+        net.ms.GridSample(x, grid),
+        net.ms.GridSample(x, grid, mode="bicubic", padding_mode="reflection", align_corners=1),
+        net.ms.Trilu(x, np.array([1]), upper=0),
+        net.ms.Range(1.0, 4.5),
+        net.ms.GatherND(x, net.fed(np.int32([[0, 1]]))),
+        net.ms.Pad(matrix, [1, 0, 0, 2], np.float32([3])),
+        net.ms.ExpandDims(x, np.int32(-1)),
+        *net.ms.Unique(net.fed(np.float32([2, 1, 1, 3, 2])), outputs=3),
+    )
+
+
+def test_variants_of_standard_operators(net):
+    x, matrix = net.floats(1, 2, 4, 5), net.floats(3, 4)
+    filters = net.narrow("int8", 3, 4, 2, 2), 0.01, np.int8(0)
+    net.check(
+        net.ms.TransposeMatMul(x, matrix, transA=1, transB=1, alpha=0.5),
+        net.ms.MatMulInteger16(net.fed(net.octets("int16", 3, 2)), net.octets("int16", 2, 4)),
+        *(net.ms.CDist(matrix, net.weight(5, 4), metric=m) for m in ("euclidean", "sqeuclidean")),
+        net.ms.ConvTransposeWithDynamicPads(x, net.weight(2, 3, 3, 3), [1, 0, 1, 1], net.weight(3)),
+        net.ms.QLinearConv(
+            *net.quantized("uint8", 1, 3, 5, 4), *filters, 0.11, middle("uint8"), channels_last=1
+        ),
+        net.ms.NhwcMaxPool(net.fed(net.octets("int8", 1, 5, 4, 3)), kernel_shape=[2, 3]),
+    )
+
+
+def test_attention_takes_an_empty_past_and_a_free_width():
+    net = Net()
+    x, past = net.input(2, 3, "width"), net.input(2, 2, "past", "depth")
+    args = x, x, x, "", "", "", past, past
+    y = net.MultiHeadAttention(
+        *args, num_heads=2, unidirectional=1, outputs=3, domain="com.microsoft"
+    )
+    model = net.model(*y)
+    built = tw.build(
+        tw.from_onnx(model, dims={"depth": (1, 8), "width": "2*depth", "past": (0, 4)})
+    )
+    for depth, past in (4, 0), (3, 2):
+        given = feeds(model, depth=depth, width=2 * depth, past=past)
+        assert_same(built.run(given), plain_outputs(model, given))
+
+
 X, W, CACHE = (np.ones(shape, "float32") for shape in [(1, 2, 4), (4, 12), (1, 1, 3, 4)])
 ONE, OCTETS, ZERO = np.int32([1]), np.ones((2, 2), "uint8"), np.uint8(0)
+GROUPED = [X, X, X, "", "", ONE, ONE + 1]
 REFUSED = {
     "do_rotary": ("Attention", [X, W], {"do_rotary": 1}),
     "past_present_share_buffer": ("Attention", [X, W], {"past_present_share_buffer": 1}),
@@ -309,8 +356,23 @@ REFUSED = {
     "Mish": ("FusedGemm", [W.T, W], {"activation": "Mish"}),
     "y_zero_point": ("QGemm", [OCTETS, 1.0, ZERO, OCTETS, 1.0, ZERO, "", 1.0], {}),
     "a_zero_point": ("MatMulIntegerToFloat", [OCTETS, OCTETS, 1.0, 1.0, OCTETS[0]], {}),
+    "zero point is int8": (
+        "MatMulIntegerToFloat",
+        [OCTETS, OCTETS, 1.0, 1.0, ZERO, np.int8(0)],
+        {},
+    ),
     "segment_embedding": ("EmbedLayerNormalization", [[ONE], [ONE], W, W, "", W[0], W[0]], {}),
     "GroupQueryAttention": ("GroupQueryAttention", [X, X, X], {}),
+    "k_quant_type": (
+        "GroupQueryAttention",
+        GROUPED,
+        {"kv_num_heads": 1, "k_quant_type": "PER_TENSOR"},
+    ),
+    "local_window_size": (
+        "GroupQueryAttention",
+        GROUPED,
+        {"kv_num_heads": 1, "local_window_size": 0},
+    ),
 }
 
 

@@ -132,6 +132,14 @@ def test_narrow_weights_are_read_from_an_external_file(net, tmp_path):
     np.testing.assert_array_equal(found, [w.astype("float32") for w in weights])
 
 
+@pytest.mark.parametrize(("scales", "block"), [((4,), 0), ((4, 3), 16), ((1, 1, 3), 16)])
+def test_scales_that_do_not_fit_are_refused(net, scales, block):
+    x = net.fed(net.octets("int8", 1, 3))
+    y = net.DequantizeLinear(x, net.weight(*scales), axis=0, block_size=block)
+    with pytest.raises(tw.TilewrightError, match=r"\[1, 3\] needs"):
+        tw.from_onnx(net.model(y))
+
+
 @pytest.mark.parametrize(
     "use",
     [

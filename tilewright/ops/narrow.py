@@ -56,7 +56,7 @@ def _to_exponent(x: Expr, saturate: bool, mode: str) -> Expr:
     return near if saturate else select(apply("or", x < least, x > most), math.nan, near)
 
 
-def _saturated(x: Expr, dtype: str) -> Expr:
+def _in_range(x: Expr, dtype: str) -> Expr:
     limits = limits_of(dtype)
     return clamp(x, int(limits.min), int(limits.max))
 
@@ -64,4 +64,4 @@ def _saturated(x: Expr, dtype: str) -> Expr:
 to_integer = elementwise("narrow", _to_integer)
 to_float = elementwise("narrow", _to_float)
 to_exponent = elementwise("narrow", _to_exponent)
-saturated = elementwise("narrow", _saturated)
+in_range = elementwise("narrow", _in_range)

@@ -11,7 +11,6 @@ from tilewright.ir.te import Tensor
 from tilewright.ir.types import itemsize
 from tilewright.ops.elementwise import elementwise
 from tilewright.ops.movement import padded
-from tilewright.ops.reductions import reduced
 from tilewright.ops.shapes import operator, require
 
 SMALLEST_STEP = 1e-30  # of a row of zeros, so that its reciprocal is finite
@@ -30,7 +29,7 @@ def _clamp(x: Expr, zero: Expr) -> Expr:
     return select(x < high, x, high)
 
 
-def _saturate(x: Expr, zero: Expr) -> Expr:
+def saturated(x: Expr, zero: Expr) -> Expr:
     return cast(_nearest(_clamp(x, zero)), zero.dtype) + zero
 
 
@@ -43,7 +42,7 @@ def _dynamic_scale(low: Expr, high: Expr) -> Expr:
     return select(high > low, (high - low) / 255, 1)
 
 
-quantize = elementwise("quantize", lambda x, scale, zero: _saturate(x / scale, zero))
+quantize = elementwise("quantize", lambda x, scale, zero: saturated(x / scale, zero))
 dequantize = elementwise("dequantize", lambda x, scale, zero: _centre(x, zero, "float32") * scale)
 dequantize_floats = elementwise(
     "dequantize", lambda x, scale, zero: (cast(x, "float32") - cast(zero, "float32")) * scale
@@ -53,7 +52,7 @@ centre = elementwise("centre", _centre)
 rescale = elementwise(
     "rescale", lambda x, scale, bias: apply("fma", cast(x, "float32"), scale, bias)
 )
-saturate = elementwise("saturate", _saturate)
+saturate = elementwise("saturate", saturated)
 # This is `saturate` and then `centre`, without leaving float32.
 whole_steps = elementwise("whole_steps", lambda x, zero: apply("round", _clamp(x, zero)))
 # This converts floats that hold small whole numbers.
@@ -84,48 +83,10 @@ def extremes(x: Tensor) -> Tensor:
     return te.compute((2,), lambda i: select(te.index(i) > 0, peak(1), peak(-1)), "extremes")
 
 
-def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return the maximum over some axes, which stay with an extent of 1. A NaN is passed on."""
-    return reduced("steps", x, axes, "max", x.__getitem__) if axes else x
-
-
-@operator
-def norm_scales(x: Tensor, *, axis: int, shared: Sequence[int], norm: float) -> Tensor:
-    """Return the step that gives each row along `axis` an L2 norm of so many steps.
-
-    Rows that differ only along the `shared` axes get the largest of their steps.
-    """
-
-    def step(squares: Expr) -> Expr:
-        return apply("max", apply("sqrt", squares) / norm, SMALLEST_STEP)
-
-    rows = reduced("steps", x, [axis], "add", lambda at: x[at] * x[at], step)
-    return _largest(rows, shared)
-
-
-@operator
-def byte_ranges(x: Tensor, *, axis: int, shared: Sequence[int]) -> Tensor:
-    """Return a step and a zero point, side by side, that fit each row along `axis` into uint8.
-
-    Rows that differ only along the `shared` axes get one range.
-    """
-    below = reduced("steps", x, [axis], "peak", lambda at: -x[at])
-    above = _largest(x, [axis])
-    ends = [_largest(each, shared) for each in (below, above)]
-
-    def element(*at: Dim) -> Expr:
-        low, high = (apply("max", end[at[:-1]], 0) for end in ends)
-        step = apply("max", (low + high) / 255, SMALLEST_STEP)
-        return select(te.index(at[-1]) > 0, apply("round", low / step), step)
-
-    return te.compute((*ends[0].shape, 2), element, "steps")
-
-
 def _in_steps(x: Expr, step: Expr, zero: Expr, dtype: str) -> Expr:
-    return _saturate(apply("fma", x, 1 / step, zero), te.const(0, dtype))
+    return saturated(apply("fma", x, 1 / step, zero), te.const(0, dtype))
 
 
-# These two surround a product whose left operand gets its scales at run time.
+# This rounds an operand whose steps are found at run time.
 in_steps = elementwise("quantize", _in_steps)
-in_floats = elementwise("dequantize", lambda sums, a, b: cast(sums, "float32") * a * b)
 WITH_PARAMETERS = (quantize, dequantize, centre, rescale, saturate, whole_steps, pad_with)

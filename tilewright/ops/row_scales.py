@@ -13,7 +13,7 @@ from tilewright.ir.expr import Expr, apply, bitcast, cast, select
 from tilewright.ir.index import Dim
 from tilewright.ir.te import Tensor
 from tilewright.ops.elementwise import elementwise
-from tilewright.ops.quantized import _saturate
+from tilewright.ops.quantized import saturated
 from tilewright.ops.reductions import reduced
 from tilewright.ops.shapes import operator
 
@@ -102,7 +102,7 @@ def half_steps(x: Tensor, *, axis: int, shared: Sequence[int]) -> Tensor:
 
 def _in_steps(x: Expr, step: Expr, zero: Expr, dtype: str) -> Expr:
     boost = select(step < _LEAST_NORMAL, te.const(_BOOST, "float32"), 1)
-    return _saturate(apply("fma", x * boost, 1 / (step * boost), zero), te.const(0, dtype))
+    return saturated(apply("fma", x * boost, 1 / (step * boost), zero), te.const(0, dtype))
 
 
 in_steps = elementwise("quantize", _in_steps)

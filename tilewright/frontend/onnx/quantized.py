@@ -16,7 +16,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, quantized
-from tilewright.ops.narrow import saturated
+from tilewright.ops.narrow import in_range
 from tilewright.ops.shapes import axis_number, replaced, require
 
 
@@ -25,13 +25,21 @@ def _along(emit: Node, parameter: Value, x: Value, axis: int, block_size: int = 
     if ix.product(shape_of(parameter)) == 1:
         return emit.reshape(parameter, ())
     d = axis_number(axis, rank_of(x))
-    if block_size:
-        require(block_size > 0, f"Its block_size is {block_size}, and must be positive.")
-        blocks = emit.map(lambda i: i / block_size, emit.arange(shape_of(x)[d]))
-        return emit(movement.gather(parameter, blocks, axis=d))
-    if rank_of(parameter) > 1:
+    require(block_size >= 0, f"Its block_size is {block_size}, and must be positive.")
+    own, length = shape_of(parameter), shape_of(x)[d]
+    if len(own) > 1 and not block_size:
         return parameter
-    return emit.reshape(parameter, replaced([1] * rank_of(x), d, *shape_of(parameter)))
+    wanted = replaced(shape_of(x), d, ix.ceil_div(length, block_size)) if block_size else (length,)
+    gaps = (a - b for a, b in zip(own, wanted, strict=True))
+    require(
+        len(own) == len(wanted) and not any(isinstance(gap, int) and gap for gap in gaps),
+        f"Its scales or zero points are {list(own)}, and {list(shape_of(x))} needs {list(wanted)}. "
+        "Quantise the model again.",
+    )
+    if block_size:
+        blocks = emit.map(lambda i: i / block_size, emit.arange(length))
+        return emit(movement.gather(parameter, blocks, axis=d))
+    return emit.reshape(parameter, replaced([1] * rank_of(x), d, *own))
 
 
 def _is_zero(x: Value) -> bool:
@@ -46,8 +54,19 @@ def _is_packable(x: Value, scale: Value, zero: Value) -> bool:
     return are_constants and are_matrices and has_codes
 
 
+def _zero_of(x: Value, zero: Value | None) -> Value:
+    """Return the zero point of `x`, in the type that holds its values."""
+    if zero is None:
+        return like(0, held(x))
+    require(
+        dtype_of(zero) == dtype_of(x),
+        f"A zero point is {dtype_of(zero)}, and its tensor is {dtype_of(x)}. Give both one type.",
+    )
+    return held(zero)
+
+
 def _centred(emit: Node, x: Value, zero: Value | None, axis: int) -> Value:
-    return emit(quantized.centre(x, _along(emit, zero or like(0, x), x, axis), dtype="int16"))
+    return emit(quantized.centre(x, _along(emit, _zero_of(x, zero), x, axis), dtype="int16"))
 
 
 def QuantizeLinear(
@@ -66,13 +85,13 @@ def QuantizeLinear(
     zero = zero or narrow.constant(np.zeros((), named))
     target, dtype = dtype_of(zero), dtype_name(precision) if precision else dtype_of(held(scale))
     scale, zero = (_along(emit, held(each), x, axis, block_size) for each in (scale, zero))
-    x, scale = emit.cast(held(x), dtype), emit.cast(scale, dtype)
     if dtype_of(zero) in INTEGERS:
-        codes = emit(quantized.quantize(x, scale, zero))
-        codes = emit(saturated(codes, dtype=target)) if target in NARROW else codes
+        codes = emit(quantized.quantize(emit.cast(held(x), dtype), emit.cast(scale, dtype), zero))
+        codes = emit(in_range(codes, dtype=target)) if target in NARROW else codes
         return narrow.labelled(codes, target)
     require(target in NARROW, f"It quantises to {target}. Use integers, float8 or float4.")
-    steps = emit.widened(emit(ew.divide(x, scale)))
+    dtype = dtype if precision else "float32"  # as in ONNX Runtime, also for half floats
+    steps = emit.widened(emit(ew.divide(emit.cast(held(x), dtype), emit.cast(scale, dtype))))
     if not _is_zero(zero):
         steps = emit(ew.add(steps, emit.cast(zero, dtype_of(steps))))
     return narrow.converted(emit, steps, target, bool(saturate))
@@ -89,7 +108,7 @@ def DequantizeLinear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = "float32" if isinstance(scale, Narrow) else dtype_of(scale)
-    scale, zero = held(scale), held(zero) if zero else like(0, held(x))
+    scale, zero = held(scale), _zero_of(x, zero)
     if block_size and _is_packable(x, scale, zero):
         parameters = known(scale, "scale"), known(zero, "zero point")
         result = packing.dequantized(emit, x, *parameters, axis_number(axis, 2), block_size)

@@ -10,8 +10,9 @@ from tilewright.frontend.onnx.microsoft import (
     grouped,
     normalization,
     quantized,
+    variants,
 )
 
-FAMILIES = attention, blockwise, fused, grouped, normalization, quantized
+FAMILIES = attention, blockwise, fused, grouped, normalization, quantized, variants
 WITH_HALVES = blockwise, grouped  # these keep weights and caches in their own type
 WITH_NARROW = "QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tilewright.frontend import packing
-from tilewright.frontend.emitter import dtype_of
+from tilewright.frontend.emitter import dtype_of, like, shape_of
 from tilewright.frontend.narrow import Narrow
 from tilewright.frontend.onnx.microsoft.fused import plus
 from tilewright.frontend.onnx.node import Node
@@ -27,13 +27,33 @@ _NF4 = (
 _LEVELS = ((*_FP4, *(-level for level in _FP4)), _NF4)  # by `quant_type`
 
 
+def _require_sizes(**arrays: tuple[np.ndarray, int]) -> None:
+    """Refuse an input, by its name, unless it has the given number of elements."""
+    for name, (array, size) in arrays.items():
+        require(
+            array.size == size,
+            f"Its {name} has {array.size} elements, and its other sizes call for {size}. "
+            "Quantise the model again.",
+        )
+
+
 def _zero_points(given: Value | None, shape: tuple[int, ...], bits: int) -> np.ndarray:
     """Return a zero point for each scale. Those in bytes are packed as the codes are."""
     if given is None:
         return np.array(2 ** (bits - 1), np.uint8)
-    if (zeros := known(given, "zero_points")).dtype != np.uint8:
-        return zeros.reshape(shape)
-    return spread(zeros.reshape(*shape[:-1], -1), bits)[..., : shape[-1]]
+    zeros = known(given, "zero_points")
+    stored = (*shape[:-1], -(-shape[-1] * bits // 8)) if zeros.dtype == np.uint8 else shape
+    _require_sizes(zero_points=(zeros, math.prod(stored)))
+    zeros = zeros.reshape(stored)
+    return spread(zeros, bits)[..., : shape[-1]] if zeros.dtype == np.uint8 else zeros
+
+
+def _zero_product(emit: Node, x: Value, depth: int, columns: int) -> Value:
+    """Return the product of `x` by a matrix of zeros."""
+    *rows, _ = shape = (*shape_of(x)[:-1], depth)
+    fits = shape_of(emit.conformed(x, shape)) == shape
+    require(fits, f"Its input is {list(shape_of(x))}, and K is {depth}. Export it again.")
+    return emit.expand(like(0, x), [*rows, columns])
 
 
 def MatMulNBits(
@@ -53,12 +73,20 @@ def MatMulNBits(
     weight_prepacked: int = 0,
 ) -> Value:
     require(not weight_prepacked, "Its weights are laid out for a GPU. Export it for the CPU.")
-    codes, steps = spread(known(weights, "B").reshape(N, -1), bits), known(scales, "scales")
-    zeros, rows = _zero_points(zero_points, (N, steps.size // N), bits), emit.widened(x)
+    require(
+        min(K, N) >= 0 and block_size > 0, "K and N must not be negative, nor block_size below 1."
+    )
+    octets, steps, groups = known(weights, "B"), known(scales, "scales"), -(-K // block_size)
+    if not octets.size:  # a projection that was left out
+        return plus(emit, _zero_product(emit, x, K, N), bias)
+    codes = spread(octets.ravel(), bits)
+    _require_sizes(B=(codes, N * groups * block_size), scales=(steps, N * groups))
+    codes = codes.reshape(N, -1)
+    zeros, rows = _zero_points(zero_points, (N, groups), bits), emit.widened(x)
     if g_idx:  # each row names its group, so the rows and the input are sorted by that
-        groups = known(g_idx, "g_idx")[:K]
-        order = np.argsort(groups, kind="stable")
-        is_even = np.array_equal(groups[order], np.arange(K) // block_size)
+        named = known(g_idx, "g_idx").ravel()[:K]
+        order = np.argsort(named, kind="stable")
+        is_even = np.array_equal(named[order], np.arange(K) // block_size)
         require(is_even, "Its g_idx makes groups of different sizes. Export it without one.")
         codes, rows = codes[:, order], emit(movement.gather(rows, Constant(order), axis=-1))
     form = Format(bits, K, N, rounds_input=accuracy_level == _INT8_LEVEL)
@@ -81,10 +109,20 @@ def MatMulBnb4(
     training_mode: int = 0,
 ) -> Value:
     require(transB, "With transB=0 it is a backward pass. Export the model for inference.")
+    require(quant_type in (0, 1), f"{quant_type} is no quant_type. Use 0 for FP4, or 1 for NF4.")
+    require(
+        min(K, N) >= 0 and block_size > 0, "K and N must not be negative, nor block_size below 1."
+    )
+    if not N * K:
+        return _zero_product(emit, x, K, N)
+    counts = -(-N * K // 2), -(-N * K // block_size)
+    octets = known(weights, "B").ravel()[: counts[0]]
+    steps = known(absmax, "absmax").ravel()[: counts[1]]
+    _require_sizes(B=(octets, counts[0]), absmax=(steps, counts[1]))
     # The first code is in the high bits, and blocks run on from one row into the next.
-    pairs = spread(known(weights, "B").reshape(-1, 1), 4)[:, ::-1]
+    pairs = spread(octets[:, None], 4)[:, ::-1]
     codes, block = pairs.ravel()[: N * K].reshape(N, K), math.gcd(K, block_size)
-    scales = known(absmax, "absmax").ravel()[np.arange(0, N * K, block) // block_size]
+    scales = steps[np.arange(0, N * K, block) // block_size]
     form, no_shift = Format(4, K, N, _LEVELS[quant_type]), np.zeros((), np.uint8)
     matrix = packing.matrix(emit, codes, scales.reshape(N, -1), no_shift, block, form)
     return emit.cast(emit.matmul(emit.widened(x), matrix), dtype_of(x))
