@@ -71,3 +71,8 @@ def test_a_lone_expression_is_a_function(example):
 def test_a_definition_that_reads_out_of_bounds_is_refused(element):
     with pytest.raises(tw.TilewrightError, match="out of bounds"):
         tw.from_te(lambda x: te.compute(x.shape, lambda i: element(x, i)), TensorType((8,)))
+
+
+def test_an_error_in_a_definition_is_quoted():
+    with pytest.raises(tw.TilewrightError, match="'lambda' raised IndexError"):
+        tw.from_te(lambda x: x.shape[1], TensorType((8,)))
