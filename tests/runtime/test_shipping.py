@@ -66,6 +66,10 @@ def test_a_build_is_not_written_over_the_weights_of_its_model(built):
         protect(Path("payroll/m.data"), "payroll/m.onnx")
 
 
+def test_a_folder_is_refused_as_the_output(built):
+    assert "not a regular file" in run("build payroll/m.onnx -o .", 1).stderr
+
+
 def test_a_private_file_stays_private_when_it_is_replaced(built):
     Path("out/m.tw").chmod(0o600)
     built.save("out/m.tw")

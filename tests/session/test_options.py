@@ -103,6 +103,11 @@ def test_a_keyword_of_build_is_refused_and_those_of_onnx_runtime_are_not():
         tw.InferenceSession(DATA, math="strict")
 
 
+def test_providers_in_the_place_of_the_options_are_refused():
+    with pytest.raises(tw.TilewrightError, match="providers="):
+        tw.InferenceSession(DATA, ["CPUExecutionProvider"])
+
+
 def test_run_options_that_would_change_the_result_are_refused():
     session, feeds = tw.InferenceSession(DATA), {"x": np.ones((1, 32), "float32")}
     session.run(None, feeds, options := onnxruntime.RunOptions())

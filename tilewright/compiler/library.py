@@ -19,7 +19,7 @@ _LEAST_MAX_RANK = 8  # so that the header's structs have one layout for nearly a
 
 
 def header_of(library: Path) -> Path:
-    return library.with_name(library.name.partition(".so")[0] + ".h")
+    return library.parent / (library.name.partition(".so")[0] + ".h")
 
 
 class Linker:

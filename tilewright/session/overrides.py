@@ -31,6 +31,11 @@ _BUILD_KEYWORDS = "dims error math padding place plugins precision read shapes s
 
 
 def refuse_unsupported(options: Any, keywords: Iterable[str]) -> None:
+    if not hasattr(options, "intra_op_num_threads"):
+        raise TilewrightError(
+            f"sess_options is a {type(options).__name__}. Give SessionOptions or None, and name "
+            "any providers as providers=."
+        )
     for name in (name for name in keywords if name in _BUILD_KEYWORDS.split()):
         raise TilewrightError(
             f"A session takes no {name}=. Build a .tw file with it, and open a session on that."
