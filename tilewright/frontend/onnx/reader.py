@@ -116,7 +116,8 @@ class ModelFile:
             return onnx.numpy_helper.to_array(proto)
         except ValueError as error:
             raise TilewrightError(
-                f"The tensor {proto.name!r} is damaged ({error}). Export the model again."
+                f"The tensor {proto.name!r} is damaged: its data does not fit its type and shape. "
+                "Export the model again."
             ) from error
 
     def _parse(self, data: bytes) -> onnx.ModelProto:

@@ -46,9 +46,10 @@ def total(emit: Emitter, total_sequence_length: Value) -> Value:
 def capacity(emit: Emitter, total: Value, past: Dim, new: Dim) -> Dim:
     """Return the length of the present cache. It grows only if the past has no room for all."""
     if isinstance(total, Constant):
-        return ix.minimum(ix.maximum(total.data.item(), past), past + new)
-    clamped = emit.map(clamp, *map(emit.number, (total, past, past + new)))
-    return emit.found_size(clamped, ix.lower(past), ix.upper(past + new))
+        return ix.minimum(ix.maximum(ix.maximum(total.data.item(), past), new), past + new)
+    least, most = ix.maximum(past, new), past + new
+    clamped = emit.map(clamp, *map(emit.number, (total, least, most)))
+    return emit.found_size(clamped, ix.lower(least), ix.upper(most))
 
 
 @_once
