@@ -59,8 +59,14 @@ def test_a_line_for_pasting_gives_the_shell_the_same_words(chosen):
 
 def test_a_dimension_that_cannot_be_free_is_named_with_no_size():
     net = Net()
-    with pytest.raises(tw.TilewrightError, match=r"(?s)do not fit.*--dim channels=N"):
-        tw.from_onnx(net.model(net.conv(net.input(1, "channels", 9), 3, 2, 1)))
+    indices = net.input(1, "depth", dtype="int64")
+    with pytest.raises(tw.TilewrightError, match=r"(?s)rank depends on.*--dim depth=N"):
+        tw.from_onnx(net.model(net.GatherND(net.weight(2, 2), indices)))
+
+
+def test_open_channels_become_those_that_the_weights_take(chosen):
+    net = Net()
+    assert chosen(net.model(net.conv(net.input(1, "channels", 9), 3, 2, 1))) == "--dim channels=3"
 
 
 def test_a_range_may_have_a_step():

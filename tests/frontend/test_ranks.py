@@ -51,6 +51,7 @@ CONSUMERS = {
     "shape": lambda net, s: net.Shape(s),
     "own_shape": lambda net, s: net.Reshape(net.Add(s, net.ConstantOfShape(net.Shape(s))), [-1]),
     "product": lambda net, s: net.Reshape(net.linear(s, 4, 5), [-1, 5]),
+    "gemm": lambda net, s: net.Gemm(net.Squeeze(net.ReduceSum("x", [2])), net.weight(4, 5)),
     "broadcast": lambda net, s: net.Add(s, net.weight(2, 1, 1, 4)),
 }
 

@@ -232,3 +232,44 @@ def test_an_image_that_lost_its_border_is_flattened_at_free_sizes():
     model = net.model(net.Softmax(net.Flatten(cropped)), net.Reshape(cropped, [-1, 2]))
     each = feeds(model, n=1, h=3, w=3), feeds(model, n=3, h=9, w=20)
     assert_agrees(model, *each, dims={"n": (1, 4), "h": (3, 64), "w": (3, 64)})
+
+
+def _indices(net, *shape):
+    return net.Mod(net.input(*shape, dtype="int64"), 2)
+
+
+# Each input names its sizes in its own way, so only the run can tell that they agree.
+UNRELATED = {
+    "Einsum": lambda net: net.Einsum(net.input("a", "b"), net.input("c", "e"), equation="ij,jk"),
+    "GridSample": lambda net: net.GridSample(net.input("a", 1, 3, 3), net.input("d", 2, 2, "e")),
+    "GatherND": lambda net: net.GatherND(net.input("a", 3), _indices(net, "d", 1), batch_dims=1),
+    "ScatterND": lambda net: net.ScatterND(
+        net.input("a", "b"), _indices(net, 1, "e"), net.input(1)
+    ),
+    "Col2Im": lambda net: net.Col2Im(net.input("a", "b", "c"), [3, 3], [1, 3]),
+}
+
+
+@pytest.mark.parametrize("op", UNRELATED)
+def test_sizes_of_different_names_may_turn_out_to_agree(op):
+    net = Net()
+    model = net.model(UNRELATED[op](net))
+    names = {d.dim_param for x in model.graph.input for d in x.type.tensor_type.shape.dim} - {""}
+    module, given = (
+        tw.from_onnx(model, dims=dict.fromkeys(names, (1, 5))),
+        feeds(model, a=4, b=3, c=3, d=4, e=2),
+    )
+    assert_close(evaluate(module, *given.values()), onnxruntime_outputs(model, given))
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (lambda net, i: net.ConstantOfShape(i), "list of n sizes.*fixed length"),
+        (lambda net, i: net.GatherND(net.weight(2, 2), i), "rank depends on n.*--dim"),
+    ],
+)
+def test_a_rank_that_is_a_free_size_is_refused_with_a_remedy(node, message):
+    net = Net()
+    with pytest.raises(tw.TilewrightError, match=message):
+        tw.from_onnx(net.model(node(net, net.input("n", dtype="int64"))), dims={"n": (1, 2)})

@@ -14,7 +14,7 @@ from tilewright.ops import deformed, linear, movement, transposed
 from tilewright.ops.shapes import replaced, require
 
 
-def _require_fit(fits: bool, x: Value, w: Value, groups: int) -> None:
+def _require_fit(fits: bool, x: Value, w: Value, groups: Dim) -> None:
     weights, image = list(shape_of(w)), list(shape_of(x))
     require(fits, f"Weights of {weights} in {groups} groups do not fit {image}.")
 
@@ -26,16 +26,16 @@ def _with_channels(emit: Emitter, x: Value, axis: int, count: Dim) -> Value:
     return emit.conformed(x, replaced(shape_of(x), axis, count))
 
 
-def _share(channels: Dim, groups: int) -> Dim:
+def _share(channels: Dim, groups: Dim) -> Dim:
     """Return the channels of one group, if they divide evenly. It is 0 only if they may be."""
     return ix.maximum(channels // groups, min(ix.lower(channels), 1))
 
 
 def _filters_for(
-    emit: Emitter, x: Value, w: Value, groups: int, kernel_shape: Sequence[int]
+    emit: Emitter, x: Value, w: Value, groups: Dim, kernel_shape: Sequence[int]
 ) -> Value:
     """Return weights whose first axis divides into groups, and that have any declared taps."""
-    fits = groups > 0 and rank_of(w) == rank_of(x) > 2
+    fits = ix.upper(groups) > 0 and rank_of(w) == rank_of(x) > 2
     require(
         fits, f"Weights of {list(shape_of(w))} in {groups} groups do not fit {list(shape_of(x))}."
     )
@@ -48,7 +48,7 @@ def _filters_for(
 
 
 def _operands(
-    emit: Emitter, x: Value, w: Value, groups: int, kernel_shape: Sequence[int] = (), **attrs: Any
+    emit: Emitter, x: Value, w: Value, groups: Dim, kernel_shape: Sequence[int] = (), **attrs: Any
 ) -> tuple[Value, Value, linear.Window, list[Dim]]:
     """Return a convolution's input, weights, window and spatial extents, which the run checks."""
     w = _filters_for(emit, x, w, groups, kernel_shape)
@@ -65,7 +65,7 @@ def _operands(
     return x, w, window, [ix.maximum(n, int(bool(ix.leaves(k)))) for n, k in pairs]
 
 
-def conv(emit: Emitter, x: Value, w: Value, groups: int, **attrs: Any) -> Value:
+def conv(emit: Emitter, x: Value, w: Value, groups: Dim, **attrs: Any) -> Value:
     """Convolve. The attributes are those of `sliding`."""
     x, w, window, extents = _operands(emit, x, w, groups, **attrs)
     result = emit(linear.conv(x, w, window=window, groups=groups))
@@ -120,6 +120,7 @@ def conv_transpose(
     size: Sequence[Dim],
 ) -> Value:
     """Return the part of the full result that has `size` elements from `starts` on."""
+    require(isinstance(groups, int), f"Its number of groups, {groups}, must be fixed.")
     w = _filters_for(emit, x, w, groups, ())
     w = _with_channels(emit, w, 0, _share(shape_of(x)[1], groups) * groups)
     x = _with_channels(emit, x, 1, shape_of(w)[0])

@@ -29,6 +29,7 @@ from tilewright.ops.shapes import axis_number, replaced, require
 Known = Value | Sequence[Any] | float
 
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
+NODE_REMEDY = "Check the model, and fix any free size that is the cause with --dim."
 # A model that goes beyond either of these two is taken to be malformed.
 LARGEST_TENSOR = 1 << 36  # bytes
 HIGHEST_RANK = 16
@@ -36,11 +37,13 @@ LARGEST_FOUND = 1 << 20  # a size that comes from data, where nothing else bound
 
 
 @contextlib.contextmanager
-def blaming(place: str) -> Iterator[None]:
+def blaming(place: str, remedy: str = "") -> Iterator[None]:
+    """Put a place before an error's message, and a remedy after one that has only its cause."""
     try:
         yield
     except TilewrightError as error:
-        error.args = (f"{place}: {error}",)
+        ending = f" {remedy}" if remedy and ". " not in str(error) else ""
+        error.args = (f"{place}: {error}{ending}",)
         raise
     except _MALFORMED as error:  # its text speaks of our code, so it stays only as the cause
         raise TilewrightError(
@@ -176,12 +179,12 @@ class Emitter:
         return [self.slice(x, axis, n * size, size) for n in range(count)]
 
     def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
-        wanted = _broadcast([tuple(shape), shape_of(x)])
+        wanted = broadcast([tuple(shape), shape_of(x)])
         for n, m in zip(reversed(shape), reversed(wanted), strict=False):
             self._check_broadcast(n, m)
         if wanted == shape_of(x):
             return x
-        return self(movement.expand(self._stretched(x, wanted), shape=wanted))
+        return self(movement.expand(self.stretched(x, wanted), shape=wanted))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         d, first = axis_number(axis, rank_of(parts[0])), shape_of(parts[0])
@@ -192,14 +195,14 @@ class Emitter:
         if rank_of(a) and rank_of(b):
             depth = shape_of(b)[max(rank_of(b) - 2, 0)]
             a = self.conformed(a, (*shape_of(a)[:-1], depth))
-            batch = _broadcast([shape_of(a)[:-2], shape_of(b)[:-2]])
-            a, b = (self._stretched(x, (*batch, *shape_of(x)[-2:])) for x in (a, b))
+            batch = broadcast([shape_of(a)[:-2], shape_of(b)[:-2]])
+            a, b = (self.stretched(x, (*batch, *shape_of(x)[-2:])) for x in (a, b))
         return self(linear.matmul(a, b, **attrs))
 
     def aligned(self, *args: Value) -> tuple[Value, ...]:
         """Return the same tensors, with shapes that can be seen to broadcast."""
-        shape = _broadcast(list(map(shape_of, args)))
-        return tuple(self._stretched(x, shape) for x in args)
+        shape = broadcast(list(map(shape_of, args)))
+        return tuple(self.stretched(x, shape) for x in args)
 
     def conformed(self, x: Value, shape: Sequence[Dim]) -> Value:
         """Return `x` with a shape that the run checks is its own. A static mismatch stays."""
@@ -226,8 +229,7 @@ class Emitter:
         """Return the elements of a short list: numbers where known, and else scalars."""
         if not isinstance(known, Var):
             return self.numbers(known)
-        count = ix.product(shape_of(known))
-        require(isinstance(count, int) and count <= 2 * HIGHEST_RANK, "Its rank cannot be told.")
+        _short_length(known)
         items = shape_arithmetic.elements(self.builder, known)
         if any(isinstance(item, Var) for item in items):
             self.on_unknown_size(known)
@@ -257,11 +259,10 @@ class Emitter:
             case Call(movement.reshape | ew.cast, (inner,)) if dtype_of(inner) in INTEGERS:
                 return self.entries(inner)
         self.on_unknown_size(known)
-        count = ix.product(shape_of(known))
-        require(isinstance(count, int) and count <= 2 * HIGHEST_RANK, "Its rank cannot be told.")
+        count = _short_length(known)
         if known not in self.found:
             flat = self.reshape(self.cast(known, "int64"), [count])
-            self.found[known] = [self.pick(flat, 0, n) for n in range(ix.upper(count))]
+            self.found[known] = [self.pick(flat, 0, n) for n in range(count)]
         return list(self.found[known])
 
     def sizes(self, known: Known, most: Dim = LARGEST_FOUND) -> list[Dim]:
@@ -302,7 +303,7 @@ class Emitter:
     def _check_broadcast(self, n: Dim, m: Dim) -> None:
         self.check((n - m) * (n - 1), f"The sizes {n} and {m} do not broadcast", n, m)
 
-    def _stretched(self, x: Value, shape: Sequence[Dim]) -> Value:
+    def stretched(self, x: Value, shape: Sequence[Dim]) -> Value:
         """Broadcast each symbolic size that differs from the wanted one, if it is that or 1."""
         own = shape_of(x)
         wanted = shape[len(shape) - len(own) :]
@@ -317,6 +318,16 @@ class Emitter:
         return self(movement.window(x, starts=(0,) * len(own), shape=sizes, steps=steps))
 
 
+def _short_length(sizes: Value) -> int:
+    count = ix.product(shape_of(sizes))
+    if not isinstance(count, int) or count > 2 * HIGHEST_RANK:
+        raise TilewrightError(
+            f"It is given a list of {count} sizes, so its rank cannot be told. "
+            f"Export it with a list of a fixed length, up to {2 * HIGHEST_RANK}."
+        )
+    return count
+
+
 def _widens_weights(call: Call) -> bool:
     """Return whether a call decodes a narrow matrix, which passes may be able to keep narrow."""
     if call.op not in (ew.cast, quantized.dequantize, quantized.centre):
@@ -325,7 +336,7 @@ def _widens_weights(call: Call) -> bool:
     return is_wide and rank_of(call.args[0]) > 1 and dtype_of(call.args[0]) in (*BYTES, *HALVES)
 
 
-def _broadcast(shapes: Sequence[Shape]) -> Shape:
+def broadcast(shapes: Sequence[Shape]) -> Shape:
     """Return the shape that these broadcast to, assuming that they do."""
     result: list[Dim] = []
     for position in range(-max(map(len, shapes), default=0), 0):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.frontend.emitter import Emitter, like, rank_of, shape_of
+from tilewright.frontend.emitter import Emitter, broadcast, dtype_of, like, rank_of, shape_of
 from tilewright.ir import index as ix
 from tilewright.ir.expr import apply
 from tilewright.ir.graph import Value
@@ -70,6 +70,18 @@ def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Windo
     return replace(window, size=tuple(size), overhang=tuple(overhang))
 
 
+def with_room(emit: Emitter, x: Value, window: linear.Window) -> Value:
+    """Return `x` with free sizes that a fixed window fits. The run checks that it does."""
+    shape = list(shape_of(x))
+    for d, k in enumerate(window.size):
+        n, padding = shape[2 + d], window.before[d] + window.after[d] + window.overhang[d]
+        spare = n + padding - (k - 1) * window.dilations[d] - 1
+        if isinstance(k, int) and isinstance(n, ix.Index) and ix.lower(n) > 0 > ix.lower(spare):
+            emit.check(ix.minimum(spare, 0), f"A window of {k} does not fit in {n}", n)
+            shape[2 + d] = ix.maximum(n, n - spare)
+    return emit.relabelled(x, shape)
+
+
 def scaled(emit: Emitter, x: Value, factor: float) -> Value:
     return x if factor == 1 else emit(ew.multiply(x, like(factor, x)))
 
@@ -129,8 +141,9 @@ def fold_blocks(
         factors = map(emit.number, (n, gap, s))
         pixel = emit.map(lambda p, t, i, n, g, s: p * n + t * g + i * s, pixel, *axes, *factors)
     planes = shape_of(x)[0], shape_of(x)[1] // taps
-    values = emit.reshape(x, [*planes, -1])
-    places = emit.expand(emit.reshape(pixel, [-1]), shape_of(values))
+    places = emit.reshape(pixel, [-1])
+    values = emit.reshape(x, [*planes, *shape_of(places)])
+    places = emit.expand(places, shape_of(values))
     zeros = emit.expand(like(0, x), [*planes, ix.product(padded)])
     sums = emit(scattering.scatter_elements(zeros, places, values, axis=2, combine="add"))
     result = emit.reshape(sums, [*planes, *padded])
@@ -140,14 +153,41 @@ def fold_blocks(
 
 
 def attention(
-    emit: Emitter, q: Value, k: Value, v: Value, scale: float, *biases: Value, guarded: bool = False
+    emit: Emitter,
+    q: Value,
+    k: Value,
+    v: Value,
+    scale: float | None,
+    *biases: Value,
+    guarded: bool = False,
 ) -> Value:
-    """Attend on [..., heads, tokens, depth]. If `guarded`, a wholly masked row gives zeros."""
+    """Attend on [..., heads, tokens, depth]. If `guarded`, a wholly masked row gives zeros.
+
+    A scale of None is the inverse square root of the depth, which may be free.
+    """
+    if scale is None and isinstance(depth := shape_of(q)[-1], int):
+        scale = depth**-0.5
+    elif scale is None:
+        root = emit(ew.sqrt(emit.number(depth, dtype_of(q))))
+        q, scale = emit(ew.divide(q, root)), 1
     q, k = (scaled(emit, x, abs(scale) ** 0.5) for x in (q, emit.move_axis(k, -1, -2)))
     scores = emit.matmul(scaled(emit, q, math.copysign(1, scale)), k)
     for bias in biases:
         scores = emit(ew.add(scores, bias))
     return emit.matmul(emit(reductions.softmax(scores, axes=(-1,), masked=guarded)), v)
+
+
+def _with_equal_sizes(
+    emit: Emitter, terms: Sequence[str], operands: Sequence[Value]
+) -> list[Value]:
+    """Return the operands with one size for each label, where the run finds that they broadcast."""
+    sizes: dict[str, list[Dim]] = {}
+    for term, x in zip(terms, operands, strict=True):
+        for label, n in zip(term, shape_of(x), strict=True):
+            sizes.setdefault(label, []).append(n)
+    shared = {label: broadcast([(n,) for n in own])[0] for label, own in sizes.items()}
+    pairs = zip(terms, operands, strict=True)
+    return [emit.stretched(x, [shared[label] for label in term]) for term, x in pairs]
 
 
 def einsum(emit: Emitter, equation: str, operands: Sequence[Value]) -> Value:
@@ -167,7 +207,7 @@ def einsum(emit: Emitter, equation: str, operands: Sequence[Value]) -> Value:
     fits = [len(t) for t in terms] == list(map(rank_of, operands))
     fits = fits and set(output) <= set("".join(terms)) and len(set(output)) == len(output)
     require(fits, f"{equation!r} does not fit the shapes {[list(shape_of(x)) for x in operands]}.")
-    operands = list(operands)
+    operands = _with_equal_sizes(emit, terms, operands)
     while len(terms) > 2:
         later = "".join([*terms[2:], output])
         kept = "".join(c for c in dict.fromkeys(terms[0] + terms[1]) if c in later)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend import sequences
-from tilewright.frontend.emitter import Emitter, Found, dtype_of, rank_of, shape_of
+from tilewright.frontend.emitter import NODE_REMEDY, Emitter, Found, dtype_of, rank_of, shape_of
 from tilewright.frontend.flow import Values
 from tilewright.frontend.sequences import TensorList
 from tilewright.ir import Constant, Symbol, TensorType, Var
@@ -188,7 +188,7 @@ class Walk(Generic[N]):
                     ].problem = "Too many ranks depend on the run. Name the axes of each Squeeze"
                 waiting += path.ends()
             except TilewrightError as error:
-                path.problem = str(error).rstrip(".")
+                path.problem = str(error).removesuffix(NODE_REMEDY).rstrip(". ")
                 if path.is_usual or not root.ends():
                     raise
             else:

@@ -93,11 +93,11 @@ class Window:
 
 @operator
 def conv(
-    x: Tensor, weight: Tensor, *, window: Window, groups: int, dtype: str | None = None
+    x: Tensor, weight: Tensor, *, window: Window, groups: Dim, dtype: str | None = None
 ) -> Tensor:
     """Convolve channels-last. The layout pass carries that order on to all that follows."""
     filters, depth = weight.shape[:2]
-    fits = groups > 0 and x.rank == weight.rank and x.shape[1] == depth * groups
+    fits = ix.upper(groups) > 0 and x.rank == weight.rank and x.shape[1] == depth * groups
     require(
         fits and filters % groups == 0 and weight.shape[2:] == window.size,
         f"Weights of {list(weight.shape)} in {groups} groups do not fit {list(x.shape)}.",

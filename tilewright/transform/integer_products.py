@@ -65,7 +65,7 @@ class _Product:
     def __init__(self, builder: BlockBuilder, call: Call) -> None:
         self.builder, self.call, self.emit = builder, call, partial(folded, builder)
         self.is_conv, shape = call.op is linear.conv, tensor_type(call.args[1]).shape
-        self.is_depthwise = self.is_conv and shape[1] == 1 and call.attrs["groups"] > 1
+        self.is_depthwise = self.is_conv and shape[1] == 1 and call.attrs["groups"] != 1
         # These are the weights' axes that the sum runs over, counted from the last.
         self.summed = tuple(range(1 - len(shape), 0)) if self.is_conv else (-min(len(shape), 2),)
         self.depth = ix.product(shape[d] for d in self.summed)

@@ -81,6 +81,8 @@ def GridSample(
     align_corners: int = 0,
 ) -> Value:
     form = {"mode": mode.removeprefix("bi"), "padding": padding_mode}
+    if rank_of(x) == rank_of(grid) > 2:
+        grid = emit.conformed(grid, (shape_of(x)[0], *shape_of(grid)[1:-1], rank_of(x) - 2))
     return emit(sampling.grid_sample(x, grid, corners=bool(align_corners), **form))
 
 
@@ -97,6 +99,7 @@ def RoiAlign(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
+    rois = emit.conformed(rois, (*shape_of(rois)[:1], 4))
     call = sampling.roi_align(
         *(x, rois, emit.conformed(batch_indices, shape_of(rois)[:1])),
         size=(output_height, output_width),

@@ -13,7 +13,7 @@ import onnx
 from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
 from tilewright.frontend import ranks
-from tilewright.frontend.emitter import Emitter, blaming, dtype_of
+from tilewright.frontend.emitter import NODE_REMEDY, Emitter, blaming, dtype_of
 from tilewright.frontend.onnx import inputs
 from tilewright.frontend.onnx.casts import refuse_narrow
 from tilewright.frontend.onnx.functions import Opsets, full_name, opsets_of, standard_body
@@ -151,7 +151,7 @@ class _Scope:
         self.emit.builder.origin = origin if self.is_standard else (node_name(node),)
         if not self.is_standard:
             self.emit.builder.operators[node_name(node)] = node.op_type
-        with blaming(f"Node {node_name(node)!r} ({node.op_type})"):
+        with blaming(f"Node {node_name(node)!r} ({node.op_type})", NODE_REMEDY):
             results = scope._node(scope._resolved(node))
             if extra := [name for name in node.output[len(results) :] if name]:
                 raise TilewrightError(f"It has no output {extra[0]!r}. Leave that out.")

@@ -5,13 +5,12 @@ from typing import Any
 from tilewright.frontend import selecting
 from tilewright.frontend.emitter import LARGEST_FOUND, dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
-from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Constant, Operator, Value, Var
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, scattering
-from tilewright.ops.shapes import axis_number, replaced
+from tilewright.ops.shapes import axis_number, replaced, require
 
 
 def Gather(emit: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
@@ -26,6 +25,11 @@ def GatherElements(emit: Node, x: Value, indices: Value, *, axis: int = 0) -> Va
 
 
 def GatherND(emit: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    *outer, depth = shape_of(indices)
+    require(isinstance(depth, int), f"Its rank depends on {depth}, the last size of its indices.")
+    pairs = zip(shape_of(x)[:batch_dims], outer, strict=False)
+    batch = [m if 1 in (n, m) else n for n, m in pairs]
+    indices = emit.conformed(indices, (*batch, *outer[len(batch) :], depth))
     return emit(movement.gather_nd(x, indices, batch=batch_dims))
 
 
@@ -49,7 +53,10 @@ def ScatterND(
     emit: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
     *outer, depth = shape_of(indices)
-    updates = emit.conformed(updates, (*outer, *shape_of(x)[ix.upper(depth) :]))
+    if not isinstance(depth, int):
+        depth = rank_of(x) + len(outer) - rank_of(updates)
+        indices = emit.conformed(indices, (*outer, depth))
+    updates = emit.conformed(updates, (*outer, *shape_of(x)[depth:]))
     return _scatter(emit, scattering.scatter_nd, x, indices, updates, reduction=reduction)
 
 

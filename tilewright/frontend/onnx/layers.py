@@ -36,7 +36,10 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = (emit.move_axis(x, -1, -2) if flip else x for x, flip in ((a, transA), (b, transB)))
+    if rank_of(a) == 1 and emit.opset < 29:  # as ONNX Runtime takes a batch that was squeezed away
+        a = emit.unsqueeze(a, 0)
+    pairs = (a, transA and rank_of(a) > 1), (b, transB)
+    a, b = (emit.move_axis(x, -1, -2) if flip else x for x, flip in pairs)
     result = scaled(emit, emit.matmul(a, b), alpha)
     return emit(ew.add(result, scaled(emit, c, beta))) if c and beta else result
 

@@ -11,7 +11,6 @@ from tilewright.frontend import convolutions, layers
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
 from tilewright.frontend.torch.node import Node, Scalar, translates
-from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, reductions, sampling
@@ -85,7 +84,6 @@ def _attention(
         else mask
         for mask in masks
     )
-    scale = ix.upper(shape_of(q)[-1]) ** -0.5 if scale is None else scale
     return layers.attention(emit, q, k, v, scale, *biases, guarded=attn_mask is not None)
 
 
@@ -111,7 +109,8 @@ def _convolution(
         size = [(n - 1) * s + (k - 1) * d + 1 - 2 * p + more for n, k, s, d, p, more in each]
         result = convolutions.conv_transpose(emit, x, w, groups, stride, dilation, padding, size)
     else:
-        attrs = {"strides": stride, "dilations": dilation, "pads": [*padding] * 2}
+        attrs: Any = {"strides": stride, "dilations": dilation, "pads": [*padding] * 2}
+        x = layers.with_room(emit, x, layers.sliding(x, taps, **attrs))
         result = convolutions.conv(emit, x, w, groups, **attrs)
     return channel_affine(emit, result, None, bias)
 
@@ -122,11 +121,9 @@ def _window(
     """The input with a batch in front, its window, and the axis to drop if it had none."""
     added = [0] * (rank_of(x) == rank + 1)
     x, steps = emit.unsqueeze(x, *added), _each(stride or size, rank)
-    return (
-        x,
-        pooling(x, _each(size, rank), strides=steps, pads=_each(padding, rank) * 2, **more),
-        added,
-    )
+    form = {"strides": steps, "pads": _each(padding, rank) * 2, **more}
+    x = layers.with_room(emit, x, pooling(x, _each(size, rank), **form))
+    return x, pooling(x, _each(size, rank), **form), added
 
 
 def _define_pools(rank: int) -> None:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend import custom, flow, ranks
-from tilewright.frontend.emitter import Emitter, blaming
+from tilewright.frontend.emitter import NODE_REMEDY, Emitter, blaming
 from tilewright.frontend.torch import indexing, layers, quantized, reducing, resampling  # noqa: F401
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
 from tilewright.frontend.torch.assumptions import is_assertion
@@ -162,7 +162,7 @@ def _defined(
         return ranks.symbols_of(map(values.get, node.all_input_nodes))
 
     own = Node(**vars(emit), fx=node, subgraph=partial(translate, emit, outside=outside))
-    with blaming(f"{node.target}, at {_source_line(node)}"):
+    with blaming(f"{node.target}, at {_source_line(node)}", NODE_REMEDY):
         return {node: _call(own, given, named)}
 
 
