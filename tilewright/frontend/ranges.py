@@ -123,7 +123,9 @@ def _first_import(
                 return importer(_texts(attempt)), attempt
             except TilewrightError as error:
                 errors.append(error)
-    if not (free := [name for name, choice in tried[-1].items() if _is_free(choice)]):
+    # Without samples, the last attempt may have fixed a size that nobody asked for.
+    free = [name for name in choices if _is_free(tried[-1 if dims[name].seen else 0][name])]
+    if not free:
         raise errors[-1]
     raise TilewrightError(
         f"{errors[0]}\nThe open dimensions {listed(free)} were left free. If they are the cause, "
