@@ -36,7 +36,7 @@ def test_the_page_of_operators_is_what_the_code_gives():
     assert (DOCS / "operators.md").read_text() == written, "run: python docs/operators.py"
 
 
-def test_the_walkthrough_shows_what_the_commands_print():
+def test_the_walkthrough_shows_what_the_commands_print(unchecked):
     Path("model.py").write_text(blocks("python", "walkthrough.md")[0])
     runpy.run_path("model.py")
     for block in blocks("console", "walkthrough.md"):
