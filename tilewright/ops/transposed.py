@@ -86,7 +86,8 @@ def interleave(
         for x, held in zip(parts, along, strict=True):
             own = [phase - p.first for phase, p in zip(found, held, strict=True)]
             counts = [p.count for p in held]
-            number = ix.flatten((f // filters, *own, f % filters), (groups, *counts, filters))
+            within = [phase if count > 1 else 0 for phase, count in zip(own, counts, strict=True)]
+            number = ix.flatten((f // filters, *within, f % filters), (groups, *counts, filters))
             value = te.select(te.inside(own, counts), te.read(x, (n, number, *places)), value)
         return te.select(guard(*facts), value, 0)
 
