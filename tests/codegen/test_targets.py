@@ -33,7 +33,7 @@ def hot_loop(module, task, target):
 
 
 @pytest.mark.parametrize("target", FMA)
-def test_the_hot_loop_holds_full_width_accumulators_without_spills(target):
+def test_the_hot_loop_holds_full_width_accumulators_without_spills(target, unchecked):
     net = Net()
     module = tw.from_onnx(net.model(net.linear(net.input(120, 256), 256, 384)))
     hot = hot_loop(module, "matmul", target)
@@ -44,7 +44,7 @@ def test_the_hot_loop_holds_full_width_accumulators_without_spills(target):
 
 
 @pytest.mark.parametrize("width", [14, "width"])
-def test_the_hot_loop_of_a_convolution_divides_nothing(width):
+def test_the_hot_loop_of_a_convolution_divides_nothing(width, unchecked):
     net = Net()
     model = net.model(net.conv(net.input(1, 32, 14, width), 32, 64, 5, 5))
     module = tw.from_onnx(model, dims={"width": (8, 40)} if width == "width" else {})
