@@ -99,7 +99,7 @@ def _blocked(
     instruction: Instruction | None,
     space: Space,
 ) -> Schedule:
-    size = {axis: typical(axis.extent) for axis in (*stage.axes, *stage.reduce_axes)}
+    size = {axis: max(typical(axis.extent), 1) for axis in (*stage.axes, *stage.reduce_axes)}
     rows, columns = math.prod(size[axis] for axis in form.rows), size[form.column]
     depth = math.prod(size[axis] for axis in stage.reduce_axes)
     window = depth // size[stage.reduce_axes[-1]] if has_window(form.left, stage.reduce_axes) else 1
