@@ -38,7 +38,7 @@ class Memory:
     def __init__(self, code: Function, indices: Indices) -> None:
         self.code, self.indices, self.math = code, indices, indices.math
         self.pointers: dict[Buffer, str] = {}
-        self.padded: set[Buffer] = set()  # spare lanes may be read and overwritten
+        self.padded: dict[Buffer, int] = {}  # as `LoopFunc` has them
         self.stacked: set[Buffer] = set()  # spare lanes may be read, and written back
         self.read_only: set[Buffer] = set()
         # Only a GPU needs to know: it moves a vector at once only if that is aligned.
@@ -101,7 +101,8 @@ class Memory:
                 self._write(self.math.lane(value, n), place)
             return
         pointer = self.address(buffer, start)
-        if not lanes.varying and (buffer in self.padded or not (dynamic or _is_partial(lanes))):
+        is_whole = self._is_padded(buffer, lanes) or not (dynamic or _is_partial(lanes))
+        if is_whole and not lanes.varying:
             self._write(value, pointer)
         elif buffer in self.stacked:
             old = self._read(buffer, pointer, value)
@@ -130,7 +131,7 @@ class Memory:
             return self.math.select(mask, scalar, fill)
         wide = self.math.widen(fill, lanes.width)
         if (start := self._contiguous(offset, lanes)) is not None:
-            has_padding = buffer in self.padded or buffer in self.stacked
+            has_padding = self._is_padded(buffer, lanes) or buffer in self.stacked
             if lanes.varying or (lanes.tail and not has_padding):
                 return self._masked("load", wide, buffer, offset, lanes)
             pointer = diverted(start, lanes.uniform)
@@ -146,6 +147,10 @@ class Memory:
             return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
+
+    def _is_padded(self, buffer: Buffer, lanes: Lanes) -> bool:
+        """Return whether the spare lanes of a vector may be read and overwritten."""
+        return self.padded.get(buffer, 1) % lanes.width == 0
 
     def _diverted(self, pointer: str, condition: Value, fill: Sequence[float], dtype: str) -> str:
         """Return the pointer, or one to the fill where the condition fails, with no branch."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tilewright.ir.expr import Buffer, Expr, IndexValue, Load
@@ -193,8 +193,8 @@ class LoopFunc:
     params: tuple[Buffer, ...]
     symbols: tuple[Symbol, ...]
     body: Body
-    # Buffers with room for a whole vector wherever a partial one is read or written.
-    padded: frozenset[Buffer] = frozenset()
+    # These have room for a whole vector in the place of a partial one, if its width divides this.
+    padded: Mapping[Buffer, int] = field(default_factory=dict)
 
 
 def statements(body: Body) -> Iterator[Statement]:

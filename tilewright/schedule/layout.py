@@ -38,8 +38,10 @@ class Layout:
         return Layout(tuple((d, 1) for d in range(rank)))
 
     @property
-    def is_blocked(self) -> bool:
-        return any(block > 1 for _, block in self.levels)
+    def inner_block(self) -> int:
+        """The innermost dimension is padded to a multiple of this."""
+        blocks = (block for d, block in self.levels if d == self.levels[-1][0] and block > 1)
+        return min(blocks, default=1)
 
     def size(self, shape: Sequence[Dim]) -> Dim:
         size, *strides = self._strides(shape)

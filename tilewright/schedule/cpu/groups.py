@@ -51,7 +51,7 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     summing, unpacking = [Nest(sums, tuple(steps), column, lanes)], list[Nest]()
     if instruction:
         codes, sums = _on_words(sums, form)
-        builder.layouts[codes.buffer] = Layout(tuple((d, 1) for d in range(len(codes.axes))))
+        builder.layouts[codes.buffer] = Layout.dense(len(codes.axes))
         once = (Loop(axis) for axis in codes.axes if axis in form.batch)
         unpacking = [Nest(codes, tuple(once), column, lanes)]
         summing = [

@@ -65,7 +65,7 @@ def lower(schedule: GpuSchedule) -> LoopFunc:
     shared = [storage.flat(buffer) for buffer in schedule.writes if buffer not in func.outputs]
     launches = tuple(each.lower(storage) for each in schedule.launches)
     body = allocated(shared[::-1], Scope.SHARED, launches)
-    return LoopFunc(params, func.symbols, body, frozenset(storage.padded))
+    return LoopFunc(params, func.symbols, body)
 
 
 def gpu_of(space: Space) -> Gpu:

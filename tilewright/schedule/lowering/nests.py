@@ -29,7 +29,7 @@ def lower(schedule: Schedule) -> LoopFunc:
     body = tuple(statement for nest in schedule.nests for statement in _nest(nest, storage))
     for buffer in shared:
         body = (Alloc(buffer, Scope.SHARED, body),)
-    return LoopFunc(params, func.symbols, body, frozenset(storage.padded))
+    return LoopFunc(params, func.symbols, body, storage.padded)
 
 
 def _nest(nest: Nest, storage: Storage) -> Body:

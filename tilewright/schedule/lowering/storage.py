@@ -42,13 +42,12 @@ class Storage:
         self._layouts = layouts
         self._windows: dict[Buffer, Window] = {}
         self._dense: dict[Buffer, Buffer] = {}
-        self.padded: set[Buffer] = set()
+        self.padded: dict[Buffer, int] = {}
 
     def place(self, buffer: Buffer, region: Region | None = None) -> Buffer:
         """Store the buffer, or only this region of it, in its layout from now on."""
         window = self._windows[buffer] = Window.over(buffer, region, self._layouts.get(buffer))
-        if window.layout.is_blocked:
-            self.padded.add(window.flat)
+        self.padded[window.flat] = window.layout.inner_block
         return window.flat
 
     def parameters(self, schedule: AnySchedule) -> tuple[Buffer, ...]:

@@ -83,7 +83,7 @@ class Tile:
                 If(carry.is_first, keep(None), keep(reduction.combine)),
                 If(carry.is_last, (*whole, *finish)),
             )
-        self.storage.padded.add(acc)
+        self.storage.padded[acc] = ix.upper(acc.shape[0])
         return (Alloc(acc, Scope.REGISTER, (*self._prefetch(), *feed, *finish)),)
 
     def _accumulate(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
@@ -182,7 +182,7 @@ class Tile:
         if not self._has_long_epilogue:
             return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
         copy = self._accumulators(self.stage.reduction, "tile")
-        self.storage.padded.add(copy)
+        self.storage.padded[copy] = ix.upper(copy.shape[0])
         spill = self._each(self.axes, self.ranges, lambda _, slot: (Store(copy[slot], acc[slot]),))
         loop = self._each(
             self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), wide=True
