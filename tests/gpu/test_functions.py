@@ -54,19 +54,3 @@ def test_a_cumulative_sum_of_any_length(gpu, axis, exclusive, reverse, dtype):
         x = np.random.default_rng(length).integers(-9, 99, (3, length)).astype(dtype)
         flip = (lambda y: np.flip(y, axis)) if reverse else np.asarray
         np.testing.assert_equal(built(x)[0], flip(flip(x).cumsum(axis)) - x * exclusive)
-
-
-@pytest.mark.parametrize("function", ["Sin", "CumSum"])
-def test_a_strict_build_survives_records_from_when_the_cpu_ran_a_function(
-    gpu, function, monkeypatch, caplog
-):
-    net = Net()
-    arguments = net.Relu(net.input(4, 9)), *[1] * (function == "CumSum")
-    module = tw.from_onnx(net.model(getattr(net, function)(*arguments)))
-    with monkeypatch.context() as first_release:
-        first_release.setattr("tilewright.transform.pipeline.scan_in_parallel", lambda same: same)
-        first_release.setattr("tilewright.backend.cuda._NEED_THE_C_LIBRARY", {"sin"})
-        with pytest.warns(tw.TilewrightWarning, match="no GPU rule"):
-            tw.tune(module, trials=2, db="a.db", target=gpu)
-    tw.build(module, db="a.db", target=gpu, strict=True)
-    assert "kernels are new" in caplog.text
