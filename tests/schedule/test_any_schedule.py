@@ -292,7 +292,7 @@ def test_a_copy_with_wider_vectors_than_its_panel_stays_in_it():
     """Vectors of 16 lanes fill a panel of 3 vectors of 8."""
     net, settings = Net(), Settings.of(threads=2)
     settings = settings.with_targets(replace(settings.target, vector_bytes=64, registers=32))
-    (task,) = tasks_of(net.model(net.MatMul(net.input(3, 64), net.input(64, 37))), settings)
+    (task,) = tasks_of(net.model(net.MatMul(net.input(3, 200), net.input(200, 37))), settings)
     knobs = {"lanes": 8, "tile": "3x3", "column_parts": 2, "pack": True, "copy_per_block": True}
     run = guarded_kernel(task, {f"direct.{name}": value for name, value in knobs.items()})
     sample = Sample.of(task.func)

@@ -46,6 +46,7 @@ class Loop:
     `Loop(i, 64), Loop(i, 6)` tiles `i` twice. A step need not divide what it steps through: the
     last piece is shorter. `producers` run first in each iteration, over just the region that the
     iteration reads. `partition` cuts the range where guards change, so most pieces have none.
+    `companions` run first too, over the same range of `axis`, and are stored whole.
     A loop with a `fallback` takes one element at a time.
     """
 
@@ -54,6 +55,7 @@ class Loop:
     kind: Kind = Kind.SERIAL
     producers: tuple[Nest, ...] = ()
     partition: bool = False
+    companions: tuple[Nest, ...] = ()
     fallback: Fallback | None = None
 
 
@@ -99,8 +101,8 @@ class Nest:
     def walk(self) -> Iterator[Nest]:
         """Yield the nests that are computed inside this one, producers first, and then itself."""
         for loop in self.loops:
-            for producer in loop.producers:
-                yield from producer.walk()
+            for inner in (*loop.companions, *loop.producers):
+                yield from inner.walk()
             if loop.fallback:
                 yield from loop.fallback.nest.walk()
         yield self
@@ -126,8 +128,10 @@ class Schedule:
 
     @property
     def writes(self) -> list[Buffer]:
-        """These are the buffers that the outermost nests write, which all threads see."""
-        return [buffer for nest in self.nests for buffer in nest.stage.writes]
+        """These are the buffers that all threads see: of outermost nests, and of companions."""
+        loops = (loop for root in self.nests for nest in root.walk() for loop in nest.loops)
+        whole = *self.nests, *(nest for loop in loops for nest in loop.companions)
+        return [buffer for nest in whole for buffer in nest.stage.writes]
 
     def fingerprint(self) -> str:
         printer = Printer(canonical=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.evaluator import evaluate_prim_func
-from tilewright.ir.expr import Load, Reduce
+from tilewright.ir.expr import Load, Reduce, Table
 from tilewright.ir.index import upper
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
@@ -40,8 +40,10 @@ class Weight:
         return any(isinstance(e, Reduce) and e.combine == "add" for e in self.recipe.nodes)
 
     def compute(self, constants: Sequence[np.ndarray]) -> np.ndarray:
-        """Return the values, before `layout` arranges them. Sums are taken in float64."""
-        (values,) = evaluate_prim_func(self.recipe, constants, precise=self.has_sums)
+        """Return the values, before `layout` arranges them. Weighted sums are taken in float64."""
+        buffers = (e.buffer for e in self.recipe.nodes if isinstance(e, Load))
+        precise = any({*b.values.flat} - {-1, 0, 1} for b in buffers if isinstance(b, Table))
+        (values,) = evaluate_prim_func(self.recipe, constants, precise=precise)
         return values.astype(self.recipe.outputs[0].dtype, copy=False)
 
 

@@ -67,22 +67,23 @@ def schedule_bilinear(
         builder.layouts[stage.buffer] = Layout.ordered([*range(1, len(stage.axes)), 0])
     measure = [_peaks_nest(peaks, space.fixed()), *(_across_tiles(s, space) for s in sizes)]
     judge = [_across_tiles(stage, space) for stage in algorithm.judge]
-    encode = _transform_nest(algorithm.encode, space.within("encode"))
-    decode = _transform_nest(algorithm.decode, space.within("decode"))
-    fallback = _fallback(algorithm, builder.prepared[-1].buffer, tile)
-    decode = replace(decode, loops=(replace(decode.loops[0], fallback=fallback), *decode.loops[1:]))
+    # A tile is measured just before it is encoded, so that it is fetched once.
+    measuring = Loop(tile_axis, companions=tuple(measure))
+    encode = _transform_nest(algorithm.encode, measuring, space.within("encode"))
+    judged = Loop(tile_axis, fallback=_fallback(algorithm, builder.prepared[-1].buffer, tile))
+    decode = _transform_nest(algorithm.decode, judged, space.within("decode"))
 
     passes = (step.stage for step in (*algorithm.encode, *algorithm.decode))
-    first = [map_nest(stage, space.fixed()) for stage in still_read(producers, *passes)]
+    maps = (map_nest(stage, space.fixed()) for stage in still_read(producers, *passes))
+    first = [parallelize(nest, Kind.PARALLEL) for nest in maps]
     outer = [Loop(tile_axis, rows, Kind.PARALLEL)]
     if space.flag("encode_first", uneven):
-        first += *measure, encode
+        first.append(encode.inside(Loop(tile_axis, 1, Kind.PARALLEL)))
         outer.append(Loop(column, width, Kind.PARALLEL, (*judge, multiply)))
     else:
-        outer = list(compute_at(outer, *measure, encode, *judge))
+        outer = list(compute_at(outer, encode, *judge))
         outer.append(Loop(column, width, producers=(multiply,)))
-    before = (parallelize(nest, Kind.PARALLEL) for nest in first)
-    return builder.finish(*before, decode.inside(*outer))
+    return builder.finish(*first, decode.inside(*outer))
 
 
 def _peaks_nest(stage: Stage, space: Space) -> Nest:
@@ -128,7 +129,7 @@ def _prefetched(product: Stage, last: Stage) -> tuple[Load, ...]:
     return tuple(e.buffer[[ix.substitute(i, at) for i in e.indices]] for e in streamed(last))
 
 
-def _transform_nest(passes: Sequence[Pass], space: Space) -> Nest:
+def _transform_nest(passes: Sequence[Pass], over_tiles: Loop, space: Space) -> Nest:
     """Return a nest that runs all passes on one tile and a few channels before it moves on."""
     last = passes[-1].stage
     lanes = space.lanes(last.buffer.dtype, last.axes[-1].extent)
@@ -143,6 +144,6 @@ def _transform_nest(passes: Sequence[Pass], space: Space) -> Nest:
 
     *earlier, final = map(nest, passes)
     if not earlier:
-        return final
+        return replace(final, loops=(over_tiles, *final.loops[1:]))
     channels = Loop(last.axes[-1], lanes * group, producers=tuple(earlier))
-    return final.inside(Loop(last.axes[0]), channels)
+    return final.inside(over_tiles, channels)

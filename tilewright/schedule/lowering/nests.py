@@ -96,15 +96,20 @@ class _Cursor:
         return self._serial(lambda inner: inner._iteration(loop))
 
     def _iteration(self, loop: Loop) -> Body:
-        usual = self._produce(loop.producers)
+        first = (s for nest in loop.companions for s in self._alongside(nest, [loop.axis]))
+        usual = *first, *self._produce(loop.producers)
         if loop.fallback is None:
             return usual
-        condition, nest = loop.fallback
+        holds = self.storage.lower(
+            loop.fallback.condition, {loop.axis: self.ranges[loop.axis].start}
+        )
+        return (If(holds, self._alongside(loop.fallback.nest, self.stage.axes), usual),)
+
+    def _alongside(self, nest: Nest, shared: Sequence[Axis]) -> Body:
+        """Lower another nest over this one's ranges of the axes that they share."""
         assert isinstance(nest.stage, Stage)
-        ranges = whole_ranges(nest.stage) | {axis: self.ranges[axis] for axis in nest.stage.axes}
-        other = _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
-        holds = self.storage.lower(condition, {loop.axis: ranges[loop.axis].start})
-        return (If(holds, other, usual),)
+        ranges = whole_ranges(nest.stage) | {axis: self.ranges[axis] for axis in shared}
+        return _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
 
     def _at(self, axis: Axis, r: Range) -> "_Cursor":
         return replace(self, ranges={**self.ranges, axis: r})
