@@ -289,11 +289,13 @@ def test_a_sampled_schedule_equals_the_definition(family, seed):
 
 
 def test_a_copy_with_wider_vectors_than_its_panel_stays_in_it():
-    """Vectors of 16 lanes fill a panel of 3 vectors of 8."""
+    """Vectors of 16 lanes fill a panel of 5 vectors of 8."""
     net, settings = Net(), Settings.of(threads=2)
     settings = settings.with_targets(replace(settings.target, vector_bytes=64, registers=32))
-    (task,) = tasks_of(net.model(net.MatMul(net.input(3, 200), net.input(200, 37))), settings)
-    knobs = {"lanes": 8, "tile": "3x3", "column_parts": 2, "pack": True, "copy_per_block": True}
-    run = guarded_kernel(task, {f"direct.{name}": value for name, value in knobs.items()})
+    x, w = net.input(3, 301, dtype="uint8"), net.input(301, 37, dtype="uint8")
+    (task,) = tasks_of(net.model(net.MatMulInteger(x, w)), settings)
+    if "pmaddwd_256" not in task.schedule()[1].options["algorithm"]:
+        pytest.skip("it needs AVX2")
+    run = guarded_kernel(task, {"algorithm": "pmaddwd_256", "pmaddwd_256.tile": "3x5"})
     sample = Sample.of(task.func)
     assert sample.error(run(sample.inputs, sample.unwritten_outputs())) <= ERROR_BUDGET
