@@ -65,7 +65,8 @@ def test_a_product_by_codes(monkeypatch, name, rows):
     task = packed_task(having(name, threads=2) if row else Settings.of(), rows, f"{name}{rows}")
     knobs = task.schedule(lambda knob, own, _: name if knob == ALGORITHM else pick(own))[1].chosen
     assert name in task.schedule()[1].options[ALGORITHM]
-    check(task, pick, knobs, Module(host() if not row or row.feature_of(host()) else BARE))
+    target = host() if not row or row.feature_of(host()) else BARE
+    check(task, pick, knobs, Module(target, is_checked=target is BARE))
 
 
 @pytest.mark.parametrize("name", FOR_CODES)

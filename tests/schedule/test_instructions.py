@@ -132,12 +132,13 @@ def test_a_sampled_schedule_equals_the_definition(all_offered, tiles, name, fami
         return name if knob == ALGORITHM else pick([usual, pick(options)])
 
     knobs = task.schedule(choose)[1].chosen
-    forms = [guarded_kernel(task, knobs, Module(BARE))]
+    forms = [guarded_kernel(task, knobs, Module(BARE, is_checked=True))]
     if instruction.feature_of(host()):
         forms.append(guarded_kernel(task, knobs, Module(host())))
     if instruction.tiles:
         alone = replace(task, backend=replace(task.backend, settings=replace(settings, threads=1)))
-        forms.append(guarded_kernel(alone, knobs, EmulatedTiles(settings.target), [tiles]))
+        emulated = EmulatedTiles(settings.target, is_checked=True)
+        forms.append(guarded_kernel(alone, knobs, emulated, [tiles]))
     sizes = {symbol: pick(range(symbol.low, symbol.high + 1)) for symbol in task.func.symbols}
     sample = Sample.of(task.func, sizes, seed)
     for run in forms:
