@@ -196,7 +196,8 @@ def integers(net):
         return net.QLinearMatMul(x, 0.01, zero, w, scale, steps, 30.0, zero)
 
     def arithmetic(dtype):
-        x, y = (net.input(net.size(2, 9), width, dtype=dtype) for _ in range(2))
+        height = net.size(2, 9)
+        x, y = (net.input(height, width, dtype=dtype) for _ in range(2))
         mixed = net.Max(net.Div(net.Mul(net.Abs(x), y), net.Sub(x, y)), net.Mod(y, x))
         return net.pick([net.ReduceSum, net.ReduceMax, net.ReduceMean])(mixed, [net.pick([0, 1])])
 
