@@ -15,7 +15,7 @@ import tilewright as tw
 from tests import decoders
 from tests.commands import result, run
 from tests.decoders import DIMS, STATE, decoder, feed
-from tests.networks import Net, assert_close, onnxruntime_outputs
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.programs import program
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.library import Linker
@@ -276,3 +276,18 @@ def test_a_state_works_from_c():
     x = np.pad(np.float32([1, 2, 3]), (0, 13)).reshape(1, 2, 8)
     first, second = (voice(x, state=heard)[0].flat[0] for _ in range(2))
     np.testing.assert_array_equal(found, [*expected, first, second, second])
+
+
+def test_keys_and_values_may_be_gathered_in_a_model_with_a_cache():
+    net = Net()
+    x = net.input(1, "tokens", 16)
+    seen = net.Concat(net.input(1, "past", 16, name="past"), x, axis=1)
+    many = net.Resize(x, "", np.float32([1, 4, 1]))
+    scores = net.MatMul(net.Tanh(many), net.Transpose(many, perm=[0, 2, 1]))
+    source = net.model(net.MatMul(net.Softmax(scores), many), seen)
+    dims = {"tokens": (1, 5), "past": (0, 20)}
+    model = tw.build(tw.from_onnx(source, dims=dims, state={"past": seen}))
+    for tokens in (1, 3):
+        inputs = feeds(source, tokens=tokens, past=0)
+        found = model.run({"x": inputs["x"]}, model.new_state())
+        assert_close(found, onnxruntime_outputs(source, inputs)[:1])

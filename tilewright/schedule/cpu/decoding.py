@@ -90,6 +90,8 @@ def _as_reader(stage: Stage, stages: Sequence[Stage], func: PrimFunc) -> _Reader
         loads = expr.loads(operand := inlined(given, stages))
         if len(loads) != 1 or (cache := loads[0]).buffer not in func.inputs:
             continue
+        if expr.children(cache):  # no prefetch can follow a gather
+            continue
         own = [a for a in stage.axes if a in expr.symbols(cache) and a not in expr.symbols(other)]
         depth = next((a for a in grid if ix.stride(cache.offset, a) == 1), None)
         ends = {*own, *total.axes}
