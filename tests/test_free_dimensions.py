@@ -86,3 +86,11 @@ def test_a_size_may_be_a_multiple_of_every_loops_step(step):
     model = net.model(x)
     runs = (feeds(model, w=n * step) for n in (3, 1, 2))
     networks.assert_agrees(model, *runs, dims={"w": f"{step}:{4 * step}:{step}"})
+
+
+def test_a_reshape_infers_a_size_beside_strided_ones_from_data():
+    net = Net()
+    kept = net.Compress(net.input(1, 8, 7, "w"), net.Greater(net.input(7), 0.0), axis=2)
+    x = net.MaxPool(kept, kernel_shape=[3, 3], pads=[1] * 4, strides=[3, 3])
+    model = net.model(net.Reshape(x, net.Concat([2, -1], net.Shape(x, start=2), axis=0)))
+    networks.assert_agrees(model, feeds(model, w=4), feeds(model, 1, w=13), dims={"w": "4:16"})

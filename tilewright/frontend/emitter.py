@@ -134,7 +134,9 @@ class Emitter:
         total, shape = ix.product(shape_of(x)), tuple(shape)
         if -1 in shape:
             rest = ix.product(n for n in shape if n != -1)
-            shape = replaced(shape, shape.index(-1), total // rest if rest != 0 else 0)
+            # The bounds of a quotient of long products may not show that it is never negative.
+            size = ix.maximum(total // rest, 0) if rest != 0 else 0
+            shape = replaced(shape, shape.index(-1), size)
         if isinstance(gap := total - ix.product(shape), int):
             return x if shape == shape_of(x) else self(movement.reshape(x, shape=shape))
         problem = f"A tensor of {list(shape_of(x))} cannot be reshaped to {list(shape)}"
