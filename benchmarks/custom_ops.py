@@ -11,8 +11,8 @@ from examples.custom_ops import gated_mlp, l1_distance
 from tilewright.backend.cpu import CpuBackend
 from tilewright.bench.peers import output_error
 from tilewright.bench.timing import latencies
-from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.tasks import extract_tasks
+from tilewright.compiler.assembly.assemble import Assembly
+from tilewright.compiler.tasks.extraction import extract_tasks
 from tilewright.ir import Constant, PrimFunc
 from tilewright.options.settings import Settings
 from tilewright.schedule.knobs import DEFAULTS, Chooser, Space

@@ -22,9 +22,9 @@ import tilewright as tw
 from benchmarks.networks import Bert, resnet50
 from tilewright.base.dtypes import numpy_type
 from tilewright.bench.timing import time_in_turn
+from tilewright.compiler.assembly.kernels import compile_kernels
 from tilewright.compiler.building import stored_knobs
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.kernels import compile_kernels
 from tilewright.frontend.torch.node import array_of
 from tilewright.options.settings import Settings
 from tilewright.runtime.cuda import UNTRIED, open_device

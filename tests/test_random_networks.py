@@ -13,7 +13,7 @@ from tests.random_networks import RandomNetwork
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.ir import evaluate
 from tilewright.options.settings import Settings
-from tilewright.transform.variants import VARIANTS
+from tilewright.transform.quantization.variants import VARIANTS
 
 SEEDS = range(*map(int, os.environ.get("NETWORK_SEEDS", "8").split(":")))
 

@@ -19,9 +19,9 @@ from benchmarks.models import MODELS
 from benchmarks.yardstick.tables import FOLDER, TASKS, Table
 from tilewright.base.workers import Failure, Workers, worker_count
 from tilewright.bench.noise import BUSY
+from tilewright.compiler.assembly.kernels import COMPILE_TIMEOUT, compile_job
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.kernels import COMPILE_TIMEOUT, compile_job
-from tilewright.compiler.tasks import Task, find_task
+from tilewright.compiler.tasks.extraction import Task, find_task
 from tilewright.options.settings import Settings
 from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, replaying
 from tilewright.tuner.measure.trial import Workload, measure

@@ -7,7 +7,7 @@ from itertools import islice
 import optuna
 
 from benchmarks.yardstick.tables import Table
-from tilewright.compiler.features import distance
+from tilewright.compiler.tasks.features import distance
 from tilewright.schedule.knobs import Chooser, Knob
 from tilewright.tuner.search import warm_start
 from tilewright.tuner.search.candidates import Candidate

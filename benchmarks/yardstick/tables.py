@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from benchmarks import models
-from tilewright.compiler.features import Features
+from tilewright.compiler.tasks.features import Features
 from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob
 from tilewright.tuner.search.candidates import Candidate
 

@@ -2,7 +2,7 @@ import numpy as np
 
 import tilewright as tw
 from tests.networks import Net
-from tilewright.compiler.assemble import Assembly
+from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.compilation import Compilation
 from tilewright.options.settings import Settings
 

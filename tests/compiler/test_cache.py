@@ -14,7 +14,8 @@ from tests import networks
 from tests.networks import assert_close, feeds, onnxruntime_outputs
 from tilewright.backend import Backend
 from tilewright.base.workers import Failure, Workers
-from tilewright.compiler import cache, kernels
+from tilewright.compiler import cache
+from tilewright.compiler.assembly import kernels
 from tilewright.runtime.model import artifact_of
 
 

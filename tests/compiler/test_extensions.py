@@ -17,7 +17,7 @@ from tilewright.base import extensions, target
 from tilewright.base.dtypes import numpy_type
 from tilewright.bench.report import instructions_of, per_kernel
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.library import Linker
+from tilewright.compiler.library.linking import Linker
 from tilewright.errors import TilewrightWarning
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import artifact_of, manifest_of

@@ -15,7 +15,7 @@ from tests.commands import run
 from tests.networks import Net, assert_close, feeds
 from tests.programs import program
 from tilewright.base.target import host, resolve_target
-from tilewright.compiler.library import Linker
+from tilewright.compiler.library.linking import Linker
 from tilewright.runtime.model import artifact_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/run_model.c"

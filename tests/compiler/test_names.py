@@ -5,7 +5,7 @@ import pytest
 from tests import networks
 from tests.kernels import tasks_of
 from tests.networks import Net
-from tilewright.compiler.tasks import find_task
+from tilewright.compiler.tasks.extraction import find_task
 
 
 def test_the_layers_of_a_cnn_and_of_an_encoder():

@@ -9,7 +9,7 @@ import tilewright as tw
 from tests.database.records import record
 from tests.kernels import tasks_of
 from tests.tuner.test_search import AVX2, candidate_of, product, taught
-from tilewright.compiler.records import best_knobs, measured_knobs
+from tilewright.compiler.tasks.records import best_knobs, measured_knobs
 from tilewright.database.records import Machine
 
 

@@ -17,7 +17,7 @@ from tests.released.models import ONNX, block
 from tilewright.base.target import resolve_target
 from tilewright.compiler.building import load_compilation
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.tasks import find_task
+from tilewright.compiler.tasks.extraction import find_task
 from tilewright.database.store import Database
 from tilewright.nightly.plan import read_plan
 from tilewright.options.config import Options, read_options

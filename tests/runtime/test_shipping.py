@@ -18,7 +18,7 @@ from tilewright.base.host import usable_cores
 from tilewright.base.target import host
 from tilewright.cli.options import protect
 from tilewright.compiler.building import with_source
-from tilewright.compiler.library import Linker
+from tilewright.compiler.library.linking import Linker
 from tilewright.runtime import model as runtime
 from tilewright.runtime.model import artifact_of, manifest_of
 

@@ -18,7 +18,7 @@ from tests.decoders import DIMS, STATE, decoder, feed
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.programs import program
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.library import Linker
+from tilewright.compiler.library.linking import Linker
 from tilewright.runtime.model import artifact_of, blank_state, manifest_of
 
 STREAMING = {"state": {"*_in": "*_out"}, "dims": {"frames": (1, 9), "batch": (1, 4)}}

@@ -24,7 +24,7 @@ from tilewright.ir.graph import Call, If, Intrinsic, Tuple, device_of
 from tilewright.ir.traverse import arguments, bindings, graph_functions
 from tilewright.ops import elementwise as ew
 from tilewright.options.settings import Settings
-from tilewright.transform.plan_devices import plan_devices
+from tilewright.transform.devices.plan_devices import plan_devices
 
 CPU, GPU = VirtualDevice("cpu"), VirtualDevice("cuda")
 

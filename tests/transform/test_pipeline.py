@@ -12,8 +12,8 @@ from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.compiler.compilation import Compilation
 from tilewright.ir import evaluate, verify
 from tilewright.options.settings import Settings
+from tilewright.transform.devices.plan_devices import plan_devices
 from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS, optimize
-from tilewright.transform.plan_devices import plan_devices
 
 
 def rules(model):

@@ -8,7 +8,7 @@ from tests.networks import Net, feeds
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import manifest_of
-from tilewright.transform.variants import VARIANTS
+from tilewright.transform.quantization.variants import VARIANTS
 
 # The range of each one's error on normal data, and the bytes that it takes for a weight.
 EXPECTED = {

@@ -10,7 +10,7 @@ import pytest
 from tests.database.records import record
 from tests.kernels import tasks_of
 from tests.networks import Net
-from tilewright.compiler.features import distance
+from tilewright.compiler.tasks.features import distance
 from tilewright.database.store import Database
 from tilewright.options.settings import Settings
 from tilewright.schedule.knobs import replaying

@@ -108,7 +108,7 @@ def build(
         recall_fleet,
         require_database,
     )
-    from tilewright.compiler.library import Linker, header_of
+    from tilewright.compiler.library.linking import Linker, header_of
 
     if database := opt.records(options, from_db):
         fleet = recall_fleet(model, options, database)

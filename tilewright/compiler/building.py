@@ -11,9 +11,9 @@ from tilewright.base.files import PathLike
 from tilewright.base.target import level_of, resolve_target, target_name
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import with_plan, with_precision
-from tilewright.compiler.records import NoRecords, best_knobs
 from tilewright.compiler.sources import find_source
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.compiler.tasks.records import NoRecords, best_knobs
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.frontend.loading import import_model
 from tilewright.frontend.onnx.opening import SampleShapes

@@ -12,18 +12,18 @@ from importlib import metadata
 from typing import Any, Self
 
 from tilewright.backend import Backend, backends_for
-from tilewright.compiler.assemble import Assembly
-from tilewright.compiler.tasks import Task, extract_tasks
+from tilewright.compiler.assembly.assemble import Assembly
+from tilewright.compiler.tasks.extraction import Task, extract_tasks
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.ir import IRModule
 from tilewright.ir.graph import Defaults
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
-from tilewright.transform.layers import Layer, Use, find_layers
-from tilewright.transform.narrow import disturb_on_request, narrow, narrow_on_request
+from tilewright.transform.devices.placement import node_pins
 from tilewright.transform.pipeline import optimize_kernels, optimize_operators
-from tilewright.transform.placement import node_pins
+from tilewright.transform.quantization.layers import Layer, Use, find_layers
+from tilewright.transform.quantization.narrow import disturb_on_request, narrow, narrow_on_request
 
 _log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from tilewright.base.files import PathLike
 from tilewright.codegen import machine
-from tilewright.compiler.assemble import Assembly
+from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.building import stored_knobs
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.tasks import find_task
+from tilewright.compiler.tasks.extraction import find_task
 from tilewright.ir.printer import format_loops, format_module, format_prim_func
 
 

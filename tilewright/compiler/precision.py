@@ -15,8 +15,8 @@ from tilewright.ir.graph import tensor_type
 from tilewright.ir.matrix import INSTRUCTIONS
 from tilewright.options.config import PRECISIONS
 from tilewright.schedule.knobs import likely_sizes, typical
-from tilewright.transform.layers import Layer
-from tilewright.transform.variants import VARIANTS, Variant
+from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.variants import VARIANTS, Variant
 
 if TYPE_CHECKING:
     from tilewright.database.plans import Curve, PlanKey, Point

@@ -19,8 +19,8 @@ from tilewright.bench.samples import shapes_in
 from tilewright.compiler.building import load_fleet
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import at_point, stored_curve
-from tilewright.compiler.records import recorded_knobs
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.nights import Outcome, Scope
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError

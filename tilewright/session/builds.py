@@ -23,7 +23,7 @@ from tilewright.session.records import Records
 from tilewright.session.source import Source, registered_operators
 
 if TYPE_CHECKING:
-    from tilewright.compiler.tasks import Task
+    from tilewright.compiler.tasks.extraction import Task
 
 _MOST_LOADED = 4  # builds, each of which has its own copy of the weights
 _MOST_RECIPES = 256  # of one model, which may need a build for each size

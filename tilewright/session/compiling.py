@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from tilewright.compiler.assemble import free_dims, tensor_info
+from tilewright.compiler.assembly.assemble import free_dims, tensor_info
 from tilewright.compiler.compilation import Compilation
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import blaming

@@ -12,7 +12,7 @@ from tilewright.base.files import PathLike, default_database
 from tilewright.compiler import cache
 
 if TYPE_CHECKING:
-    from tilewright.compiler.tasks import Task
+    from tilewright.compiler.tasks.extraction import Task
     from tilewright.database.records import ModelEntry
     from tilewright.database.store import Database
     from tilewright.schedule.knobs import Knobs
@@ -42,7 +42,7 @@ class Records:
         """Return the knobs of the tasks that have records, by position. `key` names the tasks."""
 
         def ask(database: "Database") -> dict[int, "Knobs"]:
-            from tilewright.compiler.records import recorded_knobs
+            from tilewright.compiler.tasks.records import recorded_knobs
 
             found = recorded_knobs(database, own := tasks())
             return {n: dict(sorted(found[t].items())) for n, t in enumerate(own) if t in found}

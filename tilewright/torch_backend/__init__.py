@@ -13,7 +13,7 @@ import torch
 
 from tilewright.base.files import default_database
 from tilewright.compiler.building import build
-from tilewright.compiler.records import NoRecords
+from tilewright.compiler.tasks.records import NoRecords
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.ir import IRModule
 from tilewright.runtime.model import Model

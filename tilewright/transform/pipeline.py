@@ -5,31 +5,31 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
 from tilewright.options.settings import Settings
-from tilewright.transform.caches import append_in_place
-from tilewright.transform.canonical import canonicalize
-from tilewright.transform.channels_last import channels_last
-from tilewright.transform.dead_code import remove_dead_code
-from tilewright.transform.domains import Pin
-from tilewright.transform.exact_logits import keep_logits_exact
-from tilewright.transform.fold_batch_norm import fold_batch_norm
-from tilewright.transform.fold_constants import fold_constants
-from tilewright.transform.fuse import fuse
-from tilewright.transform.inline_functions import inline_functions
-from tilewright.transform.integer_products import multiply_integers
-from tilewright.transform.late_decoding import decode_late
-from tilewright.transform.late_kernels import delay_kernels
-from tilewright.transform.legalize import legalize
-from tilewright.transform.merge_matmuls import merge_matmuls
-from tilewright.transform.packed_products import keep_packed
-from tilewright.transform.parallel_scans import scan_in_parallel
-from tilewright.transform.placement import default_device, node_pins
-from tilewright.transform.plan_devices import Obstacle, mentions_devices, plan_devices
-from tilewright.transform.reciprocals import use_reciprocals
-from tilewright.transform.repeated_code import remove_repeated_code
-from tilewright.transform.scales import fold_scales, scales_as_data
-from tilewright.transform.shared_tables import share_tables
-from tilewright.transform.simplify import simplify
-from tilewright.transform.widen_rows import widen_rows
+from tilewright.transform.devices.domains import Pin
+from tilewright.transform.devices.placement import default_device, node_pins
+from tilewright.transform.devices.plan_devices import Obstacle, mentions_devices, plan_devices
+from tilewright.transform.graph.caches import append_in_place
+from tilewright.transform.graph.canonical import canonicalize
+from tilewright.transform.graph.dead_code import remove_dead_code
+from tilewright.transform.graph.fold_batch_norm import fold_batch_norm
+from tilewright.transform.graph.fold_constants import fold_constants
+from tilewright.transform.graph.inline_functions import inline_functions
+from tilewright.transform.graph.merge_matmuls import merge_matmuls
+from tilewright.transform.graph.parallel_scans import scan_in_parallel
+from tilewright.transform.graph.reciprocals import use_reciprocals
+from tilewright.transform.graph.repeated_code import remove_repeated_code
+from tilewright.transform.graph.simplify import simplify
+from tilewright.transform.kernels.channels_last import channels_last
+from tilewright.transform.kernels.exact_logits import keep_logits_exact
+from tilewright.transform.kernels.fuse import fuse
+from tilewright.transform.kernels.late_kernels import delay_kernels
+from tilewright.transform.kernels.legalize import legalize
+from tilewright.transform.kernels.widen_rows import widen_rows
+from tilewright.transform.quantization.integer_products import multiply_integers
+from tilewright.transform.quantization.late_decoding import decode_late
+from tilewright.transform.quantization.packed_products import keep_packed
+from tilewright.transform.quantization.scales import fold_scales, scales_as_data
+from tilewright.transform.quantization.shared_tables import share_tables
 
 Pass = Callable[[IRModule], IRModule]
 

@@ -9,8 +9,8 @@ from typing import Any
 from tilewright.backend.kernel import Kernel
 from tilewright.base.workers import Failure
 from tilewright.bench.noise import NoiseMonitor
-from tilewright.compiler.kernels import COMPILE_TIMEOUT, compile_job
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.assembly.kernels import COMPILE_TIMEOUT, compile_job
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record
 from tilewright.errors import TilewrightError
 from tilewright.schedule.cpu.instructions import is_exact

@@ -16,10 +16,10 @@ from tilewright.base.files import PathLike, default_database
 from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.inputs import runs_on_samples, sample_inputs
 from tilewright.bench.timing import latencies
-from tilewright.compiler.assemble import Assembly
+from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.records import recorded_knobs
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.outbox import Outbox
 from tilewright.database.records import Machine, ModelEntry, Record, TaskEntry, winner
 from tilewright.database.store import Database

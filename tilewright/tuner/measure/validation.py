@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.inputs import runs_on_samples, sample_inputs
 from tilewright.bench.timing import SIGNIFICANT, STRETCHES, paired_ratio, time_undisturbed
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.runtime.model import Model, manifest_of, profile
 from tilewright.schedule.knobs import ALGORITHM, Knobs, weighted_mean

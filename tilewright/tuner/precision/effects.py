@@ -11,8 +11,8 @@ from tilewright.bench.samples import Feed, Samples, results
 from tilewright.compiler.compilation import Compilation
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
-from tilewright.transform.layers import Layer
-from tilewright.transform.narrow import SELECTOR
+from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.narrow import SELECTOR
 
 # Each sample takes a run for each layer. These only rank the layers, so a few samples will do.
 _SECONDS, _FEWEST_SAMPLES = 10.0, 2

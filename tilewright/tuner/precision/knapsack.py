@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.transform.layers import Layer
+from tilewright.transform.quantization.layers import Layer
 
 
 @dataclass(frozen=True)

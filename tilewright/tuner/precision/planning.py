@@ -17,13 +17,13 @@ from tilewright.bench.samples import Feed, Given
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.compiler.precision import plan_key, promising
-from tilewright.compiler.records import recorded_knobs
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.plans import Curve, Point, store_curve
 from tilewright.errors import TilewrightError, listed
 from tilewright.schedule.knobs import ALGORITHM, Knobs
-from tilewright.transform.layers import Layer
-from tilewright.transform.variants import VARIANTS
+from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.variants import VARIANTS
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.precision.effects import layer_effects

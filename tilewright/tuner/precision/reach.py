@@ -10,7 +10,7 @@ from tilewright.bench.error import PooledError
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
 from tilewright.runtime.model import Model
-from tilewright.transform.layers import Layer
+from tilewright.transform.quantization.layers import Layer
 from tilewright.tuner.precision.effects import Probe
 from tilewright.tuner.precision.search import halves
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, Chooser, Knob, Knobs
 from tilewright.tuner.search.deltas import Deltas, deltas_of
 

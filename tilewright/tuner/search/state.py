@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from tilewright.backend.kernel import Kernel
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.tuner.budget import Budget, expected_saving
 from tilewright.tuner.search.descent import Search

@@ -5,8 +5,8 @@ from functools import partial
 from itertools import islice, product
 
 from tilewright.bench.timing import SIGNIFICANT
-from tilewright.compiler.features import distance
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.compiler.tasks.features import distance
 from tilewright.database.records import TaskEntry, winner
 from tilewright.database.store import Database
 from tilewright.schedule.knobs import Chooser, replaying

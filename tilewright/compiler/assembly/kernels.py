@@ -12,7 +12,7 @@ from tilewright.backend import Backend
 from tilewright.backend.kernel import Kernel
 from tilewright.base.workers import Workers, worker_count
 from tilewright.compiler import cache
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.ir import PrimFunc
 from tilewright.schedule.knobs import Knobs, replaying
 

@@ -10,7 +10,7 @@ from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import AnyStage, Stage
 from tilewright.ir.structure import contraction
-from tilewright.transform.dataflow import Dataflow, regroup
+from tilewright.transform.kernels.dataflow import Dataflow, regroup
 
 
 def channels_last(module: IRModule) -> IRModule:

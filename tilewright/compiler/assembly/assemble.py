@@ -21,10 +21,10 @@ from tilewright.codegen.linkage import FIRST_FREE_SLOT
 from tilewright.codegen.support import support_module
 from tilewright.codegen.text import Module
 from tilewright.compiler import cache
-from tilewright.compiler.kernels import compile_kernels
-from tilewright.compiler.program import Program
+from tilewright.compiler.assembly.kernels import compile_kernels
+from tilewright.compiler.assembly.program import Program
 from tilewright.compiler.sources import remember_source
-from tilewright.compiler.tasks import NO_SUCH_DEVICE, Task
+from tilewright.compiler.tasks.extraction import NO_SUCH_DEVICE, Task
 from tilewright.errors import TilewrightError
 from tilewright.ir import Constant, IRModule, Symbol, TensorType
 from tilewright.ir import index as ix

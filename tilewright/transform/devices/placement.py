@@ -8,7 +8,7 @@ from tilewright.ir import IRModule
 from tilewright.ir.traverse import bindings, graph_functions
 from tilewright.ir.types import HOST, VirtualDevice
 from tilewright.options.settings import EVERYTHING_ELSE, Settings
-from tilewright.transform.domains import Pin
+from tilewright.transform.devices.domains import Pin
 
 
 def device_named(name: str, settings: Settings) -> VirtualDevice:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from tilewright.ir import expr
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.prim import AnyStage, Opaque, Stage, reads
-from tilewright.transform.dataflow import Dataflow
+from tilewright.transform.kernels.dataflow import Dataflow
 
 _Kernel = list[AnyStage]
 _MOST_NODES = 128  # keeps an expression quick to compile, however long the chain of maps

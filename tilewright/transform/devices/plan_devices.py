@@ -27,7 +27,7 @@ from tilewright.ir.graph import (
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.traverse import bindings, device_map, graph_functions, map_node
 from tilewright.ir.types import ANY_DEVICE, HOST, TensorType, TupleType, Type, VirtualDevice
-from tilewright.transform.domains import Domain, Pin
+from tilewright.transform.devices.domains import Domain, Pin
 
 # Domains nest as a type does: one for a tensor, a list for a tuple, and None for a constant, which
 # is stored wherever it is read.

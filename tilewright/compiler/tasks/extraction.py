@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.backend import Backend
-from tilewright.compiler.bands import Bands
-from tilewright.compiler.features import Features, features_of
-from tilewright.compiler.names import kernel_name
+from tilewright.compiler.tasks.bands import Bands
+from tilewright.compiler.tasks.features import Features, features_of
+from tilewright.compiler.tasks.names import kernel_name
 from tilewright.database.records import Machine, TaskEntry
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.ir import IRModule, PrimFunc, structural_hash

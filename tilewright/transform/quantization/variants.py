@@ -16,8 +16,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.graph import Call, Value, tensor_type
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, packed, quantized, row_scales
-from tilewright.transform.layers import Layer
-from tilewright.transform.packed_products import multiply_packed
+from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.packed_products import multiply_packed
 
 # By Cauchy and Schwarz, rows and columns with norms of so many steps cannot overflow an int32 sum.
 _ROW_NORM, _COLUMN_NORM = 32000, 65000

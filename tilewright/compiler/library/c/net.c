@@ -59,7 +59,7 @@ typedef struct {
     int length, free_dims[NET_MAX_RANK];
 } cache;
 
-#include "model.inc" /* from compiler/c_tables.py */
+#include "model.inc" /* from compiler/library/tables.py */
 
 /* A state that is carried over whole is among the last inputs and outputs. */
 #define FED NET_INPUT_COUNT

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilewright.base.files import replacing
 from tilewright.base.target import host
-from tilewright.compiler.c_tables import tables
+from tilewright.compiler.library.tables import tables
 from tilewright.errors import TilewrightError
 from tilewright.runtime.artifact import Artifact, Manifest
 

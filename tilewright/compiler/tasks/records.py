@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Machine, Record, winner
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.ir.prim import Stage

@@ -18,7 +18,7 @@ from tilewright.ir.graph import Binding, Call, Value, tensor_type
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, quantized, reductions
-from tilewright.transform.late_decoding import folded
+from tilewright.transform.quantization.late_decoding import folded
 
 _LARGEST_TERM = 255 * 255
 _LONGEST_SUM = 2**31 // _LARGEST_TERM  # a longer one could overflow, which floats would not

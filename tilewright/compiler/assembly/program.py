@@ -17,8 +17,8 @@ from tilewright.codegen.instructions import (
     Tensor,
     touched,
 )
-from tilewright.compiler.bands import Bands
-from tilewright.compiler.tasks import Task
+from tilewright.compiler.tasks.bands import Bands
+from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, PrimFunc, Symbol, Var, structural_hash
 from tilewright.ir import index as ix

@@ -9,8 +9,8 @@ from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType, Var
 from tilewright.ir.graph import Binding, Call, If, Parameter, Value
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
-from tilewright.transform.layers import Layer, Use
-from tilewright.transform.variants import VARIANTS
+from tilewright.transform.quantization.layers import Layer, Use
+from tilewright.transform.quantization.variants import VARIANTS
 
 SELECTOR = "the narrowed layer"
 _DISTURBANCE = 0.03  # of each element, which is about the error of the coarser variants

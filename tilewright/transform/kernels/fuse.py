@@ -12,8 +12,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Load
 from tilewright.ir.prim import AnyStage, Stage, reads
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
-from tilewright.transform.dataflow import Dataflow, regroup
-from tilewright.transform.opaque_inputs import inline_opaque_inputs
+from tilewright.transform.kernels.dataflow import Dataflow, regroup
+from tilewright.transform.kernels.opaque_inputs import inline_opaque_inputs
 
 # Limits that keep expressions shallow and kernels quick to compile, however long a chain is.
 _MOST_NODES = 96

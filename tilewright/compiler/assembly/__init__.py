@@ -1,0 +1,1 @@
+"""These modules compile a model's kernels, and put them together with its weights."""

@@ -1,0 +1,1 @@
+"""These modules write a built model as a C library."""

@@ -1,0 +1,1 @@
+"""These modules cut a model into tasks, name them, and find their records."""

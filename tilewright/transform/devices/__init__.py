@@ -1,0 +1,1 @@
+"""These modules decide which device holds each value."""

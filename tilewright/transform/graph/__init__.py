@@ -1,0 +1,1 @@
+"""These passes rewrite the graph of operators, before it has kernels."""

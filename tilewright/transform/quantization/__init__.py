@@ -1,0 +1,1 @@
+"""These passes keep narrow numbers narrow, and give layers their precision."""
