@@ -10,6 +10,7 @@ from functools import partial
 
 from tilewright.backend import Backend
 from tilewright.backend.kernel import Kernel
+from tilewright.base.progress import announce
 from tilewright.base.workers import Workers, worker_count
 from tilewright.compiler import cache
 from tilewright.compiler.tasks.extraction import Task
@@ -32,6 +33,8 @@ def compile_kernels(
     chosen = {task: task.schedule(replaying(knobs.get(task, {})))[1].chosen for task in tasks}
     kernels = {task: cache.load(_key(task, chosen[task], portable)) for task in tasks}
     missing = deque(task for task in tasks if kernels[task] is None)
+    if missing:
+        announce("compiling kernels", lambda: sum(map(bool, kernels.values())), len(tasks))
 
     def compile_next(run: Callable[[Callable[[], Kernel]], object]) -> None:
         with contextlib.suppress(IndexError):  # another thread has taken the last
