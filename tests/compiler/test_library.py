@@ -11,7 +11,7 @@ import pytest
 
 import tilewright as tw
 from tests import networks
-from tests.commands import run
+from tests.commands import run, run_alone
 from tests.networks import Net, assert_close, feeds
 from tests.programs import program
 from tilewright.base.target import host, resolve_target
@@ -121,8 +121,7 @@ def test_an_old_cpu_runs_its_own_level_and_refuses_a_later_one():
 
 def test_without_a_linker_the_error_says_so_and_nothing_is_written(mlp_file):
     bare = os.environ | {"PATH": "", "CC": ""}
-    assert "needs a linker" in run("build mlp.onnx --emit so", 1, env=bare).stderr
-    assert (
-        "failed" in run("build mlp.onnx -o libnet.so", 1, env=os.environ | {"CC": "false"}).stderr
-    )
+    assert "needs a linker" in run_alone("build mlp.onnx --emit so", 1, env=bare).stderr
+    failing = os.environ | {"CC": "false"}
+    assert "failed" in run_alone("build mlp.onnx -o libnet.so", 1, env=failing).stderr
     assert [path.name for path in Path().iterdir()] == ["mlp.onnx"]

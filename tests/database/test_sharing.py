@@ -16,7 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 import tilewright as tw
-from tests.commands import run
+from tests.commands import run, run_alone
 from tests.database.postgres import PASSWORD
 from tests.database.records import MACHINE, TASK, filled, record
 from tests.programs import free_port
@@ -198,8 +198,8 @@ def test_a_read_only_or_full_database_builds_but_does_not_tune(mlp_file):
     def fill_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
-    assert "free space" in run("tune mlp.onnx --db a.db", 1, preexec_fn=fill_disk).stderr
+    assert "free space" in run_alone("tune mlp.onnx --db a.db", 1, preexec_fn=fill_disk).stderr
     Path("a.db").chmod(0o444)
-    assert "writable" in run("tune mlp.onnx --db a.db", 1, preexec_fn=obey_permissions).stderr
-    assert "(3 tuned)" in run("build --db a.db", preexec_fn=obey_permissions).stdout
+    assert "writable" in run_alone("tune mlp.onnx --db a.db", 1, preexec_fn=obey_permissions).stderr
+    assert "(3 tuned)" in run_alone("build --db a.db", preexec_fn=obey_permissions).stdout
     assert Path("a.db").read_bytes() == before

@@ -1,3 +1,4 @@
+import json
 import runpy
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.commands import result, run
+from tests.commands import run, run_alone
 from tests.networks import Net, assert_close, feeds
 from tilewright.frontend import custom
 from tilewright.ir import Constant, TensorType, te
@@ -30,8 +31,10 @@ def test_a_plugin_s_operator_is_fused_tuned_and_built():
     assert "example.L1Distance" in run("tilewright tasks m.onnx", 1).stderr
     assert "no plugin" in run("tilewright tasks m.onnx --plugin nowhere.py", 1).stderr
     Path("n.toml").write_text(f'plugins = ["{PLUGIN}"]\ntrials = 3\n[[model]]\npath = "m.onnx"')
-    assert result("tilewright nightly n.toml")["models"][0]["failed"] == 0
-    assert result(f"build --from-db --strict --plugin {PLUGIN}")["kernels"] == 1
+    night = run_alone("tilewright nightly n.toml --json")  # a plugin stays in its process
+    assert json.loads(night.stdout)["models"][0]["failed"] == 0
+    built = run_alone(f"build --from-db --strict --plugin {PLUGIN} --json")
+    assert json.loads(built.stdout)["kernels"] == 1
     x = feeds(model)["x"]
     assert_close(tw.load("model.tw")(x), [abs(x[:, None] - points).sum(-1) ** 0.5])
 

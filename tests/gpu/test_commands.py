@@ -11,7 +11,7 @@ import pytest
 
 import tilewright as tw
 from tests import networks
-from tests.commands import result, run
+from tests.commands import result, run, run_alone
 from tests.networks import assert_close, feeds, onnxruntime_outputs
 from tilewright.runtime.cuda import UNTRIED, open_device
 from tilewright.schedule.knobs import replaying
@@ -78,9 +78,9 @@ def no_gpu(monkeypatch):
 
 
 def test_building_and_showing_need_no_gpu(no_gpu, mlp_file):
-    assert UNTRIED in " ".join(run("build mlp.onnx --target cuda:sm_90").stderr.split())
+    assert UNTRIED in " ".join(run_alone("build mlp.onnx --target cuda:sm_90").stderr.split())
     split = "mlp.onnx --target cuda:sm_80 --place Softmax=cpu"
-    shown = run(f"tilewright show {split}").stdout
+    shown = run_alone(f"tilewright show {split}").stdout
     assert (shown.count("device_copy("), shown.count("@ cuda:0:sm_80 = call_tir")) == (2, 2)
     assert ".target sm_80" in run(f"tilewright show {split} --stage asm").stdout
     tasks = json.loads(run(f"tilewright tasks {split} --json").stdout)["tasks"]
@@ -90,7 +90,7 @@ def test_building_and_showing_need_no_gpu(no_gpu, mlp_file):
 def test_tuning_and_running_without_a_gpu_say_so(no_gpu, mlp_file):
     tw.build(tw.from_onnx(mlp_file), target="cuda:sm_90").save("a.tw")
     for line in ("tune mlp.onnx --target cuda:sm_90", "tilewright bench a.tw"):
-        assert "Use a machine with an NVIDIA GPU" in " ".join(run(line, status=1).stderr.split())
+        assert "Use a machine with an NVIDIA GPU" in " ".join(run_alone(line, 1).stderr.split())
     assert not Path("tilewright.db").exists()
     with pytest.raises(tw.TilewrightError, match="Drop --scheduler"):
         tw.tune(tw.from_onnx(mlp_file), target="cuda:sm_90", scheduler="tcp://127.0.0.1:1")
