@@ -20,6 +20,7 @@ from packaging.version import Version
 
 import tilewright as tw
 from tests.programs import program
+from tilewright.base.version import VERSION
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -65,13 +66,13 @@ def pip(verb, *words):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_runtime_alone_serves_a_build_with_numpy_and_llvmlite(source, mlp_file, origin):
     runtime = tomllib.loads((source / "runtime/pyproject.toml").read_text())["project"]
-    assert runtime["version"] == PROJECT["version"]
     assert set(runtime["dependencies"]) <= set(PROJECT["dependencies"])
     package = f"git+{source.as_uri()}#subdirectory=runtime"
     if origin == "wheel":
         pip("wheel", source / "runtime")
         (package,) = Path().glob("*.whl")
     pip("install", "--target", "site", package)
+    assert Path(f"site/tilewright_runtime-{VERSION}.dist-info").exists()
     for name in (Requirement(line).name for line in runtime["dependencies"]):
         for folder in Path(sysconfig.get_path("purelib")).glob(f"{name}*"):
             Path("site", folder.name).symlink_to(folder)

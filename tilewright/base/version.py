@@ -1,4 +1,4 @@
-"""Tells apart installations that could compile the same kernel differently."""
+"""Holds the version, and tells apart installations that could compile a kernel differently."""
 
 import functools
 import hashlib
@@ -6,6 +6,8 @@ import platform
 from pathlib import Path
 
 import llvmlite
+
+VERSION = "0.1.0"  # both `pyproject.toml` files read it here
 
 
 @functools.cache

@@ -5,11 +5,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
-from importlib import metadata
 from typing import Annotated, Any
 
 import typer
 
+from tilewright.base.version import VERSION
 from tilewright.cli import (
     db,
     info,
@@ -35,7 +35,7 @@ def _app(*commands: Callable[..., None], **settings: Any) -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(f"tilewright {metadata.version('tilewright')}")
+        say(f"tilewright {VERSION}")
         raise typer.Exit
 
 

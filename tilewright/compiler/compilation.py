@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import metadata
 from typing import Any, Self
 
 from tilewright.backend import Backend, backends_for
+from tilewright.base.version import VERSION
 from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.tasks.extraction import Task, extract_tasks
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
@@ -134,7 +134,7 @@ class Compilation:
         assembly = Assembly(self.fused, self.tasks, knobs, self.settings, beside=beside)
         counts, source = Counter(self.precision.variants.values()), self.module.source
         facts: dict[str, Any] = {"precisions": dict(counts), "error": self.precision.error}
-        facts |= {"metadata": self.module.metadata, "version": metadata.version("tilewright")}
+        facts |= {"metadata": self.module.metadata, "version": VERSION}
         if source:
             facts["imported"] = {"digest": source.digest, **source.options}
         if self.module.defaults:
