@@ -1,17 +1,25 @@
 import gc
 import os
 import signal
+import sys
+import time
 
 import onnx
 import pytest
 from hypothesis import settings
 
-from tests import networks
+from tests import clock, forking, networks
+from tilewright.base import workers
+from tilewright.bench import timing
 
+# Without bytecode, each process that a test starts would compile all of Tilewright again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TILEWRIGHT_CHECKED", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+REAL_PYTHON = workers._python
 
 
 def pytest_collection_finish():
@@ -31,6 +39,22 @@ def kernel_cache(tmp_path_factory, worker_id):
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TILEWRIGHT_DB", raising=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shortcuts():
+    """Timing loops are short, and workers are forks that have nothing to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "time", clock.HURRIED)
+        patch.setattr(workers, "_python", forking.python)
+        yield
+
+
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """Timing loops take their full time, and workers start as they do for users."""
+    monkeypatch.setattr(timing, "time", time)
+    monkeypatch.setattr(workers, "_python", REAL_PYTHON)
 
 
 @pytest.fixture(autouse=True)

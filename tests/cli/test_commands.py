@@ -29,7 +29,7 @@ def stored_trials():
     return []
 
 
-def test_the_main_job_from_tuning_to_running():
+def test_the_main_job_from_tuning_to_running(no_shortcuts):
     model = networks.encoder("batch", "seq")
     onnx.save(model, "model.onnx")
     tuned = result("tune model.onnx --trials 10 --dim seq=9 --threads 3")

@@ -20,7 +20,6 @@ from tilewright.compiler.precision import plan_key
 from tilewright.database.store import Database
 from tilewright.database.tables import plans
 from tilewright.runtime.model import artifact_of, manifest_of
-from tilewright.tuner.measure import validation
 from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.knapsack import Moves, Option
 from tilewright.tuner.precision.reach import reached_layers
@@ -64,7 +63,6 @@ def imagined_times(monkeypatch):
         planning, "layer_seconds", lambda c, times: dict(zip(c.layers, times, strict=True))
     )
     monkeypatch.setattr(planning, "promising", lambda *_: list(COSTS)[1:])
-    monkeypatch.setattr(validation, "_SECONDS", 0)
 
 
 def test_a_plan_meets_its_budget_and_is_tied_to_its_weights(imagined_times):

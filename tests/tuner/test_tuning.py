@@ -172,7 +172,7 @@ def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     assert_close(built.run(feeds(model)), onnxruntime_outputs(model, feeds(model)))
 
 
-def test_a_worker_that_fails_is_replaced_and_the_others_go_on():
+def test_a_worker_that_fails_is_replaced_and_the_others_go_on(no_shortcuts):
     with Workers(2) as workers:
         jobs = [partial(ctypes.string_at, 0), partial(int, "x"), partial(pow, 2, 5), os.getpid]
         crash, error, power, pid = workers.map(jobs, timeout=120)

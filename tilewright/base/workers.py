@@ -1,4 +1,4 @@
-"""Runs jobs in worker processes. One that crashes or hangs is replaced, and none outlives us."""
+"""Runs jobs in worker processes, which are replaced after a crash or hang and die with us."""
 
 import contextlib
 import os
@@ -33,13 +33,17 @@ class Failure:
     detail: str
 
 
+def _python() -> list[str]:
+    return [sys.executable, "-P"]
+
+
 class _Worker:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, so that Ctrl-C reaches the tuner alone.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [*_python(), "-c", f"from {__name__} import _serve; _serve({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -60,7 +64,7 @@ class _Worker:
 class Workers:
     def __init__(self, count: int) -> None:
         self._workers = [_Worker() for _ in range(count)]
-        self._busy: dict[int, tuple[float, float]] = {}  # each one's timeout and deadline
+        self._busy: dict[int, tuple[float, float]] = {}  # by worker: timeout and deadline
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -96,7 +100,7 @@ class Workers:
         self._busy[n] = timeout, time.monotonic() + timeout
 
     def finished(self) -> list[tuple[int, Any]]:
-        """Wait for jobs to end, and return each one's worker, and its result or `Failure`."""
+        """Wait for jobs to end, and return the worker and the result or `Failure` of each."""
         left = min(deadline for _, deadline in self._busy.values()) - time.monotonic()
         ready = wait([self._workers[n].connection for n in self._busy], max(left, 0))
         results = {}
@@ -121,7 +125,7 @@ class Workers:
             result = self._workers[n].connection.recv()
         except (EOFError, OSError):
             return Failure("crash", self._replace(n))
-        if isinstance(result, Failure) and result.reason == "crash":  # it lives, but not its GPU
+        if isinstance(result, Failure) and result.reason == "crash":  # its GPU context is lost
             self._replace(n)
         return result
 
@@ -131,13 +135,16 @@ class Workers:
         return ending
 
 
-def _serve(connection: Connection) -> None:
+def _serve(descriptor: int) -> None:
+    """Run the jobs that arrive on a socket. This is the main function of a worker."""
+
     def die_with_parent() -> None:
         # The pipe closes however the parent ends, and this thread runs even if a kernel hangs.
         os.read(0, 1)
         os._exit(0)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
+    connection = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         while True:
             job = connection.recv()
@@ -147,10 +154,3 @@ def _serve(connection: Connection) -> None:
                 reason = "crash" if isinstance(error, DeviceFault) else "error"
                 result = Failure(reason, f"{type(error).__name__}: {error}"[:2000])
             connection.send(result)
-
-
-if __name__ == "__main__":
-    # Through the module's real name, or the parent could not unpickle a `Failure`.
-    from tilewright.base import workers
-
-    workers._serve(Connection(int(sys.argv[1])))
