@@ -4,12 +4,11 @@ A model is compiled at its first run, with default schedules, for those shapes. 
 decides a shape, it is compiled for that value too. It is never specialised on other data.
 """
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
-import cachetools
 import numpy as np
 import onnx
 from onnx.backend import base
@@ -21,6 +20,7 @@ from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import BlockBuilder, Var
 from tilewright.ir.graph import Value
 from tilewright.ir.traverse import arguments
+from tilewright.runtime.builds import Builds
 from tilewright.runtime.feeds import by_position
 from tilewright.runtime.model import Model
 
@@ -31,7 +31,7 @@ _BUILDS_KEPT = 16  # each has its own copy of the weights
 
 
 class _NewlyFixed(Exception):
-    """An input turned out to decide a shape, so the import starts again with its value."""
+    """The inputs named in `args` decide a shape, so the import starts again with their values."""
 
 
 class _Prepared(base.BackendRep):
@@ -42,8 +42,8 @@ class _Prepared(base.BackendRep):
         weights = {tensor.name for tensor in model.graph.initializer}
         self._names = [value.name for value in model.graph.input if value.name not in weights]
         self._defaults = [value.name for value in model.graph.input if value.name in weights]
-        self._fixed: set[str] = set()  # the inputs that are known to decide a shape
-        self._builds = cachetools.LRUCache[object, Model](_BUILDS_KEPT)
+        self._fixed = frozenset[str]()  # the inputs that are known to decide a shape
+        self._builds = Builds[Model](_BUILDS_KEPT)
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         names = self._names
@@ -54,36 +54,30 @@ class _Prepared(base.BackendRep):
         if len(inputs) != len(names):
             raise TilewrightError(f"The model takes, in order: {listed(self._names)}.")
         feeds = dict(zip(names, map(_array, inputs), strict=True))
-        if self._key(feeds) not in self._builds:
-            model = self._build(feeds)
-            self._builds[self._key(feeds)] = model
-        model = self._builds[self._key(feeds)]
-        outputs = model.run({name: x for name, x in feeds.items() if name not in self._fixed})
+        model = self._model_for(feeds)
+        outputs = model.run({info.name: feeds[info.name] for info in model.inputs})
         return base.namedtupledict("Outputs", [info.name for info in model.outputs])(*outputs)
 
-    def _key(self, feeds: Mapping[str, np.ndarray]) -> object:
-        return tuple((n, x.shape, n in self._fixed and x.tobytes()) for n, x in feeds.items())
+    def _model_for(self, feeds: Mapping[str, np.ndarray]) -> Model:
+        while True:
+            fixed = self._fixed & feeds.keys()
+            key = [(n, x.shape, n in fixed and x.tobytes()) for n, x in feeds.items()]
+            try:
+                return self._builds.get(key, partial(self._build, feeds, fixed))
+            except _NewlyFixed as found:
+                self._fixed = self._fixed.union(found.args)
 
-    def _build(self, feeds: Mapping[str, np.ndarray]) -> Model:
+    def _build(self, feeds: Mapping[str, np.ndarray], fixed: Collection[str]) -> Model:
         def fix_sources(builder: BlockBuilder, value: Value) -> None:
             names = _sources(builder, value)
             if names and all(n in feeds and feeds[n].size <= _LONGEST_SHAPE for n in names):
-                self._fixed |= names
-                raise _NewlyFixed
+                raise _NewlyFixed(*names)
 
-        while True:
-            proto = self._proto
-            if self._fixed:
-                proto = onnx.ModelProto()
-                proto.CopyFrom(self._proto)
-                fed = self._fixed & feeds.keys()
-                fixed = (onnx.numpy_helper.from_array(feeds[name], name) for name in fed)
-                proto.graph.initializer.extend(fixed)
-            shapes = {name: x.shape for name, x in feeds.items() if name not in self._fixed}
-            surveyed(file := ModelFile(proto))
-            with contextlib.suppress(_NewlyFixed):
-                module = import_file(file, shapes, {}, fix_sources)
-                return build(module, **self._options)
+        proto = deepcopy(self._proto) if fixed else self._proto
+        proto.graph.initializer.extend(onnx.numpy_helper.from_array(feeds[n], n) for n in fixed)
+        shapes = {name: x.shape for name, x in feeds.items() if name not in fixed}
+        surveyed(file := ModelFile(proto))
+        return build(import_file(file, shapes, {}, fix_sources), **self._options)
 
 
 def _array(value: Any) -> np.ndarray:

@@ -111,7 +111,7 @@ def test_the_backend_builds_again_for_a_new_shape_but_not_for_new_data():
     for values, shape in ([1, 2], [1, 2]), ([3, 4], [1, 2]), ([3, 4], [2, 1]):
         (found,) = prepared.run([np.float32(values), np.int64(shape)])
         np.testing.assert_array_equal(found, np.reshape(values, shape))
-    assert len(prepared._builds) == 2
+    assert len(prepared._builds.items()) == 2
     assert not onnx_backend.supports_device("CUDA")
     (total,) = onnx_backend.run_node(
         onnx.helper.make_node("Add", "ab", "c"), [np.int8(2), np.int8(3)]

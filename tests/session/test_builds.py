@@ -16,13 +16,14 @@ from onnx import helper, numpy_helper
 import tilewright as tw
 from tests.session.products import assert_multiplies_by, product, saved, weights
 from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.reuse import records
 from tilewright.database.connection import Unavailable
 from tilewright.database.records import ModelEntry, Record
 from tilewright.database.store import Database
 from tilewright.frontend import custom
 from tilewright.ir import te
 from tilewright.runtime.model import manifest_of
-from tilewright.session import compiling, records, snapshot
+from tilewright.session import reading, snapshot
 
 OLD, NEW = weights(0), weights(1)
 forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -198,7 +199,7 @@ def test_only_a_change_to_its_own_records_costs_a_build(trusts_times, compiled, 
     add_record(other, 0.4, 1)
     add_record(own, 0.9, 1)  # it does not win
     with monkeypatch.context() as patch:
-        patch.delattr(compiling, "compilation_for")
+        patch.delattr(reading, "imported")
         assert builds_after_opening(saved("copy", product(OLD))) == [False, True]
     add_record(own, 0.1, 1)
     assert builds_after_opening() == [False, True, True]

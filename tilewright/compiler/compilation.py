@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from tilewright.backend import Backend, backends_for
+from tilewright.base.progress import announce
 from tilewright.base.version import VERSION
 from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.tasks.extraction import Task, extract_tasks
@@ -48,6 +49,7 @@ class Compilation:
     def __init__(self, module: IRModule, settings: Settings | None = None) -> None:
         self.module, self.settings, self.precision = module, settings or Settings.of(), Precision()
         self.backends = backends_for(self.settings)
+        announce("running passes")
         self._operators = optimize_operators(module, self.settings)
         self._layers = functools.cache(partial(find_layers, self._operators))  # copies share them
         self._cut(self._operators)
@@ -67,7 +69,7 @@ class Compilation:
         return self._layers()
 
     def narrowed(self, precision: Precision) -> Self:
-        """Return the same model with other variants of its layers."""
+        """Return this compilation with the variants of its layers that `precision` gives."""
         other = copy.copy(self)
         other.precision = precision
         if precision.variants != self.precision.variants:
@@ -75,19 +77,19 @@ class Compilation:
         return other
 
     def probe(self, layers: Sequence[Layer], variant: str) -> Self:
-        """Return the model with a first input, which says which one of these layers is narrowed."""
+        """Return this compilation with an extra first input, which picks the layer to narrow."""
         other = copy.copy(self)
         other._cut(narrow_on_request(self._operators, layers, variant))
         return other
 
     def disturbed(self, uses: Sequence[Use]) -> Self:
-        """Return the model with a first input, which says which of these uses is disturbed."""
+        """Return this compilation with an extra first input, which picks the use to disturb."""
         other = copy.copy(self)
         other._cut(disturb_on_request(self._operators, self.layers, uses))
         return other
 
     def strict(self) -> Self:
-        """Return the model as it is defined: with its own precision, and under strict math."""
+        """Return this compilation with no layer narrowed, and under strict math."""
         return self.narrowed(Precision()).retargeted(replace(self.settings, math="strict"))
 
     def retargeted(self, settings: Settings) -> Self:
@@ -103,12 +105,12 @@ class Compilation:
         return {t: by_key[t.key, t.device] for t in self.tasks if (t.key, t.device) in by_key}
 
     def attached(self) -> Self:
-        """Return it for this machine's own devices, or raise an error if it cannot run here."""
+        """Return this compilation, bound to the local devices. Fail if they cannot run it."""
         targets = (backend.attach() for backend in self.backends.values())
         return self.retargeted(self.settings.with_targets(*targets))
 
     def warn_of_limits(self) -> None:
-        """Say what a user should know of the accelerator, and which kernels it cannot run."""
+        """Warn of the accelerator's caveat, and of the kernels that it leaves to the CPU."""
         if self.preferred.caveat:
             _log.warning(self.preferred.caveat)
         obstacles = ((task, self.preferred.obstacle(task.func)) for task in self.tasks)
@@ -124,6 +126,7 @@ class Compilation:
         assemblies: list[Assembly] = []
         for each in (self, *others):
             assemblies.append(each._assembled(knobs, assemblies))
+        announce("packing weights")
         artifact = Assembly.artifact(*assemblies)
         if (defaults := self.module.defaults) is None:
             return Model(artifact)

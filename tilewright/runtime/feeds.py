@@ -11,7 +11,6 @@ from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.runtime.artifact import Manifest, TensorInfo
 
 Shapes = Sequence[tuple[int, ...]]
-NamedShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
@@ -32,13 +31,13 @@ def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
     raise TilewrightError(f"Inputs are missing: {listed(missing)}. Give an array for each.")
 
 
-def replaced_defaults(manifest: Manifest, feeds: Mapping[str, Any]) -> NamedShapes:
-    """Return the name and shape of each feed that replaces a default."""
+def replaced_defaults(manifest: Manifest, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each feed that replaces a default."""
     if not isinstance(feeds, dict | Mapping):
-        return ()
+        return {}
     others = feeds.keys() - {info.name for info in manifest.inputs}
     fed = filter(others.__contains__, manifest.defaults) if others else ()
-    return tuple((name, _view(name, feeds[name]).shape) for name in fed)
+    return {name: _view(name, feeds[name]).shape for name in fed}
 
 
 def typed(info: TensorInfo, value: Any) -> np.ndarray:

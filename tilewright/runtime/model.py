@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,11 +15,14 @@ from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
 from tilewright.runtime.context import Context, Empty, exports
 from tilewright.runtime.dlpack import CudaTensor
-from tilewright.runtime.feeds import NamedShapes, by_position, free_sizes, replaced_defaults
+from tilewright.runtime.feeds import by_position, free_sizes, replaced_defaults
 from tilewright.runtime.gpu_context import EmptyOnGpu, GpuContext
 from tilewright.runtime.native import Library
 from tilewright.runtime.queue import Resident
 from tilewright.runtime.state import State, advance, blank_arrays, require_own
+
+if TYPE_CHECKING:
+    from tilewright.runtime.builds import Builds
 
 _VARIANTS_KEPT = 4  # each has its own copy of the weights
 
@@ -83,7 +86,8 @@ class Model:
         With a CUDA `stream`, the run takes its turn there, and may return before it has ended.
         """
         if self._manifest.defaults and (shapes := replaced_defaults(self._manifest, feeds)):
-            return self._variant(shapes).run(feeds, state, device=device, stream=stream)
+            variant = self._variants.get(shapes, partial(self._build_variant, shapes))
+            return variant.run(feeds, state, device=device, stream=stream)
         has_all = state is None and self._state_names and len(feeds) > len(self._names)
         names = self._names + self._state_names if has_all else self._names
         return self(*by_position(names, feeds), state=state, device=device, stream=stream)
@@ -107,7 +111,7 @@ class Model:
     def close(self) -> None:
         """Give back the threads and working memory now. A later run takes them again."""
         self._idle.clear()
-        vars(self).pop("_variant", None)
+        vars(self).pop("_variants", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model pickles as its file would hold it."""
@@ -120,9 +124,10 @@ class Model:
         self.close()
 
     @cached_property
-    def _variant(self) -> Callable[[NamedShapes], "Model"]:
-        build = self._build_variant  # and not `self`, which a cycle would keep alive
-        return lru_cache(_VARIANTS_KEPT)(lambda shapes: build(dict(shapes)))
+    def _variants(self) -> "Builds[Model]":
+        from tilewright.runtime.builds import Builds  # its imports would slow every `load`
+
+        return Builds(_VARIANTS_KEPT)
 
     @cached_property
     def _library(self) -> Library:

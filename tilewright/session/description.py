@@ -1,15 +1,11 @@
-"""Describes a model as `InferenceSession` shows it, and the shapes that a build of it takes."""
+"""Describes a model as `InferenceSession` shows it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import repeat
-from typing import Any
 
-from tilewright.options.dims import Formula
-from tilewright.runtime.artifact import Manifest, TensorInfo
+from tilewright.runtime.artifact import Manifest
 
-Shapes = Mapping[str, tuple[int, ...]]
 _SPELLINGS = {"float32": "float", "float64": "double"}
 
 
@@ -40,55 +36,6 @@ class ModelMetadata:
     graph_description: str = ""
     version: int = 0
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Says which shapes a build takes."""
-
-    inputs: Sequence[TensorInfo]
-    dims: Mapping[str, Sequence[int]]
-    steps: Mapping[str, int]
-
-    @staticmethod
-    def of(manifest: Manifest) -> "Signature":
-        return Signature(manifest.fed, manifest.dims, manifest.steps)
-
-    def takes(self, shapes: Shapes) -> bool:
-        """Return whether the shapes fit. A formula that does not parse is left to the run."""
-        sizes: dict[str, int] = {}
-
-        def fits(dim: int | str, size: int) -> bool:
-            if isinstance(dim, int) or dim not in self.dims:
-                return dim == size or isinstance(dim, str)
-            (low, high), step = self.dims[dim], self.steps.get(dim, 1)
-            return low <= size <= high and size % step == 0 and sizes.setdefault(dim, size) == size
-
-        ranks = {info.name: len(info.shape) for info in self.inputs}
-        is_alike = ranks == {name: len(shape) for name, shape in shapes.items()}
-        if not (is_alike and all(all(map(fits, x.shape, shapes[x.name])) for x in self.inputs)):
-            return False
-        return not any(
-            formula.contradicts(shapes[name][axis], sizes) for name, axis, formula in self._formulas
-        )
-
-    @cached_property
-    def _formulas(self) -> list[tuple[str, int, Formula]]:
-        """These are the input, the axis and the formula of each derived dimension."""
-        places = ((x.name, *each) for x in self.inputs for each in enumerate(x.shape))
-        texts = (
-            place for place in places if isinstance(place[2], str) and place[2] not in self.dims
-        )
-        return [(name, axis, f) for name, axis, text in texts if (f := Formula.parse(str(text)))]
-
-
-@dataclass(frozen=True)
-class Tuned:
-    """Holds the sizes that a model was tuned for. They have no signature if they no longer fit."""
-
-    shapes: Mapping[str, Any]
-    dims: Mapping[str, Any]
-    signature: Signature | None
 
 
 @dataclass(frozen=True)

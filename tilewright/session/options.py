@@ -42,7 +42,10 @@ class Overrides:
 
 @dataclass
 class SessionOptions:
-    """Any attribute may be set. Only `intra_op_num_threads` has an effect, where 0 is all cores."""
+    """Holds a session's options. Any attribute may be set, but few have an effect.
+
+    An `intra_op_num_threads` of 0 is all cores. A `log_severity_level` of 3 or 4 hides progress.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0

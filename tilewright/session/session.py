@@ -23,7 +23,9 @@ from tilewright.session.options import PROVIDER, SessionOptions
 from tilewright.session.overrides import overrides_of, refuse_unsupported, refuse_unsupported_run
 
 if TYPE_CHECKING:
-    from tilewright.session.builds import Builds
+    from tilewright.session.builds import SessionBuilds
+
+_QUIET_LEVELS = 3, 4  # the values of `log_severity_level` that ask for errors only
 
 
 class InferenceSession:
@@ -121,7 +123,7 @@ class InferenceSession:
 
 def _opened(
     model: Path | bytes, options: Any, db: PathLike | None
-) -> tuple[Description, "Model | Builds"]:
+) -> tuple[Description, "Model | SessionBuilds"]:
     threads = resolve_threads(given) if (given := options.intra_op_num_threads) else None
     if isinstance(model, Path) and is_artifact(model):
         built = load(model, threads=threads)
@@ -129,10 +131,11 @@ def _opened(
         built = loaded(restored(parse_artifact(io.BytesIO(model), "The model"), threads))
     else:
         with needing_the_compiler("A session on an ONNX model"):
-            from tilewright.session.builds import Builds
+            from tilewright.session.builds import SessionBuilds
             from tilewright.session.source import Source
         source = Source(model, options)
-        return source.description, Builds(source, threads, db)
+        is_quiet = getattr(options, "log_severity_level", 0) in _QUIET_LEVELS
+        return source.description, SessionBuilds(source, threads, db, is_quiet)
     description = Description.of(manifest := manifest_of(built))
     overrides = overrides_of(options, replace(description, weights=manifest.defaults))
     if overrides.initializers or overrides.files:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from tilewright.base.weights import WeightFolder
 from tilewright.compiler import cache
+from tilewright.compiler.reuse.signature import Shapes, Signature
 from tilewright.errors import TilewrightError
 from tilewright.session.description import Description
 from tilewright.session.options import WEIGHTS_FOLDER, Overrides
@@ -19,17 +21,17 @@ from tilewright.session.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tilewright.frontend.onnx.reader import ModelFile
+    from tilewright.ir import IRModule
 
 _MODEL = "the model"
 
 
 class Source:
-    """Its `key` covers the contents of the model and its weights, and not where they lay."""
-
     def __init__(self, model: Path | bytes, options: Any) -> None:
         self.path = model if isinstance(model, Path) else None
         self._model, self._weights = Snapshot({_MODEL: model}), Snapshot({})
         self._replaced: dict[str, np.ndarray] = {}
+        self._kept: ModelFile | None = None
         # Which operators are registered decides whether the model is refused.
         key = cache.key_of("description", self.file_digest, _libraries(), registered_operators())
         declared = cache.memoized(key, self._described)
@@ -38,33 +40,68 @@ class Source:
         self._weights = Snapshot(self._weight_files(overrides))
         self._replaced = {n: x for n, x in overrides.initializers.items() if n in declared.weights}
         if self._replaced:
-            self.parsed()  # which refuses a replacement of the wrong type now
+            self._parsed()  # which refuses a replacement of the wrong type now
 
     @property
     def file_digest(self) -> str:
         return self._model.digests[_MODEL]
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """Return the digest by which the database knows the model. It covers external weights."""
+
+        def with_weights() -> str:
+            from tilewright.session.reading import digest_with_weights
+
+            return digest_with_weights(self._parsed())
+
+        if not self.description.external:
+            return self.file_digest
+        return cache.memoized(cache.key_of("digest", self.key()), with_weights)
+
     def key(self) -> str:
+        """Return a key of the contents of the model and its weights, whatever their paths."""
         replaced = [
             (name, x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).digest())
             for name, x in sorted(self._replaced.items())
         ]
         return cache.key_of(self.file_digest, self._weights.digests, replaced, _libraries())
 
-    def parsed(self) -> "ModelFile":
+    def imported(self, shapes: Shapes, sizes: Mapping[str, Any] | None) -> "IRModule":
+        from tilewright.session.reading import imported
+
+        return imported(self._parsed(), shapes, sizes)
+
+    def signature(self, sizes: Mapping[str, Any]) -> Signature | None:
+        from tilewright.session.reading import signature
+
+        return signature(self._parsed(), sizes)
+
+    def release(self) -> None:
+        """Free the parsed model, which is as large as its weights."""
+        self._kept = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": None}
+
+    def _parsed(self) -> "ModelFile":
         from tilewright.frontend.onnx.reader import ModelFile
         from tilewright.frontend.onnx.weights import replace_weights
 
-        self._model, self._weights = self._model.checked(), self._weights.checked()
-        data = self._model.contents(_MODEL)
-        file = ModelFile(self.path or data, data, self._weights)
+        if (file := self._kept) is None:
+            self._model, self._weights = self._model.checked(), self._weights.checked()
+            data = self._model.contents(_MODEL)
+            file = ModelFile(self.path or data, data, self._weights)
         replace_weights(file.proto, self._replaced)
         return file
 
     def _described(self) -> Description:
-        from tilewright.session.compiling import describe
+        from tilewright.session.reading import describe
 
-        return describe(self.parsed())
+        description = describe(file := self._parsed())
+        # A model that is new to the cache will soon be imported, and is slow to parse again.
+        self._kept = None if description.external else file
+        return description
 
     def _weight_files(self, overrides: Overrides) -> dict[str, Path | bytes]:
         folder = WeightFolder.beside(self.path) if self.path else None

@@ -1,14 +1,14 @@
 """Runs one of Dynamo's graphs, which is traced anew for each set of shapes and Python numbers."""
 
-import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import cachetools
 import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from tilewright.runtime.builds import Builds
 from tilewright.torch_backend.devices import GPU, gpu_target
 from tilewright.torch_backend.gradients import with_gradients
 from tilewright.torch_backend.segments import Policy
@@ -25,8 +25,8 @@ class CompiledGraph:
         self, graph: torch.fx.GraphModule, policy: Policy, warn: Callable[[str, str], None]
     ) -> None:
         self._graph, self._policy, self._warn = graph, policy, warn
-        self._traces = cachetools.LRUCache[object, Trace | str](_TRACES_KEPT)
-        self._lock = threading.Lock()
+        # Tracing patches PyTorch for the whole process, so it needs Dynamo's lock.
+        self._traces = Builds[Trace | str](_TRACES_KEPT, compile_lock)
         inputs = graph.graph.find_nodes(op="placeholder")
         examples = list(map(_example, inputs))
         tensors = {n: x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
@@ -83,29 +83,21 @@ class CompiledGraph:
         inputs = {n: args[n] for n in self._tensors}
         key: list[object] = [args[n] for n in self._sizes]
         key += [self._form(args[n]) for n in self._varying]
-        with self._lock:
-            for n, number in numbers.items():
-                text, seen = repr(number), self._seen[n]  # text tells -0.0 from 0.0, and has a NaN
-                if len(seen) < (_MOST_FLOATS if isinstance(number, float) else _MOST_INTEGERS):
-                    seen.add(text)
-                if text not in seen:
-                    inputs[n] = torch.as_tensor(args[n], device="cpu")
-                key.append(text if text in seen else None)
-            traced = self._traces.get(tuple(key))
-        if traced is None:
-            with compile_lock:  # tracing patches PyTorch for the whole process
-                with self._lock:
-                    traced = self._traces.get(tuple(key))
-                traced = traced or self._trace([*args], numbers, inputs)
-                with self._lock:
-                    self._traces[tuple(key)] = traced
+        for n, number in numbers.items():
+            text, seen = repr(number), self._seen[n]  # text tells -0.0 from 0.0, and has a NaN
+            if len(seen) < (_MOST_FLOATS if isinstance(number, float) else _MOST_INTEGERS):
+                seen.add(text)
+            if text not in seen:
+                inputs[n] = torch.as_tensor(args[n], device="cpu")
+            key.append(None if n in inputs else text)
+        traced = self._traces.get(key, partial(self._trace, args, numbers, inputs))
         return traced, list(inputs.values())
 
     def _form(self, x: torch.Tensor) -> object:
         return x.shape, x.stride(), self._reads_storage and x.storage_offset()
 
     def _trace(
-        self, args: list[Any], numbers: dict[int, float], inputs: dict[int, torch.Tensor]
+        self, args: Sequence[Any], numbers: dict[int, float], inputs: dict[int, torch.Tensor]
     ) -> Trace | str:
         fixed = {n: numbers.get(n, arg) for n, arg in enumerate(args) if n not in inputs}
         places = list(inputs)

@@ -1,4 +1,4 @@
-"""A part of a graph that is one build, and the care of the weights that are packed into it."""
+"""Runs a part of a graph as one build, and builds it again when its packed weights change."""
 
 import math
 import operator
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, optimization_hin
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import decompositions, import_graph
 from tilewright.ir import IRModule
+from tilewright.runtime.builds import Builds
 from tilewright.runtime.model import Model, loaded
 from tilewright.torch_backend.devices import gpu_target, run_in_stream, run_on_cpu
 from tilewright.torch_backend.snapshots import GpuSnapshot, Snapshot, Versions
@@ -34,11 +35,11 @@ _MOST_INSTANCES = 64  # of one graph, which every layer of one class may share
 class Policy:
     build: Callable[[IRModule, str], Model]  # given a target
     freeze: bool
-    has_records: bool  # which serve only the kernels that take the same weights packed
+    has_records: bool  # records serve only if the same weights are packed as when they were tuned
 
 
 def is_weight(x: torch.Tensor) -> bool:
-    """A tensor made in inference mode counts no changes, so it stays an input."""
+    """Return whether a tensor may be packed. One made in inference mode counts no writes."""
     is_held = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
     return is_held and not x.is_inference()
 
@@ -60,7 +61,7 @@ class _Build:
 
 class Segment:
     def __init__(self, module: GraphModule, weights: Collection[int], policy: Policy) -> None:
-        """Raise a `TilewrightError` if the module has something that we lack."""
+        """Prepare a module. Raise a `TilewrightError` if any of it cannot be imported."""
         self._eager, self._policy = module, policy
         (results,) = module.graph.output_node().args
         self._finishers = [_finisher(node.meta.get("val")) for node in results]
@@ -73,13 +74,14 @@ class Segment:
         self._snapshot = GpuSnapshot if is_on_gpu else Snapshot
         packs_all = policy.freeze or policy.has_records
         self._packed = [n for n in weights if packs_all or _repays_packing(nodes[n])]
-        self._builds: dict[tuple[int, ...], _Build] = {}
+        self._builds = Builds[_Build](_MOST_INSTANCES, compile_lock)
 
     def run(self, *args: torch.Tensor) -> list[Any]:
-        build = self._builds.get(self._instance(args))
+        build = self._builds.find(self._instance(args))
         if build is None or build.changed(args):
             with compile_lock:
-                build = self._current(args)
+                is_first = not self._drop_outdated(args)
+                build = self._builds.get(self._instance(args), partial(self._built, args, is_first))
         build.calls += 1
         try:
             results = self._run(build.model, [args[n] for n in build.inputs])
@@ -90,36 +92,39 @@ class Segment:
     def _instance(self, args: Sequence[torch.Tensor]) -> tuple[int, ...]:
         return tuple([id(args[n]) for n in self._packed])
 
-    def _current(self, args: Sequence[torch.Tensor]) -> _Build:
-        """Return a build that has these weights. Those that keep changing become its inputs."""
-        key = self._instance(args)
-        gone = (k for k, build in self._builds.items() if any(x() is None for x in build.held))
-        old_key = key if key in self._builds else next(gone, key)
-        if old := self._builds.get(old_key):
-            changed = old.changed(args)
-            if not changed and old_key == key:
-                return old
-            del self._builds[old_key]
+    def _drop_outdated(self, args: Sequence[torch.Tensor]) -> bool:
+        """Drop any build that these weights replace, and return whether there was one.
+
+        Weights that keep changing are no longer packed, and nor are any if there are too many sets.
+        """
+        key, builds = self._instance(args), dict(self._builds.items())
+        gone = (k for k, build in builds.items() if any(x() is None for x in build.held))
+        old_key = key if key in builds else next(gone, key)
+        if (old := builds.get(old_key)) is None:
+            if len(builds) >= _MOST_INSTANCES:
+                self._pack_only([])
+            return False
+        replaced = [n for n, a, b in zip(old.packed, old_key, key, strict=False) if a != b]
+        if changed := {*old.changed(args), *replaced}:
+            self._builds.drop(old_key)
             if not old.is_first and old.calls < _STEADY_CALLS:
-                replaced = [n for n, a, b in zip(old.packed, old_key, key, strict=False) if a != b]
-                self._pack_only([n for n in self._packed if n not in {*changed, *replaced}])
-        elif len(self._builds) >= _MOST_INSTANCES:
-            self._pack_only([])
+                self._pack_only([n for n in self._packed if n not in changed])
+        return bool(changed)
+
+    def _built(self, args: Sequence[torch.Tensor], is_first: bool) -> _Build:
         weights = {n: args[n] for n in self._packed}
         record = (Versions if self._policy.freeze else self._snapshot)(list(weights.values()))
-        build = _Build(
+        return _Build(
             loaded(self._policy.build(import_graph(self._graph, weights), self._target)),
             self._packed,
             [n for n in range(len(args)) if n not in weights],
             list(map(weakref.ref, weights.values())),
             record,
-            is_first=old is None,
+            is_first,
         )
-        self._builds[self._instance(args)] = build
-        return build
 
     def _pack_only(self, packed: list[int]) -> None:
-        self._packed, self._builds = packed, {}
+        self._packed, self._builds = packed, Builds(_MOST_INSTANCES, compile_lock)
 
 
 def _decomposed(module: GraphModule) -> GraphModule:
@@ -133,13 +138,13 @@ def _decomposed(module: GraphModule) -> GraphModule:
 
 
 def _repays_packing(weight: Node) -> bool:
-    """Tell whether a call does so much with a weight that comparing all of it costs little."""
+    """Return whether a call uses a weight so often that comparing its bytes costs little."""
     example = weight.meta["val"]
     return bool(example.nbytes < _SMALL_WEIGHT or _uses(weight) >= _FEWEST_USES * example.numel())
 
 
 def _uses(weight: Node) -> float:
-    """Estimate how many operations read a weight. Only these operators can make few."""
+    """Estimate how many operations read a weight. A reader of no known kind counts as endless."""
     total = 0.0
     for user in weight.users:
         packet = getattr(user.target, "overloadpacket", None)

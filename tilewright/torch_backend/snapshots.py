@@ -1,4 +1,4 @@
-"""These classes tell which weights have changed since they were packed."""
+"""Finds the weights that have changed since they were packed into a build."""
 
 import ctypes
 import functools
@@ -53,7 +53,7 @@ def extent(x: torch.Tensor) -> int:
 
 
 class Versions:
-    """PyTorch's own count of writes. Fused optimisers, `.data` and NumPy all go round it."""
+    """Finds changes by PyTorch's count of writes, which misses `.data` and fused optimisers."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._stamps = [(weakref.ref(x), x._version, x.data_ptr()) for x in tensors]
@@ -69,7 +69,7 @@ class Versions:
 
 
 class Snapshot:
-    """A copy of the tensors' bytes, which no way of writing to them can go round."""
+    """Finds changes by comparing the tensors with a copy of their bytes, so it sees any write."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         sizes = list(map(extent, tensors))
@@ -85,7 +85,7 @@ class Snapshot:
         self._last: tuple[list[int], np.ndarray] = [], self._rows
 
     def changed(self, tensors: Sequence[torch.Tensor], threads: int) -> list[int]:
-        """The tensors must have the shapes and strides of those that were copied."""
+        """Return the positions of the changed tensors, which must have kept their layouts."""
         addresses, (known, table) = [x.data_ptr() for x in tensors], self._last
         if addresses != known:
             table = self._rows.copy()
@@ -102,7 +102,7 @@ class Snapshot:
 
 
 class GpuSnapshot:
-    """The same for tensors on a GPU, which PyTorch gathers and compares there in one pass."""
+    """Finds changes as `Snapshot` does, for tensors on a GPU. PyTorch compares them there."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._sizes = [x.nbytes for x in tensors]

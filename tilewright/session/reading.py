@@ -1,14 +1,12 @@
-"""Reads and compiles a session's ONNX model. It is slow to import, so a cached build avoids it."""
+"""Reads and imports a session's ONNX file. It needs `onnx`, which a warm start does not load."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
-from tilewright.compiler.assembly.assemble import free_dims, tensor_info
-from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.reuse.signature import Shapes, Signature
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import blaming
 from tilewright.frontend.onnx import inputs
@@ -17,19 +15,8 @@ from tilewright.frontend.onnx.importer import surveyed
 from tilewright.frontend.onnx.opening import import_open
 from tilewright.frontend.onnx.reader import ModelFile, dtype_name
 from tilewright.frontend.onnx.weights import location_of, nodes_of, tensors_of
-from tilewright.ir import Var
-from tilewright.ir import index as ix
-from tilewright.ir.graph import tensor_type
-from tilewright.options.config import Options
-from tilewright.options.settings import Settings
-from tilewright.session.description import (
-    Description,
-    ModelMetadata,
-    NodeArg,
-    Shapes,
-    Signature,
-    Tuned,
-)
+from tilewright.ir import IRModule
+from tilewright.session.description import Description, ModelMetadata, NodeArg
 
 
 def describe(file: ModelFile) -> Description:
@@ -54,34 +41,23 @@ def describe(file: ModelFile) -> Description:
         )
 
 
-def compilation_for(
-    file: ModelFile, shapes: Shapes, tuned: Tuned | None, settings: Settings
-) -> Compilation:
-    """Import a model for the sizes that were tuned, or else for wide ranges round these shapes."""
-    imported = partial(import_open, file, free_ranks=True)
-    if tuned:
-        return Compilation(imported(tuned.shapes, tuned.dims), settings)
+def imported(file: ModelFile, shapes: Shapes, sizes: Mapping[str, Any] | None) -> IRModule:
+    """Import a model for the `shapes` and `dims` in `sizes`, or for wide ranges round `shapes`."""
+    if sizes:
+        return import_open(file, **sizes, free_ranks=True)
     graph = file.proto.graph
     ranked = {value.name for value in graph.input if value.type.tensor_type.HasField("shape")}
     ranked -= {tensor.name for tensor in graph.initializer}
     fixed = {name: shape for name, shape in shapes.items() if name not in ranked}
-    module = imported(fixed, {}, samples=lambda declared: [shapes], widens=True)
-    return Compilation(module, settings)
+    return import_open(file, fixed, {}, samples=lambda _: [shapes], widens=True, free_ranks=True)
 
 
-def tuned_as(file: ModelFile, stored: Mapping[str, Any]) -> Tuned:
-    """Return the sizes in a database's options, and the shapes that a build with them takes."""
-    graph, options, signature = file.proto.graph, Options(**stored), None
+def signature(file: ModelFile, sizes: Mapping[str, Any]) -> Signature | None:
+    """Return the shapes that a build for `sizes` takes, or None if they do not fit the model."""
     with contextlib.suppress(TilewrightError):
-        if not inputs.unset(graph, options.shapes, options.dims):
-            signature = signature_of(inputs.parameters(graph, options.shapes, options.dims))
-    return Tuned(options.shapes, options.dims, signature)
-
-
-def signature_of(params: Sequence[Var]) -> Signature:
-    kinds = {param.name: tensor_type(param) for param in params}
-    free = ix.leaves(*(dim for kind in kinds.values() for dim in kind.shape))
-    return Signature([tensor_info(*pair) for pair in kinds.items()], **free_dims(free))
+        if not inputs.unset(file.proto.graph, **sizes):
+            return Signature.of(inputs.parameters(file.proto.graph, **sizes))
+    return None
 
 
 def digest_with_weights(file: ModelFile) -> str:

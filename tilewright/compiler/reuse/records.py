@@ -1,4 +1,4 @@
-"""Asks a session's database what was tuned. An answer is kept until the database is written to."""
+"""Asks a database what was tuned, and caches each answer until the database is written to."""
 
 import contextlib
 import logging
