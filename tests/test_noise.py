@@ -130,7 +130,7 @@ def test_each_operator_has_its_distribution_and_is_independent_of_the_others():
 
 def test_a_peer_is_compared_only_on_outputs_that_are_not_random():
     onnx.save(model := voice(), "m.onnx")
-    _, peer = compare(built("m.onnx"), feeds(model), ["onnxruntime"], rounds=1)
+    _, peer = compare(built("m.onnx"), feeds(model), ["onnxruntime"])
     assert peer.error < 1e-5
 
 

@@ -53,8 +53,8 @@ platform.python_version_tuple = lambda: ("3", "99", "0")
 cloudpickle.cloudpickle._make_function = lambda *_: os.abort()
 """
 OTHER_TILEWRIGHT = """
-import sys, types
-sys.modules["tilewright.base.version"] = types.SimpleNamespace(release=lambda: "Tilewright 0ddba11")
+from tilewright.base import version
+version.release = lambda: "Tilewright 0ddba11"
 """
 NO_TILEWRIGHT = "import sys; sys.modules['tilewright'] = None"
 

@@ -1,4 +1,4 @@
-"""Holds a model's random numbers still, so that two runs or two builds of it can be compared."""
+"""Fixes a model's random numbers, so that two runs or two builds of it can be compared."""
 
 from dataclasses import replace
 from weakref import WeakKeyDictionary

@@ -15,7 +15,7 @@ from tilewright.runtime.model import Model
 Outputs = Sequence[np.ndarray]
 Metric = Callable[[Outputs, Outputs], float]
 _ROUNDING = 1e-3  # a metric such as 1 - cosine may come out a little below zero
-# Masked elements lie below this floor, and are apart from the rest by so many times their range.
+# Masked elements lie below the floor, and below the others by this many times the others' range.
 _MASK_FLOOR, _MASK_GAP = -500.0, 10
 _LOWEST_OFFSET = -1e8  # an output that lies wholly below this is all masked
 _STAYS_MASKED = 0.75  # of the limit, which leaves room for an element that lies right at it
@@ -25,14 +25,15 @@ _MISMATCH = (math.inf, 1.0, 0.0, 0.0)
 
 class Estimate(NamedTuple):
     value: float
-    bound: float  # which the error on other samples of the same kind is unlikely to exceed
+    bound: float  # the error on other samples of the same kind is unlikely to exceed this
 
 
 class PooledError:
     """Pools samples into the `l2` error of the worst output.
 
-    That of floats is the relative L2 distance without masked elements, as they are or after each
-    row has lost its mean, whichever is larger. That of others is the share of elements that differ.
+    For floats it is the relative L2 distance, ignoring masked elements. It is computed with and
+    without subtracting each row's mean, and the larger counts. For other types it is the share of
+    the elements that differ.
     """
 
     def __init__(self) -> None:

@@ -17,8 +17,8 @@ from tilewright.base.host import own_cores
 
 BUSY = 0.1  # the share of the time that threads may wait for a core
 _DRIFT = 1.25  # a change in speed that is beyond what a shared machine shows from turn to turn
-_QUICK_QUANTILE = 0.25  # of the rounds; it holds even when most of them stall
-_STALL = 1.5  # times a timer's quick rounds; what is slower has lost a core for a while
+_QUICK_QUANTILE = 0.25  # this quantile of the rounds is undisturbed even if most of them stall
+_STALL = 1.5  # a round that is this many times slower than the quick ones has lost a core
 _DRIFT_WINDOW, _WAIT_WINDOW = 15, 7  # trials whose median is judged, so no outlier decides
 _THREADS = Path("/proc/self/task")
 _log = logging.getLogger(__name__)
@@ -65,9 +65,9 @@ def _schedstats() -> dict[int, tuple[int, int]]:
 
 @contextlib.contextmanager
 def pinned_threads(idle_threads: Collection[int] = ()) -> Iterator[None]:
-    """If this thread and the pool's need every core, keep them apart.
+    """Pin this thread and the pool's threads to a core each, if they need every core.
 
-    Beside a busy program Linux puts them on one, and a kernel is then timed as if it were serial.
+    Beside a busy program Linux puts them on one core, so a kernel is timed as if it were serial.
     """
     others = {*idle_threads, *(thread.native_id for thread in threading.enumerate())}
     pool = [int(path.name) for path in _THREADS.glob("*") if int(path.name) not in others]

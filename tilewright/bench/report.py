@@ -20,8 +20,8 @@ OURS = "tilewright"
 class Latency:
     runtime: str
     ms: float
-    ratio: float  # its time over ours
-    error: float | None  # of our outputs against its, unless all are random
+    ratio: float  # this runtime's time over ours
+    error: float | None  # between our outputs and the peer's, unless all are random
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,17 @@ class KernelTime:
     of_peak_flops: float | None = None  # the peaks are the CPU's, so not for a kernel on a GPU
     of_peak_bytes: float | None = None
     node: str = ""
-    instruction: str = ""  # whose peak it is measured against, if not that of float32 FMA
+    instruction: str = ""  # the one whose peak applies, if that is not float32 FMA
 
 
-def compare(model: Model, feeds: Feeds, peers: Sequence[str], rounds: int = 7) -> list[Latency]:
+def compare(model: Model, feeds: Feeds, peers: Sequence[str]) -> list[Latency]:
     source = manifest_of(model).source
     if peers and source is None:
         raise TilewrightError("This model was not built from an ONNX file, so no peer can run it.")
     names = [info.name for info in model.outputs] if manifest_of(model).state else None
     runners = {name: open_peer(name, str(source), feeds, model.threads, names) for name in peers}
     errors = {name: _error(partial(model.run, feeds), run) for name, run in runners.items()}
-    times = latencies({OURS: repeatable(model, feeds), **runners}, rounds)
+    times = latencies({OURS: repeatable(model, feeds), **runners})
     return [Latency(name, 1e3 * t, t / times[OURS], errors.get(name)) for name, t in times.items()]
 
 

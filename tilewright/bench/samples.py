@@ -34,7 +34,7 @@ class Samples:
         self._outputs = [*reference.outputs, *manifest_of(reference).state]
         self.sizes: list[int] = []  # of each sample's inputs, in bytes
         seen = set[bytes]()
-        for place, arrays in each_feed(given, _with_state(reference), len(reference.inputs)):
+        for place, arrays in each_feed(given, self._inputs, len(reference.inputs)):
             try:
                 feed = checked(arrays, reference)
                 outputs = results(reference, feed)
@@ -81,7 +81,7 @@ def _with_state(model: Model) -> list[TensorInfo]:
 
 
 def results(model: Model, feed: Feed) -> list[np.ndarray]:
-    """Return a sample's outputs, and then the state that it leaves, which later outputs rest on."""
+    """Return a sample's outputs, followed by the state that the run leaves."""
     model = with_fixed_draws(model)
     if not (names := [info.name for info in manifest_of(model).state]):
         return model.run(feed)
@@ -109,7 +109,7 @@ def checked(arrays: Mapping[str, Any], model: Model) -> Feed:
 
 
 def first_feed(path: Path, model: Model) -> Feed:
-    """Return what a file holds, if the model takes that as one feed, and else its first sample."""
+    """Return a file's arrays if the model takes them as one feed, and else the first sample."""
     if not holds_several(path, model):
         return with_state(model, read_arrays(path))
     for _, arrays in each_feed(path, _with_state(model), len(model.inputs)):
@@ -143,9 +143,9 @@ def shapes_in(path: PathLike | None) -> Callable[[Mapping[str, Any]], Iterator[d
 def each_feed(
     given: Given, inputs: Sequence[TensorInfo], needed: int
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yield each sample, after the words by which an error names it.
+    """Yield each sample's name for error messages, and its arrays.
 
-    Only so many of the inputs are `needed`, and the rest are those of a state.
+    The first `needed` inputs are required. The others belong to a state, and may be left out.
     """
     if not isinstance(given, str | Path) and not hasattr(given, "__fspath__"):
         yield from _each_given(given)
@@ -171,7 +171,7 @@ def _each_given(given: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
 def _each_stacked(
     path: Path, inputs: Sequence[TensorInfo], needed: int
 ) -> Iterator[tuple[str, Feed]]:
-    """Yield the samples of one file. Its arrays have a further first axis, or a longer batch."""
+    """Yield the samples of one file. They are stacked along an extra axis, or along the batch."""
     with opened(path) as archive, contextlib.ExitStack() as stack:
         files = members(archive)
         known = {info.name: info for info in inputs if info.name in files}
@@ -192,10 +192,7 @@ def _each_stacked(
                 "Stack equally many along the first axis of each."
             )
         for number in range(1, max(counts) + 1):
-            yield (
-                f"Sample {number} of {path}",
-                {name: each.read() for name, each in streams.items()},
-            )
+            yield f"Sample {number} of {path}", {name: s.read() for name, s in streams.items()}
 
 
 class _Stacked:
@@ -203,11 +200,8 @@ class _Stacked:
 
     def __init__(self, file: IO[bytes], info: TensorInfo) -> None:
         npy, self._file = np.lib.format, file
-        read_header = (
-            npy.read_array_header_1_0
-            if npy.read_magic(file) == (1, 0)
-            else npy.read_array_header_2_0
-        )
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, is_by_column, self._dtype = read_header(file)
         self.has_own_axis = len(shape) == len(info.shape) + 1
         batch = info.shape[0] if info.shape and isinstance(info.shape[0], int) else 1

@@ -1,4 +1,4 @@
-"""Holds the one timing loop. A machine's speed drifts, so what is compared is timed in turn."""
+"""Defines the timing loop. A machine's speed drifts, so what is compared is timed in turn."""
 
 import statistics
 import time
@@ -25,7 +25,10 @@ def time_in_turn(
     rounds: int = STRETCHES,
     is_settled: Callable[[np.ndarray], bool] = lambda times: False,
 ) -> np.ndarray:
-    """Return the times by round and timer: so many rounds, and more until the seconds are over."""
+    """Return the times by round and timer, after at least `rounds` rounds and `seconds`.
+
+    After `rounds` rounds, it stops early if the result `is_settled`.
+    """
     times, end = list[Any](), time.monotonic() + seconds
     while len(times) < rounds or not (
         len(times) >= _MOST_ROUNDS or time.monotonic() >= end or is_settled(np.array(times))
@@ -42,8 +45,8 @@ def time_undisturbed(
 ) -> tuple[np.ndarray, float]:
     """Time our own code in turn. Return the times, and the share that was lost to other programs.
 
-    On a busy machine few rounds escape, but each timer does in time. So it goes on for longer,
-    and each stretch of rounds gives its quickest times.
+    On a busy machine, few whole rounds are undisturbed. Timing then goes on for longer, and each
+    timer's quickest turn in each stretch of rounds is returned.
     """
     waiting = RunQueueWait()
     timers[0]()  # this shows which threads belong to the pool
@@ -64,7 +67,7 @@ def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> float:
 def run_timer(run: Callable[[], object], pauses: bool = False) -> Timer:
     """Return a timer of a whole model, whose first run in each turn only warms the caches.
 
-    One that `pauses` waits for other threads to rest, and makes up for that with more runs.
+    With `pauses`, a turn first waits for other runtimes' threads to sleep, and makes more runs.
     """
 
     def turn() -> float:
@@ -87,7 +90,7 @@ def latencies(
 ) -> dict[str, float]:
     """Return the seconds of each run. Our own builds share their threads, and need no pauses."""
     times = time_in_turn([run_timer(run, pauses) for run in runs.values()], seconds, rounds)
-    # A round's median would be one of the runs, and middling ones would all come out as 1.
+    # Rounds are scaled by their geometric mean. A median would make middling runs all look equal.
     usual = np.exp(np.log(times).mean(axis=1, keepdims=True))
     typical = np.median(times / usual, axis=0) * np.median(usual)
     return dict(zip(runs, typical.tolist(), strict=True))

@@ -16,8 +16,8 @@ from tilewright.database.nights import Outcome, Scope, history, recent_trials
 from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
 from tilewright.nightly.folder import Folder
+from tilewright.nightly.phases import DryRun, Phases, perform
 from tilewright.nightly.plan import Entry
-from tilewright.nightly.steps import DryRun, Steps, perform
 from tilewright.nightly.verdict import Incumbent
 from tilewright.report.profile import Profile, recipe
 from tilewright.tuner.budget import DEFAULT_TRIALS, Budget
@@ -25,13 +25,13 @@ from tilewright.tuner.budget import DEFAULT_TRIALS, Budget
 T = TypeVar("T")
 PATIENCE = 64  # trials of one task without a gain, after which it has converged
 _LATER_BUILDS = 6  # the validation makes five, and the report takes as long as one more
-_WITH_PLANS = 3  # times as long, after a search with a budget
-_VALIDATION, _NEW_PROCESS = 11, 2  # seconds kept back for its timing, and for starting a worker
+_WITH_PLANS = 3  # multiplies the time kept back, if the model has an error budget
+_VALIDATION, _NEW_PROCESS = 11, 2  # seconds kept back for validating, and for starting a worker
 _log = logging.getLogger(__name__)
 
 
 class _OutOfTime(TilewrightError):
-    """A step did not end within its time limit."""
+    """A phase did not end within its time limit."""
 
 
 class ModelRun:
@@ -50,7 +50,7 @@ class ModelRun:
         start = time.monotonic()
         try:
             with Workers(1) as self._workers:
-                dry_run = self._step("check", limit, Steps.check)
+                dry_run = self._phase("check", limit, Phases.check)
                 # After a search that had to be cut off, the judging starts in a new process.
                 judging = time.monotonic() - start + dry_run.seconds + _NEW_PROCESS
                 self._tune(dry_run, began_at, end - judging, limit - judging)
@@ -65,9 +65,8 @@ class ModelRun:
         trials = self._trials_due(dry_run.scope, began_at)
         left = end - time.monotonic()
         afterwards = _LATER_BUILDS * dry_run.seconds + _VALIDATION
-        if (
-            self.entry.budget is not None
-        ):  # its plan is its own, and every point is built twice more
+        # No other model's trials give this one a plan, and each plan is built twice more.
+        if self.entry.budget is not None:
             trials, afterwards = max(trials, 1), afterwards * _WITH_PLANS
         seconds = min(max(left - afterwards, left / 2), self.entry.time or math.inf)
         if not trials:
@@ -75,12 +74,10 @@ class ModelRun:
         if seconds <= 0:
             return self._note("No time was left to search. Raise the night's `time`.")
         _log.info("%s: up to %d trials in %s.", self.entry.name, trials, format_duration(seconds))
-        began, budget = (
-            datetime.now(UTC),
-            Budget(trials, seconds, PATIENCE, counts_earlier_runs=True),
-        )
+        began = datetime.now(UTC)
+        budget = Budget(trials, seconds, PATIENCE, counts_earlier_runs=True)
         try:
-            self._count([self._step("search", limit, Steps.tune, budget)])
+            self._count([self._phase("search", limit, Phases.tune, budget)])
         except BaseException as error:
             self._count(recent_trials(self.database, dry_run.scope, began))
             if not isinstance(error, _OutOfTime):
@@ -101,17 +98,17 @@ class ModelRun:
     def _publish(self, limit: float) -> None:
         name, build = self.entry.name, self.draft
         incumbent = Incumbent(self.folder.build(name), self.history, self.allowance, limit - 1)
-        verdict = self._step("build", limit, Steps.build, self.outcome, incumbent)
+        verdict = self._phase("build", limit, Phases.build, self.outcome, incumbent)
         if verdict.status == "published":
             build = self.folder.publish(name)
         self.outcome = verdict.noting(*self.outcome.notes)
         try:
-            self.profile = self._step("profile", limit, Steps.profile, build)
+            self.profile = self._phase("profile", limit, Phases.profile, build)
         except TilewrightError as error:
             self._note(str(error))
 
-    def _step(self, name: str, limit: float, step: Callable[..., T], *args: Any) -> T:
-        job = partial(perform, self.entry, self.draft, step, *args)
+    def _phase(self, name: str, limit: float, phase: Callable[..., T], *args: Any) -> T:
+        job = partial(perform, self.entry, self.draft, phase, *args)
         seconds = limit - time.monotonic()
         answer = self._workers.map([job], seconds)[0] if seconds > 0 else Failure("timeout", "")
         result, notes = (answer, []) if isinstance(answer, Failure) else answer

@@ -57,10 +57,10 @@ def run_night(plan: Plan, start: float) -> dict[str, Any]:
 
 
 def share(now: float, deadline: float, models: int, least: float) -> tuple[float, float]:
-    """Return when the next of so many models should end, and when it must.
+    """Return the time by which the next model should end, and the time at which it is stopped.
 
-    It gets an equal share of what is left. Rather than fail, it may take up to as much again, so
-    long as each of the others keeps the `least` seconds.
+    It gets an equal share of what is left for the remaining `models`. It may take twice that,
+    so long as each of the others keeps `least` seconds.
     """
     equal = (deadline - now) / models
     return now + equal, max(now + equal, min(now + 2 * equal, deadline - (models - 1) * least))

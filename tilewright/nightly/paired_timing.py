@@ -1,4 +1,4 @@
-"""Times a new build in turn with the published one, and tries not to take noise for a verdict."""
+"""Times a new build in turn with the published one, and repeats a timing that looks bad."""
 
 import time
 from pathlib import Path

@@ -47,7 +47,7 @@ def judge(outcome: Outcome, draft: Path, reference: Reference, incumbent: Incumb
         return replace(same, status="kept", previous_ms=same.ms)
     try:
         old = load(incumbent.path)
-        if not manifest_of(old).guards_remainders:  # one sample cannot show its known faults
+        if not manifest_of(old).guards_remainders:  # its release has faults that a check misses
             why = "The last build is of an earlier release, so it was replaced whatever its speed."
             return _timed_alone(outcome, new, reference).noting(why)
         old.run(reference.feeds)
@@ -80,9 +80,8 @@ def _for_other_cpus(model: Model) -> set[tuple[bytes, ...]]:
 
 
 def _timed_alone(outcome: Outcome, model: Model, reference: Reference) -> Outcome:
-    times = latencies(
-        {"new": repeatable(model, reference.feeds)}, seconds=_UNPAIRED_SECONDS, pauses=False
-    )
+    runs = {"new": repeatable(model, reference.feeds)}
+    times = latencies(runs, seconds=_UNPAIRED_SECONDS, pauses=False)
     return replace(outcome, ms=1e3 * times["new"])
 
 

@@ -9,7 +9,7 @@ from tilewright.base.units import parse_duration
 from tilewright.errors import TilewrightError
 
 DEFAULT_TRIALS = 500  # for a whole model, when neither trials nor a time is given
-# Every task counts as having had so many, or its first few would swing its share too far.
+# Added to every task's counts, so that its first few trials do not swing its priority too far.
 _PRIOR_TRIALS, _PRIOR_MISSES = 4, 6
 
 
@@ -17,8 +17,8 @@ _PRIOR_TRIALS, _PRIOR_MISSES = 4, 6
 class Budget:
     trials: float
     seconds: float
-    patience: float = 128  # a task has converged after so many trials without progress
-    counts_earlier_runs: bool = False  # toward that patience
+    patience: float = 128  # trials without progress, after which a task has converged
+    counts_earlier_runs: bool = False  # whether stored trials count toward that patience
     used: int = 0
     start: float = field(default_factory=time.monotonic)
 
@@ -33,7 +33,7 @@ class Budget:
         return Budget(trials or (math.inf if seconds else DEFAULT_TRIALS), seconds or math.inf)
 
     def renewed(self, parts: int = 1) -> "Budget":
-        """Return a budget that starts now, with this one's limits or one of so many parts."""
+        """Return an unused budget that starts now, with this one's limits divided by `parts`."""
         trials = self.trials if math.isinf(self.trials) else math.ceil(self.trials / parts)
         return Budget(trials, self.seconds / parts, self.patience, self.counts_earlier_runs)
 
@@ -52,7 +52,7 @@ class Budget:
 
 
 def expected_saving(seconds_in_model: float, trials: int, since_progress: int) -> float:
-    """Return what one more trial of a task should save, up to a factor.
+    """Return a number proportional to the time that one more trial of a task should save.
 
     Gains shrink as a task is searched, and faster while it fails to improve.
     """

@@ -22,9 +22,9 @@ from tilewright.tuner.search.candidates import Candidate
 from tilewright.tuner.search.state import CONVERGED, EXHAUSTED, TaskState
 
 MEASURE_TIMEOUT = 20.0  # seconds, and more for a large kernel
-_SLOWEST_FLOPS = 2e8  # the evaluator's, on a busy machine
+_SLOWEST_FLOPS = 2e8  # the speed of the NumPy evaluator on a busy machine
 _CALLS_PER_WORKER = 3  # in a batch, so that workers which compile quick kernels seldom wait
-_COSTS_KEPT = 5  # enough for a median that ignores the first, which makes the sample
+_COSTS_KEPT = 5  # their median ignores the first trial, which also draws the test data
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Trials:
         self._monitor = NoiseMonitor()
 
     def run(self) -> Iterator[tuple[Task, Record]]:
-        """Yield each trial as it ends, while there are trials to make."""
+        """Yield each trial's task and record, until the budget or the candidates run out."""
         while not self._budget.is_spent:
             while job := self._next_job():
                 self._executor.start(job)
@@ -91,7 +91,7 @@ class Trials:
         return [*compiling, *self._compiled, *self._measuring.values()]
 
     def _compile(self, batch: list[_Trial]) -> Job:
-        """Return the job for a batch, and for the reference kernels that it still lacks."""
+        """Return the job that compiles a batch, and any reference kernel that its tasks lack."""
         baselines = {trial.state for trial in batch if _is_baseline(trial.candidate)}
         states = dict.fromkeys(trial.state for trial in batch)
         lacking = [state for state in states if state.reference is None and state not in baselines]

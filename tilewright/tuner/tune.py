@@ -1,4 +1,4 @@
-"""Defines `tune`, which tunes a model's schedules, and its precision too if it has a budget."""
+"""Defines `tune`, which tunes a model's schedules and, given an error budget, its precision."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -61,7 +61,7 @@ def tune_fleet(
     if len(fleet) == 1:
         return [tune_model(tuning, fleet[0], inputs, error, metric)]
     for compilation in () if tuning.scheduler else fleet:
-        compilation.attached()  # fails now, and not after the others
+        compilation.attached()  # a target that cannot run here fails before any is tuned
     given = list(inputs) if isinstance(inputs, Iterator) else inputs
     tuning = replace(tuning, fleet=[each.settings.target_name for each in fleet])
     turns = ((replace(tuning, budget=tuning.budget.renewed()), each) for each in fleet)

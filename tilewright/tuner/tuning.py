@@ -1,4 +1,4 @@
-"""Spends a budget of trials on a model's tasks, and stores every one."""
+"""Spends a budget of trials on a model's tasks, and stores each trial's record."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ from tilewright.tuner.search.warm_start import start_tasks
 from tilewright.tuner.trials import Trials
 
 _FINAL_TIMING = 2  # seconds for the whole model's times, which are only reported
-_OTHERS_SHARE = 0.1  # what a saving counts for in a task of another plan, or of a prompt
+_OTHERS_SHARE = 0.1  # weighs the savings of tasks that only other plans or rarer sizes use
 _log = logging.getLogger(__name__)
 
 
@@ -49,7 +49,7 @@ class TuneResult:
     default_ms: float  # the whole model, timed at the end
     tuned_ms: float
     kernels_ms: float = 0  # the sum of the best kernels' times, each timed alone in its trial
-    error: float | None = None  # of the plan, with its margin, if there was a budget
+    error: float | None = None  # of the chosen plan, margin included, if there was an error budget
     curve: list[dict[str, float]] = field(default_factory=list)  # each plan's error and ms
 
 
@@ -65,7 +65,7 @@ class Progress:
 
     @property
     def kernel_sum(self) -> float | None:
-        """Return the seconds of all calls, each timed alone, once every task has a time."""
+        """Return the sum of the best times of all kernel calls, or None while one is untimed."""
         times = [
             (state.best_seconds, state.task.calls) for state in self.states if state.share == 1
         ]
@@ -139,7 +139,7 @@ class Tuning:
     def _started(
         self, database: Database, compilation: Compilation, tasks: Sequence[Task]
     ) -> list[TaskState]:
-        """Return a state for the first of each distinct task, on the compilation's back ends."""
+        """Return a search state for each distinct task, bound to the compilation's back ends."""
         distinct: dict[tuple[str, str], Task] = {}
         for task in tasks:
             backend = compilation.backends[task.device]
@@ -181,7 +181,7 @@ def _validate(
     for state, last in last_winners.items():
         task, backend = state.task, state.task.backend
         if backend.is_synchronous:
-            # They are read again, since other tuners may have added to them.
+            # The records are read again, since other tuners may have added to them.
             default = database.find(*task.record_key, state.search.default.fingerprint)
             records = database.best(*task.record_key, backend.settings.is_strict)
             shortlists[task] = shortlist(records, default, last)
@@ -215,7 +215,7 @@ def _build(
     transformed: dict[Hashable, np.ndarray],
     knobs: Mapping[Task, Knobs],
 ) -> Model:
-    """Build on the machine that measures, which is sent no more than it needs for that."""
+    """Build a model on the measuring machine, which is sent these parts and no `Compilation`."""
     return Model(Assembly(fused, tasks, knobs, settings, transformed).artifact())
 
 
@@ -228,7 +228,7 @@ def remote_build(
 
 
 def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
-    """Return the milliseconds with the default schedules and with these, if the model runs."""
+    """Return the untuned and the tuned model's milliseconds, or [] if it refuses made-up inputs."""
     models = {"default": build({}), "tuned": build(knobs)}
     if not runs_on_samples(models["default"]):
         return []
@@ -238,7 +238,7 @@ def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
 
 
 def _kernel_sums(states: Sequence[TaskState]) -> tuple[float, float]:
-    """Return the milliseconds of all calls with the default schedules, and with the best."""
+    """Return the summed milliseconds of all kernel calls: by default, and at their best."""
     usual = (state for state in states if state.task.is_primary)
     timed = [(1e3 * s.task.calls * s.best_seconds, s) for s in usual if s.best_seconds]
     defaults = (ms * (state.default_score or 1) / state.best_score for ms, state in timed)

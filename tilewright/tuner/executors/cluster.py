@@ -36,10 +36,10 @@ T = TypeVar("T")
 GRACE = 20.0  # seconds for a nanny to restart the last worker
 _CONNECT, _HANDSHAKE, _POLL = 10.0, 60.0, 0.5  # seconds; a handshake imports all of Tilewright
 _WHOLE_MODEL = 3600.0  # seconds for building and timing it, which only a hang exceeds
-_MOST_DEATHS = 3  # of workers under one job, before the job is blamed
+_MOST_DEATHS = 3  # a job is given up after this many workers have died running it
 _log = logging.getLogger(__name__)
 
-# A worker's first job. Its answer is a pickled `RemoteWorker`, or as text why it cannot be used.
+# A worker's first job. Its answer is a pickled `RemoteWorker`, or the reason for refusing it.
 _HANDSHAKE_SCRIPT = """
 import pickle, platform
 try:
@@ -54,10 +54,10 @@ except Exception as error:
 class Cluster:
     def __init__(self, address: str, settings: Settings) -> None:
         self.settings, self._address = settings, address
-        # By its address, each worker is in one of these three.
-        self._asked: dict[str, Any] = {}  # the future of its description
+        # Each worker's address is a key of one of these three.
+        self._asked: dict[str, Any] = {}  # the future of its handshake
         self._workers: dict[str, RemoteWorker] = {}
-        self._refused: dict[str, str] = {}  # and why
+        self._refused: dict[str, str] = {}  # the reason
         self._running: dict[str, tuple[Job, Any]] = {}
         self._waiting: list[Job] = []
         self._deaths: Counter[Job] = Counter()
@@ -128,7 +128,7 @@ class Cluster:
             self.settings = replace(self.settings, target=target)
 
     def _poll_workers(self) -> None:
-        """Notice who has come, who has answered and who has gone."""
+        """Admit the workers that have answered, greet new ones, and drop those that left."""
         for worker in [worker for worker, future in self._asked.items() if future.done()]:
             if answer := self._result(worker, self._asked.pop(worker)):
                 self._admit(worker, answer)
@@ -182,7 +182,7 @@ class Cluster:
             self._running[worker] = job, self._submit(worker, partial(remote.run, job))
 
     def _abandon(self) -> None:
-        """Drop all futures, so Dask cancels their tasks. One that has begun keeps its lock."""
+        """Drop all futures, so Dask cancels their tasks. A running task keeps its lock."""
         self._waiting.clear()
         self._running.clear()
 
@@ -212,13 +212,13 @@ class Cluster:
         return over
 
     def _result(self, worker: str, future: Any) -> Any:
-        """Return a finished job's result, or None if it is still to be had or never will be."""
+        """Return a finished job's result, or None if it failed or cannot be fetched yet."""
         if future.status == "error":
             error = future.exception()
             return self._drop(worker, f"{type(error).__name__}: {error}")
         try:
             return future.result(_CONNECT)
-        except TimeoutError:  # it may have died just now, with the result in its memory
+        except TimeoutError:  # the worker may have died just now, with the result in its memory
             return None
 
     @contextlib.contextmanager
@@ -227,7 +227,7 @@ class Cluster:
             yield
         except TilewrightError:
             raise
-        except Exception as error:  # Dask has many ways to say it, some of them plain `Exception`
+        except Exception as error:  # Dask reports a lost connection in many ways, even as this
             if self._client.status == "running" and not isinstance(error, _DISCONNECTS):
                 raise
             raise TilewrightError(

@@ -1,4 +1,4 @@
-"""Defines what the tuner asks of the machines that it measures on. A measurement shares no core."""
+"""Defines how the tuner runs jobs on its machines. A measurement never shares a core."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,4 +27,4 @@ class Executor(Protocol):
         """Wait briefly, and return the jobs that ended, with each call's result or `Failure`."""
 
     def call(self, function: Callable[[], T]) -> T:
-        """Run a function that builds and times whole models. It ends all jobs, for good."""
+        """Run a function that builds and times whole models. No job can be started after it."""

@@ -29,7 +29,7 @@ class RemoteWorker:
     room: int
 
     def mismatch(self, settings: Settings) -> str | None:
-        """Return why it cannot measure for these settings. A level admits every CPU that has it."""
+        """Return why this machine cannot measure for these settings, or None if it can."""
         own, wanted = self.target, settings.target
         runs = own.arch == wanted.arch and set(wanted.features) <= set(own.features)
         if not runs or wanted.cpu not in (own.cpu, wanted.level):
@@ -64,7 +64,7 @@ def _workers() -> Workers:
 
 
 def _machine() -> str:
-    """Containers on one host have their own names, but share its kernel and its cores."""
+    """Identify this machine by its boot id, which containers on the same cores share."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     own = boot.read_text().strip() if boot.exists() else socket.gethostname()
     return os.environ.get("TILEWRIGHT_MACHINE") or own
@@ -72,7 +72,7 @@ def _machine() -> str:
 
 @contextlib.contextmanager
 def _machine_lock() -> Iterator[None]:
-    """Lock out other tuners' jobs, in this worker or its neighbours. Death releases the lock."""
+    """Keep all other jobs off this machine. The lock is released if the process dies."""
     name = hashlib.sha256(_machine().encode()).hexdigest()[:16]
     path = Path(tempfile.gettempdir(), f"tilewright-{name}.lock")
     with contextlib.suppress(FileExistsError):

@@ -16,11 +16,11 @@ from tilewright.tuner.measure.reference import Sizes
 
 Inputs = list[np.ndarray]
 
-_DRAWS = 524287  # drawing is slow, so large tensors repeat these; a prime, so that rows differ
-_LARGEST_INDEX = 100  # a gather reads only the first so many rows of its table
+_DRAWS = 524287  # random values, which large tensors repeat; a prime, so that rows differ
+_LARGEST_INDEX = 100  # bounds the rows of its table that a gather reads
 _JITTER = 2**-22  # relative; a few roundings of a float32
-# The mean of the large-mean data, and its spreads. Rounding errors pile up only among nearly equal
-# terms, but those leave a norm too little to work with, so it gets the wider spread.
+# The mean and the spreads of nearly equal inputs, on which the rounding errors of a sum pile up.
+# A norm is ill-conditioned at the narrow spread, and falls back to the wide one.
 _MEAN, _SPREADS = 0.7, (2**-10, 2**-4)
 # Bits for the integers and a factor for the floats, in the order to try them. A factor keeps a
 # requantised result from saturating, and fewer bits keep a float that is made from them finite.
@@ -46,7 +46,7 @@ def jittered_inputs(inputs: Inputs, times: float = 1) -> Inputs:
 
 
 def large_mean_inputs(func: PrimFunc, inputs: Inputs) -> Iterator[Inputs]:
-    """Yield inputs whose activations are nearly equal, the hardest first, if the kernel sums."""
+    """For a kernel that sums floats, yield nearly equal activations, the hardest first."""
     sums = (e for e in func.nodes if isinstance(e, expr.Reduce) and e.combine == "add")
     changed = ["float" in buffer.dtype and not buffer.constant for buffer in func.inputs]
     if any(changed) and any("float" in e.dtype for e in sums):
@@ -60,7 +60,7 @@ def large_mean_inputs(func: PrimFunc, inputs: Inputs) -> Iterator[Inputs]:
 def full_range_inputs(
     func: PrimFunc, inputs: Inputs, random: np.random.Generator
 ) -> Iterator[Inputs]:
-    """Yield inputs whose integers fill their types, the hardest first, if any is not an index."""
+    """Yield inputs whose integers, except indices, span their types, the hardest first."""
     indices = _index_sources(func)
     changed = [buffer.dtype in INTEGERS and buffer not in indices for buffer in func.inputs]
 
@@ -77,7 +77,7 @@ def full_range_inputs(
 def _wide_integers(
     dtype: np.dtype, bits: int, count: int, random: np.random.Generator
 ) -> np.ndarray:
-    """Return integers of at most so many bits: half anywhere in range, and half at its edges."""
+    """Return integers of at most `bits` bits: half anywhere in range, and half at its edges."""
     limits = np.iinfo(f"{dtype.kind}{min(dtype.itemsize, bits // 8)}")
     low, high = int(limits.min), int(limits.max)
     edges = np.array([low, low, high, high, max(low, -1), 0, 1, low + 1], dtype)
@@ -86,7 +86,7 @@ def _wide_integers(
 
 
 def _index_sources(func: PrimFunc) -> set[Buffer]:
-    """Return the buffers that an index is computed from, also by way of other stages."""
+    """Return the buffers that an index is computed from, directly or through other stages."""
     sources = {load.buffer for check in func.checks for load in expr.loads(check.value)}
     for stage in reversed(func.stages):
         if not sources.isdisjoint(stage.writes):

@@ -26,7 +26,7 @@ Sizes = Mapping[Symbol, int]
 _WORKING_ELEMENTS = 1 << 25  # that the evaluation of one piece may hold: 256 MB in float64
 _CHECKED_ELEMENTS = 1 << 24  # of one output; a larger one is checked in evenly spread pieces
 _EVALUATED_ELEMENTS = 1 << 28  # in all the pieces of one output, which takes a few seconds
-_WORTH_HALVING = 0.8  # a smaller piece must need at most this share of the memory
+_WORTH_HALVING = 0.8  # a piece is halved only if that leaves at most this share of its memory
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Piece:
 
 
 def pieces_of(func: PrimFunc, dims: Sizes) -> list[Piece]:
-    """Return the pieces to check: all of an output, or of a large one its ends and some more."""
+    """Return the pieces to check: all of a small output, and a spread of a large one."""
     pieces = []
     for output, buffer in enumerate(func.outputs):
         shape = ix.concrete(buffer.shape, dims)

@@ -23,13 +23,13 @@ from tilewright.tuner.measure.inputs import (
 from tilewright.tuner.measure.reference import Piece, Sizes, evaluate_piece, pieces_of
 
 ERROR_BUDGET = 1e-4  # of `row_error`; a trial with more fails as wrong
-_WELL_CONDITIONED = ERROR_BUDGET / 10  # the most that plain roundings may cost on a fair test
-_UNWRITTEN = 0xFE  # each byte; a float of these is huge
-_AT_A_STEP = 0.01  # the share of the elements that a rounding error may carry over a step
+_WELL_CONDITIONED = ERROR_BUDGET / 10  # inputs are a fair test if roundings cause less error
+_UNWRITTEN = 0xFE  # fills each byte of the outputs before a run, and makes floats huge
+_AT_A_JUMP = 0.01  # the share of the elements that may round to the neighbouring integer
 _AT_A_POLE = 0.01  # the share of the elements that may be too ill-conditioned to compare
-_LARGEST_STEP = 1 / 8  # of the largest result; an element that is further off is not excused
+_LARGEST_JUMP = 1 / 8  # of the largest result; an element that is further off is not excused
 _ILL_CONDITIONED = ("div", "sqrt", "log", "pow")  # operations that signed data may not suit
-_SATURATED = 0.75  # of an integer result; a ReLU alone puts half at the lower limit
+_SATURATED = 0.75  # the share of integer results at a limit; a ReLU alone puts half there
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ class Sample:
     inputs: Inputs
     outputs: list[TensorType]
     expected: list[tuple[Piece, np.ndarray]]
-    leeway: float = 0  # the share of the elements that may fall on the other side of a step
+    leeway: float = 0  # the share of the elements that may round to the neighbouring integer
     # The same sizes with data that is hard on sums or integers. Unchanged inputs are shared.
     harder: Sequence["Sample"] = ()
-    # Marks a piece's elements that no float32 kernel gets right. It is slow, so it is asked last.
+    # Marks the elements that no float32 kernel gets right. It is slow, so only a failure calls it.
     poles: Callable[[Piece, np.ndarray], np.ndarray] | None = None
 
     @staticmethod
     def of(
         func: PrimFunc, dims: Sizes | None = None, seed: int = 0, quick: bool = False
     ) -> "Sample":
-        """Draw data for a kernel. With `quick`, one with a single schedule gets no reference."""
+        """Draw data for a kernel. With `quick`, an opaque kernel gets no expected outputs."""
         dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
         random = np.random.default_rng(seed)
         outputs = [TensorType(ix.concrete(b.shape, dims), b.dtype) for b in func.outputs]
-        inputs, leeway = typical_inputs(func, dims, random), any(map(_is_step, func.nodes))
-        blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], _AT_A_STEP * leeway)
+        inputs, leeway = typical_inputs(func, dims, random), any(map(_jumps, func.nodes))
+        blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], _AT_A_JUMP * leeway)
         if quick and func.is_opaque:  # there is nothing to compare, and the evaluator would be slow
             return blank
         reference = _Reference(func, dims, blank)
@@ -91,7 +91,7 @@ class Sample:
 
 
 class _Reference:
-    """Says what a kernel should give for some inputs, and whether they make a fair test."""
+    """Computes a kernel's expected outputs, and judges whether inputs make a fair test."""
 
     def __init__(self, func: PrimFunc, dims: Sizes, blank: Sample) -> None:
         self._func, self._dims, self._blank = func, dims, blank
@@ -117,7 +117,7 @@ class _Reference:
         return True
 
     def hardest(self, attempts: Iterable[Inputs]) -> Inputs | None:
-        """Return the first well-conditioned inputs, if possible ones that do not saturate."""
+        """Return the first well-conditioned inputs, preferring those that do not saturate."""
         saturating = None
         for inputs in filter(self.is_well_conditioned, attempts):
             if not self._saturates(inputs):
@@ -126,7 +126,7 @@ class _Reference:
         return saturating
 
     def _poles(self, inputs: Inputs, piece: Piece, exact: np.ndarray) -> np.ndarray:
-        """Mark the elements that jitter of either sign moves past the budget, if they are few."""
+        """Mark the elements that jittered inputs move by more than the budget, if they are few."""
         margin = ERROR_BUDGET / _WELL_CONDITIONED
         moved = (self._exact(piece, jittered_inputs(inputs, n)) for n in (margin, -margin))
         with np.errstate(all="ignore"):
@@ -149,8 +149,8 @@ class _Reference:
             return result.astype(numpy_type(self._func.outputs[piece.output].dtype))
 
 
-def _is_step(e: expr.Expr) -> bool:
-    """Return whether an operation turns a float's rounding error into a whole step."""
+def _jumps(e: expr.Expr) -> bool:
+    """Return whether an operation can turn a float's rounding error into an error of 1."""
     if not (isinstance(e, expr.Op) and is_float(e.args[0].dtype)):
         return False
     if expr.cost(e.args[0]) + len(expr.loads(e)) <= 1:  # a bare input has no rounding error
@@ -172,8 +172,8 @@ def row_error(found: np.ndarray, expected: np.ndarray, leeway: float = 0) -> flo
         with np.errstate(all="ignore"):
             gaps = abs(found.astype(float) - expected)
         limit = np.quantile(np.nan_to_num(gaps), 1 - leeway, method="lower")
-        step = max(np.nanmax(abs(expected.astype(float))) * _LARGEST_STEP, found.dtype.kind != "f")
-        found = np.where((gaps > limit) & (gaps <= step), expected, found)
+        jump = max(np.nanmax(abs(expected.astype(float))) * _LARGEST_JUMP, found.dtype.kind != "f")
+        found = np.where((gaps > limit) & (gaps <= jump), expected, found)
     if found.dtype.kind != "f" or not found.size:
         return 0.0 if np.array_equal(found, expected) else math.inf
     finite = np.isfinite(expected)

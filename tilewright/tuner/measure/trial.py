@@ -21,15 +21,15 @@ from tilewright.schedule.knobs import sample_points, weighted_mean
 from tilewright.schedule.weights import Weight
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
-# Seconds. A turn begins untimed: some cores stall when wide vectors follow narrow ones, and a
-# candidate would score well for slowing its reference. A long kernel hardly notices.
+# In seconds. Each turn begins with a warm-up: some cores stall when wide vectors follow narrow
+# ones, so a candidate could score well by slowing its reference. A long kernel needs none.
 _WARM_UP, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
-_SECONDS = 0.04  # of timing for a candidate that may lead
-_PRUNING_MARGIN = 0.12  # a candidate that trails by this, over the root of its rounds, is pruned
+_SECONDS = 0.04  # of timing for a candidate that is not pruned
+_PRUNING_MARGIN = 0.12  # a candidate is pruned once it trails the best by this / sqrt(rounds)
 _CACHE_BYTES = 1 << 30  # bounds each of the two caches of a worker
-# Samples are slow to make, so they are kept apart, where no large runner can push them out.
 _Cache: TypeAlias = cachetools.LRUCache[Hashable, Any]
-_OUTLIER = 16  # the inputs have a spread of about 1
+_OUTLIER = 16  # activations are clipped to this for timing; their spread is about 1
+# Samples are slow to make, so they have their own cache, where no large runner can evict them.
 _samples, _prepared = (_Cache(_CACHE_BYTES, lambda value: value.nbytes + 1) for _ in range(2))
 
 
@@ -37,7 +37,7 @@ _samples, _prepared = (_Cache(_CACHE_BYTES, lambda value: value.nbytes + 1) for 
 class Workload:
     """Holds what a worker needs to measure the candidates of one task."""
 
-    key: str  # it caches under this, and may serve other tuners too
+    key: str  # the task's, which names what the worker caches, for other tuners too
     func: PrimFunc
     backend: Backend
     model_weight_bytes: int = 0
@@ -58,7 +58,7 @@ def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -
         key = work.key, *point.values()
         try:
             sample = _cached(_samples, key, partial(Sample.of, work.func, point, quick=True))
-        except TilewrightError:  # sizes that come from data may be at odds at this point
+        except TilewrightError:  # sizes that come from data may contradict each other here
             if timings:
                 continue
             raise
@@ -105,7 +105,7 @@ def _for_timing(work: Workload, key: Hashable, sample: Sample, kernel: Kernel) -
 
 
 def _clip_outliers(runner: Runner, work: Workload, sample: Sample, kernel: Kernel) -> None:
-    """Take the heavy tails off the activations, since an outlier's tile takes a slow path."""
+    """Clip the activations for timing, since a tile with an outlier takes a slow path."""
     floats = {n for n, b in enumerate(work.func.inputs) if b.dtype == "float32" and not b.constant}
     for position, need in enumerate(kernel.arguments):
         if isinstance(need, int) and need in floats:

@@ -1,8 +1,8 @@
-"""Settles each task's winner inside the whole model.
+"""Picks each task's winner by timing its best schedules inside the whole model.
 
-The least of many noisy times is a lucky one, and a kernel alone meets other caches than it does
-between its neighbours. So a few builds, each with other candidates, take turns. Then a build of
-all the winners takes turns with that of the incumbents, which they would replace.
+The best of many noisy trials was partly lucky, and a kernel finds other data in the caches when it
+runs alone. So a few builds, each with different candidates, are timed in turn. Then a build of all
+the winners is timed against a build of the incumbents, the schedules that they would replace.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ _MOST_BUILDS = 4  # each holds all the weights
 _MARGIN = 1.05  # a record this close to the best may be the best but for noise
 _ALGORITHM_MARGIN = 1.2  # another algorithm's weights may cost more or less inside a model
 _SECONDS, _FEWEST_ROUNDS = 4.5, 2 * STRETCHES  # of each stage
-_QUICK = 0.05  # seconds; so fast a model may find its weights in the cache, and is run twice
+_QUICK = 0.05  # seconds; a faster model is run twice, so that its weights are in the cache
 
 
 def shortlist(
@@ -34,7 +34,8 @@ def shortlist(
 ) -> list[Record]:
     """Return the records to validate, from a task's best, its default and its last winner.
 
-    The first is the incumbent: the better of those two, so that doubt does not undo a gain.
+    The incumbent comes first. It is the better of the default and the last winner, so that an
+    unclear result does not undo an earlier gain.
     """
 
     def within(margin: float) -> list[Record]:
@@ -64,7 +65,7 @@ def validate(shortlists: Mapping[Task, Sequence[Record]], build: Build) -> list[
     del models[1:]
 
     def relative_time(task: Task, record: Record) -> float:
-        """Return a record's time over the incumbent's, as far as it is beyond doubt."""
+        """Return a pessimistic estimate of a record's time over the incumbent's."""
         if record is incumbents[task] or not _reaching(times, calls == task.name):
             return 1
 
@@ -74,8 +75,8 @@ def validate(shortlists: Mapping[Task, Sequence[Record]], build: Build) -> list[
             return [t[:, builds][..., own].sum(axis=2).mean(axis=1) for t in _reaching(times, own)]
 
         usual, worst = _ratios(seconds(record), seconds(incumbents[task]))
-        # A machine may favour a schedule for longer than this lasts, so its trial must agree.
-        # The default is excused, or it could not unseat an incumbent whose trial was lucky.
+        # Noise can favour a schedule throughout the validation, so its own trial must agree.
+        # The default is exempt, or it could never replace an incumbent whose trial was lucky.
         alone = (record.score or 0) / (incumbents[task].score or 1) * (record.departures != {})
         return max(SIGNIFICANT * max(usual, alone), worst)
 
@@ -92,15 +93,15 @@ def validate(shortlists: Mapping[Task, Sequence[Record]], build: Build) -> list[
 
 
 def _reaching(times: Sequence[np.ndarray], own: np.ndarray) -> list[np.ndarray]:
-    """Return the times at those sizes at which some calls run. A band or a branch may not."""
+    """Return the times of the sizes at which any of the calls marked in `own` ran."""
     return [t for t in times if t[..., own].any()]
 
 
 def _saves_time(times: Sequence[np.ndarray], own: np.ndarray, is_unchanged: np.ndarray) -> bool:
     """Return whether a task's calls are faster in the second build than in the first.
 
-    A kernel may gain by leaving its output in another core's cache. So each call is charged with
-    what the next one loses, if that one is unchanged.
+    A kernel may gain by leaving its output in another core's cache. So if the next call's
+    schedule is unchanged, any time that it loses is charged to this task.
     """
     times = _reaching(times, own)
     charged = own | (np.append(False, own[:-1]) & is_unchanged)

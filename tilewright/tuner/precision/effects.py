@@ -20,14 +20,14 @@ _BROKEN = 10.0  # stands for an infinite error, which can be neither added up no
 
 
 class Probe:
-    """Runs one sample through a model that has an input for the position of the layer to change."""
+    """Runs one sample through a model with an extra input, which selects the layer to change."""
 
     def __init__(self, model: Model, feed: Feed) -> None:
         self._model, self._feed = model, feed
         self._expected = self._run(-1)
 
     def error(self, position: int, pooled: PooledError) -> float:
-        """Add the error of one change to a pool, and return it. A failed run's is infinite."""
+        """Return the error of changing one layer, and pool it. A failed run gives infinity."""
         try:
             return pooled.add(self._run(position), self._expected)
         except TilewrightError:
@@ -44,9 +44,9 @@ def layer_effects(
     samples: Samples,
     numbers: Sequence[int],
 ) -> dict[Layer, float]:
-    """Return each layer's error in one variant. One build serves them all, by a further input.
+    """Return each layer's error in one variant. One build serves all the layers.
 
-    However short the time, a layer is measured on its `witnesses`, the samples that reach it.
+    Even when time is up, a layer is measured on its `witnesses`, the samples that reach it.
     """
     layers = list(witnesses)
     model, errors = compilation.probe(layers, variant).build({}), [PooledError() for _ in layers]

@@ -24,19 +24,17 @@ class Move:
     layer: Layer
     variant: str
     saving: float  # beyond that of the layer's last move
-    squared_error: float  # likewise
+    squared_error: float  # beyond that of the layer's last move
 
 
 class Moves:
     def __init__(self, options: Mapping[Layer, Sequence[Option]]) -> None:
         every = (move for layer, own in options.items() for move in _hull(layer, own))
         self._moves = sorted(every, key=lambda move: move.squared_error / move.saving)
-        # These are the estimates for each number of moves.
+        # Entry n of `errors` and `savings` is the estimate for the plan of the first n moves.
         squares = itertools.accumulate((move.squared_error for move in self._moves), initial=0.0)
         self.errors = list(map(math.sqrt, squares))
-        self.savings = list(
-            itertools.accumulate((move.saving for move in self._moves), initial=0.0)
-        )
+        self.savings = [0.0, *itertools.accumulate(move.saving for move in self._moves)]
 
     def __len__(self) -> int:
         return len(self._moves)

@@ -33,7 +33,7 @@ from tilewright.tuner.precision.savings import layer_seconds, savings, time_buil
 from tilewright.tuner.precision.search import PlanSearch, enough_samples, errors_of, halves
 from tilewright.tuner.tuning import Progress, TuneResult, Tuning, remote_build
 
-_SCREENING = 0.4  # the most of the budget that may go to finding each variant's instruction
+_SCREENING = 0.4  # the largest share of the budget that goes to choosing instructions
 _SCREENING_PATIENCE = 2  # trials of one task: its default, and the instruction that may beat it
 _WORTHWHILE = 0.03  # of a layer's time; a variant must save so much more than a more accurate one
 _LEAST_ERROR = 1e-6  # for a layer that changed no output, times its variant's rank
@@ -67,9 +67,8 @@ class Planner:
         }
         self._say("measuring the error of whole plans")
         moves = Moves(options)
-        chosen, counts = PlanSearch(self._here, moves, self._samples, self.metric, seconds).run(
-            self.error
-        )
+        search = PlanSearch(self._here, moves, self._samples, self.metric, seconds)
+        chosen, counts = search.run(self.error)
         builds = {
             n: self.compilation.narrowed(Precision(moves.plan(n), budget=self.error))
             for n in counts
@@ -147,13 +146,12 @@ class Planner:
         return {name: self.compilation.narrowed(Precision(plan)) for name, plan in plans.items()}
 
     def _screen(self, builds: Sequence[Compilation]) -> int:
-        """Try the instructions that cannot be defaults, or variants would be timed without them."""
+        """Try instructions that are never defaults, so that variants are timed at their best."""
 
         def is_held_back(task: Task) -> bool:
             space = task.schedule()[1]
-            return (
-                ALGORITHM in space.chosen and space.options[ALGORITHM][0] != space.chosen[ALGORITHM]
-            )
+            default = space.chosen.get(ALGORITHM)
+            return default is not None and default != space.options[ALGORITHM][0]
 
         every = (task for build in (self.compilation, *builds) for task in build.tasks)
         if not (tasks := list(filter(is_held_back, every))):
@@ -198,9 +196,8 @@ class Planner:
         for rank, name in enumerate(VARIANTS, 1):
             if layers := {x: self._reached[x] for x, own in saved.items() if name in own}:
                 self._say(f"measuring each layer's error in {name}")
-                for layer, error in layer_effects(
-                    self._here, layers, name, self._samples, choosing
-                ).items():
+                errors = layer_effects(self._here, layers, name, self._samples, choosing)
+                for layer, error in errors.items():
                     effects[layer][name] = max(error, rank * _LEAST_ERROR)
         return effects
 

@@ -14,11 +14,14 @@ from tilewright.transform.quantization.layers import Layer
 from tilewright.tuner.precision.effects import Probe
 from tilewright.tuner.precision.search import halves
 
-_FEWEST_HELD_OUT = 2  # that must reach a layer, since the margin comes from their spread
+_FEWEST_HELD_OUT = 2  # samples that must reach a layer, since the margin comes from their spread
 
 
 def reached_layers(compilation: Compilation, samples: Samples) -> dict[Layer, set[int]]:
-    """Return the layers whose every use both halves reach, each with choosing samples that do."""
+    """Return the layers whose every use affects the outputs in both halves of the samples.
+
+    Each comes with the numbers of samples in the choosing half that show this.
+    """
     if not (uses := [use for layer in compilation.layers for use in layer.uses]):
         return {}
     model, (choosing, held_out) = compilation.disturbed(uses).build({}), halves(samples)
@@ -32,7 +35,7 @@ def reached_layers(compilation: Compilation, samples: Samples) -> dict[Layer, se
 def _witnesses(
     model: Model, positions: Iterable[int], samples: Samples, numbers: Sequence[int], count: int
 ) -> dict[int, list[int]]:
-    """Return the first `count` samples that notice each position, for those that have so many."""
+    """Map each position that affects at least `count` samples to the first `count` of them."""
     found = {position: list[int]() for position in positions}
     for number in numbers:
         if not (pending := [position for position, own in found.items() if len(own) < count]):

@@ -22,9 +22,9 @@ _SECONDS, _FEWEST_ROUNDS = 1.0, 5  # for each build
 
 
 def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> list[np.ndarray]:
-    """Return the seconds of each call in each build, as if all had taken turns with the first.
+    """Return the seconds of each call in each build, corrected for drift in the machine's speed.
 
-    Only two are held at a time. The first one's times say how the machine's speed has drifted.
+    Each build is timed in turn with the first, so only two are in memory at a time.
     """
     base = with_fixed_draws(builds[0]())
     inputs = list((feed or sample_inputs(base)).values())
@@ -46,9 +46,9 @@ def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> lis
 
 
 def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, float]:
-    """Return the time from one layer's product up to and including the next one's.
+    """Return each layer's seconds: those of its product and of all calls since the last product.
 
-    Whatever a variant adds comes before its product, and the rest is the same in every build.
+    The kernels that a variant adds run before its product, and the others are in every build.
     """
     variants, fused = compilation.precision.variants, compilation.fused
     owners = {

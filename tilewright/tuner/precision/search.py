@@ -21,12 +21,12 @@ _USUAL_BUDGETS = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1)  # the curve has a point 
 _AIM = 0.9  # of a budget, which leaves room for fresh inputs to differ from the samples
 _ROOM = 0.98  # of the budget, since tuned schedules round a little differently
 _BISECTIONS = 3
-_BACKING_OFF = 0.8  # the most that the estimated error may keep of itself, in one step back
+_BACKING_OFF = 0.8  # a plan that fails is followed by one with at most this share of its error
 
 
 class Errors(NamedTuple):
     choosing: float  # on the samples that choose
-    promised: float  # the least budget that the plan serves, which has the margin on both halves
+    promised: float  # the smallest budget that the plan meets on both halves, margin included
 
 
 def errors_of(model: Model, samples: Samples, metric: Metric | None) -> Errors:

@@ -1,4 +1,4 @@
-"""A candidate is a point in a task's space, with all that is known of it before it is compiled."""
+"""Defines a candidate: one choice of a task's knobs, before it is compiled."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from tilewright.tuner.search.deltas import Deltas, deltas_of
 class Candidate:
     knobs: Knobs
     options: Mapping[str, Sequence[Knob]]
-    defaults: Knobs  # as they are, given the knobs before each
+    defaults: Knobs  # each knob's default, given the knobs that were chosen before it
     fingerprint: str
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Expresses knobs as deltas from their defaults, which is the form that carries to other schedules.
+"""Expresses knobs as deltas from their defaults, so that they carry over to other tasks.
 
 "Twice the usual row parts" means something for any convolution. "24 row parts" does not.
 """

@@ -2,7 +2,7 @@
 
 A task gets a few dozen trials, too few for TPE to learn from nothing. So the default comes first,
 then the warm start, then changes of one knob in the best schedule so far. When none of those is
-left, TPE goes on with all that they have shown.
+left, TPE continues from the trials so far.
 """
 
 import random
@@ -18,9 +18,9 @@ from tilewright.schedule.knobs import ALGORITHM, DEFAULTS, DIRECT, Chooser, Knob
 from tilewright.tuner.search.candidates import Candidate, Resolver
 from tilewright.tuner.search.deltas import applying, deltas_of, stem
 
-_FAILED = 10.0  # a score, because TPE learns nothing from a trial that is marked as failed
+_FAILED = 10.0  # the score of a failure, since TPE learns nothing from a trial marked as failed
 _MOST_TRIALS = 96  # in a study, or its memory and TPE's time would grow with every trial
-_MOST_REPEATS = 20  # of known schedules by TPE in a row, after which the space counts as searched
+_MOST_REPEATS = 20  # the search ends once TPE proposes this many known schedules in a row
 
 
 class Search:
@@ -50,7 +50,7 @@ class Search:
 
     def ask(self) -> Candidate | None:
         """Return a schedule that was never measured, or None if none can be found."""
-        while self._history:  # only now, so that a run with many tasks starts soon
+        while self._history:  # replayed on first use, so that a run with many tasks starts soon
             record = self._history.pop(0)
             self._learn(self._enqueue(self.resolve(replaying(record.knobs))), record.score)
         while chooser := self._hints.pop(0) if self._hints else next(self._neighbours, None):
@@ -62,7 +62,7 @@ class Search:
         """Take a candidate's score, which is None if it failed."""
         has_gained = (score or _FAILED) * SIGNIFICANT < self._best_score
         self.since_progress = 0 if has_gained else self.since_progress + 1
-        if score is None and not candidate.deltas:  # perhaps it is inexact, as direct code is not
+        if score is None and not candidate.deltas:  # the default algorithm may be too inexact
             self._hints.insert(0, replaying({ALGORITHM: DIRECT}))
         self._learn(candidate, score)
 

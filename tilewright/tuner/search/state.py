@@ -21,12 +21,12 @@ class TaskState:
     search: Search
     records: list[Record]  # the best few that worked, best first
     default_score: float | None = None
-    # Candidates take turns with this kernel: the default once that has a score, else the baseline.
+    # Candidates are timed against this kernel: the default once it has a score, else the baseline.
     reference: Kernel | None = None
     ending: str | None = None  # why it gets no more trials
-    share: float = 1  # what its savings count for
+    share: float = 1  # the weight of its savings in its priority
     trials: int = 0  # in this run
-    failures: list[Record] = field(default_factory=list)  # likewise
+    failures: list[Record] = field(default_factory=list)  # in this run
     costs: list[float] = field(default_factory=list)  # the seconds of its latest measurements
 
     @property
@@ -35,7 +35,7 @@ class TaskState:
 
     @property
     def best_seconds(self) -> float | None:
-        """Return the best time on a typical one of the machines that timed the task."""
+        """Return the winner's seconds on the median machine among those that timed the task."""
         best = winner(self.records)
         if best is None or best.score is None:
             return None

@@ -1,4 +1,4 @@
-"""Starts each task's search from all that the database knows of it and of similar tasks."""
+"""Starts each task's search from the stored records of that task and of similar ones."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -1,6 +1,6 @@
-"""Defines the steps of one model's night. Their worker process may be lost between any two.
+"""Defines the phases of one model's night: check, tune, build and profile.
 
-So each step makes again whatever it needs and does not find.
+The worker that runs them may be replaced between any two, so each recomputes what it finds missing.
 """
 
 import logging
@@ -37,7 +37,7 @@ from tilewright.tuner.tune import tune_model
 from tilewright.tuner.tuning import Tuning
 
 T = TypeVar("T")
-_RUNS_TO_TIME = 12  # of a model that is too slow for more
+_RUNS_TO_TIME = 12  # the fewest runs that timing a slow model takes
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +47,7 @@ class DryRun:
     seconds: float  # to make one build and time it
 
 
-class Steps:
+class Phases:
     def __init__(self, entry: Entry, draft: Path) -> None:
         self.entry, self.draft = entry, draft
         first, *others = load_fleet(entry.path, entry, None, shapes_in(entry.inputs))
@@ -85,7 +85,7 @@ class Steps:
         return sum(result.trials for result in results), sum(result.failed for result in results)
 
     def build(self, outcome: Outcome, incumbent: Incumbent) -> Outcome:
-        """Write the best build as the draft, and say whether to publish it."""
+        """Write the best build as the draft, and return the verdict on publishing it."""
         others = list(map(self._planned.retargeted, self._others))
         knobs = {t: k for each in (self._planned, *others) for t, k in self._knobs(each).items()}
         self._planned.build(knobs, others).save(self.draft)
@@ -99,12 +99,11 @@ class Steps:
 
     def profile(self, build: Path) -> Profile:
         # The build in place may be of another plan than tonight's, and so have other kernels.
-        model = (
-            self._planned.build(self._knobs(self._planned)) if self._budget_check else load(build)
-        )
+        knobs = self._knobs(self._planned)
+        model = self._planned.build(knobs) if self._budget_check else load(build)
         running = model, self._reference_for(model).feeds
         with Database(str(self.entry.db)) as database:
-            return profile_of(database, self._planned, self._knobs(self._planned), running)
+            return profile_of(database, self._planned, knobs, running)
 
     def _knobs(self, compilation: Compilation) -> dict[Task, Knobs]:
         with Database(str(self.entry.db)) as database:
@@ -142,22 +141,22 @@ class Steps:
         return self._reference
 
 
-_steps: dict[Path, Steps] = {}
+_phases: dict[Path, Phases] = {}
 
 
 def perform(
-    entry: Entry, draft: Path, step: Callable[..., T], *args: Any
+    entry: Entry, draft: Path, phase: Callable[..., T], *args: Any
 ) -> tuple[T | Failure, list[str]]:
-    """Run a step in a worker. Return its result, and the notes and warnings that it made."""
+    """Run a phase in a worker. Return its result, and the notes and warnings that it made."""
     log, notes = logging.getLogger("tilewright"), BufferingHandler(capacity=1000)
     log.setLevel(logging.INFO)
     log.handlers = [notes]
     warnings.showwarning = lambda message, *_, **__: log.info("%s", message)
     result: T | Failure
     try:
-        if draft not in _steps:
-            _steps[draft] = Steps(entry, draft)
-        result = step(_steps[draft], *args)
+        if draft not in _phases:
+            _phases[draft] = Phases(entry, draft)
+        result = phase(_phases[draft], *args)
     except TilewrightError as error:
         result = Failure("refused", str(error))
     return result, [record.getMessage() for record in notes.buffer]
