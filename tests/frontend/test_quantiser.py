@@ -76,7 +76,7 @@ def test_a_statically_quantised_model_agrees(activations, weights, per_channel):
     quantized, given = onnx.load("q.onnx"), feeds(model, 7)
     names = "Add Mul Concat Sigmoid LeakyRelu Softmax Where AveragePool GlobalAveragePool"
     assert operators(quantized) >= {"QGemm", *(f"QLinear{name}" for name in names.split())}
-    # The results before they are dequantised, so that a step is 1.
+    # The results before they are dequantised, so that neighbouring codes differ by 1.
     ends = {node.output[0]: node.input[0] for node in quantized.graph.node}
     for output in quantized.graph.output:
         output.CopyFrom(onnx.ValueInfoProto(name=ends[output.name]))

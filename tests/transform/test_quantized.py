@@ -48,8 +48,8 @@ def test_a_static_file_multiplies_bytes_and_passes_on_bytes(
     inputs, quantized = feeds(model, 7), onnx.load("q.onnx")
     found = tw.build(tw.from_onnx(quantized)).run(inputs)
     for ours, theirs in zip(found, plain_outputs(quantized, inputs), strict=True):
-        step = np.diff(np.unique(theirs)).min()  # a rounding near a tie moves a few results by one
-        assert abs(ours - theirs).mean() <= 0.1 * step
+        scale = np.diff(np.unique(theirs)).min()  # a rounding near a tie moves a few results by one
+        assert abs(ours - theirs).mean() <= 0.1 * scale
     multiplied = products(tasks_of(quantized))
     assert sum(task.calls for task, _ in multiplied) == 8
     assert max(task.calls for task, _ in multiplied) > 1, "layers of one shape share a task"
@@ -104,9 +104,9 @@ def test_narrow_weights_take_no_more_room_than_in_their_file(kind):
 
 
 def test_requantising_with_the_same_parameters_is_no_work():
-    net, step = Net(), (0.3, np.int8(-5))
-    floats = net.DequantizeLinear(net.input(4, 6, dtype="int8"), *step)
-    model = net.model(net.QuantizeLinear(net.Transpose(floats), *step))
+    net, parameters = Net(), (0.3, np.int8(-5))
+    floats = net.DequantizeLinear(net.input(4, 6, dtype="int8"), *parameters)
+    model = net.model(net.QuantizeLinear(net.Transpose(floats), *parameters))
     (task,) = tasks_of(model)
     assert {e.dtype for e in task.func.nodes} == {"int8"}
     x = np.int8([-128, 127, -5, 0] * 6).reshape(4, 6)
@@ -114,10 +114,10 @@ def test_requantising_with_the_same_parameters_is_no_work():
 
 
 def test_a_clip_that_is_narrower_than_the_quantised_range_stays():
-    net, step = Net(), (0.05, np.uint8(40))
+    net, parameters = Net(), (0.05, np.uint8(40))
     x = net.DequantizeLinear(net.input(256, dtype="uint8"), 0.1, np.uint8(128))
     model = net.model(
-        *(net.QuantizeLinear(y, *step) for y in (net.Relu(x), net.Clip(x, -1.0, 6.0)))
+        *(net.QuantizeLinear(y, *parameters) for y in (net.Relu(x), net.Clip(x, -1.0, 6.0)))
     )
     inputs = {"x": np.arange(256, dtype="uint8")}
     np.testing.assert_equal(tw.build(tw.from_onnx(model)).run(inputs), plain_outputs(model, inputs))

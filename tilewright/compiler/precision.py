@@ -98,7 +98,7 @@ def with_plan(compilation: Compilation, database: "Database", budget: float) -> 
 
 
 def _why_unusable(compilation: Compilation, database: "Database") -> str:
-    """Return what is wrong with the plans that a model has had, if anything."""
+    """Return why the database's plans for this model cannot be used, or "" if it has none."""
     from tilewright.database.plans import has_outdated_plan, planned_weights
 
     source = compilation.module.source

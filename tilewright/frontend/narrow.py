@@ -22,13 +22,13 @@ class _NarrowType(TensorType):
 
 @dataclass(frozen=True, eq=False)
 class Narrow(Var):
-    """Stands for a narrow tensor. It is a `Var` so that graphs hand it on, but nothing binds it."""
+    """A tensor of a narrow type. It is a `Var` so that importers pass it on, but is never bound."""
 
     held: Value
 
 
 def labelled(held: Value, dtype: str) -> Value:
-    """Return the tensor of a type, given its values in the type that holds those."""
+    """Return a tensor of type `dtype`, given its values in the type that kernels store them in."""
     if dtype not in NARROW:
         return held
     return Narrow("narrow", _NarrowType(tensor_type(held).shape, dtype), held)

@@ -31,7 +31,7 @@ def spread(data: np.ndarray, bits: int) -> np.ndarray:
 def dequantized(
     emit: Emitter, x: Value, scales: np.ndarray, zeros: np.ndarray, axis: int, block: int
 ) -> Value:
-    """Return a weight in float32, given it in integers of up to 8 bits or, unshifted, in float4."""
+    """Dequantise a weight in blocks. It holds integers of up to 8 bits, or float4 with no zeros."""
     data, dtype = known(x, "data"), dtype_of(x)
     if dtype == "float4_e2m1fn":
         levels = tuple(map(float, np.arange(16, dtype=np.uint8).view(dtype)))
@@ -43,33 +43,6 @@ def dequantized(
     return tensor(emit, codes, scales, zeros, axis, block, limits.bits)
 
 
-def matrix(
-    emit: Emitter,
-    codes: np.ndarray,
-    scales: np.ndarray,
-    zeros: np.ndarray,
-    block: int,
-    form: packed.Format,
-) -> Value:
-    """Return a matrix in float32, given a row of codes for each of its columns.
-
-    `scales` and `zeros` have an entry for each block of a row. One zero point may serve them all.
-    """
-    groups = -(-form.depth // block)
-    fits = scales.shape == (form.columns, groups) and zeros.shape in ((), scales.shape)
-    require(fits, f"Its scales do not fit {form.depth}×{form.columns} in blocks of {block}.")
-    if codes.shape[1] != groups * block:
-        codes = np.pad(codes, [(0, 0), (0, groups * block - codes.shape[1])])
-    blocks = codes.reshape(form.columns, groups, block)
-    if block % (32 // form.bits) or not codes.size:  # such a block fills no whole words
-        values = np.array(form.levels, "float32")[blocks] if form.levels else blocks
-        floats = (values - zeros[..., None].astype("float32")) * scales[..., None].astype("float32")
-        return Constant(floats.reshape(codes.shape)[:, : form.depth].T)
-    return emit.builder.emit(
-        packed.unpack(*packed.pack(blocks, scales, zeros, form.bits), form=form)
-    )
-
-
 def tensor(
     emit: Emitter,
     codes: np.ndarray,
@@ -79,15 +52,9 @@ def tensor(
     block: int,
     bits: int,
     levels: tuple[float, ...] = (),
+    rounds_input: bool = False,
 ) -> Value:
     """Return a tensor in float32, given its codes and the parameters of blocks along an axis."""
-
-    def by_column(array: np.ndarray) -> np.ndarray:
-        if not array.ndim:
-            return array
-        moved = np.moveaxis(array, axis, -1)
-        return moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
-
     require(block > 0, f"Its block_size is {block}, and must be positive.")
     blocks = replaced(codes.shape, axis, -(-codes.shape[axis] // block))
     require(
@@ -95,7 +62,16 @@ def tensor(
         f"Weights of {list(codes.shape)} in blocks of {block} need scales and zero points of "
         f"{list(blocks)}. Quantise the model again.",
     )
-    rows, others = by_column(codes), replaced(codes.shape, axis)
-    form = packed.Format(bits, rows.shape[1], len(rows), levels)
-    whole = matrix(emit, rows, by_column(scales), by_column(zeros), block, form)
-    return emit.move_axis(emit.reshape(whole, [form.depth, *others]), 0, axis)
+    if block % (32 // bits) or not codes.size:  # such a block fills no whole words
+        at = np.arange(codes.shape[axis]) // block
+        scales, zeros = (np.broadcast_to(x, blocks).astype("float32") for x in (scales, zeros))
+        values = np.array(levels, "float32")[codes] if levels else codes
+        return Constant((values - zeros.take(at, axis)) * scales.take(at, axis))
+    depth, others = codes.shape[axis], replaced(codes.shape, axis)
+    form = packed.Format(bits, depth, math.prod(others), block, levels, rounds_input)
+    codes, scales, zeros = (
+        np.moveaxis(x, axis, -1).reshape(form.columns, -1) if x.ndim else x
+        for x in (codes, scales, zeros)
+    )
+    matrix = emit.builder.emit(packed.unpack(*packed.pack(codes, scales, zeros, form), form=form))
+    return emit.move_axis(emit.reshape(matrix, [depth, *others]), 0, axis)

@@ -19,8 +19,6 @@ from tilewright.ir.index import Dim
 from tilewright.ir.matrix import CODES_SUMMED
 from tilewright.ir.te import Tensor
 from tilewright.ops.movement import position
-from tilewright.ops.quantized import SMALLEST_STEP
-from tilewright.ops.reductions import reduced
 from tilewright.ops.shapes import operator
 
 PANEL = 32
@@ -29,20 +27,36 @@ _BYTES = 4  # in a word
 
 @dataclass(frozen=True)
 class Format:
+    """The sizes of a packed matrix, and the meaning of its codes."""
+
     bits: int
     depth: int
     columns: int
+    group: int  # the rows of a column that share a scale and a zero point
     levels: tuple[float, ...] = ()  # what each code stands for, if not itself
-    rounds_input: bool = False  # a product may round its other operand to 8 bits
+    rounds_input: bool = False  # its file lets a product round the other operand to 8 bits
 
     @property
     def fields(self) -> int:
         """Return how many codes a byte holds."""
         return 8 // self.bits
 
+    @property
+    def groups(self) -> int:
+        return -(-self.depth // self.group)
 
-def pack(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) -> list[Constant]:
-    """Return the words, scales and zero points of codes that lie by column, group and row.
+    @property
+    def input_block(self) -> int | None:
+        """Return how many rounded inputs share a scale, if `integer_matmul` takes this matrix."""
+        block = min(self.group, CODES_SUMMED)
+        fits = self.bits <= 4 and self.group % block == 0 and not self.levels
+        return block if fits and self.groups * self.group > block else None
+
+
+def pack(
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, form: Format
+) -> tuple[Constant, Constant, Constant]:
+    """Return the words, scales and zero points of a matrix, given each of them transposed.
 
     Words lie by panel, group, word and column, and the others by panel, group and column. Zero
     points that are all equal become one number.
@@ -53,14 +67,13 @@ def pack(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) ->
         panels = whole.reshape(-1, PANEL, *array.shape[1:])
         return Constant(np.ascontiguousarray(np.moveaxis(panels, 1, -1)))
 
-    fours = np.ascontiguousarray(codes, np.uint8).view("<u4")
-    fields = (fours[..., n :: 8 // bits] << (bits * n) for n in range(8 // bits))
+    whole = np.zeros((form.columns, form.groups * form.group), np.uint8)
+    whole[:, : form.depth] = codes.reshape(form.columns, -1)
+    fours = whole.reshape(form.columns, form.groups, -1).view("<u4")
+    fields = (fours[..., n :: form.fields] << (form.bits * n) for n in range(form.fields))
     is_uniform = np.all(zeros == zeros.flat[0])
-    return [
-        in_panels(functools.reduce(np.bitwise_or, fields)),
-        in_panels(scales),
-        Constant(np.asarray(zeros.flat[0])) if is_uniform else in_panels(zeros),
-    ]
+    zero = Constant(np.asarray(zeros.flat[0])) if is_uniform else in_panels(zeros)
+    return in_panels(functools.reduce(np.bitwise_or, fields)), in_panels(scales), zero
 
 
 def _weight(matrix: Sequence[Tensor], form: Format, at: Sequence[Dim], row: Dim) -> Expr:
@@ -118,42 +131,22 @@ def packed_matmul(x: Tensor, *matrix: Tensor, form: Format) -> Tensor:
     return te.compute((*x.shape[:-1], panels, PANEL), element, "matmul")
 
 
-def block_length(words: Sequence[Dim], form: Format) -> int | None:
-    """Return how many inputs share a step when they are rounded, if the matrix admits that."""
-    _, groups, count, _ = words
-    rows = count * form.fields * _BYTES
-    assert isinstance(rows, int)
-    block = min(rows, CODES_SUMMED)
-    fits = form.bits <= 4 and rows % block == 0 and groups * rows != block and not form.levels
-    return block if form.rounds_input and fits else None
-
-
 @operator
-def block_steps(x: Tensor) -> Tensor:
-    """Return the step that fits each block, which is the last axis, into signed bytes."""
-
-    def step(largest: Expr) -> Expr:
-        return apply("max", largest / 127, SMALLEST_STEP)
-
-    return reduced("steps", x, [-1], "max", lambda at: abs(x[at]), step)
-
-
-@operator
-def block_offsets(whole: Tensor, steps: Tensor, *, factor: float) -> Tensor:
-    """Return the sum of each block's rounded values, times a factor."""
+def block_offsets(whole: Tensor, scales: Tensor, *, factor: float) -> Tensor:
+    """Return the sum of each block of a rounded input, in floats and times a factor."""
     k = te.axis(whole.shape[-1])
 
     def element(*at: Dim) -> Expr:
         total = te.reduce("add", [k], cast(whole[(*at[:-1], k)], "int32"))
-        return cast(total, "float32") * steps[at] * factor
+        return cast(total, "float32") * scales[at] * factor
 
-    return te.compute(steps.shape, element, "steps")
+    return te.compute(scales.shape, element, "row_scales")
 
 
 @operator
 def integer_matmul(
     whole: Tensor,
-    steps: Tensor,
+    block_scales: Tensor,
     offsets: Tensor,
     words: Tensor,
     scales: Tensor,
@@ -163,7 +156,7 @@ def integer_matmul(
 ) -> Tensor:
     """Multiply bytes, which lie by group and block, by a packed matrix. Each block's sum is exact.
 
-    `offsets` are the negated sums of the blocks. Without `zeros`, they hold the zero point too.
+    `offsets` are the blocks' negated sums. Without `zeros`, they are multiplied by the zero point.
     """
     *rows, groups, blocks, length = whole.shape
     word, field = te.axis(length // _BYTES // form.fields, "word"), te.axis(form.fields, "field")
@@ -182,10 +175,10 @@ def integer_matmul(
 
     def element(*at: Dim) -> Expr:
         *row, panel, column = at
-        step, offset = (each[(*row, group, block, 0)] for each in (steps, offsets))
+        scale, offset = (each[(*row, group, block, 0)] for each in (block_scales, offsets))
         shift = offset if zeros is None else offset * cast(zeros[panel, group, column], "float32")
         own = cast(sums[(*row, panel, group, block, column)], "float32")
-        term = apply("fma", own, step, shift) * cast(scales[panel, group, column], "float32")
+        term = apply("fma", own, scale, shift) * cast(scales[panel, group, column], "float32")
         return te.reduce("add", [group, block], term)
 
     return te.compute((*rows, words.shape[0], PANEL), element, "matmul")

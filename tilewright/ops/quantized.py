@@ -1,4 +1,4 @@
-"""These operators convert floats and quantised integers, which stand for (x - zero) · scale."""
+"""These operators convert between floats and codes, which stand for (code - zero) · scale."""
 
 from collections.abc import Sequence
 
@@ -13,15 +13,13 @@ from tilewright.ops.elementwise import elementwise
 from tilewright.ops.movement import padded
 from tilewright.ops.shapes import operator, require
 
-SMALLEST_STEP = 1e-30  # of a row of zeros, so that its reciprocal is finite
-
 
 def _nearest(x: Expr) -> Expr:
     return Op("nearest", (x,), "int32")
 
 
 def _clamp(x: Expr, zero: Expr) -> Expr:
-    """Return `x` within the steps that the type has on either side of `zero`. NaN is the lowest."""
+    """Clamp `x` so that adding `zero` keeps it in the range of that type. NaN goes lowest."""
     require(itemsize(zero.dtype) <= 2, f"It quantises to {zero.dtype}. Use 8 or 16 bits.")
     limits, x = np.iinfo(zero.dtype), cast(x, "float32")
     low, high = (limit - cast(zero, "float32") for limit in (limits.min, limits.max))
@@ -47,14 +45,14 @@ dequantize = elementwise("dequantize", lambda x, scale, zero: _centre(x, zero, "
 dequantize_floats = elementwise(
     "dequantize", lambda x, scale, zero: (cast(x, "float32") - cast(zero, "float32")) * scale
 )
-# These are the parts of the first two, which passes move and combine.
+# Passes split `quantize` and `dequantize` into these parts, and combine those anew.
 centre = elementwise("centre", _centre)
 rescale = elementwise(
     "rescale", lambda x, scale, bias: apply("fma", cast(x, "float32"), scale, bias)
 )
 saturate = elementwise("saturate", saturated)
 # This is `saturate` and then `centre`, without leaving float32.
-whole_steps = elementwise("whole_steps", lambda x, zero: apply("round", _clamp(x, zero)))
+centred_codes = elementwise("centred_codes", lambda x, zero: apply("round", _clamp(x, zero)))
 # This converts floats that hold small whole numbers.
 to_integers = elementwise("to_integers", _nearest)
 dynamic_scale = elementwise("dynamic_scale", _dynamic_scale)
@@ -83,10 +81,5 @@ def extremes(x: Tensor) -> Tensor:
     return te.compute((2,), lambda i: select(te.index(i) > 0, peak(1), peak(-1)), "extremes")
 
 
-def _in_steps(x: Expr, step: Expr, zero: Expr, dtype: str) -> Expr:
-    return saturated(apply("fma", x, 1 / step, zero), te.const(0, dtype))
-
-
-# This rounds an operand whose steps are found at run time.
-in_steps = elementwise("quantize", _in_steps)
-WITH_PARAMETERS = (quantize, dequantize, centre, rescale, saturate, whole_steps, pad_with)
+# `scales_as_data` keeps the scales and zero points of these operators out of the kernels' text.
+WITH_PARAMETERS = (quantize, dequantize, centre, rescale, saturate, centred_codes, pad_with)

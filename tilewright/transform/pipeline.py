@@ -25,9 +25,8 @@ from tilewright.transform.kernels.fuse import fuse
 from tilewright.transform.kernels.late_kernels import delay_kernels
 from tilewright.transform.kernels.legalize import legalize
 from tilewright.transform.kernels.widen_rows import widen_rows
-from tilewright.transform.quantization.integer_products import multiply_integers
 from tilewright.transform.quantization.late_decoding import decode_late
-from tilewright.transform.quantization.packed_products import keep_packed
+from tilewright.transform.quantization.matching import read_codes
 from tilewright.transform.quantization.scales import fold_scales, scales_as_data
 from tilewright.transform.quantization.shared_tables import share_tables
 
@@ -36,9 +35,8 @@ Pass = Callable[[IRModule], IRModule]
 ON_OPERATORS: tuple[Pass, ...] = (
     append_in_place,
     inline_functions,
-    keep_packed,
     decode_late,
-    multiply_integers,
+    read_codes,
     remove_dead_code,
     fold_constants,
     canonicalize,

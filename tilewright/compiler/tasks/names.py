@@ -15,7 +15,7 @@ _LAYERS = {
     r"\bscale": "rms_norm",
     r"^add$": "sum",
     r"(extremes_?)+": "min_max",
-    r"(steps_?)+": "row_scales",
+    r"row_scales(_row_scales)*": "row_scales",
 }
 # Nodes whose own names say more than their reductions do.
 _NAMED_BY_NODE = re.compile(r"(instance|group)_norm|global_average_pool|conv_transpose")

@@ -91,10 +91,10 @@ def QuantizeLinear(
         return narrow.labelled(codes, target)
     require(target in NARROW, f"It quantises to {target}. Use integers, float8 or float4.")
     dtype = dtype if precision else "float32"  # as in ONNX Runtime, also for half floats
-    steps = emit.widened(emit(ew.divide(emit.cast(held(x), dtype), emit.cast(scale, dtype))))
+    codes = emit.widened(emit(ew.divide(emit.cast(held(x), dtype), emit.cast(scale, dtype))))
     if not _is_zero(zero):
-        steps = emit(ew.add(steps, emit.cast(zero, dtype_of(steps))))
-    return narrow.converted(emit, steps, target, bool(saturate))
+        codes = emit(ew.add(codes, emit.cast(zero, dtype_of(codes))))
+    return narrow.converted(emit, codes, target, bool(saturate))
 
 
 def DequantizeLinear(

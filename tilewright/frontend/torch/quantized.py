@@ -37,8 +37,10 @@ def _along(emit: Node, parameter: Value, x: Value, axis: int) -> Value:
     return emit.reshape(parameter, replaced([1] * rank_of(x), axis_number(axis, rank_of(x)), -1))
 
 
-def _steps(emit: Node, x: Value, inverse: Value, zero: Scalar, rounds_first: bool = True) -> Value:
-    """Return `x` in whole steps from the zero point, as floats that are not clamped yet."""
+def _unclamped(
+    emit: Node, x: Value, inverse: Value, zero: Scalar, rounds_first: bool = True
+) -> Value:
+    """Return the codes of `x`, as floats that are not clamped to their range yet."""
 
     def whole(x: Expr, inverse: Expr, zero: Expr) -> Expr:
         if rounds_first:
@@ -49,8 +51,8 @@ def _steps(emit: Node, x: Value, inverse: Value, zero: Scalar, rounds_first: boo
     return emit.map(whole, *(emit.tensor(each, dtype) for each in (x, inverse, zero)))
 
 
-def _clamped(emit: Node, steps: Value, low: Scalar, high: Scalar) -> Value:
-    return emit.map(clamp, steps, *(_scalar(emit, end, dtype_of(steps)) for end in (low, high)))
+def _clamped(emit: Node, codes: Value, low: Scalar, high: Scalar) -> Value:
+    return emit.map(clamp, codes, *(_scalar(emit, end, dtype_of(codes)) for end in (low, high)))
 
 
 def _dequantized(emit: Node, x: Value, scale: Value, zero: Value) -> Value:
@@ -68,7 +70,7 @@ def quantize_per_tensor(
     emit: Node, x: Value, scale: Scalar, zero: Scalar, low: Scalar, high: Scalar, dtype: Any = None
 ) -> Value:
     inverse = emit.cast(emit(ew.reciprocal(_scalar(emit, scale, "float64"))), "float32")
-    return _clamped(emit, _steps(emit, x, inverse, _scalar(emit, zero, "int64")), low, high)
+    return _clamped(emit, _unclamped(emit, x, inverse, _scalar(emit, zero, "int64")), low, high)
 
 
 @_decomposed("dequantize_per_tensor")
@@ -83,7 +85,7 @@ def quantize_per_channel(
     emit: Node, x: Value, scales: Value, zeros: Value, axis: int, low: int, high: int, *dtype: Any
 ) -> Value:
     inverse, zeros = (_along(emit, each, x, axis) for each in (emit(ew.reciprocal(scales)), zeros))
-    return _clamped(emit, _steps(emit, x, inverse, zeros), low, high)
+    return _clamped(emit, _unclamped(emit, x, inverse, zeros), low, high)
 
 
 @_decomposed("dequantize_per_channel")
@@ -98,8 +100,8 @@ def dequantize_per_channel(
 def quantize_per_token(
     emit: Node, x: Value, scales: Value, zeros: Value, low: int, high: int, *dtype: Any
 ) -> Value:
-    steps = _steps(emit, x, emit(ew.reciprocal(scales)), zeros, rounds_first=False)
-    return _clamped(emit, steps, low, high)
+    codes = _unclamped(emit, x, emit(ew.reciprocal(scales)), zeros, rounds_first=False)
+    return _clamped(emit, codes, low, high)
 
 
 @_decomposed("dequantize_per_token")
@@ -146,8 +148,8 @@ def dequantize_per_channel_group(
     zeros = emit.expand(emit.reshape(zeros or emit.number(0), [-1, 1]), shape_of(scales))
     is_matrix = rank_of(x) == 2 and dtype_of(x) in BYTES and emit.dtype == "float32"
     match x, scales, zeros, size:
-        case Constant(codes), Constant(steps), Constant(points), int() if is_matrix and codes.size:
-            return _packed(emit, codes, steps, points, size)
+        case Constant(codes), Constant(k), Constant(points), int() if is_matrix and codes.size:
+            return _packed(emit, codes, k, points, size)
     groups = _dequantized(emit, emit.reshape(x, [-1, size]), scales, zeros)
     return emit.reshape(groups, shape_of(x))
 
@@ -184,10 +186,10 @@ def choose_qparams(
 def choose_symmetric(
     emit: Node, x: Value, low: int, high: int, eps: float, dtype: torch.dtype
 ) -> list[Value]:
-    def step(least: Expr, most: Expr) -> Expr:
+    def scale_of(least: Expr, most: Expr) -> Expr:
         return apply("max", apply("max", -least, most) / ((high - low) / 2), eps)
 
-    scale = emit.map(step, *_range(emit, emit.reshape(x, [-1]), (0,)))
+    scale = emit.map(scale_of, *_range(emit, emit.reshape(x, [-1]), (0,)))
     return [scale, Constant(np.array([128 if dtype == torch.uint8 else 0]))]
 
 
@@ -216,12 +218,12 @@ def convert_element_type(emit: Node, x: Value, *dtype: Any) -> Value:
 
 
 def _faked(emit: Node, x: Value, scale: Value, zero: Value, low: int, high: int) -> list[Value]:
-    """Return `x` rounded to its steps, and which of its elements lie within their range."""
+    """Return `x` quantised and dequantised, and which of its elements needed no clamping."""
     scale = emit.cast(scale, "float32")
-    steps = _steps(emit, x, emit(ew.reciprocal(scale)), zero, dtype_of(zero) in INTEGERS)
-    kept = _clamped(emit, steps, low, high)
+    codes = _unclamped(emit, x, emit(ew.reciprocal(scale)), zero, dtype_of(zero) in INTEGERS)
+    kept = _clamped(emit, codes, low, high)
     args = (emit.cast(each, dtype_of(kept)) for each in (scale, zero))
-    return [emit.map(lambda q, k, zero: (q - zero) * k, kept, *args), emit(ew.equal(kept, steps))]
+    return [emit.map(lambda q, k, zero: (q - zero) * k, kept, *args), emit(ew.equal(kept, codes))]
 
 
 @translates("fake_quantize_per_tensor_affine_cachemask")

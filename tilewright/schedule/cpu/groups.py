@@ -1,7 +1,7 @@
 """This rule schedules a product by packed weights whose groups are summed in integers.
 
-A register tile of floats takes one group at a time: a tile of exact sums, times its scales. A few
-rows unpack each word as they meet it, and many rows share a panel that is unpacked once.
+For each group, a register tile of exact sums is scaled and added to a tile of floats. With few
+rows, each word is unpacked as it is read. Many rows share a panel that is unpacked once.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from tilewright.schedule.knobs import Space, part_counts, typical
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, Tensorized
 
-_FEW_ROWS = 4  # so few rows are one tile, which meets each word once
+_FEW_ROWS = 4  # up to so many rows form one tile, which reads each word once
 _AHEAD = 1024  # words; a stream of weights is fetched so far ahead of its use
 
 
@@ -45,22 +45,22 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     lanes = instruction.columns if instruction else space.target.vector_bytes // 4
     height, width = _tile(space, rows, typical(column.extent) // lanes)
     row = form.rows[-1] if form.rows else None
-    steps = [Loop(axis, axis.high + 1) for axis in sums.reduce_axes]
+    inner = [Loop(axis, axis.high + 1) for axis in sums.reduce_axes]
     if rows > height:  # LLVM would regroup a whole block's sums, and then spill them
-        steps[0] = Loop(steps[0].axis)
-    summing, unpacking = [Nest(sums, tuple(steps), column, lanes)], list[Nest]()
+        inner[0] = Loop(inner[0].axis)
+    summing, unpacking = [Nest(sums, tuple(inner), column, lanes)], list[Nest]()
     if instruction:
         codes, sums = _on_words(sums, form)
         builder.layouts[codes.buffer] = Layout.dense(len(codes.axes))
         once = (Loop(axis) for axis in codes.axes if axis in form.batch)
         unpacking = [Nest(codes, tuple(once), column, lanes)]
         summing = [
-            Nest(sums, tuple(steps[:-1]), column, lanes, (), (), Tensorized(instruction, row))
+            Nest(sums, tuple(inner[:-1]), column, lanes, (), (), Tensorized(instruction, row))
         ]
     if rows <= height:
         summing, unpacking = unpacking + summing, []
 
-    # A block of rows, as bytes with their steps, stays in the cache while all panels pass by.
+    # A block of rows, as bytes with their scales, stays in the cache while all panels pass by.
     depth = typical(ix.product(a.extent for a in (*total.reduce_axes, *sums.reduce_axes)))
     parts = space.count(
         "row_parts", part_counts(-(-rows // _FEW_ROWS)), rows * depth / 3 / space.cache_budget
@@ -118,7 +118,7 @@ def _stream(
     group = ix.upper(ix.stride(words.offset, total.reduce_axes[-1]) or 0)
     ahead = []
     for load in weights:
-        step = ix.upper(ix.stride(load.offset, total.reduce_axes[-1]) or 0)
-        start = ix.substitute(load.offset, dict.fromkeys(within, 0)) + _AHEAD // group * step
-        ahead += [(load.buffer, start + at) for at in range(0, step, LINE)]
+        stride = ix.upper(ix.stride(load.offset, total.reduce_axes[-1]) or 0)
+        start = ix.substitute(load.offset, dict.fromkeys(within, 0)) + _AHEAD // group * stride
+        ahead += [(load.buffer, start + at) for at in range(0, stride, LINE)]
     return tuple(ahead)

@@ -17,6 +17,7 @@ from tilewright.ir.index import Dim
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement
+from tilewright.transform.quantization.product import Quantized
 
 # A layer with fewer weights, or shorter sums, takes less time than converting its input would.
 _FEWEST_WEIGHTS, _SHORTEST_SUM = 1024, 16
@@ -24,7 +25,7 @@ _FEWEST_WEIGHTS, _SHORTEST_SUM = 1024, 16
 
 @dataclass(frozen=True)
 class Use:
-    """A use is one call of a layer, or the part of its columns that is cut out, as Q is of QKV."""
+    """One call of a layer, or a slice of that call's columns, such as Q of a merged QKV."""
 
     result: Var
     columns: range
@@ -32,18 +33,18 @@ class Use:
 
 @dataclass(eq=False)
 class Layer:
-    """Calls that share their weights are one layer."""
+    """All the calls of `matmul` or `conv` that share one tensor of weights."""
 
     name: str  # the model's first node for it
     position: int  # among the model's layers
     source: Constant
     rows: Dim = 0  # of all its calls
     uses: list[Use] = field(default_factory=list)
-    prepared: dict[str, list[Constant]] = field(default_factory=dict)  # by variant, once made
+    prepared: dict[str, Quantized] = field(default_factory=dict)  # the weights, by variant
 
     @cached_property
     def key(self) -> str:
-        """Plans name a layer by its weights' hash, and by its position, as those may be equal."""
+        """Return the layer's name in plans. Its position tells layers of equal weights apart."""
         data = np.ascontiguousarray(self.source.data)
         return f"{hashlib.sha256(data.view(np.uint8).data).hexdigest()[:16]}.{self.position}"
 
@@ -97,7 +98,7 @@ def find_layers(module: IRModule) -> list[Layer]:
 
 
 def _cuts(result: Var, readers: Mapping[Value, Sequence[Binding]]) -> list[int]:
-    """Return the columns at which slices of a product begin, all but the first slice's."""
+    """Return the columns at which the slices that read a product divide it."""
     match readers[result]:
         case [Binding(biased, Call(ew.add, (_, Constant())))] if biased.type == result.type:
             result = biased

@@ -1,4 +1,7 @@
-"""These passes change layers: into variants for good, or one at a time as a further input says."""
+"""These passes replace layers by their variants.
+
+To measure every layer's effect with one build, the tuner adds an input that selects the layer.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -18,25 +21,25 @@ _DISTURBANCE = 0.03  # of each element, which is about the error of the coarser 
 
 def narrow(module: IRModule, variants: Mapping[Layer, str]) -> IRModule:
     def emit(builder: BlockBuilder, call: Call, layer: Layer, _: Var) -> Value:
-        return _variant(builder, call, layer, variants[layer])
+        return VARIANTS[variants[layer]].emit(builder, call, layer)
 
     return _replaced(module, list(variants), emit) if variants else module
 
 
 def narrow_on_request(module: IRModule, layers: Sequence[Layer], variant: str) -> IRModule:
-    """Add a first input: the position among `layers` of the one to narrow, or -1 for none."""
+    """Add a first input, which selects one of `layers` to narrow by its position, or is -1."""
     (module, selector), numbers = _with_selector(module), {x: n for n, x in enumerate(layers)}
 
     def emit(builder: BlockBuilder, call: Call, layer: Layer, _: Var) -> Value:
         is_chosen = builder.emit(ew.equal(selector, Parameter(np.array(numbers[layer]))))
-        narrowed = builder.block(lambda: _variant(builder, call, layer, variant))
+        narrowed = builder.block(lambda: VARIANTS[variant].emit(builder, call, layer))
         return builder.emit(If(is_chosen, narrowed, builder.block(lambda: builder.emit(call))))
 
     return _replaced(module, layers, emit)
 
 
 def disturb_on_request(module: IRModule, layers: Sequence[Layer], uses: Sequence[Use]) -> IRModule:
-    """Add a first input: the position among `uses` of the one to disturb, or -1 for none."""
+    """Add a first input, which selects one of `uses` to disturb by its position, or is -1."""
     (module, selector), numbers = _with_selector(module), {x: n for n, x in enumerate(uses)}
 
     def emit(builder: BlockBuilder, call: Call, layer: Layer, result: Var) -> Value:
@@ -69,9 +72,3 @@ def _replaced(
         return emit(builder, call, layer, binding.var) if layer and isinstance(call, Call) else None
 
     return rewrite(module, rule)
-
-
-def _variant(builder: BlockBuilder, call: Call, layer: Layer, name: str) -> Value:
-    if name not in layer.prepared:
-        layer.prepared[name] = list(map(Constant, VARIANTS[name].prepare(layer)))
-    return VARIANTS[name].emit(builder, call, *layer.prepared[name])

@@ -13,8 +13,9 @@ from tilewright.ir.graph import Binding, Call, Parameter, Value, tensor_type
 from tilewright.ir.traverse import module_uses, rewrite
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, quantized
+from tilewright.transform.quantization.product import NO_BIAS
 
-_DEEPEST = 5  # steps back from a quantisation: both ends of a clip, a residual, a bias, the sums
+_DEEPEST = 5  # nodes before a quantisation: both ends of a clip, a residual, a bias and the sums
 _LARGEST_EXACT = 2**24  # float32 holds all whole numbers up to this
 
 
@@ -29,8 +30,8 @@ def fold_scales(module: IRModule) -> IRModule:
             case Call(quantized.quantize, (x, Constant(scale), Constant(zero) as point)):
                 if scale.dtype == np.float32 and not (scale.ndim or zero.ndim) and scale > 0:
                     folder = _Folder(builder, scale, zero, read_once)
-                    steps = folder.divided(folder.unclipped(x))
-                    result = steps and builder.emit(quantized.saturate(steps, point))
+                    divided = folder.divided(folder.unclipped(x))
+                    result = divided and builder.emit(quantized.saturate(divided, point))
         if uses[binding.var] == 1:
             read_once.add(result or binding.var)
         return result
@@ -39,7 +40,7 @@ def fold_scales(module: IRModule) -> IRModule:
 
 
 def _as_floats(builder: BlockBuilder, sums: Value) -> Value | None:
-    """Return integer sums as the floats in which they were taken, if they were."""
+    """Return the floats behind integer sums that were taken in float32, as depthwise ones are."""
     match builder.node_of(sums):
         case Call(quantized.to_integers, (floats,)):
             return floats
@@ -51,7 +52,7 @@ def _as_floats(builder: BlockBuilder, sums: Value) -> Value | None:
 
 
 class _Folder:
-    """Rewrites what feeds one quantisation, so that it comes out in that quantisation's steps."""
+    """Moves one quantisation's division by its scale into the constants of the nodes before it."""
 
     def __init__(
         self, builder: BlockBuilder, scale: np.ndarray, zero: np.ndarray, read_once: set[Value]
@@ -66,25 +67,23 @@ class _Folder:
             case Call(ew.relu, (inner,)) if self._low >= 0:
                 return self.unclipped(inner)
             case Call(ew.maximum | ew.minimum as op, (inner, Constant(limit))) if not limit.ndim:
-                steps = np.rint(limit / self._scale)
-                if steps <= self._low if op is ew.maximum else steps >= self._high:
+                code = np.rint(limit / self._scale)
+                if code <= self._low if op is ew.maximum else code >= self._high:
                     return self.unclipped(inner)
         return x
 
     def divided(self, x: Value, depth: int = _DEEPEST) -> Value | None:
         """Return `x` divided by the scale, if constants can take that division."""
-        emit = self._builder.emit
         if isinstance(x, Constant):
             return Constant(np.asarray(x.data / self._scale))
         match call := depth and self._node(x):
             case Call(quantized.rescale, (sums, Constant() as scale, Constant() as bias)):
                 return self._with_arguments(call, [sums, self.divided(scale), self.divided(bias)])
-            case Call(quantized.dequantize, (values, Constant() as scale, zero)):
-                factor, none = (
-                    Constant(np.asarray(scale.data / self._scale)),
-                    np.zeros((), "float32"),
+            case Call(quantized.dequantize, (codes, Constant() as scale, zero)):
+                factor = self.divided(scale)
+                return self._with_arguments(
+                    quantized.rescale(), [self._centred(codes, zero), factor, NO_BIAS]
                 )
-                return emit(quantized.rescale(self._centred(values, zero), factor, Constant(none)))
             case Call(ew.relu | ew.maximum | ew.minimum, args):
                 return self._with_arguments(call, [self.divided(arg, depth - 1) for arg in args])
             case Call(ew.add, args):
@@ -96,7 +95,7 @@ class _Folder:
         return None
 
     def _node(self, x: Value) -> object:
-        """Return the node that makes a value. The quantisation now stands for that node too."""
+        """Return the node that makes a value, and add its origin to that of the quantisation."""
         self._builder.origin = tuple(
             dict.fromkeys(self._builder.origin_of(x) + self._builder.origin)
         )
@@ -107,14 +106,14 @@ class _Folder:
             self._builder.emit(replace(call, args=tuple(filter(None, args)))) if all(args) else None
         )
 
-    def _centred(self, values: Value, zero: Value) -> Value:
-        """Return integers less their zero point. Those that nothing else reads are never made."""
-        match self._builder.node_of(values), zero:
-            case Call(quantized.saturate, (steps, Constant(own))), Constant(other):
-                if values in self._read_once and np.array_equal(own, other):
-                    self._node(values)
-                    return self._builder.emit(quantized.whole_steps(steps, Constant(own)))
-        return self._builder.emit(quantized.centre(values, zero, dtype="float32"))
+    def _centred(self, codes: Value, zero: Value) -> Value:
+        """Return codes less their zero point. Codes that nothing else reads stay in float32."""
+        match self._builder.node_of(codes), zero:
+            case Call(quantized.saturate, (x, Constant(own))), Constant(other):
+                if codes in self._read_once and np.array_equal(own, other):
+                    self._node(codes)
+                    return self._builder.emit(quantized.centred_codes(x, Constant(own)))
+        return self._builder.emit(quantized.centre(codes, zero, dtype="float32"))
 
 
 def scales_as_data(module: IRModule) -> IRModule:

@@ -52,7 +52,7 @@ def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, fl
     """
     variants, fused = compilation.precision.variants, compilation.fused
     owners = {
-        layer.prepared[variants[layer]][0] if layer in variants else layer.source: layer
+        layer.prepared[variants[layer]].codes if layer in variants else layer.source: layer
         for layer in compilation.layers
     }
     bands, nodes = Bands(fused), (binding.node for binding in bindings(fused.main.body))

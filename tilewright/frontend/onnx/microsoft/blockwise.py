@@ -12,7 +12,6 @@ from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.packing import known, spread
 from tilewright.ir.graph import Constant, Value
 from tilewright.ops import movement
-from tilewright.ops.packed import Format
 from tilewright.ops.shapes import axis_number, require
 
 _INT8_LEVEL = 4  # the `accuracy_level` that lets the input be rounded to 8 bits
@@ -76,12 +75,12 @@ def MatMulNBits(
     require(
         min(K, N) >= 0 and block_size > 0, "K and N must not be negative, nor block_size below 1."
     )
-    octets, steps, groups = known(weights, "B"), known(scales, "scales"), -(-K // block_size)
+    octets, factors, groups = known(weights, "B"), known(scales, "scales"), -(-K // block_size)
     if not octets.size:  # a projection that was left out
         return plus(emit, _zero_product(emit, x, K, N), bias)
     codes = spread(octets.ravel(), bits)
-    _require_sizes(B=(codes, N * groups * block_size), scales=(steps, N * groups))
-    codes = codes.reshape(N, -1)
+    _require_sizes(B=(codes, N * groups * block_size), scales=(factors, N * groups))
+    codes = codes.reshape(N, -1)[:, :K]
     zeros, rows = _zero_points(zero_points, (N, groups), bits), emit.widened(x)
     if g_idx:  # each row names its group, so the rows and the input are sorted by that
         named = known(g_idx, "g_idx").ravel()[:K]
@@ -89,8 +88,8 @@ def MatMulNBits(
         is_even = np.array_equal(named[order], np.arange(K) // block_size)
         require(is_even, "Its g_idx makes groups of different sizes. Export it without one.")
         codes, rows = codes[:, order], emit(movement.gather(rows, Constant(order), axis=-1))
-    form = Format(bits, K, N, rounds_input=accuracy_level == _INT8_LEVEL)
-    matrix = packing.matrix(emit, codes, steps.reshape(N, -1), zeros, block_size, form)
+    parts = codes.T, factors.reshape(N, -1).T, zeros.T
+    matrix = packing.tensor(emit, *parts, 0, block_size, bits, (), accuracy_level == _INT8_LEVEL)
     total = plus(emit, emit.matmul(rows, matrix), bias and emit.widened(bias))
     return emit.cast(total, dtype_of(x))
 
@@ -117,14 +116,14 @@ def MatMulBnb4(
         return _zero_product(emit, x, K, N)
     counts = -(-N * K // 2), -(-N * K // block_size)
     octets = known(weights, "B").ravel()[: counts[0]]
-    steps = known(absmax, "absmax").ravel()[: counts[1]]
-    _require_sizes(B=(octets, counts[0]), absmax=(steps, counts[1]))
+    factors = known(absmax, "absmax").ravel()[: counts[1]]
+    _require_sizes(B=(octets, counts[0]), absmax=(factors, counts[1]))
     # The first code is in the high bits, and blocks run on from one row into the next.
     pairs = spread(octets[:, None], 4)[:, ::-1]
     codes, block = pairs.ravel()[: N * K].reshape(N, K), math.gcd(K, block_size)
-    scales = steps[np.arange(0, N * K, block) // block_size]
-    form, no_shift = Format(4, K, N, _LEVELS[quant_type]), np.zeros((), np.uint8)
-    matrix = packing.matrix(emit, codes, scales.reshape(N, -1), no_shift, block, form)
+    scales = factors[np.arange(0, N * K, block) // block_size]
+    parts = codes.T, scales.reshape(N, -1).T, np.zeros((), np.uint8)
+    matrix = packing.tensor(emit, *parts, 0, block, 4, _LEVELS[quant_type])
     return emit.cast(emit.matmul(emit.widened(x), matrix), dtype_of(x))
 
 
@@ -140,13 +139,13 @@ def GatherBlockQuantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    steps, codes = known(scales, "scales"), known(data, "data")
+    factors, codes = known(scales, "scales"), known(data, "data")
     along = axis_number(quantize_axis, codes.ndim)
     if isinstance(data, Narrow):
         zeros = known(zero_points, "zero_points") if zero_points else np.zeros(())
-        table = packing.dequantized(emit, data, steps, zeros, along, block_size)
+        table = packing.dequantized(emit, data, factors, zeros, along, block_size)
     else:
-        codes, zeros = spread(codes, bits), _zero_points(zero_points, steps.shape, bits)
-        table = packing.tensor(emit, codes, steps, zeros, along, block_size, bits)
+        codes, zeros = spread(codes, bits), _zero_points(zero_points, factors.shape, bits)
+        table = packing.tensor(emit, codes, factors, zeros, along, block_size, bits)
     rows = emit(movement.gather(table, indices, axis=axis_number(gather_axis, codes.ndim)))
     return emit.cast(rows, dtype_of(scales))

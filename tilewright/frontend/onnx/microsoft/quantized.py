@@ -34,7 +34,7 @@ def DequantizeLinear(
 
 
 def _quantized_as(emit: Node, x: Value, y: Value, scale: Value, zero: Value | None = None) -> Value:
-    """Quantise the result `y`. Without a zero point, it takes the type of the input `x`."""
+    """Quantise the result `y`. Without a zero point, the codes take the type of the input `x`."""
     return QuantizeLinear(emit, y, scale, zero or like(0, x))
 
 
@@ -84,9 +84,9 @@ def QLinearSoftmax(
 ) -> Value:
     x = DequantizeLinear(emit, x, x_scale, x_zero)
     y = reducing.Softmax(replace(emit, opset=opset), x, axis=axis)
-    # ONNX Runtime divides the range from 0 to 1 into a whole number of steps.
-    step = emit.map(lambda k: 1 / apply("floor", 1 / k), scale)
-    return QuantizeLinear(emit, y, step, zero)
+    # ONNX Runtime divides the range from 0 to 1 into a whole number of codes.
+    scale = emit.map(lambda k: 1 / apply("floor", 1 / k), scale)
+    return QuantizeLinear(emit, y, scale, zero)
 
 
 def QLinearGlobalAveragePool(emit: Node, *args: Value, channels_last: int = 0) -> Value:
@@ -227,7 +227,7 @@ def DynamicQuantizeLSTM(
     r_zero: Value,
     **attrs: Any,
 ) -> list[Value]:
-    # The input is rounded to 8 bits as a whole, and the batch's hidden state at every step.
+    # The input is rounded to 8 bits as a whole, and the batch's hidden state at every position.
 
     def weights(matrix: Value, *parameters: Value) -> Value:
         scale, zero = (emit.reshape(each, [shape_of(matrix)[0], 1, -1]) for each in parameters)
@@ -236,7 +236,7 @@ def DynamicQuantizeLSTM(
     def rounded(values: Value) -> Value:
         return DequantizeLinear(emit, *quantized.DynamicQuantizeLinear(emit, values))
 
-    if sequence_lens:  # Steps that no sequence reaches do not widen the range.
+    if sequence_lens:  # Positions that no sequence reaches do not widen the range.
         longest = emit(reductions.reduce(emit.number(sequence_lens), combine="max", axes=(0,)))
         reached = emit(ew.less(emit.arange(shape_of(x)[0], 0, 3), longest))
         x = emit(ew.where(reached, x, like(0, x)))
