@@ -2,8 +2,10 @@
 
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -12,7 +14,9 @@ from tests.commands import result, run
 from tests.compiler.test_library import on_x86, run_example
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.programs import program
-from tilewright.base.target import host
+from tilewright.base.target import host, resolve_target
+from tilewright.compiler.library.linking import Linker
+from tilewright.runtime import choice
 from tilewright.runtime import model as runtime
 from tilewright.runtime.model import artifact_of, manifest_of
 
@@ -28,8 +32,76 @@ def test_the_loader_picks_by_what_the_cpu_has(monkeypatch, mlp_file, cpu):
     def missing(arch, needed):
         return [arch] if arch != "x86_64" else [name for name in needed if name not in present]
 
-    monkeypatch.setattr("tilewright.base.target.missing_on_host", missing)
+    monkeypatch.setattr(choice, "missing_on_host", missing)
     assert manifest_of(runtime.Model(artifact)).cpu == cpu
+
+
+def telling_their_targets(names):
+    """Return a build whose error for a bad index is the name of the CPU whose code ran."""
+    net = Net()
+    source = net.model(net.Gather(net.weight(4, 2), net.input(1, dtype="int64")))
+    first, *others = (
+        replace(t, manifest=replace(t.manifest, errors=[t.manifest.cpu] * len(t.manifest.errors)))
+        for t in artifact_of(tw.build(tw.from_onnx(source), target=names)).targets
+    )
+    artifact = replace(first, others=tuple(others))
+    Linker(Path("libnet.so"), first.manifest.arch).write(artifact)
+    return artifact
+
+
+def chosen_in_c(**options):
+    return run_example({"x": np.int64([9])}, [np.zeros((1, 2), "float32")], **options).split()[-1]
+
+
+def test_python_and_c_choose_alike_here():
+    own = host()
+    rival = "icelake-server" if own.cpu.startswith("znver") else "znver4"
+    artifact = telling_their_targets(["x86-64", f"{rival}@{own.level}", "host"])
+    with pytest.raises(tw.TilewrightError) as error:
+        runtime.Model(artifact)(np.int64([9]))
+    assert (
+        chosen_in_c() == str(error.value) == (own.cpu if own.cpu in choice.CPU_NUMBERS else rival)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "fleet", "machines"),
+    [
+        (
+            "x86_64",
+            ["x86-64-v2", "icelake-server", "haswell", "znver2", "znver3"],
+            # QEMU's name, LLVM's name, and the target that it should get
+            [
+                ("EPYC-Milan", "znver3", "znver3"),
+                ("EPYC-Rome", "znver2", "znver2"),
+                ("Icelake-Server", "icelake-server@x86-64-v3", "haswell"),
+                ("Nehalem", "nehalem", "x86-64-v2"),
+            ],
+        ),
+        (
+            "aarch64",
+            ["generic", "neoverse-v2", "neoverse-n1"],
+            [
+                ("neoverse-n1", "neoverse-n1", "neoverse-n1"),
+                ("cortex-a53", "cortex-a53", "generic"),
+            ],
+        ),
+    ],
+)
+def test_python_and_c_choose_alike_on_other_cpus(arch, fleet, machines, monkeypatch):
+    def missing(_, needed):
+        return [name for name in needed if name not in machine.features]
+
+    artifact = telling_their_targets(fleet)
+    compiler, libraries = "cc", ()
+    if arch == "aarch64":
+        compiler, libraries = "aarch64-linux-gnu-gcc", ("-L", "/usr/aarch64-linux-gnu")
+    monkeypatch.setattr(choice, "missing_on_host", missing)
+    monkeypatch.setattr(choice, "host", lambda: machine)
+    for emulated, name, expected in machines:
+        machine, emulator = resolve_target(name), (program(f"qemu-{arch}"), "-cpu", emulated)
+        in_c = chosen_in_c(compiler=compiler, emulator=(*emulator, *libraries))
+        assert in_c == manifest_of(runtime.Model(artifact)).cpu == expected
 
 
 def test_equal_weights_are_stored_once_and_every_target_survives_a_save():

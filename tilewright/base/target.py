@@ -8,7 +8,6 @@ the name is like `icelake-server@x86-64-v3`.
 
 import functools
 import platform
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -213,16 +212,6 @@ def missing_on_host(arch: str, features: tuple[str, ...]) -> list[str]:
         return []  # NEON is part of the architecture
     present = llvm.get_host_cpu_features()
     return [feature for feature in features if not present.get(feature)]
-
-
-def fitness(
-    arch: str, cpu: str, features: Sequence[str], extensions: Sequence[str]
-) -> tuple[int, ...]:
-    """Rank code for a CPU by how well this one runs it. Portable forms are much slower."""
-    lacking = len(missing_on_host(arch, tuple(features)))
-    has_extensions = set(extensions) <= set(host().extensions)
-    is_own = arch == _host_arch()
-    return is_own, -lacking, has_extensions, cpu == host().cpu, len(features), len(extensions)
 
 
 def _target(level: _Level, cpu: str, extensions: tuple[str, ...]) -> Target:

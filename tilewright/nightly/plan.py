@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
-from tilewright.base.target import fitness, resolve_target
+from tilewright.base.target import resolve_target
 from tilewright.errors import TilewrightError
 from tilewright.options.config import Duration, Fraction, Options, located, read_config
 from tilewright.options.settings import Settings, target_names
+from tilewright.runtime.choice import chosen
 
 _WEEK = 7 * 86400
 _LONGEST_NAME = 200  # bytes; file systems allow 255, and a suffix is added
@@ -109,11 +110,6 @@ class Plan(_Tuned, frozen=True):
         return entries
 
 
-def _suits_host(name: str) -> tuple[int, ...]:
-    target = resolve_target(name)
-    return fitness(target.arch, target.cpu, target.features, target.extensions)
-
-
 def read_plan(path: Path, flags: Options) -> Plan:
     """Return the plan, with absolute paths, and each model's defaults and database filled in.
 
@@ -139,10 +135,9 @@ def read_plan(path: Path, flags: Options) -> Plan:
         paths = {"path": beside(entry.path), "inputs": inputs and beside(inputs)}
         code = {"plugins": list(map(beside, plan.plugins + entry.plugins))}
         whole = entry.model_copy(update=defaults | own | paths | code)
-        if len(whole.targets) > 1:  # the night is judged by the one that runs here
-            whole = whole.model_copy(
-                update={"target": sorted(whole.targets, key=_suits_host)[::-1]}
-            )
+        if len(names := whole.targets) > 1:  # the night is judged by the one that runs here
+            own = names.pop(chosen(list(map(resolve_target, names))))
+            whole = whole.model_copy(update={"target": [own, *names]})
         if whole.budget is not None and not inputs:
             raise TilewrightError(
                 f"{path}: {entry.name!r} has an `error` and no `inputs`. Name its samples."

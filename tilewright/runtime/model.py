@@ -10,9 +10,10 @@ import numpy as np
 from tilewright.base.extensions import flag_of, portable_warning
 from tilewright.base.files import PathLike
 from tilewright.base.host import resolve_threads, usable_cores
-from tilewright.base.target import fitness, host, missing_on_host
+from tilewright.base.target import host, missing_on_host
 from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_line
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
+from tilewright.runtime.choice import chosen
 from tilewright.runtime.context import Context, Empty, exports
 from tilewright.runtime.dlpack import CudaTensor
 from tilewright.runtime.feeds import by_position, free_sizes, replaced_defaults
@@ -40,7 +41,8 @@ class Model:
 
         `build_variant` compiles it again with some defaults as inputs.
         """
-        self._whole, self._artifact = artifact, max(artifact.targets, key=_fitness)
+        targets = artifact.targets
+        self._whole, self._artifact = artifact, targets[chosen([t.manifest for t in targets])]
         self._manifest = self._artifact.manifest
         self._threads = resolve_threads(self._manifest.threads if threads is None else threads)
         self._asked_threads = threads
@@ -192,11 +194,6 @@ class Model:
             )
         initial = dict(zip(self._state_names, values[count:], strict=True))
         return values[:count], self.new_state(initial)
-
-
-def _fitness(artifact: Artifact) -> tuple[int, ...]:
-    manifest = artifact.manifest
-    return fitness(manifest.arch, manifest.cpu, manifest.features, manifest.extensions)
 
 
 def _refuse_variant(shapes: Mapping[str, tuple[int, ...]]) -> Model:

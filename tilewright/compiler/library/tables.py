@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from tilewright.base.extensions import EXTENSIONS, flag_of, portable_warning
 from tilewright.ir.types import itemsize
 from tilewright.runtime.artifact import CacheInfo, Manifest, TensorInfo
+from tilewright.runtime.choice import CPU_NUMBERS, choices
 
-# Those that every compiler can ask about. The rest of a level comes with them.
+# The features that every C compiler can test for. A CPU that has them has the rest of their level.
 _TESTED_FEATURES = re.compile(r"popcnt|s?sse.*|avx.*|bmi.*|fma")
 
 
@@ -40,8 +41,11 @@ def tables(manifests: Sequence[Manifest], prefix: str) -> str:
     unforeseen = (int(n - len(first.inputs) in first.unforeseen) for n in range(len(ends)))
     lengths = (_braced([free.index(n), *first.dims[n], room]) for n, room in first.lengths.items())
     flags = sorted({flag_of(name) for manifest in manifests for name in manifest.extensions})
-    # The most demanding comes first, and is taken if the CPU can run it.
-    ranked = sorted(manifests, key=lambda each: (-len(each.features), -len(each.extensions)))
+    offers = (
+        _braced([f"&target{manifests[n].suffix}_", int(needs_extensions), _string(number)])
+        for n, needs_extensions, needs_name in choices(manifests)
+        for number in (CPU_NUMBERS[manifests[n].cpu].split() if needs_name else [""])
+    )
     return f"""
 #define MOST_THREADS {first.most_threads}
 #define SLOTS {max(manifest.slots for manifest in manifests)}
@@ -59,7 +63,7 @@ static const cache caches[] = {_braced([*map(cache, first.caches), "{0}"])};
 static const length lengths[] = {_braced([*lengths, "{0}"])};
 {"".join(f"extern char {flag};" for flag in flags)}
 {"".join(map(_target_tables, manifests))}
-static const target *const targets[] = {_braced([*(f"&target{m.suffix}_" for m in ranked), 0])};
+static const choice choices[] = {_braced([*offers, "{0}"])};
 """
 
 

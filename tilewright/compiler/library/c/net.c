@@ -47,6 +47,13 @@ typedef struct {
     const char *const *errors;
 } target;
 
+/* As in runtime/choice.py. The CPU's number must begin with `cpu_number`. */
+typedef struct {
+    const target *target;
+    int needs_extensions;
+    const char *cpu_number;
+} choice;
+
 /* A free dimension along which caches grow, its range before a run, and its longest after one. */
 typedef struct {
     int dim;
@@ -93,6 +100,7 @@ struct net_context {
 
 static _Thread_local const char *creation_error = "";
 static const target *chosen;
+static const char *refusal;
 
 int net_input_count(void) { return NET_INPUT_COUNT; }
 
@@ -126,12 +134,27 @@ static int has_extensions(const target *wanted) {
     return !each->flag;
 }
 
-/* Takes the first target that the CPU has all of, or else the first whose level it has. */
+static unsigned cpu_number(void) {
+#ifdef __x86_64__
+    unsigned words[4] = {0};
+    __get_cpuid(1, &words[0], &words[1], &words[2], &words[3]);
+    return words[0];
+#else
+    uint64_t midr = 0;
+    if (getauxval(AT_HWCAP) & HWCAP_CPUID) __asm__ volatile("mrs %0, midr_el1" : "=r"(midr));
+    return midr & 0xff0fffff;
+#endif
+}
+
+/* Takes the first choice that the CPU meets. Failing that, `refusal` is of the least demanding. */
 static void choose_target(void) {
-    for (const target *const *each = targets; *each; each++)
-        if (!(*each)->lacking_feature() &&
-            (!chosen || (!has_extensions(chosen) && has_extensions(*each))))
-            chosen = *each;
+    char own[16];
+    snprintf(own, sizeof own, "%06x", cpu_number());
+    for (const choice *each = choices; each->target && !chosen; each++)
+        if (!(refusal = each->target->lacking_feature()) &&
+            !strncmp(own, each->cpu_number, strlen(each->cpu_number)) &&
+            (!each->needs_extensions || has_extensions(each->target)))
+            chosen = each->target;
     for (const extension *each = chosen ? chosen->extensions : NULL; each && each->flag; each++)
         if (!(*each->flag = is_usable(each))) fprintf(stderr, "Warning: %s\n", each->warning);
 }
@@ -146,8 +169,7 @@ static int fitting_threads(void) {
 net_context *net_create(int threads) {
     static pthread_once_t searched = PTHREAD_ONCE_INIT;
     pthread_once(&searched, choose_target);
-    for (const target *const *each = targets; !chosen && *each; each++)
-        creation_error = (*each)->lacking_feature();
+    creation_error = refusal;
     if (!chosen) return NULL;
     creation_error = "The number of threads must be from 0 to 1024.";
     if (threads < 0 || threads > 1024) return NULL;
