@@ -136,8 +136,8 @@ def read_plan(path: Path, flags: Options) -> Plan:
         code = {"plugins": list(map(beside, plan.plugins + entry.plugins))}
         whole = entry.model_copy(update=defaults | own | paths | code)
         if len(names := whole.targets) > 1:  # the night is judged by the one that runs here
-            own = names.pop(chosen(list(map(resolve_target, names))))
-            whole = whole.model_copy(update={"target": [own, *names]})
+            judged = names.pop(chosen(list(map(resolve_target, names))))
+            whole = whole.model_copy(update={"target": [judged, *names]})
         if whole.budget is not None and not inputs:
             raise TilewrightError(
                 f"{path}: {entry.name!r} has an `error` and no `inputs`. Name its samples."

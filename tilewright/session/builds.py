@@ -38,15 +38,12 @@ class SessionBuilds:
         used = source.description.operators
         operators = [name for name in registered_operators() if name in used or "." not in name]
         key = cache.key_of("builds", source.key(), settings, operators, sizes)
-        try:
-            if build := cached_build(key, shapes, self._records):
-                return build
-            title = source.path.name if source.path else "a model"
-            with contextlib.nullcontext() if self._is_quiet else showing(title):
-                imported = partial(source.imported, shapes, sizes)
-                return new_build(key, imported, settings, self._records)
-        finally:
+        if build := cached_build(key, shapes, self._records):
             source.release()
+            return build
+        title = source.path.name if source.path else "a model"
+        with contextlib.nullcontext() if self._is_quiet else showing(title):
+            return new_build(key, partial(source.imported, shapes, sizes), settings, self._records)
 
     def _last_tuned(self) -> tuple[Mapping[str, Any], Signature | None]:
         """Return the `shapes` and `dims` that this file, or a copy of it, was last tuned for.

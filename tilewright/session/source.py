@@ -70,7 +70,9 @@ class Source:
     def imported(self, shapes: Shapes, sizes: Mapping[str, Any] | None) -> "IRModule":
         from tilewright.session.reading import imported
 
-        return imported(self._parsed(), shapes, sizes)
+        file = self._parsed()
+        self.release()
+        return imported(file, shapes, sizes)
 
     def signature(self, sizes: Mapping[str, Any]) -> Signature | None:
         from tilewright.session.reading import signature
@@ -84,12 +86,13 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": None}
 
-    def _parsed(self) -> "ModelFile":
+    def _parsed(self, checks: bool = True) -> "ModelFile":
         from tilewright.frontend.onnx.reader import ModelFile
         from tilewright.frontend.onnx.weights import replace_weights
 
         if (file := self._kept) is None:
-            self._model, self._weights = self._model.checked(), self._weights.checked()
+            if checks:
+                self._model, self._weights = self._model.checked(), self._weights.checked()
             data = self._model.contents(_MODEL)
             file = ModelFile(self.path or data, data, self._weights)
         replace_weights(file.proto, self._replaced)
@@ -98,7 +101,7 @@ class Source:
     def _described(self) -> Description:
         from tilewright.session.reading import describe
 
-        description = describe(file := self._parsed())
+        description = describe(file := self._parsed(checks=False))  # the snapshot was just taken
         # A model that is new to the cache will soon be imported, and is slow to parse again.
         self._kept = None if description.external else file
         return description
