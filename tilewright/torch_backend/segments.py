@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_symbols, optimization_hint
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import decompositions, import_graph
@@ -170,7 +170,7 @@ def _finisher(traced: Any) -> Callable[[torch.Tensor], Any]:
     if not free_symbols(traced):
         return partial(_strided, strides=tuple(map(int, traced.stride())), device=traced.device)
     # Of sizes that depend on data, only the order of the axes in memory is known.
-    order = sorted(range(traced.dim()), key=lambda d: -optimization_hint(traced.stride(d)))
+    order = list(traced.dim_order())
     if order == sorted(order):
         return lambda result: result.to(traced.device)
     return lambda x: torch.empty_permuted(

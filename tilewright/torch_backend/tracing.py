@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
@@ -129,7 +130,7 @@ def _tracing_state() -> Iterator[None]:
     has_gradients = torch.is_grad_enabled()
     with (
         # Without this, other threads' calls would take the trace for a symbolic one, and fail.
-        torch.compiler._compile_session_context(),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         torch.inference_mode(False),
         torch.set_grad_enabled(has_gradients),
         _override_composite_implicit_decomp(composite),
