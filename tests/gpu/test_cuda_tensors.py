@@ -1,8 +1,8 @@
 """Tensors stay on the GPU between runs and libraries, in order with the caller's stream."""
 
 import gc
+import math
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,19 +10,24 @@ import torch
 
 import tilewright as tw
 from tests import networks
-from tests.gpu.device import IS_REAL, tally
-from tests.networks import Net, assert_close, feeds
+from tests.gpu.device import tally
+from tests.networks import Net, feeds
 from tilewright.base.dtypes import numpy_type
 from tilewright.runtime import cuda
 from tilewright.runtime.dlpack import CudaTensor, imported
-from tilewright.torch_backend import backend
 from tilewright.torch_backend.snapshots import GpuSnapshot
 
-with_pytorch = pytest.mark.skipif(not IS_REAL, reason="PyTorch cannot use the simulator")
+X = np.arange(32, dtype="float32").reshape(4, 8)
+
+
+def empty(shape, dtype):
+    with cuda.current_device():
+        memory = cuda.Memory(math.prod(shape) * dtype.itemsize)
+    return CudaTensor(shape, dtype, memory.address, memory)
 
 
 def uploaded(array):
-    tensor = CudaTensor.empty(array.shape, array.dtype)
+    tensor = empty(array.shape, array.dtype)
     with cuda.current_device():
         cuda.Stream().upload(tensor.address, array.ctypes.data, array.nbytes)
     return tensor
@@ -38,13 +43,31 @@ def downloaded(tensor):
     return array
 
 
+class Copied:
+    """Another library's tensor. It exports a copy, and overwrites that once it is let go."""
+
+    def __init__(self, array):
+        self.copy, self.zeros, self.is_lent = uploaded(array), uploaded(0 * array), False
+
+    def __dlpack_device__(self):
+        return self.copy.__dlpack_device__()
+
+    def __dlpack__(self, stream):
+        view, self.is_lent = CudaTensor(X.shape, X.dtype, self.copy.address, None), True
+        weakref.finalize(view, self._overwrite).atexit = False
+        return view.__dlpack__(stream=stream)
+
+    def _overwrite(self):
+        self.is_lent = False
+        with cuda.current_device():
+            (stream := cuda.Stream()).copy(self.copy.address, self.zeros.address, X.nbytes)
+            stream.wait()
+
+
 @pytest.fixture
-def doubling(gpu):
-    net = Net()
-    return tw.build(tw.from_onnx(net.model(net.Mul(net.input(4, 8), 2.0))), target=gpu)
-
-
-X = np.arange(32, dtype="float32").reshape(4, 8)
+def stream(gpu):
+    with cuda.current_device():
+        yield cuda.Stream()
 
 
 @pytest.mark.parametrize(
@@ -71,23 +94,99 @@ def test_a_chain_of_runs_never_touches_the_host(simulated, doubling):
     np.testing.assert_equal(downloaded(x), 16 * X)
 
 
-def test_a_run_takes_its_turn_in_the_callers_stream(doubling):
+@pytest.mark.parametrize("place", [{}, {"Neg": "cpu"}], ids=["on the GPU", "through the host"])
+def test_a_run_takes_its_turn_in_the_callers_stream(gpu, stream, place):
+    net = Net()
+    module = tw.from_onnx(net.model(net.Mul(net.Neg(net.input(4, 8)), -2.0)))
+    built = tw.build(module, target=gpu, place=place)
     x, source, zeros, copy = map(uploaded, (0 * X, X, 0 * X, 0 * X))
-    doubling(x, device="cuda")
-    with cuda.current_device():
-        stream = cuda.Stream()
-        stream.copy(x.address, source.address, X.nbytes)
-        (y,) = doubling(x, device="cuda", stream=stream.handle)
-        stream.copy(x.address, zeros.address, X.nbytes)
-        stream.copy(copy.address, y.address, X.nbytes)
-        stream.wait()
+    built(x, device="cuda")
+    stream.copy(x.address, source.address, X.nbytes)
+    (y,) = built(x, device="cuda", stream=stream.handle)
+    stream.copy(x.address, zeros.address, X.nbytes)
+    stream.copy(copy.address, y.address, X.nbytes)
+    stream.wait()
     np.testing.assert_equal(downloaded(copy), 2 * X)
+
+
+@pytest.mark.parametrize("way", ["no stream", "default stream", "own stream"])
+def test_steady_runs_neither_allocate_nor_wait_for_the_whole_gpu(simulated, doubling, stream, way):
+    handle = {"no stream": None, "default stream": 0, "own stream": stream.handle}[way]
+    x, counts = uploaded(X), []
+    gc.collect()  # what earlier tests left would be freed meanwhile
+    for _ in range(12):
+        (x,) = doubling(x, device="cuda", stream=handle)
+        imported("x", x, handle or 1)
+        counts.append((tally("allocations"), tally("device waits")))
+    assert len(set(counts[2:])) == 1
+    np.testing.assert_equal(downloaded(x), 2**12 * X)
+
+
+def test_outputs_of_changing_sizes_share_memory_and_those_in_use_do_not(simulated):
+    net = Net()
+    module = tw.from_onnx(net.model(net.Neg(net.input("n"))), dims={"n": (1, 4096)})
+    built, x = tw.build(module, target=simulated), np.arange(4096, dtype="float32")
+    (kept,) = built(x, device="cuda")
+    built(x + 1, device="cuda")
+    before = tally("allocations")
+    for n in (3000, 4000, 2500):
+        assert built(x[:n] + 1, device="cuda")[0].shape == (n,)
+    assert tally("allocations") == before
+    np.testing.assert_equal(downloaded(kept), -x)
+
+
+@pytest.mark.parametrize("reader", ["the caller's stream", "default stream", "another", "a model"])
+def test_a_dropped_output_is_not_overwritten_while_a_stream_reads_it(doubling, gpu, stream, reader):
+    x, other, copy, side = uploaded(X), uploaded(X + 1), uploaded(0 * X), cuda.Stream()
+    second = tw.build(tw.from_onnx((net := Net()).model(net.Abs(net.input(4, 8)))), target=gpu)
+    second(x, device="cuda")
+    (y,) = doubling(x, device="cuda")
+    handle = {"the caller's stream": stream.handle, "default stream": 1}.get(reader, side.handle)
+    if reader == "a model":
+        (copy,) = second(y, device="cuda", stream=handle)
+    else:
+        cuda._call("cuMemcpyDtoDAsync", copy.address, imported("y", y, handle).address, 128, handle)
+    del y
+    doubling(other, stream=stream.handle, device="cuda")
+    stream.wait()
+    cuda._call("cuStreamSynchronize", handle)
+    np.testing.assert_equal(downloaded(copy), 2 * X)
+
+
+def test_a_stream_that_read_an_output_may_be_gone_by_the_next_run(doubling):
+    for n in range(8):
+        np.testing.assert_equal(downloaded(doubling(X + n, device="cuda")[0]), 2 * (X + n))
+
+
+def test_closing_a_model_frees_the_memory_of_dropped_outputs(doubling):
+    (early,), (late,) = doubling(X, device="cuda"), doubling(X, device="cuda")
+    memories = weakref.ref(early.owner), weakref.ref(late.owner)
+    del early
+    doubling.close()
+    assert memories[0]() is None
+    np.testing.assert_equal(downloaded(late), 2 * X)
+    del late
+    assert memories[1]() is None
+
+
+@pytest.mark.parametrize("then", ["run again", "close"])
+def test_an_input_is_held_until_its_run_has_ended(doubling, stream, then):
+    first, second = Copied(X), Copied(X + 1)
+    doubling(X, device="cuda")
+    (y,), (z,) = (doubling(x, device="cuda", stream=stream.handle) for x in (first, second))
+    if then == "close":
+        doubling.close()
+    else:
+        stream.wait()
+        doubling(X, device="cuda", stream=stream.handle)
+    assert not first.is_lent and not second.is_lent
+    np.testing.assert_equal([downloaded(y), downloaded(z)], [2 * X, 2 * X + 2])
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])
 def test_a_view_has_the_type_and_keeps_the_memory(gpu, dtype, shape):
-    tensor = CudaTensor.empty(shape, numpy_type(dtype))
+    tensor = empty(shape, numpy_type(dtype))
     view, memory = imported("x", tensor, 1), weakref.ref(tensor.owner)
     assert (view.shape, view.dtype, view.address) == (shape, tensor.dtype, tensor.address)
     del tensor
@@ -117,41 +216,3 @@ def test_the_snapshot_for_gpus_finds_the_weights_that_changed():
     assert snapshot.changed(weights, 1) == []
     weights[0].data[4, 2], weights[2].data[0] = torch.nan, 2
     assert snapshot.changed(weights, 1) == [0, 2]
-
-
-@with_pytorch
-def test_pytorch_gives_and_takes_tensors_on_a_busy_stream(doubling):
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)
-        x = (torch.from_numpy(X.T.copy()).cuda() + 1).T
-        y = torch.from_dlpack(doubling(x, device="cuda", stream=stream)[0])
-        x.zero_()
-        np.testing.assert_equal(y.cpu().numpy(), 2 * (X + 1))
-
-
-@with_pytorch
-def test_other_threads_may_wait_for_the_gpu_while_graphs_are_made(gpu):
-    model = networks.encoder(1, "tokens")
-    built = tw.build(tw.from_onnx(model, dims={"tokens": (1, 64)}), target=gpu)
-    with ThreadPoolExecutor(1) as pool:
-        runs = pool.submit(lambda: [built.run(feeds(model, tokens=n)) for n in range(1, 65)])
-        while not runs.done():
-            torch.cuda.synchronize()
-    assert_close(runs.result()[-1], networks.onnxruntime_outputs(model, feeds(model, tokens=64)))
-
-
-@with_pytorch
-@pytest.mark.parametrize("freeze", [False, True])
-def test_torch_compile_follows_a_module_on_the_gpu(gpu, freeze, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    layers = torch.nn.Conv1d(8, 8, 3, padding=1), torch.nn.BatchNorm1d(8)
-    net = torch.nn.Sequential(*layers, torch.nn.TransformerEncoderLayer(32, 2, 64)).eval().cuda()
-    torch.compiler.reset()
-    compiled, x = (
-        torch.compile(net, backend=backend, options={"freeze": freeze}),
-        torch.randn(4, 8, 32).cuda(),
-    )
-    with torch.no_grad():
-        for _ in range(2):
-            torch.testing.assert_close(compiled(x), net(x), rtol=1e-4, atol=1e-4)
-            (net[0].weight if freeze else net[0].weight.data).mul_(2)

@@ -16,6 +16,7 @@ UNTRIED = (
     "The CUDA target has never been timed, and its present code has run only on a simulator. "
     "Check a build's outputs against the CPU's."
 )
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # handles that both the driver and DLPack reserve
 _NO_GPU = "Use a machine with an NVIDIA GPU and its driver, or build with --target host."
 
 
@@ -72,7 +73,7 @@ class Device:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make the GPU's context current, as all other calls need."""
+        """Make the GPU's context current, which every other call to the driver needs."""
         _call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -84,7 +85,7 @@ _device = functools.cache(Device)
 
 
 def open_device(target: str) -> Device:
-    """Return the GPU, if it runs a target's code. PTX for sm_80 runs on later GPUs too."""
+    """Return the GPU. Raise an error if it is older than the target, such as `sm_80`."""
     device = _device()
     if device.capability < int(target.removeprefix("sm_")):
         raise TilewrightError(
@@ -99,6 +100,7 @@ def current_device() -> contextlib.AbstractContextManager[None]:
 
 
 def _owned(owner: object, release: str, handle: Any) -> Any:
+    """Return a handle, and pass it to the driver's function `release` when its owner is gone."""
     weakref.finalize(owner, _release, release, handle).atexit = False
     return handle
 
@@ -110,12 +112,13 @@ def _release(name: str, handle: Any) -> None:
 
 class Memory:
     def __init__(self, size: int) -> None:
+        self.size = size
         self.address = int(_owned(self, "cuMemFree", _call("cuMemAlloc", max(size, 1))))
 
 
 class Function(NamedTuple):
     handle: Any
-    shared_bytes: int  # that a launch must ask for
+    shared_bytes: int  # the dynamic shared memory that a launch must ask for
 
 
 class Code:
@@ -158,15 +161,18 @@ class Graph:
 
 
 class Event:
-    """Marks the work that a stream has been given so far."""
+    """An event that happens when a stream has done all the work that it was given so far."""
 
     def __init__(self, stream: int) -> None:
         self.handle = _owned(self, "cuEventDestroy", _call("cuEventCreate", 0))
         _call("cuEventRecord", self.handle, stream)
 
     def hold_back(self, stream: int) -> None:
-        """Have all later work of a stream wait for it."""
+        """Make all later work of a stream wait for this event."""
         _call("cuStreamWaitEvent", stream, self.handle, 0)
+
+    def has_happened(self) -> bool:
+        return not _driver().cuEventQuery(self.handle)[0]
 
 
 class Stream:

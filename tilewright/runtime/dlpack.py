@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,16 +11,16 @@ import numpy as np
 
 from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError
-from tilewright.runtime.cuda import Event, Memory, current_device
+from tilewright.runtime.cuda import DEFAULT_STREAM, Event, current_device
 
 CUDA = 2  # DLPack's number for the device
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _CODES = {kind: code for code, kind in _KINDS.items()}
-_UNORDERED, _DEFAULT_STREAM = -1, 1  # what a consumer may name in place of a stream
+_UNORDERED = -1  # a consumer names this in place of a stream if it orders its own reads
 
 
 class _Tensor(ctypes.Structure):
-    """This is `DLTensor`, with which a capsule's contents begin."""
+    """DLPack's `DLTensor`, which is the first field of what a capsule points to."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
@@ -49,13 +49,8 @@ class CudaTensor:
     dtype: np.dtype[Any]
     address: int
     owner: object  # keeps the memory alive
-    written: Event | None = None  # if the work that writes it may not have ended
-
-    @staticmethod
-    def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "CudaTensor":
-        with current_device():
-            memory = Memory(math.prod(shape) * dtype.itemsize)
-        return CudaTensor(shape, dtype, memory.address, memory)
+    written: Event | None = None  # the end of the run that writes it, if that may be to come
+    readers: set[int] = field(default_factory=set)  # the streams that it has been given to
 
     @property
     def nbytes(self) -> int:
@@ -74,9 +69,10 @@ class CudaTensor:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("This tensor can only be viewed on its GPU. Copy the view.")
+        self.readers.add(stream := stream or DEFAULT_STREAM)
         if self.written and stream != _UNORDERED:
             with current_device():
-                self.written.hold_back(stream or _DEFAULT_STREAM)
+                self.written.hold_back(stream)
         # NumPy makes the capsule and minds its lifetime. It never reads the elements.
         form = {"shape": self.shape, "typestr": f"<u{self.dtype.itemsize}", "version": 3}
         held = SimpleNamespace(__array_interface__={**form, "data": (self.address, False)}, of=self)
@@ -95,7 +91,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def imported(name: str, value: Any, stream: int) -> CudaTensor:
-    """View an input. Its library has `stream` wait for the work that writes it."""
+    """View another library's tensor. That library makes `stream` wait until it is written."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().resolve_neg().contiguous()
     capsule = value.__dlpack__(stream=stream)
@@ -106,8 +102,8 @@ def imported(name: str, value: Any, stream: int) -> CudaTensor:
             "Move it, or choose the GPU with CUDA_VISIBLE_DEVICES."
         )
     shape = tuple(tensor.shape[: tensor.ndim])
-    steps = enumerate(tensor.strides[: tensor.ndim] if tensor.strides and all(shape) else ())
-    if any(shape[d] > 1 and step != math.prod(shape[d + 1 :]) for d, step in steps):
+    strides = enumerate(tensor.strides[: tensor.ndim] if tensor.strides and all(shape) else ())
+    if any(shape[d] > 1 and stride != math.prod(shape[d + 1 :]) for d, stride in strides):
         raise TilewrightError(f"The input {name!r} is not contiguous. Pass a contiguous copy.")
     if (kind := _KINDS.get(tensor.code)) is None:
         raise TilewrightError(f"The input {name!r} has a type that no model takes. Convert it.")

@@ -1,6 +1,14 @@
-"""Runs a model that uses a GPU. Its inputs and outputs may be there or in the host's memory."""
+"""Runs a model that uses a GPU. Its inputs and outputs may be there or in the host's memory.
 
+All work goes to the context's own stream. Given the caller's stream, a run waits for the work that
+is already in that, and makes the later work wait for the run.
+"""
+
+import contextlib
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +17,14 @@ from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.context import Context, Empty
-from tilewright.runtime.cuda import Event, current_device
+from tilewright.runtime.cuda import DEFAULT_STREAM, Event, Stream, current_device
 from tilewright.runtime.dlpack import CudaTensor, imported, is_on_gpu
+from tilewright.runtime.gpu_memory import OutputPool
 from tilewright.runtime.native import Library
 from tilewright.runtime.queue import Queue, Resident
 
 EmptyOnGpu = Callable[[tuple[int, ...], np.dtype[Any]], CudaTensor]
+_Unfinished = deque[tuple[Event, list[CudaTensor]]]  # each run's end, and the inputs it borrowed
 
 
 class GpuContext(Context):
@@ -27,14 +37,27 @@ class GpuContext(Context):
         self._queue, self._direct = Queue(resident, gpu.slots, gpu.checks), set(gpu.direct)
         self._arguments[0][2 * gpu.queue_slot] = self._queue.address
         self._infer = self._queue.served(self._infer)
+        self._stream = self._queue.stream
+        self._outputs = OutputPool(self._stream, len(artifact.manifest.outputs))
+        # Another library would hand out an input's memory again as soon as we let go of it.
+        self._unfinished = _Unfinished()
+        weakref.finalize(self, _finish, self._stream, self._unfinished).atexit = False
+        # These describe the run in progress.
         self._empty: EmptyOnGpu | None = None
-        self._callers: int | None = None
+        self._caller: int | None = None
+        self._borrowed: list[CudaTensor] = []
 
     def run_in_order(
-        self, values: Sequence[Any], empty: EmptyOnGpu | None, stream: int | None
+        self, values: Sequence[Any], into: str | EmptyOnGpu, stream: int | None
     ) -> list[Any]:
-        """Run in the caller's stream, or else to the end. `empty` puts outputs on the GPU."""
-        own, self._empty, self._callers = self._queue.stream, empty, stream
+        """Run in the order of `stream`, or to the end if that is `None`.
+
+        `into` is the outputs' device, or a function that allocates them on the GPU.
+        """
+        caller = self._caller = DEFAULT_STREAM if stream == 0 else stream
+        on_device = {"cpu": None, "cuda": partial(self._outputs.empty, caller)}
+        empty = self._empty = on_device[into] if isinstance(into, str) else into
+        borrowed = self._borrowed
         with current_device():
             try:
                 outputs: list[Any] = self.run(values, None, np.empty)
@@ -42,36 +65,52 @@ class GpuContext(Context):
                     raise self._error(status)
                 outputs = [self._uploaded(x, empty) for x in outputs] if empty else outputs
             except BaseException:
-                own.wait()  # the caller may now free the tensors
+                self._stream.wait()  # the caller may now free the tensors
                 raise
             finally:
-                self._empty = self._callers = None
-            if stream is None:
-                own.wait()
+                self._empty, self._caller, self._borrowed = None, None, []
+            if caller is None:
+                self._stream.wait()
                 return outputs
-            (written := Event(own.handle)).hold_back(stream)
+            (end := Event(self._stream.handle)).hold_back(caller)
+        self._unfinished.append((end, borrowed))
         for tensor in outputs if empty else ():
-            tensor.written = written
+            tensor.written = end
+            tensor.readers.add(caller)
         return outputs
 
     def _taken(self, values: Sequence[Any]) -> list[Any]:
-        def take(position: int, value: Any) -> Any:
-            info, own = self._manifest.inputs[position], self._queue.stream
-            if not is_on_gpu(value):
-                return feeds.dense(info, value)
-            if (tensor := imported(info.name, value, own.handle)).dtype.name != info.dtype:
-                raise TilewrightError(
-                    f"The input {info.name!r} must be {info.dtype}, but is {tensor.dtype}. "
-                    "Convert it."
-                )
-            if position in self._direct:
-                return tensor
-            array = np.empty(tensor.shape, tensor.dtype)
-            with current_device():
-                own.download(array.ctypes.data, tensor.address, array.nbytes)
-            return array
+        with current_device():
+            while self._unfinished and self._unfinished[0][0].has_happened():
+                self._unfinished.popleft()
+            return [self._input(*each) for each in enumerate(values)]
 
-        return [take(*each) for each in enumerate(values)]
+    def _input(self, position: int, value: Any) -> Any:
+        info = self._manifest.inputs[position]
+        if not is_on_gpu(value):
+            return feeds.dense(info, value)
+        if (tensor := self._viewed(info.name, value)).dtype.name != info.dtype:
+            raise TilewrightError(
+                f"The input {info.name!r} must be {info.dtype}, but is {tensor.dtype}. Convert it."
+            )
+        if position in self._direct:
+            return tensor
+        array = np.empty(tensor.shape, tensor.dtype)
+        self._follow_the_caller()
+        self._stream.download(array.ctypes.data, tensor.address, array.nbytes)
+        return array
+
+    def _viewed(self, name: str, value: Any) -> CudaTensor:
+        """Return an input that the run may read after it has been written, and until its end."""
+        if not isinstance(value, CudaTensor):
+            tensor = imported(name, value, self._stream.handle)
+            self._borrowed += [tensor] if self._caller else []
+            return tensor
+        if value.written:
+            value.written.hold_back(self._stream.handle)
+        if self._caller:  # which will wait for this run
+            value.readers.add(self._caller)
+        return value
 
     def _allocated(self, empty: Empty) -> list[Any]:
         first, on_gpu = len(self._manifest.inputs), self._empty or empty
@@ -88,14 +127,21 @@ class GpuContext(Context):
         ]
 
     def _follow_the_caller(self) -> None:
-        """Wait for the caller's stream, which may still use memory that it has just handed out."""
-        if self._callers is not None:
-            Event(self._callers).hold_back(self._queue.stream.handle)
+        """Wait for the caller's stream, which may still write inputs or use the outputs' memory."""
+        if self._caller:
+            Event(self._caller).hold_back(self._stream.handle)
 
     def _uploaded(self, output: np.ndarray | CudaTensor, empty: EmptyOnGpu) -> CudaTensor:
         if isinstance(output, CudaTensor):
             return output
         tensor = empty(output.shape, output.dtype)
         self._follow_the_caller()
-        self._queue.stream.upload(tensor.address, output.ctypes.data, output.nbytes)
+        self._stream.upload(tensor.address, output.ctypes.data, output.nbytes)
         return tensor
+
+
+def _finish(stream: Stream, unfinished: _Unfinished) -> None:
+    """Wait for a dropped context's runs, before the memory that they use is let go."""
+    if unfinished:
+        with contextlib.suppress(TilewrightError), current_device():  # it fails after a fault
+            stream.wait()

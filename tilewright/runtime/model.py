@@ -15,7 +15,6 @@ from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
 from tilewright.runtime.choice import chosen
 from tilewright.runtime.context import Context, Empty, exports
-from tilewright.runtime.dlpack import CudaTensor
 from tilewright.runtime.feeds import by_position, free_sizes, replaced_defaults
 from tilewright.runtime.gpu_context import EmptyOnGpu, GpuContext
 from tilewright.runtime.native import Library
@@ -105,7 +104,7 @@ class Model:
                 f"device is {device!r} and stream is {stream!r}. Give 'cpu' or 'cuda', and a "
                 "stream of PyTorch or CuPy, or its handle."
             )
-        return run_on_gpu(self, inputs, CudaTensor.empty if device == "cuda" else None, handle)
+        return run_on_gpu(self, inputs, device, handle)
 
     def save(self, path: PathLike) -> None:
         self._whole.save(path)
@@ -230,9 +229,9 @@ def run_into(model: Model, inputs: Sequence[Any], empty: Empty) -> list[np.ndarr
 
 
 def run_on_gpu(
-    model: Model, inputs: Sequence[Any], empty: EmptyOnGpu | None, stream: int | None
+    model: Model, inputs: Sequence[Any], into: str | EmptyOnGpu, stream: int | None
 ) -> list[Any]:
-    """Run a model in a stream's order, with its outputs in the memory that `empty` gives."""
+    """Run a model in a stream's order. `into` is the outputs' device, or allocates them."""
     if model._manifest.gpu is None or model._state_names:
         raise TilewrightError(
             "device= and stream= need a build for a GPU, with no state. Leave them out, or build "
@@ -241,7 +240,7 @@ def run_on_gpu(
     context = model._context_for(inputs)
     assert isinstance(context, GpuContext)
     try:
-        return context.run_in_order(inputs, empty, stream)
+        return context.run_in_order(inputs, into, stream)
     finally:
         model._idle.append(context)
 

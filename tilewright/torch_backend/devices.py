@@ -1,4 +1,7 @@
-"""Runs a build on PyTorch's tensors. Results are in its memory, since it can resize no other."""
+"""Runs a build on PyTorch's tensors.
+
+PyTorch allocates the results, because it cannot resize a tensor whose memory is another's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +11,7 @@ import torch
 
 from tilewright.base.dtypes import DTYPES, numpy_type
 from tilewright.base.target import latest_gpu_target
-from tilewright.frontend.torch.node import array_of
+from tilewright.frontend.torch.node import array_of, dtype_name
 from tilewright.runtime.dlpack import CudaTensor
 from tilewright.runtime.model import Model, run_into, run_on_gpu
 
@@ -18,7 +21,7 @@ _TORCH_TYPES = {numpy_type(name): getattr(torch, name) for name in DTYPES}
 
 
 def gpu_target() -> str | None:
-    """Return the target for PyTorch's GPU, unless that is too old for all of them."""
+    """Return the target for PyTorch's GPU, or `None` if the GPU is older than every target."""
     major, minor = torch.cuda.get_device_capability(GPU)
     return latest_gpu_target(10 * major + minor) if 10 * major >= _OLDEST_GPU else None
 
@@ -35,9 +38,14 @@ def run_on_cpu(model: Model, inputs: Sequence[torch.Tensor]) -> list[torch.Tenso
 
 
 def run_in_stream(model: Model, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaTensor:
-        tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=GPU)
-        return CudaTensor(shape, dtype, tensor.data_ptr(), tensor)
+    """Run in PyTorch's current stream, whose order also tells it when memory may be used again."""
 
+    def view(x: torch.Tensor) -> CudaTensor:
+        return CudaTensor(tuple(x.shape), numpy_type(dtype_name(x.dtype)), x.data_ptr(), x)
+
+    def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaTensor:
+        return view(torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=GPU))
+
+    given = [view(x.detach().resolve_neg().contiguous()) if x.is_cuda else x for x in inputs]
     stream = torch.cuda.current_stream(GPU).cuda_stream
-    return [result.owner for result in run_on_gpu(model, inputs, empty, stream)]
+    return [result.owner for result in run_on_gpu(model, given, empty, stream)]

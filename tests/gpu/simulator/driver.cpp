@@ -54,14 +54,16 @@ CUresult call(const std::function<void()>& body, bool needs_context = true) {
 }
 
 Work& work_of(CUstream stream) {
-  return stream && stream != CU_STREAM_LEGACY ? stream->work : default_stream.work;
+  if (!stream || stream == CU_STREAM_LEGACY) return default_stream.work;
+  require(streams.count(stream), CUDA_ERROR_INVALID_HANDLE, "a stream that was destroyed");
+  return stream->work;
 }
 
 void enqueue(CUstream stream, std::function<void()> work) {
   work_of(stream).push_back(std::move(work));
 }
 
-void step(CUstream stream) {
+void advance(CUstream stream) {
   auto work = std::move(work_of(stream).front());
   work_of(stream).pop_front();
   try {
@@ -73,15 +75,16 @@ void step(CUstream stream) {
 }
 
 void finish(CUstream stream) {
-  while (!work_of(stream).empty()) step(stream);
+  while (!work_of(stream).empty()) advance(stream);
 }
 
 void reach(const Mark& mark) {
-  while (!mark.time) step(mark.stream);
+  while (!mark.time) advance(mark.stream);
 }
 
 // Freeing memory or code waits for the whole device.
 void finish_all() {
+  ++tallies["device waits"];
   for (CUstream stream : streams) finish(stream);
 }
 
@@ -92,8 +95,8 @@ CUresult destroy(Handle handle) {
 
 }  // namespace
 
-// For tests: how many "uploaded bytes", "downloaded bytes", "recorded graphs", "replayed graphs"
-// or "bank conflicts" (of `ldmatrix`) there have been.
+// For tests: how many "allocations", "device waits", "uploaded bytes", "downloaded bytes",
+// "recorded graphs", "replayed graphs" or "bank conflicts" (of `ldmatrix`) there have been.
 extern "C" u64 simulated_tally(const char* name) { return tallies[name]; }
 
 CUresult cuInit(unsigned flags) {
@@ -136,7 +139,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   return call([=] {
     require(size, CUDA_ERROR_INVALID_VALUE, "an empty allocation");
     require(size <= Memory::kLargest, CUDA_ERROR_OUT_OF_MEMORY, "too large an allocation");
-    *address = memory.allocate(size);
+    ++tallies["allocations"], *address = memory.allocate(size);
   });
 }
 
@@ -249,6 +252,12 @@ CUresult cuEventSynchronize(CUevent event) {
   return call([=] { reach(*event->mark); });
 }
 
+CUresult cuEventQuery(CUevent event) {
+  bool has_happened = false;
+  CUresult status = call([&] { has_happened = event->mark->time.has_value(); });
+  return status || has_happened ? status : CUDA_ERROR_NOT_READY;
+}
+
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return call([=] {
     auto first = start->mark->time, last = end->mark->time;
@@ -280,7 +289,7 @@ CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
       ENTRY(cuMemcpyDtoDAsync), ENTRY(cuModuleLoadData), ENTRY(cuModuleGetFunction),
       ENTRY(cuModuleUnload), ENTRY(cuFuncSetAttribute), ENTRY(cuStreamCreate), ENTRY(cuStreamDestroy),
       ENTRY(cuStreamSynchronize), ENTRY(cuStreamWaitEvent), ENTRY(cuGraphCreate),
-      ENTRY(cuGraphAddKernelNode),
+      ENTRY(cuGraphAddKernelNode), ENTRY(cuEventQuery),
       ENTRY(cuGraphInstantiateWithFlags), ENTRY(cuGraphLaunch), ENTRY(cuGraphDestroy),
       ENTRY(cuGraphExecDestroy), ENTRY(cuEventCreate), ENTRY(cuEventRecord), ENTRY(cuEventDestroy),
       ENTRY(cuEventSynchronize), ENTRY(cuEventElapsedTime), ENTRY(cuGetProcAddress)};
