@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewright as tw
-from tilewright.frontend.torch.node import array_of, tensor_of
+from tilewright.frontend.torch.node import array_of
 
 # x is [2, 4, 6, 5], m is [6, 5], u is m between 0 and 1, n and d are integers, and b is a mask.
 TABLES = {
@@ -124,6 +124,12 @@ def examples():
         torch.randint(1, 5, (6, 5)),
         torch.rand(6, 5) < 0.6,
     )
+
+
+def tensor_of(array):
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 @pytest.mark.parametrize("name", TABLES)

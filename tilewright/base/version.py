@@ -17,6 +17,5 @@ def release() -> str:
     for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
         digest.update(path.read_bytes())
     python = ".".join(platform.python_version_tuple()[:2])
-    return (
-        f"Tilewright {digest.hexdigest()[:16]} (llvmlite {llvmlite.__version__}, Python {python})"
-    )
+    tools = f"llvmlite {llvmlite.__version__}, Python {python}"
+    return f"Tilewright {digest.hexdigest()[:16]} ({tools})"

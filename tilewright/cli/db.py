@@ -25,9 +25,7 @@ def stats(options: Options, json: opt.Json = False) -> None:
     if json:
         return say_json(found)
     lines = ["{trials} trials of {tasks} tasks on {targets} target(s)".format(**found)]
-    lines += [
-        "  {target}, {threads} thread(s): {trials} trials".format(**t) for t in found["by_target"]
-    ]
+    lines += map("  {target}, {threads} thread(s): {trials} trials".format_map, found["by_target"])
     lines += [f"  failed ({reason}): {count}" for reason, count in found["failures"].items()]
     lines += [f"  model: {path}" for path in found["models"]]
     return say("\n".join(lines))

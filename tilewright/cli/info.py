@@ -9,7 +9,6 @@ import typer
 from tilewright.base.target import host, level_of, missing_on_host
 from tilewright.base.units import format_size
 from tilewright.cli import options as opt
-from tilewright.cli.facts import describe_precision
 from tilewright.cli.terminal import say, say_json, say_table
 from tilewright.errors import one_line, shell_line
 from tilewright.options.config import Options
@@ -33,6 +32,15 @@ def info(
     return say_json(facts) if json else _say_onnx(facts)
 
 
+def describe_precision(manifest: Manifest) -> str:
+    """Return a line on the layers that were narrowed, or nothing if none were."""
+    if not manifest.precisions:
+        return ""
+    layers = ", ".join(f"{count} in {name}" for name, count in manifest.precisions.items())
+    error = "was not measured" if manifest.error is None else f"was {manifest.error:.2g} when tuned"
+    return f"\nNarrowed layers: {layers}. The error {error}."
+
+
 def _of_build(manifests: list[Manifest]) -> Facts:
     def target(own: Manifest) -> Facts:
         level = level_of(" ".join(own.features))
@@ -49,21 +57,12 @@ def _of_build(manifests: list[Manifest]) -> Facts:
 
     first = manifests[0]
     ends = {"inputs": first.fed, "outputs": first.returned, "state": first.state}
-    kept = (
-        "dims",
-        "steps",
-        "precisions",
-        "error",
-        "threads",
-        "math",
-        "source",
-        "imported",
-        "version",
-    )
+    sizes_and_errors = "dims", "steps", "precisions", "error"
+    how_built = "threads", "math", "source", "imported", "version"
     return (
         {"format": "tw"}
         | {key: list(map(asdict, infos)) for key, infos in ends.items()}
-        | {key: getattr(first, key) for key in kept}
+        | {key: getattr(first, key) for key in (*sizes_and_errors, *how_built)}
         | {"targets": list(map(target, manifests))}
     )
 
@@ -77,7 +76,7 @@ def _of_onnx(path: Path, options: Options) -> Facts:
     return {"format": "onnx"} | outline(ModelFile(path))
 
 
-def _say_ends(facts: Facts) -> None:
+def _say_tensors(facts: Facts) -> None:
     def row(kind: str, end: Facts) -> list[str]:
         shape = "unknown" if end["shape"] is None else f"[{', '.join(map(str, end['shape']))}]"
         return [kind.removesuffix("s"), end["name"], end["dtype"], shape]
@@ -87,7 +86,7 @@ def _say_ends(facts: Facts) -> None:
 
 
 def _say_build(facts: Facts, manifests: list[Manifest]) -> None:
-    _say_ends(facts)
+    _say_tensors(facts)
     for name, (low, high) in facts["dims"].items():
         step = f", in steps of {facts['steps'][name]}" if name in facts["steps"] else ""
         say(f"{one_line(name)} is free from {low} to {high}{step}.")
@@ -117,17 +116,14 @@ def _say_build(facts: Facts, manifests: list[Manifest]) -> None:
 
 
 def _say_onnx(facts: Facts) -> None:
-    _say_ends(facts)
+    _say_tensors(facts)
     opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in facts["opsets"].items())
     say(f"\n{facts['nodes']} nodes. Opsets: {one_line(opsets)}.")
     say(f"Open dimensions: {', '.join(map(one_line, facts['open_dims'])) or 'none'}.")
     if facts["state_patterns"]:
         flags = (("--state", "=".join(pair)) for pair in facts["state_patterns"].items())
         say(f"It seems to have a state: {shell_line(flags)}")
-    say(
-        "These operators are not supported:"
-        if facts["unsupported"]
-        else "Every operator is supported."
-    )
-    for name, nodes in facts["unsupported"].items():
+    unsupported = facts["unsupported"]
+    say("These operators are not supported:" if unsupported else "Every operator is supported.")
+    for name, nodes in unsupported.items():
         say(f"  {one_line(name)} ({len(nodes)}×, first at {nodes[0]!r})")

@@ -1,11 +1,10 @@
 """Declares the flags that commands share, and combines them with a config file."""
 
-import enum
 import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -13,8 +12,8 @@ from tilewright.base.files import default_database
 from tilewright.base.units import parse_duration
 from tilewright.errors import TilewrightError
 from tilewright.options.config import (
-    PRECISIONS,
     Options,
+    Precision,
     checked_budget,
     parse_dim,
     parse_fraction,
@@ -26,14 +25,7 @@ from tilewright.runtime.artifact import is_artifact
 
 T = TypeVar("T")
 Command = Callable[..., None]
-
-
-class Math(enum.StrEnum):
-    fast = "fast"
-    strict = "strict"
-
-
-Precision = enum.StrEnum("Precision", PRECISIONS)  # type: ignore[misc]
+Math = Literal["fast", "strict"]
 
 
 def _flag(kind: Any, name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
@@ -122,12 +114,10 @@ def gather(config: Path | None, **flags: Any) -> Options:
         given["time"] = _parsed("--time", given["time"], parse_duration)
         if not given["time"]:
             raise typer.BadParameter("Give a time above zero.", param_hint="--time")
-    given |= {field: given[field].value for field in ("math", "precision") if field in given}
     if "error" in given:
         wanted = _parsed("--error", given["error"], parse_fraction)
-        given["error"] = _parsed(
-            "--error", wanted, functools.partial(checked_budget, precision=given.get("precision"))
-        )
+        check = functools.partial(checked_budget, precision=given.get("precision"))
+        given["error"] = _parsed("--error", wanted, check)
     base = read_options(config) if config else Options()
     if given.keys() & {"trials", "time"}:  # a budget is replaced whole
         base = Options(**base.model_dump(exclude_unset=True, exclude={"trials", "time"}))

@@ -98,16 +98,11 @@ def bench(
         say_table(headings, map(_latency_row, latencies))
     if inputs and measures_error:
         with Samples(inputs, reference_build(manifest_of(built))) as samples:
-            result |= {
-                "error": error_on(built, samples, range(len(samples))).value,
-                "samples": len(samples),
-            }
+            count = len(samples)
+            error = error_on(built, samples, range(count)).value
+        result |= {"error": error, "samples": count}
         if not json:
-            say(
-                "\nThe error against the strict build is {error:.2g}, on {samples} samples.".format(
-                    **result
-                )
-            )
+            say(f"\nThe error against the strict build is {error:.2g}, on {count} samples.")
     if per_kernel:
         peak = peaks.measure_peaks(built.threads, report.instructions_of(built))
         kernels = report.per_kernel(built, feeds, peak)

@@ -1,7 +1,6 @@
 """Defines the commands `tasks` and `show`."""
 
-import enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,14 +10,7 @@ from tilewright.errors import TilewrightError
 from tilewright.options.config import Options
 
 _NODES_SHOWN = 2  # more would fold the table's rows
-
-
-class Stage(enum.StrEnum):
-    graph = "graph"
-    fused = "fused"
-    loops = "loops"
-    llvm = "llvm"
-    asm = "asm"
+Stage = Literal["graph", "fused", "loops", "llvm", "asm"]
 
 
 @opt.with_options(*(field for field in opt.MODEL if field not in ("db", "error")))
@@ -49,7 +41,7 @@ def tasks(options: Options, model: opt.ModelPath, json: opt.Json = False) -> Non
 def show(
     options: Options,
     model: opt.ModelPath,
-    stage: Annotated[Stage, typer.Option(help="How far to compile.")] = Stage.fused,
+    stage: Annotated[Stage, typer.Option(help="How far to compile.")] = "fused",
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Only this task.")] = None,
     from_db: opt.FromDb = False,
     json: opt.Json = False,
@@ -60,12 +52,12 @@ def show(
     from tilewright.frontend.loading import import_model
 
     db = opt.records(options, from_db)
-    if stage is not Stage.graph:
-        text = listing(load_compilation(model, options), stage.value, task, db)
+    if stage != "graph":
+        text = listing(load_compilation(model, options), stage, task, db)
     elif task is None:
         text = str(import_model(model, options))
     else:
         raise TilewrightError("The imported graph has no tasks yet. Use --stage fused.")
     if json:
-        return say_json({"stage": stage.value, "text": text})
+        return say_json({"stage": stage, "text": text})
     return print(plain(text).plain, flush=True)  # too long for Rich to lay out quickly

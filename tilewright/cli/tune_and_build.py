@@ -1,16 +1,15 @@
 """Defines the commands `tune` and `build`."""
 
 import decimal
-import enum
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from tilewright.base.units import format_duration, format_size
 from tilewright.cli import options as opt
-from tilewright.cli.facts import describe_precision
+from tilewright.cli.info import describe_precision
 from tilewright.cli.terminal import say, say_json, say_table
 from tilewright.errors import one_line
 from tilewright.options.config import Options
@@ -19,11 +18,6 @@ from tilewright.runtime.model import artifact_of, manifest_of
 
 if TYPE_CHECKING:
     from tilewright.tuner.tuning import TuneResult
-
-
-class Emit(enum.StrEnum):
-    tw = "tw"
-    so = "so"
 
 
 @opt.with_options(*opt.SEARCH, *opt.MODEL)
@@ -97,7 +91,8 @@ def build(
         typer.Option("-o", "--output", metavar="FILE", help="Default: model.tw, or libmodel.so."),
     ] = None,
     emit: Annotated[
-        Emit | None, typer.Option(help="so writes a C library and its header. Default: as -o ends.")
+        Literal["tw", "so"] | None,
+        typer.Option(help="so writes a C library and its header. Default: by the suffix of -o."),
     ] = None,
     json: opt.Json = False,
 ) -> None:
@@ -117,7 +112,7 @@ def build(
         fleet = load_fleet(model, options)
     else:
         raise typer.BadParameter("Name a MODEL, or add --from-db.", param_hint="MODEL")
-    is_library = emit is Emit.so if emit else output is not None and ".so" in output.suffixes
+    is_library = emit == "so" if emit else output is not None and ".so" in output.suffixes
     output = output or Path("libmodel.so" if is_library else "model.tw")
     source = fleet[0].module.source
     read = source.path if source else None, database, config
@@ -135,18 +130,12 @@ def build(
     are_tuned = [kernel.tuned for each in manifests for kernel in each.kernels]
     kernels, tuned, cpus = len(are_tuned), sum(are_tuned), ", ".join(m.cpu for m in manifests)
     if json:
-        counts: dict[str, object] = {
-            "kernels": kernels,
-            "tuned": tuned,
-            "missing": kernels - tuned,
-            "bytes": size,
-        }
-        counts |= {"precisions": manifest.precisions, "error": manifest.error}
-        return say_json({"output": str(output), **counts})
+        counts = {"kernels": kernels, "tuned": tuned, "missing": kernels - tuned, "bytes": size}
+        narrowing = {"precisions": manifest.precisions, "error": manifest.error}
+        return say_json({"output": str(output), **counts, **narrowing})
     on_gpu = sum(kernel.on_gpu for kernel in manifest.kernels)
-    shared = (
-        f"{on_gpu} of them for cuda:{manifest.gpu.target}, and the rest " if manifest.gpu else ""
-    )
+    gpu = manifest.gpu
+    shared = f"{on_gpu} of them for cuda:{gpu.target}, and the rest " if gpu else ""
     return say(
         f"Wrote {one_line(output)}: {format_size(size)}, {kernels} kernels ({tuned} tuned), "
         f"{shared}for {cpus} on {manifest.threads} thread(s).{describe_precision(manifest)}"

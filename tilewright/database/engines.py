@@ -32,10 +32,7 @@ def open_engine(location: PathLike) -> tuple[sa.Engine, str]:
     """Return an engine and its name for messages: a path, or a URL without its password."""
     url, hosts = _parse(os.fspath(location))
     if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
-        options = {
-            "timeout": _LOCK_TIMEOUT,
-            "isolation_level": None,
-        }  # `begin` does the driver's work
+        options = {"timeout": _LOCK_TIMEOUT, "isolation_level": None}  # `begin` starts transactions
         url = sa.URL.create("sqlite", database=url.database)
         return sa.create_engine(url, connect_args=options), str(url.database)
     if url.get_backend_name() not in ("postgres", "postgresql"):

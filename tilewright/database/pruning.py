@@ -34,9 +34,8 @@ def prune(database: Database, keep: int = KEEP) -> int:
 
 def _searches(database: Database) -> list[tuple[str, Machine, int]]:
     """List each task, machine and rule version. Old versions serve warm starts and teammates."""
-    found = database.rows(
-        sa.select(trials.c.task, trials.c.target, trials.c.rule_version).distinct()
-    )
+    query = sa.select(trials.c.task, trials.c.target, trials.c.rule_version).distinct()
+    found = database.rows(query)
     machines = {machine.id: machine for machine in database.machines()}
     return [(task, machines[target], version) for task, target, version in found]
 

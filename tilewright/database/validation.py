@@ -130,9 +130,7 @@ class _Night(_Fields):
 def _curve(value: dict[str, Any]) -> dict[str, Any]:
     points = CURVE.validate_json(json.dumps(value, allow_nan=False), strict=True).points
     if not points or points[0].variants or any(p.error < 0 or p.ms <= 0 for p in points):
-        raise ValueError(
-            "a curve starts at float32, and has errors and times that are not negative"
-        )
+        raise ValueError("a curve starts at float32, and has no negative error or time")
     return value
 
 

@@ -19,14 +19,14 @@ def _require_fit(fits: bool, x: Value, w: Value, groups: Dim) -> None:
     require(fits, f"Weights of {weights} in {groups} groups do not fit {image}.")
 
 
-def _with_channels(emit: Emitter, x: Value, axis: int, count: Dim) -> Value:
+def _with_checked_size(emit: Emitter, x: Value, axis: int, count: Dim) -> Value:
     """Return `x` with a size that the run checks, where its own is free."""
     if isinstance(shape_of(x)[axis], int):
         return x
     return emit.conformed(x, replaced(shape_of(x), axis, count))
 
 
-def _share(channels: Dim, groups: Dim) -> Dim:
+def _per_group(channels: Dim, groups: Dim) -> Dim:
     """Return the channels of one group, if they divide evenly. It is 0 only if they may be."""
     return ix.maximum(channels // groups, min(ix.lower(channels), 1))
 
@@ -35,12 +35,9 @@ def _filters_for(
     emit: Emitter, x: Value, w: Value, groups: Dim, kernel_shape: Sequence[int]
 ) -> Value:
     """Return weights whose first axis divides into groups, and that have any declared taps."""
-    fits = ix.upper(groups) > 0 and rank_of(w) == rank_of(x) > 2
-    require(
-        fits, f"Weights of {list(shape_of(w))} in {groups} groups do not fit {list(shape_of(x))}."
-    )
+    _require_fit(ix.upper(groups) > 0 and rank_of(w) == rank_of(x) > 2, x, w, groups)
     first, second, *taps = shape_of(w)
-    w = _with_channels(emit, w, 0, _share(first, groups) * groups)
+    w = _with_checked_size(emit, w, 0, _per_group(first, groups) * groups)
     w = emit.conformed(w, (shape_of(w)[0], second, *(kernel_shape or taps)))
     for k in shape_of(w)[2:]:
         emit.check(ix.minimum(k - 1, 0), "A filter has no taps", k)
@@ -52,8 +49,8 @@ def _operands(
 ) -> tuple[Value, Value, linear.Window, list[Dim]]:
     """Return a convolution's input, weights, window and spatial extents, which the run checks."""
     w = _filters_for(emit, x, w, groups, kernel_shape)
-    w = _with_channels(emit, w, 1, _share(shape_of(x)[1], groups))
-    x = _with_channels(emit, x, 1, shape_of(w)[1] * groups)
+    w = _with_checked_size(emit, w, 1, _per_group(shape_of(x)[1], groups))
+    x = _with_checked_size(emit, x, 1, shape_of(w)[1] * groups)
     window = sliding(x, kernel_shape or shape_of(w)[2:], **attrs)
     sides = zip(window.before, shape_of(x)[2:], window.after, strict=True)
     extents = window.extents(list(map(ix.total, sides)))
@@ -86,10 +83,7 @@ def deformable_conv(
     x, w, window, extents = _operands(emit, x, w, groups, **attrs)
     (batch, channels, *_), (filters, depth, *_) = shape_of(x), shape_of(w)
     rank, taps = len(extents), ix.product(window.size)
-    fits = channels == depth * groups and shape_of(w)[2:] == window.size
-    require(
-        fits, f"Weights of {list(shape_of(w))} in {groups} groups do not fit {list(shape_of(x))}."
-    )
+    _require_fit(channels == depth * groups and shape_of(w)[2:] == window.size, x, w, groups)
     require(offset_groups > 0, "The number of offset groups must be positive.")
     emit.check(channels % offset_groups, "The offset groups do not divide the channels", channels)
 
@@ -97,9 +91,8 @@ def deformable_conv(
         shape = (batch, ix.product((offset_groups, taps, *more)), *extents)
         table = emit.conformed(table, shape)
         require(shape_of(table) == shape, f"The {name} must be {list(shape)}, not {table.type}.")
-        return emit.reshape(
-            emit.move_axis(table, 1, -1), [batch, *extents, offset_groups, taps, *more]
-        )
+        channels_last = emit.move_axis(table, 1, -1)
+        return emit.reshape(channels_last, [batch, *extents, offset_groups, taps, *more])
 
     moves = by_tap("offsets", offsets, rank)
     masks = [by_tap("mask", mask)] if mask else []
@@ -122,8 +115,8 @@ def conv_transpose(
     """Return the part of the full result that has `size` elements from `starts` on."""
     require(isinstance(groups, int), f"Its number of groups, {groups}, must be fixed.")
     w = _filters_for(emit, x, w, groups, ())
-    w = _with_channels(emit, w, 0, _share(shape_of(x)[1], groups) * groups)
-    x = _with_channels(emit, x, 1, shape_of(w)[0])
+    w = _with_checked_size(emit, w, 0, _per_group(shape_of(x)[1], groups) * groups)
+    x = _with_checked_size(emit, x, 1, shape_of(w)[0])
     fits = shape_of(w)[0] == shape_of(x)[1] and shape_of(w)[0] % groups == 0
     _require_fit(fits, x, w, groups)
     require(min(*strides, *dilations) > 0, "Window sizes must be positive.")

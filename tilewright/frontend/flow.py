@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter, dtype_of, rank_of, shape_of
@@ -15,9 +16,10 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
 from tilewright.ops.shapes import require
 
+T = TypeVar("T")
 Values = list[Value]
 # Maps an iteration's number and the state to the next state and the iteration's rows.
-Step = Callable[[Value, Values], tuple[Values, Values]]
+Body = Callable[[Value, Values], tuple[Values, Values]]
 
 
 class UnevenRanks(TilewrightError):
@@ -41,21 +43,19 @@ def branch(
 
     pairs = zip(ours, theirs, strict=True)
     shapes = [tuple(map(either, shape_of(a), shape_of(b))) for a, b in pairs]
-    arms = (
-        _close_block(emit, arm, lambda own=own: _tuple(emit, _renamed(emit, own, shapes)))  # type: ignore[misc]
-        for arm, own in ((first, ours), (second, theirs))
-    )
-    return emit.builder.fields(emit.builder.emit(If(condition, *arms)))
+    first = _close_block(emit, first, lambda: _tuple(emit, _renamed(emit, ours, shapes)))
+    second = _close_block(emit, second, lambda: _tuple(emit, _renamed(emit, theirs, shapes)))
+    return emit.builder.fields(emit.builder.emit(If(condition, first, second)))
 
 
 def loop(
     emit: Emitter,
     initial: Values,
     keep_going: Callable[[Value, Values], Value],
-    step: Step,
+    body: Body,
     trips: Callable[[], Dim | None] = lambda: None,
 ) -> tuple[Values, Values]:
-    """Emit a loop, and return its last state and stacked rows. `trips` is called after `step`."""
+    """Emit a loop, and return its last state and stacked rows. `trips` is called after `body`."""
     builder, initial = emit.builder, [emit.number(0), *initial]
     kinds = [TensorType(shape_of(x), dtype_of(x)) for x in initial]
     growing: set[Dim] = set()
@@ -65,11 +65,11 @@ def loop(
 
         def iteration(state: Var = state) -> Values:
             number, *values = builder.fields(state)
-            following, rows = step(number, values)
+            following, rows = body(number, values)
             _require_alike(following, values, "A loop's first state and its next")
             return [emit(ew.add(number, emit.number(1))), *following, *rows]
 
-        body, made = open_block(emit, iteration)
+        block, made = open_block(emit, iteration)
         following, rows = made[: len(kinds)], made[len(kinds) :]
         settled = set(growing)
         for n, (kind, x) in enumerate(zip(kinds, following, strict=True)):
@@ -95,7 +95,7 @@ def loop(
     condition, (flag,) = open_block(emit, test)
     count = free_size() if (known := trips()) is None else known
     condition = replace(condition, result=flag)
-    node = While(state, start, condition, _close_block(emit, body, next_state), count)
+    node = While(state, start, condition, _close_block(emit, block, next_state), count)
     last, stacks = map(builder.fields, builder.fields(builder.emit(node)))
     return last[1:], stacks
 
@@ -104,15 +104,15 @@ def scan(
     emit: Emitter,
     initial: Values,
     sequences: Values,
-    step: Callable[[Values, Values], tuple[Values, Values]],
+    body: Callable[[Values, Values], tuple[Values, Values]],
 ) -> tuple[Values, Values]:
-    """Loop over the first axis of some sequences. `step` gets the state and an item of each."""
+    """Loop over the first axis of some sequences. `body` gets the state and an item of each."""
     length = shape_of(sequences[0])[0]
     for other in sequences:
         emit.check(shape_of(other)[0] - length, "The scanned inputs differ in length")
 
     def iteration(number: Value, state: Values) -> tuple[Values, Values]:
-        return step(state, [emit(movement.gather(x, number, axis=0)) for x in sequences])
+        return body(state, [emit(movement.gather(x, number, axis=0)) for x in sequences])
 
     limit = emit.number(length)
     return loop(
@@ -124,17 +124,22 @@ def _tuple(emit: Emitter, values: Sequence[Value]) -> Value:
     return emit.builder.emit(Tuple(tuple(values)))
 
 
-def open_block(emit: Emitter, build: Callable[[], Values]) -> tuple[Block, Values]:
-    """Return a block that is still to get its result, and the values made in it."""
-    made: Values = []
+def open_block(
+    emit: Emitter, build: Callable[[], T], found: dict[object, Any] | None = None
+) -> tuple[Block, T]:
+    """Call `build` in a new scope. Return the block, which has no result yet, and what it returned.
+
+    `found` is that scope's part of `emit.found`.
+    """
+    made: list[T] = []
 
     def run() -> Value:
-        made.extend(build())
+        made.append(build())
         return emit.number(0)
 
-    emit.found.maps.insert(0, {})
+    emit.found.maps.insert(0, {} if found is None else found)
     try:
-        return emit.builder.block(run), made
+        return emit.builder.block(run), made[0]
     finally:
         del emit.found.maps[0]
 

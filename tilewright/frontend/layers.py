@@ -16,6 +16,8 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, reductions, scattering
 from tilewright.ops.shapes import require
 
+_AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
+
 
 def sliding(
     x: Value,
@@ -30,29 +32,26 @@ def sliding(
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
     require(rank_of(x) == rank + 2, f"A window of {rank} axes does not fit {list(shape_of(x))}.")
-    require(
-        auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"{auto_pad!r} is no auto_pad."
-    )
-    require(
-        len(strides) == len(dilations) == len(pads) / 2 == rank, "Its attributes differ in rank."
-    )
+    require(auto_pad in _AUTO_PADS, f"{auto_pad!r} is no auto_pad.")
+    ranks = {len(strides), len(dilations), len(pads) / 2}
+    require(ranks == {rank}, "Its attributes differ in rank.")
     sizes = (*map(ix.upper, kernel_shape), *strides, *dilations)
     require(min(sizes, default=0) > 0, "Window sizes must be positive.")
     edges: list[tuple[Dim, Dim, Dim]] = []
     for d, n in enumerate(shape_of(x)[2:]):
-        reach, step = (kernel_shape[d] - 1) * dilations[d] + 1, strides[d]
+        reach, stride = (kernel_shape[d] - 1) * dilations[d] + 1, strides[d]
         before: Dim = pads[d]
         after: Dim = pads[rank + d]
         overhang: Dim = 0
         if auto_pad.startswith("SAME"):
-            both = ix.maximum((ix.ceil_div(n, step) - 1) * step + reach - n, 0)
+            both = ix.maximum((ix.ceil_div(n, stride) - 1) * stride + reach - n, 0)
             before = both // 2 if auto_pad == "SAME_UPPER" else both - both // 2
             after = both - before
         elif ceil_mode and auto_pad == "NOTSET":
             # The last window may overhang, but may not start beyond the input.
-            last = ix.ceil_div(before + n + after - reach, step)
-            last = ix.minimum(last, (before + n - 1) // step)
-            overhang = last * step + reach - (before + n + after)
+            last = ix.ceil_div(before + n + after - reach, stride)
+            last = ix.minimum(last, (before + n - 1) // stride)
+            overhang = last * stride + reach - (before + n + after)
         edges.append((before, after, overhang))
     sides = zip(*edges, strict=True)
     return linear.Window(tuple(kernel_shape), tuple(strides), tuple(dilations), *sides)
@@ -152,24 +151,23 @@ def fold_blocks(
     return result
 
 
-def attention(
-    emit: Emitter,
-    q: Value,
-    k: Value,
-    v: Value,
-    scale: float | None,
-    *biases: Value,
-    guarded: bool = False,
-) -> Value:
-    """Attend on [..., heads, tokens, depth]. If `guarded`, a wholly masked row gives zeros.
+def with_scale(emit: Emitter, q: Value, scale: float | None) -> tuple[Value, float]:
+    """Return the queries and the factor for their scores, which by default is 1 / sqrt(depth).
 
-    A scale of None is the inverse square root of the depth, which may be free.
+    For a free depth that factor is no constant, so it is applied to the queries instead.
     """
-    if scale is None and isinstance(depth := shape_of(q)[-1], int):
-        scale = depth**-0.5
-    elif scale is None:
-        root = emit(ew.sqrt(emit.number(depth, dtype_of(q))))
-        q, scale = emit(ew.divide(q, root)), 1
+    require("float" in dtype_of(q), f"Its queries are {dtype_of(q)}. Cast them to floats.")
+    if scale is not None:
+        return q, scale
+    if isinstance(depth := shape_of(q)[-1], int):
+        return q, max(depth, 1) ** -0.5
+    return emit(ew.divide(q, emit(ew.sqrt(emit.number(depth, dtype_of(q)))))), 1
+
+
+def attention(
+    emit: Emitter, q: Value, k: Value, v: Value, scale: float, *biases: Value, guarded: bool = False
+) -> Value:
+    """Attend on [..., heads, tokens, depth]. If `guarded`, a wholly masked row gives zeros."""
     q, k = (scaled(emit, x, abs(scale) ** 0.5) for x in (q, emit.move_axis(k, -1, -2)))
     scores = emit.matmul(scaled(emit, q, math.copysign(1, scale)), k)
     for bias in biases:

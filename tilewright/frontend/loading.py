@@ -48,9 +48,8 @@ def import_model(
         file = ModelFile(path)
         is_unsized = last is not None and not (options.shapes or options.dims)
         if last and is_unsized and not all(d.is_leading for d in open_dims(file, {}, {}).values()):
-            options = Options(**last.model_dump(include={"shapes", "dims", "state"})).updated(
-                options
-            )
+            tuned_for = Options(**last.model_dump(include={"shapes", "dims", "state"}))
+            options = tuned_for.updated(options)
         module = import_open(file, options.shapes, options.dims, options.state, samples)
         offer_state(module)
         return module

@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.errors import TilewrightError
 from tilewright.frontend import sequences
 from tilewright.frontend.emitter import NODE_REMEDY, Emitter, Found, dtype_of, rank_of, shape_of
-from tilewright.frontend.flow import Values
+from tilewright.frontend.flow import Values, open_block
 from tilewright.frontend.sequences import TensorList
 from tilewright.ir import Constant, Symbol, TensorType, Var
 from tilewright.ir import index as ix
@@ -32,6 +32,7 @@ Question = ix.Index | Var
 Names = ChainMap[Any, Any]
 
 _MOST_PATHS = 32  # at one time; each holds a copy of the nodes that it covers
+_TOO_MANY = "Too many ranks depend on the run. Name the axes of each Squeeze"
 
 
 class Undecided(Exception):
@@ -108,6 +109,13 @@ class _Path:
         """Tell whether all but a few sizes of the inputs lead here."""
         return not any(self.answers.values()) and not any(map(_needs_data, self.answers))
 
+    def extend(self, emit: Emitter, define: Callable[[], Mapping[Any, Any]]) -> list[Hashable]:
+        """Add the bindings that `define` emits to this path, and return the names it defines."""
+        block, defined = open_block(emit, define, self.found)
+        self.bindings += block.bindings
+        self.names.update(defined)
+        return list(defined)
+
     def simplified(self, size: Dim) -> Dim:
         """Return a size as it is on this path."""
         for zero in (q for q, reply in self.answers.items() if reply and isinstance(q, ix.Index)):
@@ -138,10 +146,10 @@ class Walk(Generic[N]):
         """Import every node, and add what is still needed of its results to `names`."""
         rest = iter(enumerate(self.nodes))
         for number, node in rest:
-            if not self._is_decided(node, names):
+            if not self._try_import(node, names):
                 self._run_paths(number, rest, names)
 
-    def _is_decided(self, node: N, names: Names) -> bool:
+    def _try_import(self, node: N, names: Names) -> bool:
         """Import a node outside the paths, unless it asks a question."""
         try:
             names.update(self.define(node, names))
@@ -158,15 +166,15 @@ class Walk(Generic[N]):
         live: list[Hashable] = []
         while True:
             is_apart = number > first and not any(name in live for name in self.reads(node))
-            if not (is_apart and self._is_decided(node, names)):
+            if not (is_apart and self._try_import(node, names)):
                 live += self._advance(root, node)
                 origin = self.emit.builder.origin if number == first else origin
             live = [name for name in live if last_read.get(name, 0) > number]
             ends = root.ends()
-            if len(ends) == 1 or all(_agree(self.emit, ends, name) for name in live):
+            if len(ends) == 1 or all(_can_join(self.emit, ends, name) for name in live):
                 break
             if (following := next(rest, None)) is None:
-                live += self._settle_outputs(root, live)
+                live += self._unify_output_ranks(root, live)
                 break
             number, node = following
         if live:
@@ -175,27 +183,23 @@ class Walk(Generic[N]):
 
     def _advance(self, root: _Path, node: N) -> list[Hashable]:
         """Import a node on every path, and return the names that it defines."""
-        waiting, defined = root.ends(), {}
+        waiting, defined = root.ends(), []
         while waiting:
             path = waiting.pop()
             try:
-                defined = _within(self.emit, path, partial(self.define, node, path.names))
+                defined = path.extend(self.emit, partial(self.define, node, path.names))
             except Undecided as undecided:
                 path.split(undecided.args[0])
                 if len(root.ends()) > _MOST_PATHS:
-                    path.arms[
-                        0
-                    ].problem = "Too many ranks depend on the run. Name the axes of each Squeeze"
+                    path.arms[0].problem = _TOO_MANY
                 waiting += path.ends()
             except TilewrightError as error:
                 path.problem = str(error).removesuffix(NODE_REMEDY).rstrip(". ")
                 if path.is_usual or not root.ends():
                     raise
-            else:
-                path.names.update(defined)
-        return list(defined)
+        return defined
 
-    def _settle_outputs(self, root: _Path, live: Sequence[Hashable]) -> list[Hashable]:
+    def _unify_output_ranks(self, root: _Path, live: Sequence[Hashable]) -> list[Hashable]:
         """Give each output one rank on all the paths. Return the names that this adds."""
         ends = root.ends()
         uneven = [name for name in live if len({_form(end.names[name]) for end in ends}) > 1]
@@ -208,7 +212,7 @@ class Walk(Generic[N]):
                 raise Undecided(question)
         if self.free_ranks:
             for end in ends:
-                end.names.update(_within(self.emit, end, partial(self._flattened, end, uneven)))
+                end.extend(self.emit, partial(self._flattened, end, uneven))
             return [("shape", name) for name in uneven]
         if any(isinstance(question, Var) for question in questions):
             kinds = dict.fromkeys(_shown(end.names[uneven[0]]) for end in ends)
@@ -235,23 +239,7 @@ def shape_constant(x: Value) -> Constant:
     return Constant(dimension_array(shape_of(x)))
 
 
-def _within(emit: Emitter, path: _Path, build: Callable[[], Mapping[Any, Any]]) -> dict[Any, Any]:
-    """Add what `build` emits to a path, and return what it defines."""
-    defined: dict[Any, Any] = {}
-
-    def run() -> Value:
-        defined.update(build())
-        return emit.number(0)
-
-    emit.found.maps.insert(0, path.found)
-    try:
-        path.bindings += emit.builder.block(run).bindings
-    finally:
-        del emit.found.maps[0]
-    return defined
-
-
-def _agree(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
+def _can_join(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
     """Tell whether a value can leave the paths, and lose nothing that later nodes may need."""
     values = [end.names[name] for end in ends]
     if any(type(x) is not Var for x in values):  # such as a constant, a size or a sequence
@@ -259,10 +247,10 @@ def _agree(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
     if len(set(map(_form, values))) > 1 or any(emit.settled(x) is not x for x in values):
         return False
     columns = zip(*map(shape_of, values), strict=True)
-    return all(_common(ends, c) is not None or not any(map(_is_fixed, c)) for c in columns)
+    return all(_common_size(ends, c) is not None or not any(map(_is_fixed, c)) for c in columns)
 
 
-def _common(ends: Sequence[_Path], sizes: Sequence[Dim]) -> Dim | None:
+def _common_size(ends: Sequence[_Path], sizes: Sequence[Dim]) -> Dim | None:
     """Return the size that equals each path's own on that path, if there is one."""
 
     def serves(size: Dim) -> bool:
@@ -283,7 +271,7 @@ def _joined(emit: Emitter, root: _Path, live: Sequence[Hashable]) -> list[Any]:
         if not isinstance(x, Value):
             return emit.number(x)
         columns = zip(*(shape_of(other.names[name]) for other in ends), strict=True)
-        shared = [_common(ends, sizes) for sizes in columns]
+        shared = [_common_size(ends, sizes) for sizes in columns]
         pairs = zip(shape_of(x), shared, strict=True)
         return emit.relabelled(x, [own if size is None else size for own, size in pairs])
 

@@ -12,7 +12,7 @@ from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, reductions
+from tilewright.ops import movement, reductions, sampling
 from tilewright.ops.sampling import TAPS, clamp, tap_weight
 from tilewright.ops.shapes import require
 
@@ -35,12 +35,7 @@ class Filter:
     exclude_outside: bool = False
 
     def apply(
-        self,
-        emit: Emitter,
-        x: Value,
-        axis: int,
-        at: Value,
-        shrink: float | Value = 1,
+        self, emit: Emitter, x: Value, axis: int, at: Value, shrink: float | Value = 1
     ) -> Value:
         """Sample an axis at these places. A `shrink` below 1 widens the filter."""
         last = emit.number(shape_of(x)[axis] - 1)
@@ -73,9 +68,9 @@ class Filter:
         weights = emit(ew.divide(weights, totals))
         if is_unrolled:
             args = clipped(taps), emit.cast(weights, dtype_of(x))
-            return emit(movement.resample(x, *args, axis=axis, is_padded=shrink != 1))
+            return emit(sampling.resample(x, *args, axis=axis, is_padded=shrink != 1))
         args = emit.cast(firsts, "int64"), emit.cast(weights, dtype_of(x))
-        return emit(movement.resample_widely(x, *args, axis=axis))
+        return emit(sampling.resample_widely(x, *args, axis=axis))
 
     def _reach(self, emit: Emitter, n: Dim, shrink: float | Value) -> Dim:
         """Return the number of taps on each side of a place."""

@@ -7,6 +7,7 @@ one stack. A loop that only appends gives the new items as its rows instead, and
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,12 +71,12 @@ def stack_of(emit: Emitter, items: Value) -> Stack:
 
 
 def length(tensors: TensorList) -> Dim:
-    return ix.total(part.length if isinstance(part, Stack) else 1 for part in _readable(tensors))
+    return ix.total(part.length if isinstance(part, Stack) else 1 for part in _known_parts(tensors))
 
 
 def item_at(emit: Emitter, tensors: TensorList, position: Value) -> Value:
     if (items := _listed(tensors)) is not None and (n := _fixed(position)) is not None:
-        return items[_place(n, len(items), len(items) - 1)]
+        return items[_checked_position(n, len(items), len(items) - 1)]
     stack, at = _packed(emit, tensors), emit.reshape(position, ())
     item, own = (emit(movement.gather(each, at, axis=0)) for each in stack)
     shape = [
@@ -121,7 +122,7 @@ def joined(emit: Emitter, tensors: TensorList, axis: int, new_axis: bool) -> Val
     return emit(movement.gather(merged, selecting.true_positions(emit, filled), axis=d))
 
 
-def _readable(tensors: TensorList) -> list[Value | Stack]:
+def _known_parts(tensors: TensorList) -> list[Value | Stack]:
     require(isinstance(tensors, TensorList), "It needs a sequence, but gets a tensor.")
     if tensors.parts and isinstance(first := tensors.parts[0], _Prefix):
         raise _NotOnlyAppending(first)
@@ -130,7 +131,7 @@ def _readable(tensors: TensorList) -> list[Value | Stack]:
 
 def _listed(tensors: TensorList) -> Values | None:
     """Return the items, if each is a tensor of its own."""
-    items = [part for part in _readable(tensors) if not isinstance(part, Stack)]
+    items = [part for part in _known_parts(tensors) if not isinstance(part, Stack)]
     return items if len(items) == len(tensors.parts) else None
 
 
@@ -139,7 +140,7 @@ def _fixed(position: Value) -> int | None:
     return n if isinstance(n, int) else None
 
 
-def _place(position: int, count: int, last: int) -> int:
+def _checked_position(position: int, count: int, last: int) -> int:
     require(-count <= position <= last, f"A sequence of {count} has no position {position}.")
     return position + count * (position < 0)
 
@@ -154,7 +155,7 @@ def _cut(
     """Return the parts before a position, and those from `dropped` items after it."""
     items, count = _listed(tensors), length(tensors)
     if items is not None and (n := _fixed(position)) is not None:
-        n = _place(n, len(items), len(items) - dropped)
+        n = _checked_position(n, len(items), len(items) - dropped)
         return items[:n], items[n + dropped :]
     if not tensors.parts and not dropped:
         emit.check(position, "A position is outside its sequence")
@@ -176,7 +177,7 @@ def _packed(emit: Emitter, tensors: TensorList, example: Stack | None = None) ->
     """Pack a sequence. An empty one takes its type and rank from the example."""
     stacks = [
         part if isinstance(part, Stack) else stack_of(emit, emit.unsqueeze(part, 0))
-        for part in _readable(tensors)
+        for part in _known_parts(tensors)
     ]
     if tensors.whole or len(stacks) == 1:
         return tensors.whole or stacks[0]
@@ -224,16 +225,15 @@ def _examples(emit: Emitter, *paths: Callable[[], Values]) -> dict[int, Stack]:
     """Try out each path, for the form of each sequence that it gives. Nothing is emitted."""
     examples: dict[int, Stack] = {}
 
-    def tried(path: Callable[[], Values]) -> Values:
+    def tried(path: Callable[[], Values]) -> None:
         for n, value in enumerate(path()):
             if isinstance(value, TensorList) and value.parts:
                 examples[n] = _packed(emit, value)
             elif isinstance(value, TensorList):  # any form serves if it is empty on all paths
                 examples.setdefault(n, stack_of(emit, Constant(np.zeros(0, np.float32))))
-        return []
 
     for path in paths:
-        flow.open_block(emit, lambda path=path: tried(path))  # type: ignore[misc]
+        flow.open_block(emit, partial(tried, path))
     return examples
 
 
@@ -268,14 +268,14 @@ def loop(
     emit: Emitter,
     initial: Values,
     keep_going: Callable[[Value, Values], Value],
-    step: flow.Step,
+    body: flow.Body,
     trips: Callable[[], Dim | None],
 ) -> tuple[Values, Values]:
     """Do as `flow.loop` does, for a state with sequences, which `keep_going` must not read."""
     appended = {n: _Prefix() for n, x in enumerate(initial) if isinstance(x, TensorList)}
     while True:
         try:
-            return _Loop(emit, initial, step, appended).emitted(keep_going, trips)
+            return _Loop(emit, initial, body, appended).emitted(keep_going, trips)
         except _NotOnlyAppending as signal:
             if signal.args[0] not in appended.values():  # it is for an outer loop
                 raise
@@ -288,7 +288,7 @@ class _Loop:
 
     emit: Emitter
     initial: Values
-    step: flow.Step
+    body: flow.Body
     appended: dict[int, _Prefix]
 
     def emitted(
@@ -300,14 +300,14 @@ class _Loop:
         grown: list[int] = []  # the sequence that each of the first rows is for
 
         def first_iteration() -> Values:
-            zero, state = emit.number(0), self._whole(carried)
+            zero, state = emit.number(0), self._with_prefixes(carried)
             try:  # by every path, so as to see what only later iterations append
-                return self._carried(self.step(Var("turn", zero.type), state)[0])
+                return self._carried(self.body(Var("turn", zero.type), state)[0])
             except TilewrightError:  # a path for later iterations reads what is not there yet
-                return self._carried(self.step(zero, state)[0])
+                return self._carried(self.body(zero, state)[0])
 
         def iteration(number: Value, flat: Values) -> tuple[Values, Values]:
-            state, rows = self.step(number, self._whole(_restored(flat, examples)))
+            state, rows = self.body(number, self._with_prefixes(_restored(flat, examples)))
             new = {n: self._new_items(state[n], mark, outside) for n, mark in self.appended.items()}
             grown[:] = [n for n, items in new.items() if items]
             following = _flattened(emit, self._carried(state), examples)
@@ -318,7 +318,7 @@ class _Loop:
         flat, stacks = flow.loop(
             emit, _flattened(emit, carried, examples), keep_going, iteration, trips
         )
-        state = self._whole(_restored(flat, examples))
+        state = self._with_prefixes(_restored(flat, examples))
         for n in self.appended:
             state[n] = self.initial[n]
         for n, rows in zip(grown, stacks, strict=False):
@@ -331,7 +331,7 @@ class _Loop:
     def _carried(self, state: Values) -> Values:
         return [x for n, x in enumerate(state) if n not in self.appended]
 
-    def _whole(self, carried: Values) -> Values:
+    def _with_prefixes(self, carried: Values) -> Values:
         state = list(carried)
         for n, mark in self.appended.items():
             state.insert(n, sequence(mark))

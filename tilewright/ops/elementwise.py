@@ -33,7 +33,7 @@ def _primitive(name: str, scalar: str | None = None) -> Operator:
     return elementwise(name, lambda *args: apply(scalar or name, *args))
 
 
-def _sigmoid(x: Expr) -> Expr:
+def sigmoid_of(x: Expr) -> Expr:
     return 1 / (1 + apply("exp", -x))
 
 
@@ -66,7 +66,7 @@ def _elu(x: Expr, alpha: float, scale: float = 1, inner: float = 1) -> Expr:
     return select(x > 0, x * scale, 2 * alpha * scale * half / (1 - half))
 
 
-def _softplus(x: Expr) -> Expr:
+def softplus_of(x: Expr) -> Expr:
     return apply("max", x, 0) + log1p(apply("exp", -abs(x)))
 
 
@@ -108,7 +108,7 @@ shift_left, shift_right = map(_primitive, ("shl", "shr"))
 is_nan, is_inf = _primitive("is_nan", "isnan"), elementwise("is_inf", _is_inf)
 invert = elementwise("not", lambda x: apply("xor", x, -1))
 sign = elementwise("sign", lambda x: select(x > 0, 1, select(x < 0, -1, x)))
-softplus, elu = elementwise("softplus", _softplus), elementwise("elu", _elu)
+softplus, elu = elementwise("softplus", softplus_of), elementwise("elu", _elu)
 reinterpret = elementwise("bitcast", bitcast)
 where = elementwise("where", select)
 cast = elementwise("cast", te.cast)
@@ -116,7 +116,7 @@ power = elementwise("power", power_of)
 reciprocal = elementwise("reciprocal", lambda x: 1 / x)
 relu = elementwise("relu", lambda x: apply("max", x, 0))
 prelu = elementwise("prelu", lambda x, slope: select(x < 0, x * slope, x))
-sigmoid = elementwise("sigmoid", _sigmoid)
+sigmoid = elementwise("sigmoid", sigmoid_of)
 hard_sigmoid = elementwise("hard_sigmoid", _hard_sigmoid)
 hard_swish = elementwise("hard_swish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5))
 gelu = elementwise("gelu", _gelu)

@@ -153,49 +153,6 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return te.compute(replaced(x.shape, d, *indices.shape), element, "gather")
 
 
-def _weighted(weight: Expr, value: Expr) -> Expr:
-    """Return a product that is 0 for a weight of 0, so a NaN reaches no further than its filter."""
-    return select(te.apply("eq", weight, 0), 0, weight * value)
-
-
-@operator
-def resample(
-    x: Tensor, indices: Tensor, weights: Tensor, *, axis: int, is_padded: bool = False
-) -> Tensor:
-    """Make each element along an axis a weighted sum of those that its row of `indices` names.
-
-    If the rows are padded with weights of 0, those taps are left out.
-    """
-
-    def element(*i: Dim) -> Expr:
-        def tap(n: int) -> Expr:
-            source = te.checked(indices[i[axis], n], x.shape[axis])
-            weight, value = weights[i[axis], n], x[replaced(i, axis, source)]
-            return _weighted(weight, value) if is_padded else weight * value
-
-        return sum(map(tap, range(1, ix.upper(indices.shape[1]))), tap(0))
-
-    return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "resample")
-
-
-@operator
-def resample_widely(x: Tensor, firsts: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """Make each element along an axis a weighted sum of those from its first on.
-
-    There may be any number of taps. Those beyond the axis read its ends.
-    """
-    tap, n = te.axis(weights.shape[1], "w"), x.shape[axis]
-
-    def element(*i: Dim) -> Expr:
-        place = te.apply(
-            "min", te.apply("max", firsts[i[axis]] + te.index(tap), 0), te.index(n - 1)
-        )
-        weight, value = weights[i[axis], tap], x[replaced(i, axis, te.checked(place, n))]
-        return te.reduce("add", [tap], _weighted(weight, value))
-
-    return te.compute(replaced(x.shape, axis, firsts.shape[0]), element, "resample")
-
-
 def element_place(x: Tensor, indices: Tensor, axis: int, at: Sequence[Dim]) -> list[Dim]:
     """Return the position `at` in `x`, with `indices[at]` in the place of its `axis` coordinate."""
     d = axis_number(axis, x.rank)

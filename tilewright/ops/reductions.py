@@ -169,8 +169,8 @@ def cumulative(
     # Every partial result is wanted, so the sum cannot be taken in chunks. It uses float64.
     wide = "float64" if x.dtype == "float32" else x.dtype
     total = script.variable(identity(combine, wide))
-    with script.each(x.shape[d]) as (step,):
-        at = replaced(at, d, x.shape[d] - 1 - step if reverse else step)
+    with script.each(x.shape[d]) as (nth,):
+        at = replaced(at, d, x.shape[d] - 1 - nth if reverse else nth)
         following = apply(combine, total, te.cast(x[at], wide))
         script.set(result[at], te.cast(total if exclusive else following, x.dtype))
         script.set(total, following)
@@ -185,14 +185,14 @@ def cumulative_in_blocks(
     d, wide = axis_number(axis, x.rank), "float64" if "float" in x.dtype else x.dtype
     length, nothing = x.shape[d], identity(combine, wide)
 
-    def place(step: Dim) -> Dim:
-        return length - 1 - step if reverse else step
+    def place(nth: Dim) -> Dim:
+        return length - 1 - nth if reverse else nth
 
     def part(level: Tensor, i: Sequence[Dim], block: Dim, count: Dim, k: Dim) -> Expr:
         """Return element `k` of a block, if it is among the first `count`."""
-        step = block * _SCAN_BLOCK + k
-        value = te.cast(level[replaced(i, d, place(step) if level is x else step)], wide)
-        return te.select(guard(count - 1 - k, level.shape[d] - 1 - step), value, nothing)
+        nth = block * _SCAN_BLOCK + k
+        value = te.cast(level[replaced(i, d, place(nth) if level is x else nth)], wide)
+        return te.select(guard(count - 1 - k, level.shape[d] - 1 - nth), value, nothing)
 
     def totals(level: Tensor) -> Tensor:
         def element(*i: Dim) -> Expr:

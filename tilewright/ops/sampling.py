@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.index import Dim
 from tilewright.ir.script import Script
 from tilewright.ir.te import Tensor
 from tilewright.ops.elementwise import floor_mod
-from tilewright.ops.shapes import operator, require
+from tilewright.ops.shapes import operator, replaced, require
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _MOST_SAMPLES = 1 << 12  # along one side of a bin, so that a huge region takes bounded time
@@ -26,6 +27,44 @@ def tap_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:
         return apply("max", 1 - d, 0)
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
     return select(d <= 1, near, select(d >= 2, 0, far))
+
+
+def _weighted(weight: Expr, value: Expr) -> Expr:
+    """Multiply, but give 0 for a weight of 0, so that no NaN or infinity leaks in from that tap."""
+    return select(apply("eq", weight, 0), 0, weight * value)
+
+
+@operator
+def resample(
+    x: Tensor, indices: Tensor, weights: Tensor, *, axis: int, is_padded: bool = False
+) -> Tensor:
+    """Make element i of an axis the sum of the elements `indices[i]`, weighted by `weights[i]`.
+
+    `is_padded` says that rows are padded with weights of 0, whose taps are then ignored.
+    """
+
+    def element(*i: Dim) -> Expr:
+        def tap(n: int) -> Expr:
+            source = te.checked(indices[i[axis], n], x.shape[axis])
+            weight, value = weights[i[axis], n], x[replaced(i, axis, source)]
+            return _weighted(weight, value) if is_padded else weight * value
+
+        return sum(map(tap, range(1, ix.upper(indices.shape[1]))), tap(0))
+
+    return te.compute(replaced(x.shape, axis, indices.shape[0]), element, "resample")
+
+
+@operator
+def resample_widely(x: Tensor, firsts: Tensor, weights: Tensor, *, axis: int) -> Tensor:
+    """Resample in a loop over any number of taps, which start at `firsts[i]` and are clamped."""
+    tap, n = te.axis(weights.shape[1], "w"), x.shape[axis]
+
+    def element(*i: Dim) -> Expr:
+        place = clamp(firsts[i[axis]] + te.index(tap), 0, te.index(n - 1))
+        weight, value = weights[i[axis], tap], x[replaced(i, axis, te.checked(place, n))]
+        return te.reduce("add", [tap], _weighted(weight, value))
+
+    return te.compute(replaced(x.shape, axis, firsts.shape[0]), element, "resample")
 
 
 @operator
@@ -58,9 +97,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, corners: bo
         axes = [te.axis(TAPS[mode], "w") for _ in range(rank)]
         pixels, weights = zip(*(tap((n, *at), d, a) for d, a in enumerate(axes)), strict=True)
         weight = math.prod(weights[1:], start=weights[0])
-        # An infinity outside the image's reach must not come in as 0 × ∞.
-        term = select(apply("eq", weight, 0), 0, weight * x[(n, c, *pixels)])
-        return te.reduce("add", axes, term)
+        return te.reduce("add", axes, _weighted(weight, x[(n, c, *pixels)]))
 
     return te.compute((*x.shape[:2], *grid.shape[1:-1]), element, "grid_sample")
 
@@ -107,9 +144,7 @@ def roi_align(
             with script.as_long_as(column < counts[1]):
                 for p, u in taps(0, i, row):
                     for q, v in taps(1, j, column):
-                        # A NaN that the sample does not reach must not come in as 0 × NaN.
-                        term = select(apply("eq", u * v, 0), 0, u * v * x[image, c, p, q])
-                        script.set(total, term, combine)
+                        script.set(total, _weighted(u * v, x[image, c, p, q]), combine)
                 script.set(column, 1, "add")
             script.set(row, 1, "add")
         count = counts[0] * counts[1]

@@ -74,10 +74,9 @@ class Formula:
         return Formula(ast.Name(name))
 
     def __str__(self) -> str:
-        is_odd = isinstance(self.tree, ast.Name) and not re.fullmatch(
-            r"[^\W\d][\w.]*", self.tree.id
-        )
-        return f"'{ast.unparse(self.tree)}'" if is_odd else ast.unparse(self.tree)
+        text = ast.unparse(self.tree)
+        needs_quotes = isinstance(self.tree, ast.Name) and not re.fullmatch(r"[^\W\d][\w.]*", text)
+        return f"'{text}'" if needs_quotes else text
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and ast.dump(self.tree) == ast.dump(other.tree)

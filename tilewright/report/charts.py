@@ -59,10 +59,10 @@ def best_against_trials(profile: Profile) -> Chart | None:
         return None
     ends = [*profile.curve[1:], (profile.trials, 0)]
     pairs = zip(profile.curve, ends, strict=True)
-    steps = [(x, ms) for (start, ms), (end, _) in pairs for x in (start, end)]
-    dots = [Dot(at, "kernel", f"After {at[0]:,} trials: {format_ms(at[1])}") for at in steps]
-    y = axes.linear("ms", [ms for _, ms in steps])
-    return Chart(axes.counting("trials", profile.trials), y, steps, [dots[0], dots[-1]])
+    stairs = [(x, ms) for (start, ms), (end, _) in pairs for x in (start, end)]
+    dots = [Dot(at, "kernel", f"After {at[0]:,} trials: {format_ms(at[1])}") for at in stairs]
+    y = axes.linear("ms", [ms for _, ms in stairs])
+    return Chart(axes.counting("trials", profile.trials), y, stairs, [dots[0], dots[-1]])
 
 
 def time_against_error(profile: Profile) -> Chart | None:
@@ -71,15 +71,10 @@ def time_against_error(profile: Profile) -> Chart | None:
         return None
     least = min((point.error for point in points[1:] if point.error), default=1) / 10
     line = [(max(point.error, least), point.ms) for point in points]
-    dots = [
-        Dot(
-            at,
-            "kernel",
-            f"Error {point.error:.2g}: {format_ms(point.ms)}",
-            4 + 3 * (point.error == profile.error),
-        )
-        for at, point in zip(line, points, strict=True)
-    ]
+    dots = []
+    for at, point in zip(line, points, strict=True):
+        hint = f"Error {point.error:.2g}: {format_ms(point.ms)}"
+        dots.append(Dot(at, "kernel", hint, radius=7 if point.error == profile.error else 4))
     x = axes.logarithmic("error", [error for error, _ in line])
     return Chart(x, axes.linear("ms", [ms for _, ms in line]), line, dots)
 

@@ -122,19 +122,13 @@ def profile_of(
 
 
 def _layers(compilation: Compilation, plans: Curve | None) -> list[LayerProfile]:
-    variants = {
-        layer: compilation.precision.variants.get(layer, "float32") for layer in compilation.layers
-    }
+    variants = {x: compilation.precision.variants.get(x, "float32") for x in compilation.layers}
     effects = plans.effects if plans else {}
     squares = {x: effects.get(x.key, {}).get(name, 0) ** 2 for x, name in variants.items()}
     total = sum(squares.values())
+    shares = {x: square / total if total else None for x, square in squares.items()}
     return [
-        LayerProfile(
-            x.name,
-            "×".join(map(str, x.source.data.shape)),
-            name,
-            squares[x] / total if total else None,
-        )
+        LayerProfile(x.name, "×".join(map(str, x.source.data.shape)), name, shares[x])
         for x, name in variants.items()
     ]
 

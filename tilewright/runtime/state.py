@@ -38,12 +38,12 @@ class State:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return a copy of each tensor, by its input's name. `new_state` takes them back."""
-        with self._held():
+        with self._locked():
             return {name: array.copy() for name, array in self._views().items()}
 
     def copy(self) -> Self:
         """Return an independent state with the same contents."""
-        with self._held():
+        with self._locked():
             return type(self)(self._manifest, self._views())
 
     def truncate(self, length: int) -> None:
@@ -63,14 +63,14 @@ class State:
                 f"The state's {listed(changing or others)} cannot be taken back to an earlier row. "
                 "Keep a copy() from that point instead."
             )
-        with self._held():
+        with self._locked():
             sizes = {**self._caches.sizes, first: operator.index(length)}
             self._caches = replace(self._caches, sizes=sizes)
         return None
 
     def reset(self) -> None:
         """Make the state as it was when new, and give its memory back."""
-        with self._held():
+        with self._locked():
             self._caches, self._carried = Caches.empty(self._manifest), {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +80,7 @@ class State:
         return f"State(length={self.length})"
 
     @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         if not self._lock.acquire(blocking=False):
             raise TilewrightError(
                 "This state is in use by another thread. Give each thread a state of its own."
@@ -95,22 +95,16 @@ class State:
 
     def _fill(self, arrays: Mapping[str, np.ndarray]) -> None:
         manifest = self._manifest
-        given = feeds.by_position([info.name for info in manifest.caches], _only(manifest, arrays))
+        names = [info.name for info in manifest.caches]
+        given = feeds.by_position(names, {name: arrays[name] for name in names if name in arrays})
         shapes = [array.shape for array in given]
-        sizes = feeds.free_sizes(manifest.dims | _rooms(manifest), manifest.caches, shapes)
+        ranges = manifest.dims | {name: [0, room] for name, room in manifest.lengths.items()}
+        sizes = feeds.free_sizes(ranges, manifest.caches, shapes)
         self._caches = Caches.at(manifest, sizes)
         views = list(self._caches.views(manifest).values())
         feeds.require_shapes(manifest.caches, shapes, [view.shape for view in views])
         for view, array in zip(views, given, strict=True):
             view[...] = array
-
-
-def _rooms(manifest: Manifest) -> dict[str, list[int]]:
-    return {name: [0, room] for name, room in manifest.lengths.items()}
-
-
-def _only(manifest: Manifest, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {info.name: arrays[info.name] for info in manifest.caches if info.name in arrays}
 
 
 def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -125,11 +119,8 @@ def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.nda
 def require_own(state: object, manifest: Manifest) -> State:
     if not isinstance(state, State):
         raise TilewrightError(f"{state!r:.40} is not a state. Get one from model.new_state().")
-    theirs = state._manifest
-    if theirs is not manifest and (theirs.state, theirs.lengths) != (
-        manifest.state,
-        manifest.lengths,
-    ):
+    own = state._manifest
+    if own is not manifest and (own.state, own.lengths) != (manifest.state, manifest.lengths):
         raise TilewrightError("This state is of another model. Get one from model.new_state().")
     return state
 
@@ -155,7 +146,7 @@ def advance(
 ) -> list[np.ndarray]:
     """Run a model on a state. Unless it `keeps` the result, the state stays as it was."""
     manifest = state._manifest
-    with state._held():
+    with state._locked():
         caches, carried = state._caches, state._carried
         if len(carried) < len(manifest.carried) or len(caches.stores) < len(manifest.caches):
             shapes = [x.shape for x in map(feeds.typed, manifest.fed, values)]

@@ -52,7 +52,7 @@ def Loop(
     def keep_going(iteration: Value, state: Values) -> Value:
         return emit(ew.bit_and(emit(ew.less(iteration, limit)), state[0])) if limit else state[0]
 
-    def step(iteration: Value, state: Values) -> tuple[Values, Values]:
+    def turn(iteration: Value, state: Values) -> tuple[Values, Values]:
         going, *results = emit.subgraph(body, [iteration, true, *state[1:]])
         conditions[1:] = [going]
         going = emit.reshape(going, ()) if condition else true
@@ -65,7 +65,7 @@ def Loop(
         return None
 
     first = [emit.reshape(condition or true, ()), *initial]
-    state, stacks = sequences.loop(emit, first, keep_going, step, trips)
+    state, stacks = sequences.loop(emit, first, keep_going, turn, trips)
     return state[1:] + stacks
 
 
@@ -101,12 +101,12 @@ def Scan(
         x = selecting.flipped(emit, x, 0) if is_reversed else x
         return emit.move_axis(x, 0, scan_output_axes[n] if scan_output_axes else 0)
 
-    def step(state: Values, items: Values) -> tuple[Values, Values]:
+    def turn(state: Values, items: Values) -> tuple[Values, Values]:
         results = emit.subgraph(body, [*state, *items])
         return results[:count], results[count:]
 
     scanned = [scan_input(n, x) for n, x in enumerate(args[count:])]
-    state, stacks = flow.scan(emit, list(args[:count]), scanned, step)
+    state, stacks = flow.scan(emit, list(args[:count]), scanned, turn)
     return state + [scan_output(n, x) for n, x in enumerate(stacks)]
 
 

@@ -5,7 +5,6 @@ size, unless the name is a placeholder or they are given different sizes.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
@@ -49,7 +48,7 @@ def contradicted(declared: Mapping[str, _Declared], samples: Sequence[Shapes]) -
 
     So it is with a static cache, whose past is longer than all the tokens so far.
     """
-    formulas, found = implied_formulas(_names(declared)), set()
+    formulas, found = implied_formulas(_places_by_name(declared)), set()
     for shapes in samples:
         each = (zip(declared[name], shapes.get(name, ()), strict=False) for name in declared)
         sizes = {d: size for pairs in each for d, size in pairs if isinstance(d, str)}
@@ -64,19 +63,15 @@ def unset(
 
     The formulas that the names in `loose` suggest do not count.
     """
-    declared, sizes, formulas = _settled(graph, shapes, dims)
+    declared, sizes, formulas = _resolved(graph, shapes, dims)
     formulas = {name: f for name, f in formulas.items() if name in dims or name not in loose}
-    places = defaultdict(list)
-    for owner, shape in declared.items():
-        for axis, name in enumerate(shape):
-            if isinstance(name, str) and name not in sizes and name not in formulas:
-                places[name].append((owner, axis))
-    return places
+    each = _places_by_name(declared).items()
+    return {name: places for name, places in each if name not in sizes and name not in formulas}
 
 
 def parameters(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> list[Var]:
     """Return the inputs, once every dimension has a size or a formula."""
-    declared, sizes, formulas = _settled(graph, shapes, dims)
+    declared, sizes, formulas = _resolved(graph, shapes, dims)
     sizes |= derive(formulas, sizes)
 
     def parameter(value: onnx.ValueInfoProto) -> Var:
@@ -86,33 +81,39 @@ def parameters(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> list[Var]:
     return [parameter(value) for value in graph.input if value.name in declared]
 
 
-def _settled(
+def _resolved(
     graph: onnx.GraphProto, shapes: Shapes, dims: Dims
 ) -> tuple[dict[str, _Declared], dict[str, Dim], dict[str, Formula]]:
     """Return the inputs' shapes by their dimensions' names, and what is known of those."""
     declared = declared_shapes(graph, shapes)
     require_known(shapes, list(declared), "input")
-    require_known(dims.keys() - _places(declared), list(_names(declared)), "open dimension")
+    by_name = dims.keys() - _names_by_place(declared)
+    require_known(by_name, list(_places_by_name(declared)), "open dimension")
     given = {name: _sizes(name, shape, declared[name]) for name, shape in shapes.items()}
     followers = _separate(declared, given, dims)
 
     sizes, formulas = read_dims(dims)
     for name, shape in given.items():
         _apply_shape(name, shape, declared[name], sizes)
-    names = _names(declared)
-    aliases = {p: Formula.equal_to(n) for p, n in _places(declared).items() if p not in names}
+    names, places = _places_by_name(declared), _names_by_place(declared)
+    aliases = {p: Formula.equal_to(name) for p, name in places.items() if p not in names}
     implied = implied_formulas(names) | aliases | followers
     return declared, sizes, {n: f for n, f in implied.items() if n not in sizes} | formulas
 
 
-def _places(declared: Mapping[str, _Declared]) -> dict[str, str]:
-    """Map the place of each open dimension to its name."""
-    each = ((name, *dim) for name, shape in declared.items() for dim in enumerate(shape))
-    return {f"{name}.{axis}": d for name, axis, d in each if isinstance(d, str)}
+def _places_by_name(declared: Mapping[str, _Declared]) -> dict[str, list[tuple[str, int]]]:
+    """Map the name of each open dimension to the inputs and axes that have it."""
+    places: dict[str, list[tuple[str, int]]] = {}
+    for owner, shape in declared.items():
+        for axis, name in enumerate(shape):
+            if isinstance(name, str):
+                places.setdefault(name, []).append((owner, axis))
+    return places
 
 
-def _names(declared: Mapping[str, _Declared]) -> dict[str, None]:
-    return dict.fromkeys(_places(declared).values())
+def _names_by_place(declared: Mapping[str, _Declared]) -> dict[str, str]:
+    each = _places_by_name(declared).items()
+    return {f"{owner}.{axis}": name for name, places in each for owner, axis in places}
 
 
 def _separate(declared: Mapping[str, _Declared], shapes: Shapes, dims: Dims) -> dict[str, Formula]:
@@ -120,13 +121,9 @@ def _separate(declared: Mapping[str, _Declared], shapes: Shapes, dims: Dims) -> 
 
     Where `dims` gives just one of them by its place, the returned formulas make the rest follow.
     """
-    groups: defaultdict[str, dict[str, tuple[str, int]]] = defaultdict(dict)
-    for owner, shape in declared.items():
-        for axis, name in enumerate(shape):
-            if isinstance(name, str):
-                groups[name][f"{owner}.{axis}"] = owner, axis
     followers = {}
-    for name, group in groups.items():
+    for name, places in _places_by_name(declared).items():
+        group = {f"{owner}.{axis}": (owner, axis) for owner, axis in places}
         in_dims = [place for place in group if place in dims and place != name]
         shaped = {p: shapes[owner][axis] for p, (owner, axis) in group.items() if owner in shapes}
         is_placeholder = bool(_PLACEHOLDER.fullmatch(name))

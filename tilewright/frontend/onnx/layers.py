@@ -90,9 +90,8 @@ def ConvTranspose(
     for d, (n, k) in enumerate(zip(shape_of(x)[2:], shape_of(w)[2:], strict=True)):
         full = (n - 1) * strides[d] + (k - 1) * dilations[d] + 1 + (output_padding or [0] * rank)[d]
         if output_shape or auto_pad.startswith("SAME"):
-            size.append(
-                output_shape[d - rank] if output_shape else ix.minimum(n * strides[d], full)
-            )
+            same = ix.minimum(n * strides[d], full)
+            size.append(output_shape[d - rank] if output_shape else same)
             both = ix.maximum(full - size[d], 0)
             starts.append(both // 2 if auto_pad == "SAME_UPPER" else both - both // 2)
         else:
@@ -138,7 +137,7 @@ def LpPool(emit: Node, x: Value, *, p: int = 2, **window: Any) -> Value:
     return _power(emit, sums, 1 / p)
 
 
-def _from(axis: int, x: Value) -> tuple[int, ...]:
+def _axes_from(axis: int, x: Value) -> tuple[int, ...]:
     return tuple(range(axis_number(axis, rank_of(x)), rank_of(x)))
 
 
@@ -203,8 +202,8 @@ def LayerNormalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    normal = emit(reductions.normalize(x, axes=_from(axis, x), epsilon=epsilon))
-    extras = layers.statistics(emit, x, _from(axis, x), epsilon) if emit.outputs > 1 else []
+    normal = emit(reductions.normalize(x, axes=_axes_from(axis, x), epsilon=epsilon))
+    extras = layers.statistics(emit, x, _axes_from(axis, x), epsilon) if emit.outputs > 1 else []
     stashed = (emit.cast(each, dtype_name(stash_type)) for each in extras)
     return [affine(emit, normal, scale, bias), *stashed]
 
@@ -218,7 +217,7 @@ def RMSNormalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normal = emit(reductions.normalize(x, axes=_from(axis, x), epsilon=epsilon, center=False))
+    normal = emit(reductions.normalize(x, axes=_axes_from(axis, x), epsilon=epsilon, center=False))
     return affine(emit, emit.cast(normal, dtype_of(scale)), scale, None)
 
 

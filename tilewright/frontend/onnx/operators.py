@@ -56,6 +56,7 @@ WIDENED_BODIES = ("Attention", "MeanVarianceNormalization", "SoftmaxCrossEntropy
 TAKE_HALVES |= {"NonMaxSuppression": sorting.NonMaxSuppression, "Unique": sorting.Unique}
 TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent, sorting)
 TRANSLATIONS |= _translations(*microsoft.FAMILIES, domain="com.microsoft.")
+TRANSLATIONS |= {f"com.microsoft.{name}": own for name, own in microsoft.variants.ALIASES.items()}
 TAKE_HALVES |= _translations(*microsoft.WITH_HALVES, domain="com.microsoft.")
 TRANSLATIONS |= {
     name: casts.on_held_values(TRANSLATIONS[name], keeps_type=name in casts.MOVES)

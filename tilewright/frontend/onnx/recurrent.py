@@ -1,4 +1,4 @@
-"""Translates RNN, GRU and LSTM, as one product for the inputs of all steps and then a loop."""
+"""Translates RNN, GRU and LSTM, as one product for all the inputs and then a loop over time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,17 +17,17 @@ from tilewright.ops.sampling import clamp
 from tilewright.ops.shapes import require
 
 Activation = Callable[[Expr], Expr]
-# From this step's inputs times their weights, and the state, to the next state.
+# Maps one token's input, already multiplied by W, and the state to the next state.
 Cell = Callable[[Value, Values], Values]
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-# Each with the defaults of the alpha and the beta that it takes.
+# Each function is followed by the defaults of its alpha and beta, if it takes them.
 _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "relu": (lambda x: apply("max", x, 0),),
     "tanh": (lambda x: apply("tanh", x),),
-    "sigmoid": (lambda x: 1 / (1 + apply("exp", -x)),),
+    "sigmoid": (ew.sigmoid_of,),
     "softsign": (lambda x: x / (1 + abs(x)),),
-    "softplus": (lambda x: apply("max", x, 0) + ew.log1p(apply("exp", -abs(x))),),
+    "softplus": (ew.softplus_of,),
     "leakyrelu": (lambda x, a: select(x < 0, a * x, x), 0.01),
     "thresholdedrelu": (lambda x, a: select(x > a, x, 0), 1.0),
     "elu": (lambda x, a: select(x < 0, a * apply("expm1", x), x), 1.0),
@@ -38,9 +38,8 @@ _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
 
 
 def _activation(name: str, *given: Iterator[float]) -> Activation:
-    require(
-        name.lower() in _ACTIVATIONS, f"The activation {name!r} is not supported. Export it again."
-    )
+    problem = f"The activation {name!r} is not supported. Export it again."
+    require(name.lower() in _ACTIVATIONS, problem)
     function, *defaults = _ACTIVATIONS[name.lower()]
     parameters = [next(values, default) for values, default in zip(given, defaults, strict=False)]
     return lambda x: function(x, *parameters)
@@ -66,7 +65,8 @@ def _recur(
 ) -> Values:
     """Run a cell over a sequence. `weights` are W, R and B, and any more that the cell takes.
 
-    `round_state` quantises the hidden state of the whole batch, before the cell sees it.
+    `usual` names the default activations. `round_state` quantises the hidden state of the whole
+    batch, before the cell sees it.
     """
     require(direction in _BACKWARD, f"{direction!r} is no direction. Use {listed(_BACKWARD)}.")
     require(layout in (0, 1) and rank_of(x) == 3, "It needs a layout of 0 or 1, and 3 dimensions.")
@@ -78,13 +78,13 @@ def _recur(
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, alphas, betas) for name in activations or usual * len(backward)]
     x = emit.move_axis(x, layout, 0)
-    steps, batch, _ = shape_of(x)
+    tokens, batch, _ = shape_of(x)
 
     def clipped(value: Expr) -> Expr:
         return value if clip is None else clamp(value, -clip, clip)
 
     def rounded_state(hidden: Value, time: Value) -> Value:
-        if round_state and lengths:  # A sequence that gave no output last step widens no range.
+        if round_state and lengths:  # Zero the ended sequences, lest they widen the range.
             ended = emit(ew.less(emit.unsqueeze(emit.number(lengths), 1), time))
             hidden = emit(ew.where(ended, like(0, hidden), hidden))
         return round_state(hidden) if round_state else hidden
@@ -98,9 +98,8 @@ def _recur(
         w, r, bias, *more = (each and emit.pick(each, 0, number) for each in weights)
         assert w and r
         gates, hidden = shape_of(r)
-        require(
-            hidden_size in (0, hidden), f"Its weights are not for a hidden size of {hidden_size}."
-        )
+        problem = f"Its weights are not for a hidden size of {hidden_size}."
+        require(hidden_size in (0, hidden), problem)
         own_bias, state_bias = emit.chunks(bias or emit.expand(like(0, x), [2 * gates]), 0, 2)
         projected = emit(ew.add(emit.matmul(oriented(x), emit.move_axis(w, 0, 1)), own_bias))
         own = functions[number * len(usual) : (number + 1) * len(usual)]
@@ -111,7 +110,7 @@ def _recur(
             for s in initial
         ]
 
-        def step(state: Values, items: Values) -> tuple[Values, Values]:
+        def turn(state: Values, items: Values) -> tuple[Values, Values]:
             following = cell(items[0], [rounded_state(state[0], items[1]), *state[1:]])
             if not lengths:
                 return following, following[:1]
@@ -119,9 +118,11 @@ def _recur(
             held = [emit(ew.where(live, *pair)) for pair in zip(following, state, strict=True)]
             return held, [emit(ew.where(live, following[0], like(0, x)))]
 
-        last, (every,) = flow.scan(emit, first, [projected, emit.arange(steps)], step)
-        if lengths or ix.lower(steps) == 0:  # As in ONNX Runtime, an empty sequence ends in zeros.
-            begun = emit.cast(emit.unsqueeze(lengths, 1) if lengths else emit.number(steps), "bool")
+        last, (every,) = flow.scan(emit, first, [projected, emit.arange(tokens)], turn)
+        if lengths or ix.lower(tokens) == 0:  # ONNX Runtime ends an empty sequence in zeros.
+            begun = emit.cast(
+                emit.unsqueeze(lengths, 1) if lengths else emit.number(tokens), "bool"
+            )
             last = [emit(ew.where(begun, state, like(0, x))) for state in last]
         return [oriented(every), *last]
 
@@ -141,11 +142,11 @@ def RNN(
     **attrs: Any,
 ) -> Values:
     def make_cell(r: Value, bias: Value, clipped: Activation, f: Activation) -> Cell:
-        return lambda projected, state: [
-            emit.map(
-                lambda x, h, b: f(clipped(x + h + b)), projected, emit.matmul(state[0], r), bias
-            )
-        ]
+        def cell(projected: Value, state: Values) -> Values:
+            terms = projected, emit.matmul(state[0], r), bias
+            return [emit.map(lambda x, h, b: f(clipped(x + h + b)), *terms)]
+
+        return cell
 
     return _recur(emit, make_cell, ["tanh"], x, (w, r, b), sequence_lens, [initial_h], **attrs)
 
@@ -206,9 +207,8 @@ def LSTM(
 
         def gate(total: Value, c_state: Value, number: int) -> Value:
             if p:
-                total = emit(
-                    ew.add(total, emit(ew.multiply(c_state, emit.chunks(p, 0, 3)[number])))
-                )
+                peephole = emit(ew.multiply(c_state, emit.chunks(p, 0, 3)[number]))
+                total = emit(ew.add(total, peephole))
             return emit.map(lambda a: f(clipped(a)), total)
 
         def next_cell(forget: Expr, old: Expr, input_: Expr, new: Expr) -> Expr:

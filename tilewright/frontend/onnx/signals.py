@@ -154,10 +154,10 @@ def STFT(
     onesided: int = 1,
 ) -> Value:
     signal = emit.unsqueeze(signal, -1) if rank_of(signal) == 2 else signal
-    (step,), total = emit.numbers(frame_step), shape_of(signal)[1]
+    (hop,), total = emit.numbers(frame_step), shape_of(signal)[1]
     (n,) = shape_of(window) if window else emit.numbers(frame_length) if frame_length else [total]
-    starts, offsets = emit.arange(ix.maximum((total - n) // step + 1, 0), 0, 2), emit.arange(n)
-    places = emit.map(lambda i, j: i * step + j, starts, offsets)
+    starts, offsets = emit.arange(ix.maximum((total - n) // hop + 1, 0), 0, 2), emit.arange(n)
+    places = emit.map(lambda i, j: i * hop + j, starts, offsets)
     frames = emit(movement.gather(signal, places, axis=1))
     frames = emit(ew.multiply(frames, emit.unsqueeze(window, 1))) if window else frames
     return DFT(emit, frames, None, [2], onesided=onesided)

@@ -85,9 +85,8 @@ translates("isinf")(lambda emit, x: emit(ew.is_inf(x)))
 
 @translates("mul")
 def _mul(emit: Node, a: Scalar, b: Scalar) -> Value:
-    return emit(
-        (ew.bit_and if emit.dtype == "bool" else ew.multiply)(emit.tensor(a), emit.tensor(b))
-    )
+    op = ew.bit_and if emit.dtype == "bool" else ew.multiply
+    return emit(op(emit.tensor(a), emit.tensor(b)))
 
 
 @translates("add")

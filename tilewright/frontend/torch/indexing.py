@@ -1,7 +1,7 @@
 """ATen operators that gather, scatter and select by data."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,36 +15,31 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions, scattering
 from tilewright.ops.shapes import axis_number, replaced
 
-_COMBINE = {
-    "sum": "add",
-    "add": "add",
-    "prod": "mul",
-    "multiply": "mul",
-    "amax": "max",
-    "amin": "min",
-}
+_COMBINE = {"prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}  # the others add
 
 
-def _from_start(emit: Node, index: Value) -> Value:
+def _non_negative(emit: Node, index: Value) -> Value:
     """Put negative indices out of range. In PyTorch, only subscripts count from the end."""
     beyond = int(np.iinfo(dtype_of(index)).max)
     return emit.map(lambda i: te.select(i < 0, beyond, i), index)
 
 
 translates("embedding")(
-    lambda emit, weight, at, *_, **__: emit(movement.gather(weight, _from_start(emit, at), axis=0))
+    lambda emit, weight, at, *_, **__: emit(
+        movement.gather(weight, _non_negative(emit, at), axis=0)
+    )
 )
 translates("nonzero")(lambda emit, x: emit.move_axis(selecting.nonzero(emit, x), 0, 1))
 
 
 @translates("index_select")
 def _index_select(emit: Node, x: Value, dim: int, index: Value) -> Value:
-    return emit(movement.gather(x, emit.reshape(_from_start(emit, index), [-1]), axis=dim))
+    return emit(movement.gather(x, emit.reshape(_non_negative(emit, index), [-1]), axis=dim))
 
 
 @translates("gather")
 def _gather(emit: Node, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
-    return emit(movement.gather_elements(x, _from_start(emit, index), axis=dim))
+    return emit(movement.gather_elements(x, _non_negative(emit, index), axis=dim))
 
 
 def _integer_indices(emit: Node, indices: Sequence[Value | None]) -> dict[int, Value]:
@@ -83,9 +78,8 @@ def indexed(emit: Node, x: Value, indices: Sequence[Value | None]) -> Value:
         ((axis, index),) = by_axis.items()
         return emit(movement.gather(x, index, axis=axis))
     order, joined, placing = _joined(emit, x, by_axis)
-    return emit.transpose(
-        emit(movement.gather_nd(emit.transpose(x, order), joined, batch=0)), placing
-    )
+    gathered = emit(movement.gather_nd(emit.transpose(x, order), joined, batch=0))
+    return emit.transpose(gathered, placing)
 
 
 @translates("index_put")
@@ -121,11 +115,10 @@ def _scatter(
         return (emit.relabelled if rank_of(given) else emit.expand)(given, shape_of(index))
 
     def put(target: Value, value: Scalar, combine: str | None) -> Value:
-        return emit(
-            scattering.scatter_elements(target, index, filled(value), axis=dim, combine=combine)
-        )
+        updates = filled(value)
+        return emit(scattering.scatter_elements(target, index, updates, axis=dim, combine=combine))
 
-    index = _from_start(emit, index)
+    index = _non_negative(emit, index)
     x, combine = emit.tensor(x), reduce and _COMBINE.get(reduce, "add")
     if combine and not include_self:
         x = put(x, expr.identity(combine, emit.dtype).value, None)
@@ -139,9 +132,7 @@ def _scatter(
     return emit(ew.divide(totals, counts))
 
 
-translates("scatter_add")(
-    lambda emit, x, dim, index, src: _scatter(emit, x, dim, index, src, "sum")
-)
+translates("scatter_add")(partial(_scatter, reduce="sum"))
 
 
 @translates("slice_scatter")
@@ -162,9 +153,8 @@ def _slice_scatter(
         return emit.conformed(emit.concat([before, source, after], d), shape_of(x))
     places = sliced(emit, emit.arange(n, d, rank_of(x)), d, start, end, step)
     places = emit.conformed(places, replaced(shape_of(places), d, size))
-    return emit(
-        scattering.scatter_elements(x, emit.expand(places, shape_of(source)), source, axis=d)
-    )
+    places = emit.expand(places, shape_of(source))
+    return emit(scattering.scatter_elements(x, places, source, axis=d))
 
 
 @translates("select_scatter")
@@ -179,9 +169,8 @@ def _select_scatter(emit: Node, x: Value, source: Value, dim: int, index: Scalar
 def _masked_scatter(emit: Node, x: Value, mask: Value, source: Value) -> Value:
     x, mask = emit.expand(x, shape_of(mask)), emit.expand(mask, shape_of(x))
     places = selecting.true_positions(emit, mask)
-    values = emit(
-        movement.gather(emit.reshape(source, [-1]), emit.arange(shape_of(places)[0]), axis=0)
-    )
+    firsts = emit.arange(shape_of(places)[0])
+    values = emit(movement.gather(emit.reshape(source, [-1]), firsts, axis=0))
     flat = emit(scattering.scatter_elements(emit.reshape(x, [-1]), places, values, axis=0))
     return emit.reshape(flat, shape_of(x))
 
@@ -237,12 +226,10 @@ def _embedding_bag(
     # Padding goes to a spare bag in front, which is dropped.
     args = emit.unsqueeze(emit.number(indices), 1), owners
     owners = emit.map(lambda i, bag: te.select(expr.apply("eq", i, padding_idx), 0, bag), *args)
-    rows = emit.tensor(emit(movement.gather(weight, _from_start(emit, indices), axis=0)))
+    rows = emit.tensor(emit(movement.gather(weight, _non_negative(emit, indices), axis=0)))
     if per_sample_weights:
         rows = emit(ew.multiply(rows, emit.unsqueeze(emit.tensor(per_sample_weights), 1)))
     zeros = emit.expand(emit.tensor(0), [bags + 1, shape_of(rows)[1]])
-    how = ("sum", "mean", "amax")[mode]
-    totals = _scatter(
-        emit, zeros, 0, emit.expand(owners, shape_of(rows)), rows, how, include_self=False
-    )
+    how, owners = ("sum", "mean", "amax")[mode], emit.expand(owners, shape_of(rows))
+    totals = _scatter(emit, zeros, 0, owners, rows, how, include_self=False)
     return [emit.slice(totals, 0, 1, bags - include_last_offset)]

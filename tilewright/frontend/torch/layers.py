@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.frontend import convolutions, layers
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.layers import affine, channel_affine, pooling, scaled
-from tilewright.frontend.torch.node import Node, Scalar, translates
+from tilewright.frontend.torch.node import Node, Scalar, Translation, translates
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, reductions, sampling
@@ -19,22 +19,23 @@ from tilewright.ops.shapes import require
 Sizes = Sequence[int]
 
 
-def _layer(names: str) -> Callable[[Callable[..., Any]], None]:
-    """As `translates`, for a function that wants its half floats widened."""
+def _layer(names: str) -> Callable[[Translation], Translation]:
+    """Register a translation as `translates` does, and widen the half floats that it is given."""
 
-    def register(translate: Callable[..., Any]) -> None:
+    def register(translate: Translation) -> Translation:
+        @translates(names)
         def widening(emit: Node, *args: Any, **kwargs: Any) -> Any:
             def wide(arg: Any) -> Any:
                 return emit.widened(arg) if isinstance(arg, Value) else arg
 
             return translate(emit, *map(wide, args), **{k: wide(v) for k, v in kwargs.items()})
 
-        translates(names)(widening)
+        return translate
 
     return register
 
 
-def _each(sizes: Sizes | int, rank: int) -> list[int]:
+def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
     given = [sizes] if isinstance(sizes, int) else list(sizes)
     return given * rank if len(given) == 1 else given
 
@@ -78,12 +79,9 @@ def _attention(
     if is_causal:
         keys, queries = emit.arange(shape_of(k)[-2]), emit.arange(shape_of(q)[-2], 0, 2)
         masks.append(emit(ew.less_equal(keys, queries)))
-    biases = (
-        emit(ew.where(mask, emit.tensor(0), emit.tensor(-math.inf)))
-        if dtype_of(mask) == "bool"
-        else mask
-        for mask in masks
-    )
+    zero, hidden = emit.tensor(0), emit.tensor(-math.inf)
+    biases = [emit(ew.where(m, zero, hidden)) if dtype_of(m) == "bool" else m for m in masks]
+    q, scale = layers.with_scale(emit, q, scale)
     return layers.attention(emit, q, k, v, scale, *biases, guarded=attn_mask is not None)
 
 
@@ -102,7 +100,7 @@ def _convolution(
 ) -> Value:
     taps = shape_of(w)[2:]
     stride, padding, dilation, extra = (
-        _each(v, len(taps)) for v in (stride, padding, dilation, output_padding)
+        _per_axis(v, len(taps)) for v in (stride, padding, dilation, output_padding)
     )
     if transposed:
         each = zip(shape_of(x)[2:], taps, stride, dilation, padding, extra, strict=True)
@@ -120,10 +118,10 @@ def _window(
 ) -> tuple[Value, linear.Window, list[int]]:
     """The input with a batch in front, its window, and the axis to drop if it had none."""
     added = [0] * (rank_of(x) == rank + 1)
-    x, steps = emit.unsqueeze(x, *added), _each(stride or size, rank)
-    form = {"strides": steps, "pads": _each(padding, rank) * 2, **more}
-    x = layers.with_room(emit, x, pooling(x, _each(size, rank), **form))
-    return x, pooling(x, _each(size, rank), **form), added
+    x, strides = emit.unsqueeze(x, *added), _per_axis(stride or size, rank)
+    form = {"strides": strides, "pads": _per_axis(padding, rank) * 2, **more}
+    x = layers.with_room(emit, x, pooling(x, _per_axis(size, rank), **form))
+    return x, pooling(x, _per_axis(size, rank), **form), added
 
 
 def _define_pools(rank: int) -> None:
@@ -137,7 +135,7 @@ def _define_pools(rank: int) -> None:
         dilation: Sizes | int = 1,
         ceil_mode: bool = False,
     ) -> list[Value]:
-        more = {"dilations": _each(dilation, rank), "ceil_mode": ceil_mode}
+        more = {"dilations": _per_axis(dilation, rank), "ceil_mode": ceil_mode}
         x, window, added = _window(emit, x, rank, kernel_size, stride, padding, **more)
         peaks = emit(linear.max_pool(x, window=window))
         positions = emit(linear.max_pool_positions(x, peaks, window=window))
@@ -190,10 +188,11 @@ def _adaptive_max(emit: Node, x: Value, output_size: Sequence[Scalar]) -> list[V
     return [peaks, emit(linear.adaptive_max_positions(x, peaks, rank=len(output_size)))]
 
 
-def _last(x: Value, sizes: Sequence[Any]) -> tuple[int, ...]:
+def _last_axes(x: Value, sizes: Sequence[Any]) -> tuple[int, ...]:
     return tuple(range(rank_of(x) - len(sizes), rank_of(x)))
 
 
+@_layer("layer_norm")
 def _layer_norm(
     emit: Node,
     x: Value,
@@ -203,19 +202,14 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
-    normal = emit(reductions.normalize(x, axes=_last(x, normalized_shape), epsilon=eps))
+    normal = emit(reductions.normalize(x, axes=_last_axes(x, normalized_shape), epsilon=eps))
     return affine(emit, normal, weight, bias)
-
-
-_layer("layer_norm")(_layer_norm)
 
 
 @_layer("native_layer_norm")
 def _native_layer_norm(emit: Node, x: Value, shape: Sizes, *rest: Any) -> list[Value]:
-    return [
-        _layer_norm(emit, x, shape, *rest),
-        *layers.statistics(emit, x, _last(x, shape), rest[-1]),
-    ]
+    normal = _layer_norm(emit, x, shape, *rest)
+    return [normal, *layers.statistics(emit, x, _last_axes(x, shape), rest[-1])]
 
 
 @_layer("rms_norm")
@@ -227,10 +221,9 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Value:
     epsilon = float(np.finfo(emit.dtype).eps) if eps is None else eps
-    axes = _last(x, normalized_shape)
-    return affine(
-        emit, emit(reductions.normalize(x, axes=axes, epsilon=epsilon, center=False)), weight, None
-    )
+    axes = _last_axes(x, normalized_shape)
+    normal = emit(reductions.normalize(x, axes=axes, epsilon=epsilon, center=False))
+    return affine(emit, normal, weight, None)
 
 
 @_layer("native_group_norm")
@@ -257,10 +250,8 @@ def _batch_norm(
 def _grid_sampler(
     emit: Node, x: Value, grid: Value, mode: int, padding: int, corners: bool
 ) -> Value:
-    form = {"mode": ("linear", "nearest", "cubic")[mode], "corners": corners}
-    return emit(
-        sampling.grid_sample(x, grid, padding=("zeros", "border", "reflection")[padding], **form)
-    )
+    kind, edges = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return emit(sampling.grid_sample(x, grid, mode=kind, padding=edges, corners=corners))
 
 
 @_layer("col2im")
@@ -268,7 +259,6 @@ def _col2im(
     emit: Node, x: Value, size: Sizes, block: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Value:
     added = [0] * (rank_of(x) == 2)
-    image = layers.fold_blocks(
-        emit, emit.unsqueeze(x, *added), size, block, stride, dilation, [*padding] * 2
-    )
+    x = emit.unsqueeze(x, *added)
+    image = layers.fold_blocks(emit, x, size, block, stride, dilation, [*padding] * 2)
     return emit.squeeze(image, *added)

@@ -54,13 +54,6 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
     return np.from_dlpack(bits).view(dtype)
 
 
-def tensor_of(array: np.ndarray) -> torch.Tensor:
-    """The same memory."""
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def computed_in(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
@@ -74,9 +67,8 @@ class Node(Emitter):
     def dtype(self) -> str:
         """What the first result is computed in."""
         result = self.fx.meta["val"]
-        return computed_in(
-            dtype_name((result[0] if isinstance(result, Sequence) else result).dtype)
-        )
+        first = result[0] if isinstance(result, Sequence) else result
+        return computed_in(dtype_name(first.dtype))
 
     def example(self, position: int) -> Any:
         """What PyTorch traced in the place of an argument."""

@@ -12,7 +12,7 @@ import numpy as np
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.frontend.emitter import LARGEST_FOUND, rank_of, shape_of
-from tilewright.frontend.resizing import Filter
+from tilewright.frontend.resizing import PLAIN_DENOMINATOR, Filter
 from tilewright.frontend.torch.indexing import indexed
 from tilewright.frontend.torch.node import Node, Scalar, translates
 from tilewright.ir import index as ix
@@ -50,7 +50,7 @@ def _scaled(emit: Node, n: Dim, scale: float) -> Dim:
     require(isinstance(scale, int | float), "A scale must be a fixed number.")
     if isinstance(n, int):
         return int(n * scale)
-    if (exact := Fraction(scale)).denominator <= 1024:
+    if (exact := Fraction(scale)).denominator <= PLAIN_DENOMINATOR:
         return n * exact.numerator // exact.denominator
     size = emit.map(lambda n: te.cast(te.cast(n, "float64") * scale, "int64"), emit.number(n))
     return emit.size(size, math.ceil(ix.upper(n) * scale) or LARGEST_FOUND)
@@ -64,7 +64,7 @@ def _rounded(x: Expr, dtype: str) -> Expr:
     return te.cast(te.cast(x, dtype), "float64")
 
 
-def _step(n: Expr, m: Expr, scale: float | None, corners: bool, dtype: str) -> Expr:
+def _spacing(n: Expr, m: Expr, scale: float | None, corners: bool, dtype: str) -> Expr:
     """Return the distance in the input between neighbouring outputs."""
     if corners:
         return _rounded(select(m > 1, (n - 1) / (m - 1), 0), dtype)
@@ -86,12 +86,12 @@ def _nearest_pixels(
     dtype = "float64" if emit.dtype == "float64" else "float32"
 
     def by_pixel(i: Expr, n: Expr, m: Expr) -> Expr:
-        place = _rounded((i + 0.5 * exact) * _step(n, m, scale, False, "float32"), "float32")
+        place = _rounded((i + 0.5 * exact) * _spacing(n, m, scale, False, "float32"), "float32")
         is_plain = apply("or", apply("eq", m, n), apply("eq", m, 2 * n))
         return place if exact else select(is_plain, i * n / m, place)
 
     def by_plane(i: Expr, n: Expr, m: Expr) -> Expr:
-        place = (i + 0.5 * exact) * _step(n, m, scale, False, dtype)
+        place = (i + 0.5 * exact) * _spacing(n, m, scale, False, dtype)
         return _rounded(_rounded(place - 0.5, dtype) + 0.5 if exact else place, "float32")
 
     either = (_places(emit, rule, n, size) for rule in (by_pixel, by_plane))
@@ -138,8 +138,8 @@ def _nearest_exact(emit: Node, x: Value, sizes: Sizes, scales: Scales) -> Value:
 
 def _rounded_rule(scale: float | None, corners: bool, dtype: str) -> Rule:
     def rule(i: Expr, n: Expr, m: Expr) -> Expr:
-        step = _step(n, m, scale, corners, dtype)
-        return _rounded(step * i if corners else step * (i + 0.5) - 0.5, dtype)
+        spacing = _spacing(n, m, scale, corners, dtype)
+        return _rounded(spacing * i if corners else spacing * (i + 0.5) - 0.5, dtype)
 
     return rule
 
@@ -164,27 +164,24 @@ def _smooth(mode: str, emit: Node, x: Value, sizes: Sizes, corners: bool, scales
     for d, n, size, scale in _axes(emit, x, sizes, scales):
         if size == n and (mode == "linear" or corners or scale in (None, 1)):
             continue
-        is_fixed = not ix.leaves(n, size)
-        rule = (
-            _rounded_rule(scale, corners, emit.dtype) if is_fixed else _exact_rule(scale, corners)
-        )
-        at = _places(emit, rule, n, size)
+        rule = _rounded_rule(scale, corners, emit.dtype)
+        at = _places(emit, _exact_rule(scale, corners) if ix.leaves(n, size) else rule, n, size)
         at = _copying_equal_sizes(emit, at, n, size, scale) if mode == "linear" else at
         x = Filter(mode).apply(emit, x, d, at)
     return x
 
 
-def _centre(step: Expr | float, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
-    return _rounded((i + 0.5) * step, dtype) - 0.5
+def _centre(spacing: Expr | float, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
+    return _rounded((i + 0.5) * spacing, dtype) - 0.5
 
 
 def _free_centre(corners: bool, dtype: str, i: Expr, n: Expr, m: Expr) -> Expr:
-    step = select(apply("eq", n, m), 1, _step(n, m, None, corners, dtype))
-    return _centre(step, dtype, i, n, m)
+    spacing = select(apply("eq", n, m), 1, _spacing(n, m, None, corners, dtype))
+    return _centre(spacing, dtype, i, n, m)
 
 
 def _free_shrink(corners: bool, dtype: str, n: Expr, m: Expr) -> Expr:
-    return 1 / apply("max", _step(n, m, None, corners, dtype), 1)
+    return 1 / apply("max", _spacing(n, m, None, corners, dtype), 1)
 
 
 def _antialiased(
@@ -202,10 +199,10 @@ def _antialiased(
             shrink = emit.map(partial(_free_shrink, corners, emit.dtype), *sizes_now)
         else:
             before, after = ix.upper(n) - corners, ix.upper(size) - corners
-            step = 1 / scale if scale and not corners else before / after if after else 0
-            step = float(np.array(step, emit.dtype))
-            at = _places(emit, partial(_centre, step, emit.dtype), n, size)
-            at, shrink = _copying_equal_sizes(emit, at, n, size, scale), 1 / max(step, 1)
+            spacing = 1 / scale if scale and not corners else before / after if after else 0
+            spacing = float(np.array(spacing, emit.dtype))
+            at = _places(emit, partial(_centre, spacing, emit.dtype), n, size)
+            at, shrink = _copying_equal_sizes(emit, at, n, size, scale), 1 / max(spacing, 1)
         x = Filter(mode, cubic_a=-0.5, exclude_outside=True).apply(emit, x, d, at, shrink)
     return x
 

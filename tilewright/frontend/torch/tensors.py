@@ -9,17 +9,12 @@ from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.torch.node import Node, Scalar, array_of, axes_of, dtype_name, translates
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Constant, Value, Var
-from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
 from tilewright.ops.shapes import require
 
-
-@translates("alias clone detach lift_fresh_copy _to_copy _local_scalar_dense")
-def _same(emit: Node, x: Value) -> Value:
-    return x
-
-
+# Every result is cast to its traced type afterwards, so a conversion has nothing left to do.
+translates("alias clone detach lift_fresh_copy _to_copy _local_scalar_dense")(lambda emit, x: x)
 translates("prims::convert_element_type")(lambda emit, x, dtype: x)
 
 
@@ -91,12 +86,6 @@ def _cat(emit: Node, tensors: Sequence[Value], dim: int = 0) -> Value:
     return emit.concat([emit.cast(x, dtype) for x in parts], dim)
 
 
-def _bound(emit: Node, bound: Scalar) -> Dim | Var:
-    if isinstance(bound, Var):
-        return bound
-    return emit.dim(bound)
-
-
 @translates("slice")
 def sliced(
     emit: Node,
@@ -107,7 +96,8 @@ def sliced(
     step: Scalar = 1,
 ) -> Value:
     first, last = 0 if start is None else start, shape_of(x)[dim] if end is None else end
-    return selecting.sliced(emit, x, dim, *(_bound(emit, n) for n in (first, last, step)))
+    bounds = (n if isinstance(n, Var) else emit.dim(n) for n in (first, last, step))
+    return selecting.sliced(emit, x, dim, *bounds)
 
 
 @translates("select")
@@ -163,9 +153,9 @@ def _as_strided(
     is_whole = stored.permute(order).is_contiguous() and stored.storage_offset() == 0
     require(is_whole, "Its input is a part of another tensor. Call contiguous() on it first.")
     places = emit.tensor(storage_offset or 0, "int64")
-    for d, (n, step) in enumerate(zip(emit.shape(size), stride, strict=True)):
-        args = places, emit.arange(n, d, len(size)), emit.tensor(step, "int64")
-        places = emit.map(lambda place, i, step: place + i * step, *args)
+    for d, (n, gap) in enumerate(zip(emit.shape(size), stride, strict=True)):
+        args = places, emit.arange(n, d, len(size)), emit.tensor(gap, "int64")
+        places = emit.map(lambda place, i, gap: place + i * gap, *args)
     return emit(movement.gather(emit.reshape(emit.transpose(x, order), [-1]), places, axis=0))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.frontend import layers, selecting
-from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
+from tilewright.frontend.emitter import like, rank_of, shape_of
 from tilewright.frontend.onnx.microsoft.fused import plus
 from tilewright.frontend.onnx.node import Node
 from tilewright.ir import index as ix
@@ -25,15 +25,6 @@ def refuse(**features: Value | int | None) -> None:
     """Refuse, by its name, the first of these inputs and attributes that is set."""
     for name, given in features.items():
         require(not given, f"Its {name} is not supported. Export the model without that.")
-
-
-def with_scale(emit: Node, q: Value, scale: float) -> tuple[Value, float]:
-    """Return the queries and the scores' factor. A scale of 0 stands for 1 / sqrt(depth)."""
-    require("float" in dtype_of(q), f"Its queries are {dtype_of(q)}. Cast them to floats.")
-    depth = shape_of(q)[-1]
-    if scale or isinstance(depth, int):
-        return q, scale or max(ix.upper(depth), 1) ** -0.5
-    return emit(ew.divide(q, emit(ew.sqrt(emit.number(depth, dtype_of(q)))))), 1
 
 
 def _unmasked(emit: Node, mask: Value, batch: Dim, keys: Value) -> Value:
@@ -88,7 +79,7 @@ def _attend(
     (batch, _, tokens, _), new_keys = shape_of(q), shape_of(k)[2]
     if past:
         k, v = (emit.concat(pair, 2) for pair in zip(past, (k, v), strict=True))
-    keys, (q, scale) = emit.arange(shape_of(k)[2]), with_scale(emit, q, scale)
+    keys, (q, scale) = emit.arange(shape_of(k)[2]), layers.with_scale(emit, q, scale or None)
     biases = [bias] if bias else []
     if mask:
         keep = _unmasked(emit, mask, batch, keys)

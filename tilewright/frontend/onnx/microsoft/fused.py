@@ -1,5 +1,6 @@
 """Translates ONNX Runtime's activations, and its products and convolutions that end in one."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from tilewright.ops.shapes import require
 
 # The defaults of ONNX's Selu.
 SELU_ALPHA, SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
+_STANDARD = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Softplus Tanh"
 
 
 def plus(emit: Node, x: Value, *terms: Value | None) -> Value:
@@ -41,18 +43,6 @@ def _selu(emit: Node, x: Value, alpha: float = SELU_ALPHA, gamma: float = SELU_G
     return emit(ew.elu(x, alpha=alpha, scale=gamma))
 
 
-def _celu(emit: Node, x: Value, alpha: float = 1.0) -> Value:
-    return emit(ew.elu(x, alpha=alpha, inner=1 / alpha))
-
-
-def _softsign(emit: Node, x: Value) -> Value:
-    return emit.map(lambda x: x / (1 + abs(x)), x)
-
-
-def _thresholded_relu(emit: Node, x: Value, alpha: float = 1.0) -> Value:
-    return emit.map(lambda x: select(x > alpha, x, 0), x)
-
-
 def _scaled_tanh(emit: Node, x: Value, alpha: float, beta: float) -> Value:
     return emit.map(lambda x: alpha * apply("tanh", beta * x), x)
 
@@ -61,33 +51,27 @@ def _parametric_softplus(emit: Node, x: Value, alpha: float, beta: float) -> Val
     return scaled(emit, emit(ew.softplus(scaled(emit, x, beta))), alpha)
 
 
-# Each with the names of its parameters, in the order in which FusedConv lists them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
-    "": (lambda emit, x: x, ()),
-    "Celu": (_celu, ("alpha",)),
-    "Clip": (arithmetic.Clip, ("min", "max")),
-    "Elu": (arithmetic.Elu, ("alpha",)),
-    "HardSigmoid": (arithmetic.HardSigmoid, ("alpha", "beta")),
-    "HardSwish": (arithmetic.HardSwish, ()),
-    "LeakyRelu": (arithmetic.LeakyRelu, ("alpha",)),
-    "ParametricSoftplus": (_parametric_softplus, ("alpha", "beta")),
-    "Relu": (arithmetic.Relu, ()),
-    "ScaledTanh": (_scaled_tanh, ("alpha", "beta")),
-    "Selu": (_selu, ("alpha", "gamma")),
-    "Sigmoid": (arithmetic.Sigmoid, ()),
-    "Softplus": (arithmetic.Softplus, ()),
-    "Softsign": (_softsign, ()),
-    "Tanh": (arithmetic.Tanh, ()),
-    "ThresholdedRelu": (_thresholded_relu, ("alpha",)),
+# Their parameters follow `x` in the order in which FusedConv lists them.
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(arithmetic, name) for name in _STANDARD.split()},
+    "": lambda emit, x: x,
+    "Celu": lambda emit, x, alpha=1.0: emit(ew.elu(x, alpha=alpha, inner=1 / alpha)),
+    "ParametricSoftplus": _parametric_softplus,
+    "ScaledTanh": _scaled_tanh,
+    "Selu": _selu,
+    "Softsign": lambda emit, x: emit.map(lambda x: x / (1 + abs(x)), x),
+    "ThresholdedRelu": lambda emit, x, alpha=1.0: emit.map(lambda x: select(x > alpha, x, 0), x),
 }
 
 
-def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
+def _activation(name: str) -> tuple[Callable[..., Value], list[str]]:
+    """Return an activation's translation, and the names of its parameters."""
     require(
         name in _ACTIVATIONS,
         f"The activation {name!r} is not supported. Use the model as it was before optimising.",
     )
-    return _ACTIVATIONS[name]
+    spec = inspect.getfullargspec(_ACTIVATIONS[name])
+    return _ACTIVATIONS[name], [*spec.args[2:], *spec.kwonlyargs]
 
 
 def FusedConv(

@@ -7,7 +7,7 @@ from tilewright.frontend import layers, selecting
 from tilewright.frontend.emitter import dtype_of, like, rank_of, shape_of
 from tilewright.frontend.onnx.layers import RMSNormalization
 from tilewright.frontend.onnx.microsoft import lengths
-from tilewright.frontend.onnx.microsoft.attention import refuse, with_scale
+from tilewright.frontend.onnx.microsoft.attention import refuse
 from tilewright.frontend.onnx.node import Node
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value, tensor_type
@@ -126,7 +126,7 @@ def _mask(emit: Node, positions: Value, keys: ix.Dim, window: int) -> Value:
     return emit(ew.where(is_seen, zero, like(-math.inf, zero)))
 
 
-def _weights(emit: Node, scores: Value, sink: Value | None) -> Value:
+def _softmax_with_sink(emit: Node, scores: Value, sink: Value | None) -> Value:
     """Return the softmax of the scores. A sink takes a share as one more key would."""
     if sink is None:
         return emit(reductions.softmax(scores, axes=(-1,)))
@@ -222,18 +222,16 @@ def GroupQueryAttention(
     for n, past in enumerate(pasts):
         shape = replaced(shape_of(present[n]), 2, old)
         past = emit.conformed(past, shape)
-        require(
-            tensor_type(past) == TensorType(shape, dtype),
-            f"Its past is {past.type}, and its keys need {TensorType(shape, dtype)}. "
-            "Export it again.",
-        )
+        needed = TensorType(shape, dtype)
+        problem = f"Its past is {past.type}, and its keys need {needed}. Export it again."
+        require(tensor_type(past) == needed, problem)
         starts = lengths.starts(emit, lasts, new)
         present[n] = emit(caches.written_at(past, present[n], starts, axis=2))
     k, v = (emit.unsqueeze(emit.widened(x), 2) for x in present)
     if capacity != old + new:
         present = [emit(caches.with_capacity(x, axis=2, size=capacity)) for x in present]
     grouped = [kv_num_heads, num_heads // kv_num_heads]
-    q = layers.scaled(emit, *with_scale(emit, emit.move_axis(q, 2, 1), scale))
+    q = layers.scaled(emit, *layers.with_scale(emit, emit.move_axis(q, 2, 1), scale or None))
     scores = emit.matmul(emit.reshape(q, [batch, *grouped, tokens, depth]), emit.move_axis(k, 4, 3))
     if softcap > 0:
         capped = emit(ew.tanh(layers.scaled(emit, scores, 1 / softcap)))
@@ -242,6 +240,6 @@ def GroupQueryAttention(
         scores = emit(ew.add(scores, _bias(emit, attention_bias, reach, scores)))
     scores = emit(ew.add(scores, _mask(emit, reach, old + new, local_window_size)))
     sink = head_sink and emit.reshape(emit.widened(head_sink), [*grouped, 1, 1])
-    weights = _weights(emit, scores, sink or (like(0, scores) if smooth_softmax == 1 else None))
-    mixed = emit.move_axis(emit.matmul(weights, v), 3, 1)
+    sink = sink or (like(0, scores) if smooth_softmax == 1 else None)
+    mixed = emit.move_axis(emit.matmul(_softmax_with_sink(emit, scores, sink), v), 3, 1)
     return [emit.cast(emit.reshape(mixed, [batch, tokens, num_heads * depth]), dtype), *present]

@@ -5,37 +5,25 @@ from typing import Any
 from tilewright.frontend.emitter import dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx import images, indexing, layers, quantized, sorting, tensors
 from tilewright.frontend.onnx.microsoft.fused import FusedMatMul
-from tilewright.frontend.onnx.node import Node
+from tilewright.frontend.onnx.node import Node, Translation
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reductions
 from tilewright.ops.shapes import require
 
-
-def GridSample(
-    emit: Node,
-    x: Value,
-    grid: Value,
-    *,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: int = 0,
-) -> Value:
-    form = {"mode": mode, "padding_mode": padding_mode}
-    return images.GridSample(emit, x, grid, align_corners=align_corners, **form)
-
-
-def Trilu(emit: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    return tensors.Trilu(emit, x, k, upper=upper)
+# These differ from other operators only in name, or in having fewer attributes.
+ALIASES: dict[str, Translation] = {
+    "ExpandDims": tensors.Unsqueeze,
+    "GatherND": indexing.GatherND,
+    "GridSample": images.GridSample,
+    "TransposeMatMul": FusedMatMul,
+    "Trilu": tensors.Trilu,
+}
 
 
 def Range(emit: Node, start: Value, limit: Value, delta: Value | None = None) -> Value:
     given = start, limit, delta or emit.number(1, dtype_of(start))
     return tensors.Range(emit, *(emit.reshape(x, ()) for x in given))
-
-
-def GatherND(emit: Node, x: Value, indices: Value) -> Value:
-    return indexing.GatherND(emit, x, indices)
 
 
 def Pad(
@@ -44,19 +32,9 @@ def Pad(
     return tensors.Pad(emit, x, pads, value and emit.reshape(value, ()), mode=mode)
 
 
-def ExpandDims(emit: Node, x: Value, axis: Value) -> Value:
-    return tensors.Unsqueeze(emit, x, axis)
-
-
 def Unique(emit: Node, x: Value) -> list[Value]:
     items, _, places, counts = sorting.Unique(emit, x, sorted=0)
     return [items, places, counts]
-
-
-def TransposeMatMul(
-    emit: Node, a: Value, b: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
-) -> Value:
-    return FusedMatMul(emit, a, b, alpha=alpha, transA=transA, transB=transB)
 
 
 def MatMulInteger16(emit: Node, a: Value, b: Value) -> Value:
