@@ -11,7 +11,7 @@ class TilewrightError(Exception):
 
 
 class DeviceFault(TilewrightError):
-    """A GPU's driver reported an error. After most, the process cannot use the GPU again."""
+    """A GPU's driver reported an error. Usually the process cannot use the GPU again."""
 
 
 class TilewrightWarning(UserWarning):

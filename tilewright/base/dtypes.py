@@ -7,12 +7,12 @@ import numpy as np
 from tilewright.errors import TilewrightError
 
 FLOATS = ("float32", "float64")
-# For storage alone: arithmetic on them is done in float32, and rounded.
+# These types are only stored. Arithmetic on them is done in float32, and then rounded.
 HALVES = ("float16", "bfloat16")
 BYTES = ("int8", "uint8")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *HALVES, *FLOATS, *INTEGERS)
-# No kernel stores these. Each is imported as the type beside it, which holds all its values.
+# No kernel stores these types. Each is imported as the wider type that it maps to here.
 NARROW = {
     **dict.fromkeys(("int2", "int4"), "int8"),
     **dict.fromkeys(("uint2", "uint4"), "uint8"),
@@ -24,7 +24,7 @@ NARROW = {
 
 
 def limits_of(dtype: str) -> Any:
-    """Return what NumPy's `iinfo` or `finfo` tells of a type, which may be a narrow one."""
+    """Return the `iinfo` or `finfo` of a type, which may be a narrow one."""
     import ml_dtypes
 
     return (ml_dtypes.iinfo if "int" in dtype else ml_dtypes.finfo)(dtype)

@@ -1,4 +1,4 @@
-"""Files are written whole or not at all."""
+"""Writes files atomically, and turns errors of the file system into messages."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ PathLike = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a temporary file that replaces `path` only if the block ends normally.
 
-    It has the permissions of the file that it replaces.
+    The new file keeps the permissions of the old one.
     """
     final = Path(os.path.realpath(path))
     draft = final.parent / f".{final.name[:64]}.{secrets.token_hex(4)}.part"

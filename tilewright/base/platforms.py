@@ -1,4 +1,4 @@
-"""Says at once if this system, or this installation, cannot do what is asked."""
+"""Refuses, with a clear error, what this operating system or installation cannot do."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ def require_linux() -> None:
 
 @contextlib.contextmanager
 def needing_the_compiler(what: str) -> Iterator[None]:
-    """Explain a failed import in the block, which `tilewright-runtime` alone would cause."""
+    """Explain an import in the block that fails because only `tilewright-runtime` is installed."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -12,7 +12,7 @@ VERSION = "0.1.0"  # both `pyproject.toml` files read it here
 
 @functools.cache
 def release() -> str:
-    """Name this software by its source, since a version number does not follow every change."""
+    """Identify this installation by a hash of its source, since a version misses some edits."""
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
     for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
         digest.update(path.read_bytes())

@@ -18,7 +18,7 @@ class WeightFiles(Protocol):
 @dataclass(frozen=True)
 class WeightFolder:
     path: Path
-    blobs: Path | None = None  # download caches link the model and its weights into one folder
+    blobs: Path | None = None  # where a download cache keeps the files that its links point to
 
     @staticmethod
     def beside(model: Path) -> "WeightFolder":

@@ -1,4 +1,4 @@
-"""Defines the `db` commands, which look after a database."""
+"""Defines the `db` commands, which maintain a database."""
 
 from collections.abc import Mapping
 from pathlib import Path

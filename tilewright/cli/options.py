@@ -119,7 +119,7 @@ def gather(config: Path | None, **flags: Any) -> Options:
         check = functools.partial(checked_budget, precision=given.get("precision"))
         given["error"] = _parsed("--error", wanted, check)
     base = read_options(config) if config else Options()
-    if given.keys() & {"trials", "time"}:  # a budget is replaced whole
+    if given.keys() & {"trials", "time"}:  # either flag replaces both of the config's limits
         base = Options(**base.model_dump(exclude_unset=True, exclude={"trials", "time"}))
     return base.updated(Options(**given))
 

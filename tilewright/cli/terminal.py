@@ -1,4 +1,4 @@
-"""Prints results to stdout and all else to stderr, and never reads a user's text as markup."""
+"""Prints results to stdout and everything else to stderr. A user's text is never markup."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -67,7 +67,7 @@ def _say_curve(result: "TuneResult") -> None:
 
 
 def _rounded_up(error: float) -> str:
-    """Return an error in two digits, such that `--error` with those digits admits it."""
+    """Round an error up to two digits, so that `--error` with the result admits that plan."""
     return f"{float(decimal.Context(2, decimal.ROUND_CEILING).create_decimal(repr(error))):.2g}"
 
 

@@ -1,4 +1,4 @@
-"""Opens a database, makes sure that it is ours, brings it up to date, and outlasts outages."""
+"""Opens a database, checks that it is Tilewright's, upgrades it, and retries through outages."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ class Unavailable(TilewrightError):
 
 class Connection:
     def __init__(self, location: PathLike, create: bool = False, upgrade: bool = False) -> None:
-        """Open a database. An old file is upgraded with `create` or `upgrade`, else a copy is."""
+        """Open a database. Without `create` or `upgrade`, only a copy of an old file changes."""
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         self._engine, self.name = engines.open_engine(location)
         self.file = engines.file_of(self._engine)
@@ -55,8 +55,8 @@ class Connection:
     def transact(self, work: Callable[[sa.Connection], T], writes: bool = False) -> T:
         """Do `work` in one transaction. Writers take turns.
 
-        After a lost connection it is done again, though it may have been committed. So it must be
-        harmless to repeat: `insert_new` rows under ids that were chosen beforehand.
+        After a lost connection `work` is retried, though it may have been committed. So it must be
+        idempotent: choose the rows' ids beforehand, and add them with `insert_new`.
         """
 
         def note(state: tenacity.RetryCallState) -> None:
@@ -84,7 +84,7 @@ class Connection:
             yield connection
 
     def compact(self) -> None:
-        """Give back the space of deleted rows. A server sees to that itself."""
+        """Reclaim the space of deleted rows in a file. PostgreSQL does that by itself."""
         if self.file:
             with self._explaining("compact"), self._engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM")
@@ -112,7 +112,7 @@ class Connection:
                 return
         from alembic import command, config  # slow to import, and seldom needed
 
-        if self.file and not (create or upgrade):  # it may be read-only, or serve an older release
+        if self.file and not (create or upgrade):  # it may be read-only, or used by an old release
             self._copy = tempfile.TemporaryDirectory(prefix="tilewright-")
             copy = str(Path(self._copy.name, "copy.db"))
             with self._explaining("read"), self._engine.connect() as connection:

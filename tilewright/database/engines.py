@@ -17,11 +17,11 @@ _DEFAULTS = {
     "connect_timeout": "10",
     "keepalives_idle": "20",
     "tcp_user_timeout": "30000",
-    "client_encoding": "utf8",  # or a server that was set up in the C locale answers in bytes
+    "client_encoding": "utf8",  # or else a server in the C locale returns bytes
 }
-# A mistyped URL must not pass for a path, which messages print in full.
+# A mistyped URL must not be taken for a path, since messages would then show its password.
 _MEANT_AS_URL = re.compile(r"://|\bpostgres\w*(\+\w+)?:|\bpassword=", re.IGNORECASE)
-# After a bare @ in a password, the rest of it would be taken for the host, and shown.
+# After an unescaped @, the rest of a password would be taken for the host, and shown.
 _AT_IN_PASSWORD = re.compile(r"[^/]*://[^:/]*:(.*@.*|.*[?&]password=.*)@")
 _SEVERAL_HOSTS = re.compile(r"([^/]*://(?:[^:/]*(?::[^@]*)?@)?+)([^/?]*,[^/?]*)(.*)")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)]|(?P<name>[^:[\]]+))(?::(?P<port>\d+))?")
@@ -53,7 +53,7 @@ def open_engine(location: PathLike) -> tuple[sa.Engine, str]:
 
 
 def _parse(text: str) -> tuple[sa.URL, str]:
-    """Return a URL, and apart from it any list of hosts, which SQLAlchemy cannot parse."""
+    """Return the URL and, separately, any list of hosts, which SQLAlchemy cannot parse."""
     if not _MEANT_AS_URL.search(text):
         return sa.URL.create("sqlite", database=os.path.expanduser(text)), ""  # noqa: PTH111
     text, hosts = text.strip(), ""
@@ -96,8 +96,8 @@ def begin(connection: sa.Connection, writes: bool) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
     elif writes:
         connection.exec_driver_sql(
-            # At a stricter level, which may be the server's default, the writer would see the
-            # moment before its wait for the lock, and miss what the last writer did.
+            # The server's default level may be stricter. The snapshot would then be taken before
+            # the wait for the lock, and miss the previous writer's rows.
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
             f"SET LOCAL lock_timeout = '{_LOCK_TIMEOUT}s';"
             # A writer that was suspended or cut off must not hold up the team for ever.
@@ -114,6 +114,6 @@ def is_transient(error: sa.exc.DBAPIError) -> bool:
     if hasattr(cause, "sqlite_errorname"):
         return bool(cause.sqlite_errorname == "SQLITE_BUSY")
     return error.connection_invalidated or (
-        # No state means that no connection was made. The other is the lock's timeout.
+        # No SQLSTATE means that no connection was made, and 55P03 is a lock timeout.
         isinstance(error, sa.exc.OperationalError) and cause.sqlstate in (None, "55P03")
     )

@@ -29,11 +29,11 @@ class Outcome:
     status: Status
     options: Mapping[str, Any] = field(default_factory=dict)
     ms: float | None = None  # of the night's build
-    previous_ms: float | None = None  # of the last published one, timed in turn with it
+    previous_ms: float | None = None  # of the last published build, timed in turn with the new one
     trials: int = 0
     failed: int = 0
     seconds: float = 0
-    changed: bool = False  # whether the model is another than the last build was made from
+    changed: bool = False  # whether the model has changed since the last build
     digest: str | None = None  # of the model
     checksum: str | None = None  # of the night's build
     reference: str | None = None
@@ -44,7 +44,7 @@ class Outcome:
 
     @property
     def served_ms(self) -> float | None:
-        """Return the time of the build that was in place at the end."""
+        """Return the time of the build that is published after this night, new or old."""
         return self.ms if self.status == "published" else self.previous_ms
 
     def noting(self, *notes: str) -> Self:
@@ -78,7 +78,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Gain:
-    """Marks a trial that beat all earlier ones of its task."""
+    """Marks a trial that beat all the earlier trials of its task."""
 
     number: int  # among all trials in the scope, from 1
     task: str
@@ -108,7 +108,7 @@ def history(database: Database, name: str, machine: Machine) -> list[Outcome]:
     query = sa.select(nights).where(*own).order_by(nights.c.measured_at.desc())
     found = []
     for row in reversed(database.rows(query.limit(_NIGHTS_READ))):
-        # An imported row may say anything, and must not stop every later night.
+        # Skip an invalid row, which an import may have brought, or it would fail every night.
         with contextlib.suppress(pydantic.ValidationError):
             stored = {**row.details, **row._mapping, "machine": machine}
             found.append(_OUTCOME.validate_python(stored))

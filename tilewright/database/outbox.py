@@ -1,7 +1,7 @@
 """Stores trials without ever waiting for the database.
 
-While it is unavailable they are committed to a spare SQLite file, which is merged in when it is
-back. If the run ends first, the file stays for `db merge`.
+During an outage, trials go to a spare SQLite file, which is merged in when the database is back.
+If tuning ends first, the file is left for `db merge`.
 """
 
 import logging

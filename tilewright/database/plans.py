@@ -1,4 +1,4 @@
-"""Stores precision plans: for one model's weights and sizes, on one machine, a curve of points."""
+"""Stores precision plans, as one curve of time against error for each model and machine."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,14 @@ from tilewright.database.records import Machine
 from tilewright.database.store import Database, insert_new
 from tilewright.database.tables import models, plans, targets
 
-# A curve of another version is kept, but not used. Those of version 1, which lack the number, have
-# errors by the plain L2 norm and with no margin, and may narrow layers that were never measured.
+# A curve of another version is kept, but not used. Version 1 stored no version number, measured
+# errors by the plain L2 norm with no margin, and could narrow layers that were never measured.
 VERSION = 2
 
 
 @dataclass(frozen=True)
 class Point:
-    """A point is one choice of variants, with its time and the least budget that it serves."""
+    """Holds one choice of variants, with its time and the least error budget that it meets."""
 
     error: float
     ms: float
@@ -31,7 +31,7 @@ class Curve:
     points: Sequence[Point]  # from float32 to the fastest
     samples: int
     has_own_metric: bool = False
-    # For each layer, the error that each variant of it alone causes at the outputs.
+    # By layer and variant, the error at the outputs when only that layer is narrowed.
     effects: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def within(self, budget: float) -> Point:
@@ -45,7 +45,7 @@ CURVE = pydantic.TypeAdapter(Curve)
 
 @dataclass(frozen=True)
 class PlanKey:
-    """A plan was confirmed for these weights and this signature, and serves no others."""
+    """Identifies the weights and the signature that a plan was measured for, and is limited to."""
 
     weights: str
     signature: str  # a hash of the inputs, outputs and state, the math and the placement
@@ -77,7 +77,7 @@ def find_curve(database: Database, key: PlanKey, machines: Sequence[Machine]) ->
 
 
 def has_outdated_plan(database: Database, key: PlanKey, path: str) -> bool:
-    """Return whether a model or its file has a plan of another version, and none of this one."""
+    """Return whether these weights lack a usable plan, but they or their file have an old one."""
     own = (plans.c.weights == key.weights) | (plans.c.path == path)
     rows = database.rows(sa.select(plans.c.weights, plans.c.curve).where(own))
     usable = {row.weights for row in rows if row.curve.get("version") == VERSION}

@@ -18,11 +18,11 @@ def best_ids(database: Database, keep: int = KEEP) -> set[str]:
 
 
 def prune(database: Database, keep: int = KEEP) -> int:
-    """Prune, and return how many trials went. Each task is a transaction, so no tuner waits."""
+    """Prune, and count the deleted trials. One transaction for each task keeps locks short."""
     removed = 0
     for task, machine, version in _searches(database):
         own = sa.select(trials.c.id).filter_by(task=task, target=machine.id, rule_version=version)
-        # Listed before the best are, so that a trial which arrives meanwhile is left alone.
+        # List the trials before finding the best, so that one that arrives meanwhile is kept.
         listed = {row.id for row in database.rows(own)}
         if pruned := listed - _best(database, keep, task, machine, version):
             database.transact(partial(_delete, pruned), writes=True)
@@ -33,7 +33,7 @@ def prune(database: Database, keep: int = KEEP) -> int:
 
 
 def _searches(database: Database) -> list[tuple[str, Machine, int]]:
-    """List each task, machine and rule version. Old versions serve warm starts and teammates."""
+    """List each task, machine and rule version. Old versions still serve warm starts."""
     query = sa.select(trials.c.task, trials.c.target, trials.c.rule_version).distinct()
     found = database.rows(query)
     machines = {machine.id: machine for machine in database.machines()}

@@ -11,7 +11,7 @@ from tilewright.database.store import Database, insert_new
 
 Row: TypeAlias = tuple[sa.Table, dict[str, Any]]
 
-# A table comes after those it refers to. New trials follow the older ones of their task.
+# The sort columns of each table. A table comes after the tables that it refers to.
 _ORDER = {
     tables.targets: ("id",),
     tables.tasks: ("key",),
@@ -24,7 +24,7 @@ _PAGE = 2000  # rows at a time, so that memory does not grow with the database
 
 
 def contents(database: Database) -> Iterator[Row]:
-    """Yield every row as of one moment, in an order that depends on nothing but the rows."""
+    """Yield every row of one snapshot, in an order that depends only on the rows' contents."""
     with database.transaction() as connection:
         for table, order in _ORDER.items():
             query = table.select().order_by(*order).execution_options(yield_per=_PAGE)
@@ -33,7 +33,7 @@ def contents(database: Database) -> Iterator[Row]:
 
 
 def merge_rows(database: Database, source: Callable[[], Iterable[Row]]) -> dict[str, int]:
-    """Insert all of the rows or none, and count those of each table that were new or revised."""
+    """Insert all the rows in one transaction. Return each table's count of new or revised rows."""
 
     def work(connection: sa.Connection) -> dict[str, int]:
         changed = {table.name: 0 for table in _ORDER}

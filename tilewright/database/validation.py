@@ -1,6 +1,6 @@
 """Validates the rows of exports and other databases, which are untrusted input.
 
-A knob's options depend on its kernel, so here only its form is checked. A build checks the rest.
+A knob's options depend on its kernel, so only its form is checked here, and its value by a build.
 """
 
 import json
@@ -99,7 +99,7 @@ class _Trial(_Fields):
     score: Positive | None
     error: Annotated[float, Field(strict=True, ge=0)] | None
     failure: Literal["compile", "crash", "timeout", "wrong", "error"] | None
-    detail: StrictStr | None  # an older SQLite file may have NUL here, which storing spells out
+    detail: StrictStr | None  # an older SQLite file may have NUL here, which is escaped on storing
     measured_at: Timestamp
     scored_at: Timestamp
     departures: (

@@ -20,21 +20,21 @@ def _require_fit(fits: bool, x: Value, w: Value, groups: Dim) -> None:
 
 
 def _with_checked_size(emit: Emitter, x: Value, axis: int, count: Dim) -> Value:
-    """Return `x` with a size that the run checks, where its own is free."""
+    """Give a free axis of `x` the size `count`, which the run checks. A fixed axis stays."""
     if isinstance(shape_of(x)[axis], int):
         return x
     return emit.conformed(x, replaced(shape_of(x), axis, count))
 
 
 def _per_group(channels: Dim, groups: Dim) -> Dim:
-    """Return the channels of one group, if they divide evenly. It is 0 only if they may be."""
+    """Return the channels of one group: at least 1, unless there may be no channels at all."""
     return ix.maximum(channels // groups, min(ix.lower(channels), 1))
 
 
 def _filters_for(
     emit: Emitter, x: Value, w: Value, groups: Dim, kernel_shape: Sequence[int]
 ) -> Value:
-    """Return weights whose first axis divides into groups, and that have any declared taps."""
+    """Return the weights, checked to divide into groups and to match any `kernel_shape`."""
     _require_fit(ix.upper(groups) > 0 and rank_of(w) == rank_of(x) > 2, x, w, groups)
     first, second, *taps = shape_of(w)
     w = _with_checked_size(emit, w, 0, _per_group(first, groups) * groups)
@@ -47,7 +47,7 @@ def _filters_for(
 def _operands(
     emit: Emitter, x: Value, w: Value, groups: Dim, kernel_shape: Sequence[int] = (), **attrs: Any
 ) -> tuple[Value, Value, linear.Window, list[Dim]]:
-    """Return a convolution's input, weights, window and spatial extents, which the run checks."""
+    """Return a convolution's input, weights, window and output extents, with free sizes checked."""
     w = _filters_for(emit, x, w, groups, kernel_shape)
     w = _with_checked_size(emit, w, 1, _per_group(shape_of(x)[1], groups))
     x = _with_checked_size(emit, x, 1, shape_of(w)[1] * groups)
@@ -63,7 +63,7 @@ def _operands(
 
 
 def conv(emit: Emitter, x: Value, w: Value, groups: Dim, **attrs: Any) -> Value:
-    """Convolve. The attributes are those of `sliding`."""
+    """Emit a convolution. `attrs` are the arguments of `layers.sliding`."""
     x, w, window, extents = _operands(emit, x, w, groups, **attrs)
     result = emit(linear.conv(x, w, window=window, groups=groups))
     return emit.relabelled(result, (*shape_of(result)[:2], *extents))
@@ -112,7 +112,7 @@ def conv_transpose(
     starts: Sequence[Dim],
     size: Sequence[Dim],
 ) -> Value:
-    """Return the part of the full result that has `size` elements from `starts` on."""
+    """Emit a transposed convolution, cropped to `size` elements from `starts` on."""
     require(isinstance(groups, int), f"Its number of groups, {groups}, must be fixed.")
     w = _filters_for(emit, x, w, groups, ())
     w = _with_checked_size(emit, w, 0, _per_group(shape_of(x)[1], groups) * groups)
@@ -123,7 +123,7 @@ def conv_transpose(
     strides, taps = list(strides), shape_of(w)[2:]
     dilations = [1 if k == 1 else d for k, d in zip(taps, dilations, strict=True)]
     for d, k in enumerate(taps):
-        if strides[d] > 1 and not isinstance(k % strides[d], int):  # its phases cannot be told
+        if strides[d] > 1 and not isinstance(k % strides[d], int):  # phases need fixed taps
             x, strides[d] = _spread(emit, x, 2 + d, strides[d]), 1
     along = list(itertools.product(*map(transposed.phases, taps, strides, dilations)))
     gaps = [d // math.gcd(s, d) for s, d in zip(strides, dilations, strict=True)]

@@ -24,7 +24,7 @@ TORCH: dict[str, Definition] = {}
 class Trace:
     """Records the kernel that a registered ONNX operator gave for some arguments.
 
-    A function's text does not show what it computes, since it may read globals or call others.
+    A cached build is checked against this, since the function may read globals or call others.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Emits branches and loops. Shapes that differ by path become run-time sizes."""
+"""Emits branches and loops. A size that differs by branch or by turn is found at run time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,12 +18,12 @@ from tilewright.ops.shapes import require
 
 T = TypeVar("T")
 Values = list[Value]
-# Maps an iteration's number and the state to the next state and the iteration's rows.
+# Maps a turn's number and the state to the next state and that turn's rows.
 Body = Callable[[Value, Values], tuple[Values, Values]]
 
 
 class UnevenRanks(TilewrightError):
-    """Two branches give tensors of different ranks."""
+    """Raised when two branches give tensors of different ranks."""
 
 
 def branch(
@@ -55,12 +55,15 @@ def loop(
     body: Body,
     trips: Callable[[], Dim | None] = lambda: None,
 ) -> tuple[Values, Values]:
-    """Emit a loop, and return its last state and stacked rows. `trips` is called after `body`."""
+    """Emit a loop, and return its last state and its stacked rows.
+
+    `trips` gives the number of turns, if that is known. It is called after `body`.
+    """
     builder, initial = emit.builder, [emit.number(0), *initial]
     kinds = [TensorType(shape_of(x), dtype_of(x)) for x in initial]
     growing: set[Dim] = set()
     free_size = partial(emit.symbol, 0, LARGEST_FOUND)
-    while True:  # again whenever a dimension of the state turns out to change
+    while True:  # trace the body again whenever a size of the state turns out to change
         state = Var("state", TupleType(tuple(kinds)))
 
         def iteration(state: Var = state) -> Values:
@@ -86,7 +89,7 @@ def loop(
         return [emit.reshape(keep_going(number, values), ())]
 
     def next_state() -> Value:
-        # By way of other symbols, since the next sizes are expressions in the present ones.
+        # Bind temporary symbols first, since the next sizes are expressions in the present ones.
         spare = [[free_size() if n in growing else n for n in s] for s in shapes]
         moved = _renamed(emit, _renamed(emit, following, spare), shapes)
         return _tuple(emit, [_tuple(emit, moved), _tuple(emit, rows)])
@@ -150,7 +153,7 @@ def _close_block(emit: Emitter, begun: Block, finish: Callable[[], Value]) -> Bl
 
 
 def _renamed(emit: Emitter, values: Values, shapes: Sequence[Sequence[Dim]]) -> Values:
-    """Return the values under other shapes, whose new symbols are bound to the present sizes."""
+    """Give the values `shapes`, and bind each new symbol to the size that it replaces."""
     for x, shape in zip(values, shapes, strict=True):
         for size, name in zip(shape_of(x), shape, strict=True):
             if size != name and isinstance(name, Symbol):

@@ -1,4 +1,4 @@
-"""Emits layers that take several calls. Both frontends use these, so their kernels are the same."""
+"""Emits the layers that take several calls. The frontends share them, and so share kernels."""
 
 import math
 import string
@@ -28,6 +28,7 @@ def sliding(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> linear.Window:
+    """Return the window over `x` that ONNX's attributes of a convolution or a pool describe."""
     rank = len(kernel_shape)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
@@ -58,7 +59,7 @@ def sliding(
 
 
 def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Window:
-    """Return a pool's window. One that overhangs even at its first position is cut to fit."""
+    """Return a pool's window. If even its first position overhangs the input, it is cut to fit."""
     window = sliding(x, kernel_shape, **attrs)
     size, overhang = list(window.size), list(window.overhang)
     for d, n in enumerate(shape_of(x)[2:]):
@@ -70,7 +71,7 @@ def pooling(x: Value, kernel_shape: Sequence[int], **attrs: Any) -> linear.Windo
 
 
 def with_room(emit: Emitter, x: Value, window: linear.Window) -> Value:
-    """Return `x` with free sizes that a fixed window fits. The run checks that it does."""
+    """Return `x` with free sizes that hold the window. The run fails if one is too small."""
     shape = list(shape_of(x))
     for d, k in enumerate(window.size):
         n, padding = shape[2 + d], window.before[d] + window.after[d] + window.overhang[d]
@@ -178,7 +179,7 @@ def attention(
 def _with_equal_sizes(
     emit: Emitter, terms: Sequence[str], operands: Sequence[Value]
 ) -> list[Value]:
-    """Return the operands with one size for each label, where the run finds that they broadcast."""
+    """Broadcast the operands to one size for each label. The run checks the sizes that are free."""
     sizes: dict[str, list[Dim]] = {}
     for term, x in zip(terms, operands, strict=True):
         for label, n in zip(term, shape_of(x), strict=True):
@@ -189,7 +190,7 @@ def _with_equal_sizes(
 
 
 def einsum(emit: Emitter, equation: str, operands: Sequence[Value]) -> Value:
-    """Contract two operands at a time, from the left."""
+    """Emit an einsum, by contracting two operands at a time from the left."""
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     require(len(terms) == len(operands), f"{equation!r} does not fit {len(operands)} operands.")

@@ -42,7 +42,7 @@ def import_model(
     samples: SampleShapes = lambda declared: (),
     last: Options | None = None,
 ) -> IRModule:
-    """Import a file. Open dimensions get the samples' sizes, or those it was `last` tuned for."""
+    """Import a file. Open dimensions get their sizes from the `last` tuning, or from `samples`."""
     load_plugins(options)
     if Path(path).suffix.lower() != ".pt2":
         file = ModelFile(path)

@@ -1,8 +1,8 @@
 """Imports tensors whose rank depends on the run, such as a squeezed free dimension.
 
 A tensor of the IR has one rank. So a translation asks `decide` whether a size is 1, and `Walk`
-imports the nodes that depend on the answer once for each answer. Where those paths come to tensors
-of one shape again, they become the branches of an `If`.
+imports the dependent nodes once for each answer. Each such copy is a path. Once all the paths give
+tensors of the same shapes again, they are emitted as the branches of an `If`.
 """
 
 from collections import ChainMap
@@ -31,16 +31,16 @@ N = TypeVar("N")
 Question = ix.Index | Var
 Names = ChainMap[Any, Any]
 
-_MOST_PATHS = 32  # at one time; each holds a copy of the nodes that it covers
+_MOST_PATHS = 32  # open at once, since each holds its own copy of the nodes
 _TOO_MANY = "Too many ranks depend on the run. Name the axes of each Squeeze"
 
 
 class Undecided(Exception):
-    """Holds the question that a translation must have answered before it can go on."""
+    """Raised with a question that the current path has no answer to, so that `Walk` splits it."""
 
 
 def decide(emit: Emitter, question: Dim | Var) -> bool:
-    """Return the answer to a question on the path that is being imported."""
+    """Return the answer to a question on the current path, or raise `Undecided`."""
     if isinstance(question, Dim) and (question == 0 or _is_nonzero(question)):
         return question == 0
     if (known := answer(emit, question)) is None:
@@ -55,7 +55,7 @@ def answer(emit: Emitter, question: Dim | Var) -> bool | None:
 
 
 def question_of(emit: Emitter, condition: Var) -> Dim | Var:
-    """Return what a condition asks. Conditions that compare the same sizes ask the same."""
+    """Return the question that a condition asks. Comparisons of the same sizes ask the same one."""
     match emit.builder.node_of(condition):
         case Call(movement.reshape, (Var() as inner,)):
             return question_of(emit, inner)
@@ -69,7 +69,7 @@ def question_of(emit: Emitter, condition: Var) -> Dim | Var:
 
 
 def squeezed(emit: Emitter, x: Value, axes: Iterable[int]) -> Value:
-    """Drop those of some axes whose size is 1."""
+    """Drop each of `axes` whose size is 1."""
     return emit.squeeze(x, *(d for d in axes if decide(emit, shape_of(x)[d] - 1)))
 
 
@@ -80,10 +80,10 @@ def symbols_of(values: Iterable[object]) -> set[Symbol]:
 
 @dataclass
 class _Path:
-    """Holds what was imported under some answers. A further question splits it in two."""
+    """Holds the nodes that were imported under one set of answers. A new question splits it."""
 
-    names: Names  # the first map has those that the paths have defined
-    found: dict[object, Any]  # the emitter's, with the answers
+    names: Names  # the first map holds the values that were defined since the first split
+    found: dict[object, Any]  # this path's scope of `Emitter.found`, which also holds the answers
     answers: dict[Question, bool] = field(default_factory=dict)
     bindings: list[Binding] = field(default_factory=list)
     question: Question | None = None
@@ -91,7 +91,7 @@ class _Path:
     problem: str = ""  # why a run that comes this way fails
 
     def ends(self) -> list["_Path"]:
-        """Return the paths that go on from this one and have not failed, the usual one last."""
+        """Return the leaves below this path that have not failed. The all-"no" path comes last."""
         if self.problem:
             return []
         return [end for arm in self.arms for end in arm.ends()] if self.arms else [self]
@@ -106,7 +106,7 @@ class _Path:
 
     @property
     def is_usual(self) -> bool:
-        """Tell whether all but a few sizes of the inputs lead here."""
+        """Return whether this is the path for ordinary inputs, on which no size is special."""
         return not any(self.answers.values()) and not any(map(_needs_data, self.answers))
 
     def extend(self, emit: Emitter, define: Callable[[], Mapping[Any, Any]]) -> list[Hashable]:
@@ -117,7 +117,7 @@ class _Path:
         return list(defined)
 
     def simplified(self, size: Dim) -> Dim:
-        """Return a size as it is on this path."""
+        """Simplify a size, using the sizes that this path knows to be zero."""
         for zero in (q for q, reply in self.answers.items() if reply and isinstance(q, ix.Index)):
             terms, constant = ix.linear(zero)
             symbol = ix.leaves(zero)[0]
@@ -130,27 +130,27 @@ class _Path:
 
 @dataclass(frozen=True)
 class Walk(Generic[N]):
-    """Imports the nodes of one graph in order, and splits into paths where a rank is open."""
+    """Imports a graph's nodes in order, and splits into paths where a rank depends on the run."""
 
     emit: Emitter
     nodes: Sequence[N]
     outputs: Sequence[Hashable]
     reads: Callable[[N], Iterable[Hashable]]
     define: Callable[[N, Names], Mapping[Any, Any]]  # imports a node, and returns what it defines
-    # For a graph within a node, this gives the found sizes that the graph around it knows too.
+    # For a subgraph, this returns the run-time sizes that the enclosing graph knows too.
     outside: Callable[[], Collection[Symbol]] | None = None
-    # If the outputs' ranks stay open, they are flattened and ("shape", output) is defined as well.
+    # If set, an output whose rank varies is flattened, and ("shape", output) is defined too.
     free_ranks: bool = False
 
     def run(self, names: Names) -> None:
-        """Import every node, and add what is still needed of its results to `names`."""
+        """Import every node, and add the results that are still needed to `names`."""
         rest = iter(enumerate(self.nodes))
         for number, node in rest:
             if not self._try_import(node, names):
                 self._run_paths(number, rest, names)
 
     def _try_import(self, node: N, names: Names) -> bool:
-        """Import a node outside the paths, unless it asks a question."""
+        """Import a node once for all the paths. Return False if it asks a question instead."""
         try:
             names.update(self.define(node, names))
         except Undecided:
@@ -240,7 +240,7 @@ def shape_constant(x: Value) -> Constant:
 
 
 def _can_join(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
-    """Tell whether a value can leave the paths, and lose nothing that later nodes may need."""
+    """Return whether a value can be an `If`'s result without losing what later nodes may need."""
     values = [end.names[name] for end in ends]
     if any(type(x) is not Var for x in values):  # such as a constant, a size or a sequence
         return False
@@ -251,7 +251,7 @@ def _can_join(emit: Emitter, ends: Sequence[_Path], name: Hashable) -> bool:
 
 
 def _common_size(ends: Sequence[_Path], sizes: Sequence[Dim]) -> Dim | None:
-    """Return the size that equals each path's own on that path, if there is one."""
+    """Return the size that equals `sizes[i]` on path `ends[i]` for every i, if there is one."""
 
     def serves(size: Dim) -> bool:
         pairs = zip(ends, sizes, strict=True)
@@ -261,7 +261,7 @@ def _common_size(ends: Sequence[_Path], sizes: Sequence[Dim]) -> Dim | None:
 
 
 def _joined(emit: Emitter, root: _Path, live: Sequence[Hashable]) -> list[Any]:
-    """Emit the paths, and return the values that these names have after them."""
+    """Emit the paths as nested branches, and return the joined values of the `live` names."""
     ends, origin = root.ends(), emit.builder.origin
 
     def result(end: _Path, name: Hashable) -> Any:
@@ -302,7 +302,7 @@ def _condition(emit: Emitter, question: Question) -> Value:
 def _require_answer(emit: Emitter, question: Question, reply: bool, problem: str) -> None:
     if isinstance(question, Var):
         emit.check(emit(ew.equal(question, Constant(np.array(not reply)))), problem)
-    else:  # as a size, so that a range that was left open is narrowed to what passes
+    else:  # checked as a size, so that the importer can narrow an open range to what passes
         is_zero = 1 - ix.minimum(ix.maximum(question, -question), 1)
         emit.check(question if reply else is_zero, problem)
 
@@ -312,7 +312,7 @@ def _problem(path: _Path) -> str:
 
 
 def _form(x: object) -> object:
-    """Return what must be the same of a value on all the paths."""
+    """Return a value's element type and rank, which must be the same on all the paths."""
     if isinstance(x, TensorList):
         return frozenset(_form(part) for part in x.parts if isinstance(part, Value))
     return (dtype_of(x), rank_of(x)) if isinstance(x, Value) else None

@@ -16,9 +16,9 @@ from tilewright.ops import movement, reductions, sampling
 from tilewright.ops.sampling import TAPS, clamp, tap_weight
 from tilewright.ops.shapes import require
 
-PLAIN_DENOMINATOR = 1024  # a scale with one up to this gives a size that algebra can work with
+PLAIN_DENOMINATOR = 1024  # a scale with a denominator up to this gives an exact symbolic size
 _WIDEST_UNROLLED = 256  # taps on each side; a wider filter is a loop
-_USUAL_REACH = 4  # what to tune for, where the run finds the width of the filter
+_USUAL_REACH = 4  # taps on each side to tune for, when the filter's width is free
 ROUNDING: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda at: apply("floor", at),
     "ceil": lambda at: apply("ceil", at),
@@ -37,7 +37,7 @@ class Filter:
     def apply(
         self, emit: Emitter, x: Value, axis: int, at: Value, shrink: float | Value = 1
     ) -> Value:
-        """Sample an axis at these places. A `shrink` below 1 widens the filter."""
+        """Sample an axis at the coordinates `at`. A `shrink` below 1 widens the filter."""
         last = emit.number(shape_of(x)[axis] - 1)
 
         def clipped(places: Value) -> Value:

@@ -1,8 +1,8 @@
 """Imports sequences of tensors, whose length and shapes may be known only at run time.
 
 A sequence exists only while a model is imported, as a list of parts. A part is one tensor, or a
-`Stack` of as many as the run finds. To pass through a branch or a loop, the parts are packed into
-one stack. A loop that only appends gives the new items as its rows instead, and copies each once.
+`Stack` with a run-time number of tensors. To pass through a branch or a loop, the parts are packed
+into one stack. A loop that only appends emits the new items as rows instead, and copies each once.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,11 +30,11 @@ from tilewright.ops.shapes import axis_number, replaced, require
 class Stack(NamedTuple):
     """Holds tensors, stacked along a first axis.
 
-    They can differ only along an axis whose size the run finds, and are padded to the largest.
+    The tensors may differ only in sizes that are found at run time, and are padded to the largest.
     """
 
     items: Value
-    shapes: Value  # a row for each item
+    shapes: Value  # each item's shape without the padding
 
     @property
     def length(self) -> Dim:
@@ -42,11 +42,11 @@ class Stack(NamedTuple):
 
 
 class _Prefix:
-    """Stands for what a loop's sequence held before this iteration, while nothing reads that."""
+    """Stands for the items that a sequence had before this turn. The loop must not read them."""
 
 
 class _NotOnlyAppending(Exception):
-    """Names the `_Prefix` of the loop that must carry its sequence whole."""
+    """Raised with a `_Prefix` whose loop does more than append, and so must carry the sequence."""
 
 
 _Part = Value | Stack | _Prefix
@@ -54,7 +54,7 @@ _Part = Value | Stack | _Prefix
 
 @dataclass(frozen=True, eq=False)
 class TensorList(Var):
-    """Stands for a sequence. It is a `Var` so that graphs can hand it on, but nothing binds it."""
+    """Stands for a sequence. It is a `Var` so that it passes as a value, but is never bound."""
 
     parts: tuple[_Part, ...]
     whole: Stack | None = None  # the parts, if they are packed already
@@ -130,7 +130,7 @@ def _known_parts(tensors: TensorList) -> list[Value | Stack]:
 
 
 def _listed(tensors: TensorList) -> Values | None:
-    """Return the items, if each is a tensor of its own."""
+    """Return the items as separate tensors, or None if any part is a stack."""
     items = [part for part in _known_parts(tensors) if not isinstance(part, Stack)]
     return items if len(items) == len(tensors.parts) else None
 
@@ -152,7 +152,7 @@ def _may_vary(size: Dim) -> bool:
 def _cut(
     emit: Emitter, tensors: TensorList, position: Value, dropped: int
 ) -> tuple[Sequence[_Part], Sequence[_Part]]:
-    """Return the parts before a position, and those from `dropped` items after it."""
+    """Cut a sequence in two at a position, and leave out `dropped` items there."""
     items, count = _listed(tensors), length(tensors)
     if items is not None and (n := _fixed(position)) is not None:
         n = _checked_position(n, len(items), len(items) - dropped)
@@ -195,7 +195,7 @@ def _packed(emit: Emitter, tensors: TensorList, example: Stack | None = None) ->
 
 
 def _largest(emit: Emitter, sizes: Sequence[Dim]) -> Dim:
-    """Return the largest size. If they differ it is a found size, to mark that items may vary."""
+    """Return the largest size. Differing sizes give a `Found`, which marks that items may vary."""
     if len(sizes) == 1:
         return sizes[0]
     largest = emit.number(sizes[0])
@@ -222,7 +222,7 @@ def _restored(flat: Values, examples: dict[int, Stack]) -> Values:
 
 
 def _examples(emit: Emitter, *paths: Callable[[], Values]) -> dict[int, Stack]:
-    """Try out each path, for the form of each sequence that it gives. Nothing is emitted."""
+    """Trace each path, to learn the type and rank of each sequence it gives. Nothing is emitted."""
     examples: dict[int, Stack] = {}
 
     def tried(path: Callable[[], Values]) -> None:
@@ -238,13 +238,13 @@ def _examples(emit: Emitter, *paths: Callable[[], Values]) -> dict[int, Stack]:
 
 
 class _GivesSequences(Exception):
-    """A branch that was taken to give tensors gave a sequence."""
+    """Raised when a branch that was assumed to give only tensors gives a sequence."""
 
 
 def branch(
     emit: Emitter, condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
 ) -> Values:
-    """Do as `flow.branch` does, for branches that may give sequences."""
+    """Emit a `flow.branch` whose branches may give sequences."""
 
     def tensors(values: Values) -> Values:
         if isinstance(condition, Var) and any(isinstance(x, TensorList) for x in values):
@@ -271,7 +271,7 @@ def loop(
     body: flow.Body,
     trips: Callable[[], Dim | None],
 ) -> tuple[Values, Values]:
-    """Do as `flow.loop` does, for a state with sequences, which `keep_going` must not read."""
+    """Emit a `flow.loop` whose state may hold sequences, which `keep_going` must not read."""
     appended = {n: _Prefix() for n, x in enumerate(initial) if isinstance(x, TensorList)}
     while True:
         try:
@@ -284,7 +284,7 @@ def loop(
 
 @dataclass(frozen=True)
 class _Loop:
-    """Emits a loop whose `appended` sequences leave the state, and give new items as rows."""
+    """Emits a loop whose `appended` sequences are not carried, but give new items as rows."""
 
     emit: Emitter
     initial: Values
@@ -295,15 +295,15 @@ class _Loop:
         self, keep_going: Callable[[Value, Values], Value], trips: Callable[[], Dim | None]
     ) -> tuple[Values, Values]:
         emit, carried = self.emit, self._carried(self.initial)
-        outside = emit.symbol(0, 0).serial  # a later size may change between iterations
+        outside = emit.symbol(0, 0).serial  # sizes with a later serial may change between turns
         examples: dict[int, Stack] = {}
-        grown: list[int] = []  # the sequence that each of the first rows is for
+        grown: list[int] = []  # the state positions of the sequences that get the first stacks
 
         def first_iteration() -> Values:
             zero, state = emit.number(0), self._with_prefixes(carried)
-            try:  # by every path, so as to see what only later iterations append
+            try:  # an unknown turn number traces every branch, and so shows what later turns append
                 return self._carried(self.body(Var("turn", zero.type), state)[0])
-            except TilewrightError:  # a path for later iterations reads what is not there yet
+            except TilewrightError:  # a branch for later turns reads items that are not there yet
                 return self._carried(self.body(zero, state)[0])
 
         def iteration(number: Value, flat: Values) -> tuple[Values, Values]:
@@ -338,7 +338,7 @@ class _Loop:
         return state
 
     def _new_items(self, after: Value, mark: _Prefix, outside: int) -> Value | None:
-        """Return what one iteration appended, stacked, if that has the same shape every time."""
+        """Return the items that one turn appended, stacked. Their shape must not vary by turn."""
         if not (isinstance(after, TensorList) and after.parts[:1] == (mark,)):
             raise _NotOnlyAppending(mark)
         if len(after.parts) == 1:

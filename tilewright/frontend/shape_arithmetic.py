@@ -2,7 +2,7 @@
 
 `fold` keeps free dimensions only in int64, and only where a whole tensor is known. Exporters also
 pass them through int32, take remainders, and mix them with numbers that only the run can give.
-Nothing here changes the graph that computes a value: it is asked where a value decides a shape.
+The importer asks this module only for values that decide a shape, and their graph is left as it is.
 """
 
 import math
@@ -20,12 +20,12 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions
 
 _LONGEST = 64  # elements; a longer tensor is data
-_DEEPEST = 64  # steps back from a value, which keeps within Python's limit on recursion
+_DEEPEST = 64  # calls to follow back from a value, which keeps within Python's recursion limit
 _MOVES = (
     *(movement.reshape, movement.transpose, movement.slice_, movement.expand),
     *(movement.concat, movement.tile, movement.gather),
 )
-# These give the same in int64 as in any narrower type that holds their result.
+# These operators give the same result in int64 as in any narrower type that holds it.
 _ARITHMETIC = (
     *(ew.add, ew.subtract, ew.multiply, ew.divide, ew.negative, ew.maximum, ew.minimum),
     *(ew.equal, ew.where, reductions.reduce),
@@ -33,18 +33,18 @@ _ARITHMETIC = (
 
 
 def settled(builder: BlockBuilder, value: Value) -> Value:
-    """Return an integer tensor as an int64 constant, if it follows from shapes. Else return it."""
+    """Return an integer tensor as an int64 constant if it follows from shapes, else unchanged."""
     seen: dict[Value, Constant | None] = {}
 
     def visit(x: Value, depth: int) -> Constant | None:
         if not _is_short(x) or (dtype := tensor_type(x).dtype) not in (*INTEGERS, "bool"):
             return None
         if isinstance(x, Constant):
-            return x if dtype == "bool" else _within(x.data, "int64")
+            return x if dtype == "bool" else _if_in_range(x.data, "int64")
         if x not in seen and depth and isinstance(call := builder.node_of(x), Call):
             args = [visit(arg, depth - 1) for arg in call.args]
             data = None if None in args else _computed(call, list(filter(None, args)))
-            seen[x] = None if data is None else _within(data, dtype)
+            seen[x] = None if data is None else _if_in_range(data, dtype)
         return seen.get(x)
 
     return value if isinstance(value, Constant) else visit(value, _DEEPEST) or value
@@ -56,7 +56,7 @@ def _is_short(x: Value) -> bool:
 
 
 def _computed(call: Call, args: list[Constant]) -> Any:
-    """Return the array that a call gives, or None if that depends on the sizes in other ways."""
+    """Return the array that a call gives, or None if the algebra of sizes cannot express it."""
     if call.op is ew.cast:
         return args[0].data
     if call.op in (ew.modulo, ew.remainder):
@@ -72,8 +72,8 @@ def _computed(call: Call, args: list[Constant]) -> Any:
     return results[0].data if results else None
 
 
-def _within(data: Any, dtype: str) -> Constant | None:
-    """Return the data as a constant, unless the type could fail to hold it."""
+def _if_in_range(data: Any, dtype: str) -> Constant | None:
+    """Return the data as a constant, or None if it might overflow `dtype`."""
     if dtype == "bool":
         return Constant(np.asarray(data)) if np.asarray(data).dtype == bool else None
     items = np.asarray(data).astype(object)
@@ -85,13 +85,13 @@ def _within(data: Any, dtype: str) -> Constant | None:
 def elements(builder: BlockBuilder, value: Value) -> list[Value]:
     """Return each element of a short tensor as a scalar, which is a constant wherever it can be.
 
-    So the scales `[n, 3, h, w] / [n, 3, 8, 8]` are seen to leave the first two axes alone.
+    This shows, for example, that the scales `[n, 3, h, w] / [n, 3, 8, 8]` start with 1, 1.
     """
     seen: dict[Value, list[Value]] = {}
     made: dict[object, Value] = {}
 
     def scalar(call: Call) -> Value:
-        args = [_identity(arg) for arg in call.args]
+        args = [_key_of(arg) for arg in call.args]
         if call.op is ew.divide and args[0] == args[1]:  # a size over itself
             return Constant(np.ones((), tensor_type(call.args[0]).dtype))
         if (key := (call.op, *args, *call.attrs.items())) not in made:
@@ -127,7 +127,7 @@ def elements(builder: BlockBuilder, value: Value) -> list[Value]:
     return [settled(builder, item) for item in visit(value, _DEEPEST)]
 
 
-def _identity(scalar: Value) -> object:
+def _key_of(scalar: Value) -> object:
     if not isinstance(scalar, Constant):
         return scalar
     return scalar.type, scalar.data.item() if scalar.is_symbolic else scalar.data.tobytes()
@@ -139,7 +139,7 @@ def _numbered(x: Value, first: int = 0) -> np.ndarray:
 
 
 def _sources(call: Call) -> tuple[tuple[Value, ...], np.ndarray] | None:
-    """If a call only moves elements, return the tensors they are from, and their places there."""
+    """If a call only moves elements, return its source tensors and each result's index in them."""
     if call.op not in _MOVES:
         return None
     moved = call.args[:1] if call.op is movement.gather else call.args

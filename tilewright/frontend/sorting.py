@@ -11,7 +11,7 @@ from tilewright.ops.shapes import axis_number
 
 
 def top(emit: Emitter, x: Value, count: Dim, axis: int, largest: bool) -> list[Value]:
-    """Return the top values and their positions, in order. The sort is stable."""
+    """Return the `count` largest or smallest values and their positions. The sort is stable."""
     n = shape_of(x)[axis_number(axis, rank_of(x))]
     emit.check(ix.maximum(count - n, 0), f"There are no {count} elements among {n}")
     keys = emit.unsqueeze(emit.move_axis(x, axis, -1), -1)
@@ -21,7 +21,10 @@ def top(emit: Emitter, x: Value, count: Dim, axis: int, largest: bool) -> list[V
 
 
 def unique(emit: Emitter, x: Value, in_order: bool) -> list[Value]:
-    """Return the distinct items of the first axis, their indices, the inverse and the counts."""
+    """Return the distinct items of the first axis, their indices, the inverse and the counts.
+
+    The items are sorted if `in_order` is set, and else keep the order of their first appearance.
+    """
     n = shape_of(x)[0]
     rows = emit.reshape(x, [n, ix.product(shape_of(x)[1:])])
     order = emit(ordering.ranking(rows, count=n, descending=False))

@@ -1,4 +1,4 @@
-"""Splits a tensor into a sequence. Only the run may know the number of parts, or their sizes."""
+"""Splits a tensor into a sequence, whose length and sizes may be known only at run time."""
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def by_sizes(emit: Emitter, x: Value, axis: int, sizes: Value) -> TensorList:
 
 
 def _repeated(emit: Emitter, sizes: Value) -> int | None:
-    """Return the number that fills a tensor, if it can be seen that one does."""
+    """Return the integer that fills a tensor, if that is evident at build time."""
     if isinstance(call := emit.builder.node_of(sizes), Call) and call.op is movement.expand:
         sizes = call.args[0]
     numbers = set(sizes.data.ravel().tolist()) if isinstance(sizes, Constant) else set()
@@ -64,7 +64,7 @@ def _repeated(emit: Emitter, sizes: Value) -> int | None:
 
 
 def _padded_parts(emit: Emitter, x: Value, axis: int, sizes: Value) -> Stack:
-    """Return the stack of an axis' parts, whose sizes add up to its own."""
+    """Split an axis into parts of run-time `sizes`, and stack them, padded to the largest."""
     extent = shape_of(x)[axis]
     largest = emit(reductions.reduce(sizes, combine="max", axes=(0,)))
     widest = emit.found_size(emit(ew.maximum(largest, emit.number(0))), 0, ix.upper(extent))

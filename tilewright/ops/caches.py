@@ -10,12 +10,15 @@ from tilewright.ops.shapes import operator, replaced
 
 @operator
 def written_at(past: Tensor, rows: Tensor, starts: Tensor, *, axis: int) -> Tensor:
-    """Lengthen `past` by some rows, which begin for each batch at its start. Zeros follow them."""
+    """Write `rows` into `past` at each batch item's start, in a result with room for both.
+
+    Whatever follows an item's new rows is zero.
+    """
     length, count = past.shape[axis], rows.shape[axis]
 
     def element(*at: Dim) -> Expr:
         def row(x: Tensor, place: Expr) -> Expr:
-            # A run fails if it checks an index into nothing, and either tensor may be empty.
+            # Either tensor may be empty, and checking an index against 0 would fail the run.
             i = te.checked(place, ix.maximum(x.shape[axis], 1))
             return select(guard(x.shape[axis] - 1), x[replaced(at, axis, i)], 0)
 
@@ -28,5 +31,5 @@ def written_at(past: Tensor, rows: Tensor, starts: Tensor, *, axis: int) -> Tens
 
 @operator
 def with_capacity(x: Tensor, *, axis: int, size: Dim) -> Tensor:
-    """Drop unused rows from the end of an axis, or add zeros there, so that it has this size."""
+    """Cut an axis to `size`, or pad it with zeros at the end."""
     return te.compute(replaced(x.shape, axis, size), lambda *at: te.read(x, at), "slice")

@@ -1,4 +1,4 @@
-"""A deformable convolution samples each of its taps into a column, and then is a plain product."""
+"""This operator samples a deformable convolution's taps into columns, for a plain product."""
 
 import itertools
 import math
@@ -19,8 +19,8 @@ def deformed_columns(
 ) -> Tensor:
     """Interpolate `x` linearly at each tap, moved by its offset. Outside the image it is zero.
 
-    `offsets` is [batch, *positions, offset groups, taps, axes], and `mask` lacks the last of
-    those. The result is [batch, *positions, groups, taps, channels of a group].
+    `offsets` is [batch, *positions, offset groups, taps, axes], and `mask` is the same without
+    `axes`. The result is [batch, *positions, groups, taps, channels of a group].
     """
     rank, depth = x.rank - 2, x.shape[1] // groups
     *outer, offset_groups, taps, _ = offsets.shape

@@ -12,7 +12,7 @@ from tilewright.ir.te import Tensor
 from tilewright.ir.types import is_float
 from tilewright.ops.shapes import broadcast_load, broadcast_shapes
 
-_EXPONENT_BITS = 6  # integer powers are exact for exponents of so many bits; larger ones overflow
+_EXPONENT_BITS = 6  # integer powers are exact for exponents below 2**6; larger ones overflow
 
 
 class Elementwise(Operator):
@@ -61,7 +61,7 @@ def power_of(base: Expr, exponent: Expr) -> Expr:
 
 
 def _elu(x: Expr, alpha: float, scale: float = 1, inner: float = 1) -> Expr:
-    """Return ELU, with exp(x) - 1 taken through tanh, which is precise near zero and vectorises."""
+    """Return ELU. exp(x) - 1 is computed from tanh, which is precise near zero and vectorises."""
     half = apply("tanh", x * (inner / 2))
     return select(x > 0, x * scale, 2 * alpha * scale * half / (1 - half))
 
@@ -71,7 +71,7 @@ def softplus_of(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """Return log(1 + x) for finite x, on vectors. The rounding of 1 + x cancels in the quotient."""
+    """Return log(1 + x) for finite x. This form vectorises, and cancels the rounding of 1 + x."""
     rounded = 1 + x
     return select(apply("eq", rounded, 1), x, apply("log", rounded) * x / (rounded - 1))
 

@@ -38,7 +38,7 @@ def matmul(a: Tensor, b: Tensor, *, dtype: str | None = None) -> Tensor:
 
 @operator
 def rotate_blocks(x: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply each block of the last axis by a square matrix. The blocks get a dimension."""
+    """Cut the last axis into [blocks, size], and multiply each block by a square matrix."""
     k = te.axis(size := matrix.shape[0])
 
     def element(*at: Dim) -> Expr:
@@ -64,15 +64,15 @@ class Window:
         return padded(x, (0, 0, *self.before), (0, 0, *after), fill)
 
     def extents(self, padded: Sequence[Dim]) -> list[Dim]:
-        """Return how many places there are along padded axes. It is below 1 if there is none."""
+        """Return the number of window positions along each padded axis, or less than 1 if none."""
         each = zip(padded, self.size, self.strides, self.dilations, strict=True)
         return [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in each]
 
     def positions(self, x: Tensor) -> list[Dim]:
         """Return the spatial extents of the result, given a padded input."""
         extents = self.extents(x.shape[2:])
-        # A dimension that may be empty gives an empty result, and a window of a free size is
-        # checked by the run. Any other must always fit.
+        # The window must fit at every size, unless its own size is free (the run checks that)
+        # or the input may be empty (the result is then empty).
         fits = all(
             ix.lower(n) > 0 or ix.leaves(k) or any(not s.low for s in ix.leaves(n))
             for n, k in zip(extents, self.size, strict=True)
@@ -95,7 +95,7 @@ class Window:
 def conv(
     x: Tensor, weight: Tensor, *, window: Window, groups: Dim, dtype: str | None = None
 ) -> Tensor:
-    """Convolve channels-last. The layout pass carries that order on to all that follows."""
+    """Convolve, with the result stored channels-last. The layout pass spreads that order on."""
     filters, depth = weight.shape[:2]
     fits = ix.upper(groups) > 0 and x.rank == weight.rank and x.shape[1] == depth * groups
     require(
@@ -188,7 +188,7 @@ def adaptive_pool(x: Tensor, *, axis: int, size: Dim, combine: str) -> Tensor:
 
 @operator
 def adaptive_max_positions(x: Tensor, peaks: Tensor, *, rank: int) -> Tensor:
-    """Return where in the last `rank` axes each maximum first occurs, or else the last NaN does."""
+    """Return each maximum's first position in the last `rank` axes, or that of the last NaN."""
     image, sizes, absent = x.shape[-rank:], peaks.shape[-rank:], identity("min", "int64")
 
     def element(*at: Dim) -> Expr:

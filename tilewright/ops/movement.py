@@ -59,7 +59,7 @@ def slice_(x: Tensor, *, axis: int, start: Dim, size: Dim, step: int = 1) -> Ten
 def window(
     x: Tensor, *, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[Dim]
 ) -> Tensor:
-    """Take a slice whose sizes are found at run time. It never reads outside `x`."""
+    """Take a slice whose bounds may be found at run time. Elements outside `x` are zero."""
 
     def element(*at: Dim) -> Expr:
         return te.read(x, [a + i * k for a, i, k in zip(starts, at, steps, strict=True)])
@@ -94,7 +94,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 @operator
 def gather_columns(x: Tensor, indices: Tensor) -> Tensor:
-    """Look up rows of the transpose of a matrix."""
+    """Gather columns of a matrix, and return each as a row."""
 
     def element(*i: Dim) -> Expr:
         return x[i[-1], position(indices[i[:-1]], x.shape[1])]
@@ -154,7 +154,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def element_place(x: Tensor, indices: Tensor, axis: int, at: Sequence[Dim]) -> list[Dim]:
-    """Return the position `at` in `x`, with `indices[at]` in the place of its `axis` coordinate."""
+    """Return the coordinates `at`, with the one along `axis` replaced by `indices[at]`."""
     d = axis_number(axis, x.rank)
     gaps = [n - m for n, m in zip(x.shape, indices.shape, strict=False)]
     fits = indices.rank == x.rank and all(ix.upper(gap) >= 0 for gap in replaced(gaps, d))

@@ -16,7 +16,7 @@ from tilewright.ops.shapes import operator
 def uniform_noise(key: Tensor, *, shape: Sequence[Dim], dtype: str, second: bool = False) -> Tensor:
     """Return floats strictly between 0 and 1, hashed from the key and each position by SplitMix64.
 
-    One key is good for two independent tensors, and `second` picks the other.
+    One key gives two independent tensors, and `second` selects between them.
     """
     digits = int(np.finfo(dtype).nmant)
     whole = "int32" if dtype == "float32" else "int64"

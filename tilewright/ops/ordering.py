@@ -19,7 +19,7 @@ _Key = Callable[[Dim | Expr, Dim | Expr], Expr]  # of a row and a column
 
 @operator
 def true_positions(mask: Tensor) -> Tensor:
-    """Return how many of n flags are true and then their positions, in room for n + 1 numbers."""
+    """Return the number of true flags, then their positions, in a tensor of n + 1 numbers."""
     (n,), script = mask.shape, Script()
     result = te.placeholder([n + 1], "int64", "true_positions")
     count = script.variable(te.index(0))
@@ -60,7 +60,7 @@ def ranking(keys: Tensor, *, count: Dim, descending: bool) -> Tensor:
 
 
 def _first_few(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) -> Row:
-    """Keep the best so far in order, and insert each element that beats the last of them."""
+    """Select a few elements by insertion into a sorted list of the best so far."""
     keys = script.small_array(_FEW, key(0).dtype, "keys")
     positions = script.small_array(_FEW, "int64", "positions")
     with script.each(count) as (i,):
@@ -73,7 +73,7 @@ def _first_few(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) -
 
 
 def _first_many(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) -> Row:
-    """Collect the elements that beat the last of the best so far, and sort when room runs short.
+    """Select many elements: buffer those that beat the worst one kept, and sort when it fills.
 
     A sort comes only after twice `count` new elements, so the time is linear for any input.
     """
@@ -96,10 +96,10 @@ def _first_many(script: Script, key: Callable[[Dim], Expr], n: Dim, count: Dim) 
 
 
 def _by_columns(script: Script, key: _Key, n: Dim, width: Dim) -> Row:
-    """Sort each group of tied rows by the first column that tells any apart, until none is left."""
+    """Sort rows by repeatedly sorting each group of ties on the first column that differs."""
     sorter = Sorter(script, n, key(0, 0).dtype, n)
     keys, positions = sorter.keys, sorter.positions
-    # Where a group starts, these hold where it ends and how many columns its rows are tied in.
+    # At a group's first index, these hold its end and the number of columns its rows are tied in.
     ends, tied = script.array(n, sorter.place_type, "ends"), script.array(n, "int64", "tied")
     with script.each(n) as (i,):
         script.set(positions[i], te.index(i))
@@ -127,9 +127,9 @@ def _by_columns(script: Script, key: _Key, n: Dim, width: Dim) -> Row:
 def _skip_ties(
     script: Script, key: _Key, rows: Row, group: tuple[Expr, Expr, Dim], column: Load, width: Dim
 ) -> None:
-    """Move `column` on to the first in which the rows of a group differ.
+    """Advance `column` to the first column in which the rows of a group differ.
 
-    Rows are read along their length, in stretches that double, so that little is read in vain.
+    Rows are compared in stretches that double in length, so little is read past that column.
     """
     stretch = script.variable(te.index(_FIRST_STRETCH))
     with script.as_long_as(apply("and", column < te.index(width), stretch > 0)):

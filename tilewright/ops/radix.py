@@ -1,8 +1,8 @@
 """This is a stable radix sort for opaque stages, on unsigned keys that carry their positions.
 
-It starts at the highest digit, so it can stop once the first few keys are in place. A part's digit
-is taken from the range of its own keys, so equal and ordered parts cost one pass, and no order of
-the input makes the time more than linear.
+It splits the keys into parts by their highest digit first, so it can stop once the first few are in
+place. Each part's digit is chosen from the range of its own keys. So a part that is already sorted
+costs one pass, and the time is linear for any input.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from tilewright.ir.index import Dim
 from tilewright.ir.script import Row, Script
 from tilewright.ir.types import itemsize
 
-_MOST_BUCKETS = 2048  # whose counts stay in the first level of cache
+_MOST_BUCKETS = 2048  # so that their counts stay in the L1 cache
 _SHORT = 24  # a part no longer than this is sorted faster by insertion
 
 
@@ -39,7 +39,7 @@ def sort_key(x: Expr, descending: bool = False) -> Expr:
 def insert(
     script: Script, keys: Row, positions: Row, start: Expr, free: Expr, key: Expr, position: Expr
 ) -> None:
-    """Insert into the sorted keys from `start` up to `free`, after any that are equal."""
+    """Insert a key and its position into the sorted range [start, free), after any equal keys."""
     key, position, place = map(script.variable, (key, position, free))
     with script.as_long_as(select(start < place, key < keys[place - 1], FALSE)):
         script.set(keys[place], keys[place - 1])
@@ -59,7 +59,7 @@ class Sorter:
         self.positions, self._spare_positions = (
             script.array(size, self.place_type, "positions") for _ in range(2)
         )
-        # Where a part that waits to be sorted starts, this holds where it ends.
+        # At the first index of each unsorted part, this holds the part's end.
         self._ends = script.array(size, self.place_type, "ends")
         self._counts = script.small_array(_MOST_BUCKETS, self.place_type, "counts")
 
@@ -68,19 +68,19 @@ class Sorter:
         self._script.set(self.positions[place], position)
 
     def sort(self, first: Expr, last: Expr, enough: Expr) -> None:
-        """Sort from `first` up to `last`, until all before `enough` are in their final places."""
+        """Sort the range [first, last), but only until the keys before `enough` are in place."""
         start = self._script.variable(first)
         self.begin(start, last)
         with self._script.as_long_as(start < enough):
             self.advance(start)
 
     def begin(self, first: Expr, last: Expr) -> None:
-        """Mark the keys from `first` up to `last` as the part that `advance` is to sort."""
+        """Mark the range [first, last) as one unsorted part, for `advance`."""
         with self._script.when(first < last):
             self._script.set(self._ends[first], last)
 
     def advance(self, start: Load) -> None:
-        """Finish the part at the variable `start` and move that past it, or split the part."""
+        """Either finish the part at `start` and move `start` past it, or split the part."""
         script = self._script
         end = script.variable(te.cast(self._ends[start], "int64"))
         with script.when(end - start <= _SHORT):

@@ -90,7 +90,7 @@ def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
     def shifted(i: Sequence[Dim]) -> Expr:
         return x[i] - broadcast_load(peak, i)
 
-    # The 1 that the peak adds to the sum is kept apart, or it would swallow what the rest add.
+    # The peak's own term, 1, is kept out of the sum, or small terms would be rounded away.
     def at_peak(i: Sequence[Dim]) -> Expr:
         return apply("eq", shifted(i), 0)
 
@@ -140,7 +140,7 @@ def log_sum_exp(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 
 def matches(value: Expr, extreme: Expr) -> Expr:
-    """Return whether a value is the one that made a maximum or a minimum. A NaN always is."""
+    """Return whether a value equals a maximum or a minimum. A NaN does, since NaN propagates."""
     return apply("or", apply("eq", value, extreme), apply("isnan", value))
 
 
@@ -181,7 +181,7 @@ def cumulative(
 def cumulative_in_blocks(
     x: Tensor, *, combine: str, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
-    """Return the same from a tree of blocks' totals, which takes more work but no sequence."""
+    """Compute `cumulative` from a tree of block totals, which is more work but runs in parallel."""
     d, wide = axis_number(axis, x.rank), "float64" if "float" in x.dtype else x.dtype
     length, nothing = x.shape[d], identity(combine, wide)
 
@@ -207,7 +207,7 @@ def cumulative_in_blocks(
         levels.append(totals(levels[-1]))
 
     def element(*i: Dim) -> Expr:
-        """Each digit of the number of terms says how many totals of its level they take."""
+        # Digit n of the term count, in base _SCAN_BLOCK, is how many totals to take from level n.
         k, terms = te.axis(_SCAN_BLOCK), place(i[d]) + (not exclusive)
         counts = (terms // _SCAN_BLOCK**n for n in range(len(levels)))
         each = zip(levels, counts, strict=True)

@@ -1,4 +1,4 @@
-"""These operators read an image at coordinates that are data."""
+"""These operators interpolate an image at coordinates that are given as data."""
 
 import math
 from collections.abc import Sequence
@@ -114,7 +114,7 @@ def roi_align(
     half_pixel: bool,
     combine: str,
 ) -> Tensor:
-    """Pool each bin of each region from `samples`² bilinear samples, or for 0, one per pixel."""
+    """Pool each region's bins from `samples`² bilinear samples, or one per pixel if that is 0."""
     require(x.rank == 4 and rois.shape == (*images.shape, 4), "The regions do not fit the images.")
     result, script = te.placeholder((rois.shape[0], x.shape[1], *size), x.dtype, "roi"), Script()
     axes, (r, c) = te.grid(result.shape[:2])

@@ -1,4 +1,4 @@
-"""These operators write where their indices say. Updates are applied in order."""
+"""These operators write updates at given indices, one after another in order."""
 
 from collections.abc import Callable, Sequence
 

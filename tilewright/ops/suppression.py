@@ -11,7 +11,7 @@ from tilewright.ir.te import Tensor
 from tilewright.ops.radix import Sorter, sort_key
 from tilewright.ops.shapes import operator
 
-_LANES = 8  # a box is compared with so many of those that stay at once
+_LANES = 8  # kept boxes that a candidate is compared with at once
 _END = -1  # ends a list that does not fill its row
 
 
@@ -19,7 +19,7 @@ _END = -1  # ends a list that does not fill its row
 def candidates(scores: Tensor, lowest: Tensor) -> Tensor:
     """Return the positions of the scores above `lowest`, for scores of shape [..., n, 1].
 
-    The rest of each row repeats a position that is not above.
+    The rest of each row is padded with the position of a score that is not above `lowest`.
     """
     (*batch, n, _), script = scores.shape, Script()
     result = te.placeholder([*batch, n], "int64", "candidates")
@@ -39,11 +39,11 @@ def candidates(scores: Tensor, lowest: Tensor) -> Tensor:
 def survivors(
     boxes: Tensor, scores: Tensor, lowest: Tensor, most: Tensor, overlap: Tensor
 ) -> Tensor:
-    """List the boxes that stay in each row. Boxes are [..., n, 4], as two opposite corners.
+    """List the boxes that each row keeps. Boxes are [..., n, 4], as two opposite corners.
 
-    Those that score above `lowest` come first in a row, and are taken from the highest score down
-    until `most` stay. One stays unless its intersection over union with an earlier survivor is
-    above `overlap`. Scores are sorted only as far as they are taken.
+    The boxes that score above `lowest` must come first in a row. They are visited from the highest
+    score down, until `most` are kept. A box is dropped if its intersection over union with a kept
+    box is above `overlap`. Scores are sorted only as far as they are visited.
     """
     (*batch, n), script = scores.shape, Script()
     result = te.placeholder(scores.shape, "int64", "survivors")
@@ -104,7 +104,7 @@ class _KeptBoxes:
         return stays
 
     def add(self, box: Sequence[Expr]) -> None:
-        """Write a whole vector of the box, so that no lane is ever compared with nothing."""
+        """Keep a box. It fills a whole vector, so that `admits` never reads an unwritten lane."""
         with self._script.lanes(self.count, _LANES, self._room) as i:
             for array, number in zip(self._arrays, box, strict=True):
                 self._script.set(array[i], number)

@@ -1,6 +1,6 @@
-"""A transposed convolution runs as a plain one for each phase of its stride, then interleaves.
+"""These operators run a transposed convolution as one plain convolution per phase of its stride.
 
-So it multiplies no inserted zeros, and is scheduled as any convolution is. No filter is padded
+That multiplies no inserted zeros, and is scheduled as any convolution is. No filter is padded
 either, since a zero tap would carry a NaN to pixels that its window does not cover.
 """
 
@@ -71,7 +71,7 @@ def interleave(
     filters = parts[0].shape[1] // (groups * math.prod(each.count for each in along[0]))
 
     def source(i: Dim, stride: int, dilation: int) -> tuple[Dim, Dim, Dim]:
-        """Return a pixel's phase, its place there, and what is negative if it has no phase."""
+        """Return a pixel's phase, its place in that phase, and a guard that it has a phase."""
         common = math.gcd(stride, dilation)
         period = stride // common
         phase = i // common * pow(dilation // common, -1, period) % period

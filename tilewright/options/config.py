@@ -24,7 +24,7 @@ Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
 def parse_shape(text: str) -> list[int]:
-    """Read sizes such as 1x3x224x224. No text at all is the shape of a scalar."""
+    """Parse sizes such as 1x3x224x224. Empty text is the shape of a scalar."""
     if not re.fullmatch(r"(\d+(\s*[x×,]\s*\d+)*)?", text.strip(), re.IGNORECASE):
         raise TilewrightError(f"{text!r} is not a shape. Write it like 1x3x224x224.")
     return list(map(int, re.findall(r"\d+", text)))
@@ -47,7 +47,7 @@ def parse_fraction(text: str) -> float:
 
 
 def checked_budget(error: object, precision: str | None = None) -> float | None:
-    """Return the error that a user allows. Asking for float32 sets it aside."""
+    """Validate the error budget. Return None if there is none, or if float32 was asked for."""
     if error is None or precision == "float32":
         return None
     if isinstance(error, bool) or not (isinstance(error, Real) and 0 <= float(error) < math.inf):
@@ -68,7 +68,7 @@ def from_text(parse: Any) -> BeforeValidator:
 
 
 def _as_ties(given: object) -> object:
-    """Take a state as the flag gives it, or a list of those, beside a table."""
+    """Turn a state that is written as INPUT=OUTPUT, or as a list of such pairs, into a table."""
     texts = [given] if isinstance(given, str) else given
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
         return given
@@ -131,11 +131,11 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
         return checked_budget(self.error, self.precision)
 
     def tables_with(self, other: "Options") -> dict[str, Any]:
-        """Return the options that are tables, each overruled entry by entry by the other's."""
+        """Merge the options that are tables, entry by entry. The entries of `other` win."""
         return {key: getattr(self, key) | getattr(other, key) for key in _TABLES}
 
     def updated(self, other: "Options") -> "Options":
-        """Return these options, overruled by all that are set in the other."""
+        """Return these options, overruled by those that are set in `other`."""
         given = other.model_dump(exclude_unset=True)
         given["plugins"] = self.plugins + other.plugins
         if given.keys() & {"error", "precision"}:  # either replaces both

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.errors import TilewrightError
 
 _RANGE = r"(\d+)(?::(\d+)(?::(\d+))?(?:@(\d+(?:,\d+)*))?)?"
-# A name may hold the dots, colons and slashes of an input's name. Any other is put in quotes.
+# A bare name may hold dots, colons and slashes, as inputs' names do. Other names need quotes.
 _NAME = r"""'([^']+)'|"([^"]+)"|(?<![\w.])((?:[^\W\d]|(?<!/)/(?=[^\W\d]))(?:[\w.:]|/(?!/))*)"""
 _LONGEST_FORMULA = 200  # characters, which keeps its evaluation within the limit on recursion
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -26,14 +26,14 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 class Span:
     low: int
     high: int
-    likely: tuple[int, ...] = ()  # the sizes that matter, the chief one first
+    likely: tuple[int, ...] = ()  # the sizes to tune for, the most important first
     step: int = 1  # every size is a multiple of it
 
     def holds(self, size: int) -> bool:
         return self.low <= size <= self.high and size % self.step == 0
 
     def within(self, low: int, high: int) -> "Span":
-        """Return the part between two sizes, with the nearest likely sizes that it holds."""
+        """Return this span cut to [low, high], with each likely size moved to the nearest in it."""
         low, high = max(self.low, low), min(self.high, high)
         low, high = low + -low % self.step, high - high % self.step
         nearest = (min(max(size - size % self.step, low), high) for size in self.likely)

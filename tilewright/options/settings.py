@@ -18,11 +18,11 @@ class Settings:
     target: Target
     threads: int
     math: str
-    accelerator: Target | None = None  # it works beside the CPU that is the `target`
+    accelerator: Target | None = None  # a GPU, in which case `target` is its host CPU
     place: tuple[tuple[str, str], ...] = ()  # node names or operator types, with "cpu" or "cuda"
-    # Whether `threads` is only this machine's default. That changes no kernel, so it is in no key.
+    # Whether the user left `threads` to the default. No kernel depends on this, so keys omit it.
     leaves_threads_open: bool = field(default=False, compare=False, repr=False)
-    # Kernels check their own accesses. The environment says so, since tests start processes.
+    # Whether kernels check their accesses. It is in the environment so that subprocesses see it.
     is_checked: bool = field(default_factory=lambda: os.environ.get("TILEWRIGHT_CHECKED") == "1")
 
     @staticmethod
@@ -45,7 +45,7 @@ class Settings:
 
     @property
     def target_name(self) -> str:
-        """Return the name that `--target` takes, which means the same on any machine."""
+        """Return the target's name for `--target`, with `host` resolved to an actual CPU."""
         return (self.accelerator or self.target).name
 
     @property
@@ -67,7 +67,7 @@ class Settings:
 
 
 def target_names(given: str | Sequence[str]) -> list[str]:
-    """Return the distinct targets that were asked for, of which only one may be a GPU."""
+    """Return the distinct targets that were asked for: either some CPUs, or one GPU."""
     names = [str(name).strip().lower() for name in ([given] if isinstance(given, str) else given)]
     if not names or (len(set(names)) > 1 and not GPUS.keys().isdisjoint(names)):
         raise TilewrightError(f"The targets are {listed(names)}. Give some CPUs, or one GPU.")

@@ -1,4 +1,4 @@
-"""Computes the report's three charts, as lines and dots in the units of their axes."""
+"""Computes the report's charts, as lines and dots in the units of their axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,9 @@ from tilewright.report import axes
 from tilewright.report.profile import Profile
 
 Point: TypeAlias = tuple[float, float]
-_NUMBERED, _APART = 10, 0.07  # kernels on the roofline; the fraction of a chart between numbers
-_CROWDED = 45  # from so many nights on, the uneventful ones get smaller dots
+_NUMBERED = 10  # of the slowest kernels get a number on the roofline
+_APART = 0.07  # the least distance between two numbers, as a fraction of the chart
+_CROWDED = 45  # with this many nights or more, ordinary nights get smaller dots
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def best_against_trials(profile: Profile) -> Chart | None:
 
 
 def time_against_error(profile: Profile) -> Chart | None:
-    """Chart the stored plans. That of float32 stands a decade below the first narrower one."""
+    """Chart the stored plans. float32 has no error, so it is drawn at a tenth of the least one."""
     if not profile.plans or len(points := profile.plans.points) < 2:
         return None
     least = min((point.error for point in points[1:] if point.error), default=1) / 10

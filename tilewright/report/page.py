@@ -41,7 +41,7 @@ class Section:
 
     @property
     def ms(self) -> float | None:
-        """Return the time of the build that is served, or with no nights of the one profiled."""
+        """Return the time of the published build or, without any nights, of the profiled one."""
         if self.last:
             return self.last.served_ms
         kernels = self.profile.kernels if self.profile else []

@@ -40,16 +40,16 @@ class LayerProfile:
     name: str
     shape: str  # of its weights
     variant: str
-    share: float | None  # of the squared error, by each layer's effect alone
+    share: float | None  # of the total squared error, going by each layer's effect alone
 
 
 @dataclass(frozen=True)
 class Profile:
     kernels: list[KernelProfile]  # the slowest first
     peaks: Peaks | None  # None if the build cannot run here
-    curve: list[tuple[int, float]]  # after so many trials, the sum of the kernels' best ms
+    curve: list[tuple[int, float]]  # a trial count, and the sum of the kernels' best ms by then
     failures: list[nights.Failures]  # with tasks by name
-    layers: Sequence[LayerProfile] = ()  # if any is narrowed, or might have been
+    layers: Sequence[LayerProfile] = ()  # empty unless there are plans or narrowed layers
     plans: Curve | None = None
     error: float | None = None  # of the plan in use
 
@@ -59,7 +59,7 @@ class Profile:
 
 
 def recipe(options: Options) -> dict[str, Any]:
-    """Return the options that decide what is built, so that they mean the same on any machine."""
+    """Return the options that decide what is built, with this machine's defaults spelled out."""
     own = options.model_dump(include={"shapes", "dims", "error", "precision"}, exclude_none=True)
     own |= {"state": options.state} if options.state else {}
     return own | options.settings.options
@@ -134,7 +134,7 @@ def _layers(compilation: Compilation, plans: Curve | None) -> list[LayerProfile]
 
 
 def _curve(gains: Sequence[nights.Gain], baselines: Mapping[str, float]) -> list[tuple[int, float]]:
-    """Return the best total after each gain. A task counts with its first score until then."""
+    """Return the best total time after each gain. An untried task counts with its first score."""
     scores = {gain.task: gain.score for gain in reversed(gains)}
 
     def total() -> float:

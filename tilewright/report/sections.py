@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def sections_of(database: Database, model: Path | None, flags: Options) -> list[Section]:
-    """Profile the named model, or else all. Among all, one that fails keeps its history."""
+    """Profile the named model, or else all. In the latter case, a failure is noted, not raised."""
     known = list(_known(database))
     if model is not None:
         path = model.expanduser().absolute()
@@ -77,6 +77,6 @@ def _profiled(section: Section, database: Database, flags: Options) -> Section:
         model = compilation.build(knobs)
         running = model, sample_inputs(model)
     profile = profile_of(database, compilation, knobs, running)
-    # The nights say nothing of a build that the flags have made another.
+    # If the flags change the build, the stored nights no longer describe it.
     nights = section.nights if recipe(options) == recipe(stored) else ()
     return replace(section, options=recipe(options), nights=nights, profile=profile)

@@ -1,4 +1,4 @@
-"""Holds a state's caches. Each has room for its longest, and takes memory only as it grows."""
+"""Holds a state's caches. Each reserves addresses for its full length, but not the memory."""
 
 import math
 import mmap
@@ -14,13 +14,13 @@ from tilewright.runtime.native import reserve
 
 @dataclass(frozen=True)
 class Caches:
-    sizes: Mapping[str, int]  # of their free dimensions, the lengths among them
+    sizes: Mapping[str, int]  # of the caches' free dimensions, including their lengths
     stores: Sequence[np.ndarray] = ()  # each with its growing axis first
-    slots: Sequence[int] = ()  # the address and the bytes of each
+    slots: Sequence[int] = ()  # each store's address and size in bytes, for the entry point
 
     @staticmethod
     def empty(manifest: Manifest) -> "Caches":
-        """Return caches that have no memory yet, since their other sizes may be open."""
+        """Return caches without memory, since only the first run may tell their other sizes."""
         return Caches(dict.fromkeys(manifest.lengths, 0))
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Reads and writes named arrays in `.npz` files. Nothing is unpickled, and any name will do."""
+"""Reads and writes named arrays in `.npz` files, with any names and without pickle."""
 
 import contextlib
 import re
@@ -31,7 +31,7 @@ def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
 
 
 def members(archive: zipfile.ZipFile) -> dict[str, str]:
-    """Return the file of each array, without the folders and notes that zip programs add."""
+    """Map each array's name to its file, skipping folders and the metadata that macOS adds."""
     files = (
         name for name in archive.namelist() if not re.search(r"/$|(^|/)(\._|\.DS_Store)", name)
     )

@@ -8,9 +8,9 @@ from tilewright.runtime.native import Library, Pool
 
 
 class PoolRegistry:
-    """Lends as many pools of one size as fit the cores. A run that finds none idle is serial.
+    """Lends pools of one size, as many as fit the cores. If none is idle, a run is serial.
 
-    Taking from a list and giving back are atomic, so there is no lock for a fork to strand.
+    A list's `pop` and `append` are atomic, so there is no lock that a fork could leave held.
     """
 
     def __init__(self, library: Library, threads: int) -> None:
@@ -37,7 +37,7 @@ _registries: weakref.WeakValueDictionary[int, PoolRegistry] = weakref.WeakValueD
 
 
 def pool_registry(library: Library, threads: int) -> PoolRegistry:
-    """Return the registry for so many threads. Its pools end when no model holds it."""
+    """Return the registry for a thread count. Its threads end when no model refers to it."""
     known = _registries.get(threads)
     return known or _registries.setdefault(threads, PoolRegistry(library, threads))
 

@@ -37,7 +37,7 @@ class State:
         return self._caches.sizes.get(next(iter(self._manifest.lengths), ""), 0)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return a copy of each tensor, by its input's name. `new_state` takes them back."""
+        """Return a copy of each tensor by its input's name, as `new_state` accepts them."""
         with self._locked():
             return {name: array.copy() for name, array in self._views().items()}
 
@@ -47,7 +47,7 @@ class State:
             return type(self)(self._manifest, self._views())
 
     def truncate(self, length: int) -> None:
-        """Keep only the first rows, as if no later one had been appended."""
+        """Keep only the first `length` rows, as if the later ones had never been appended."""
         is_count = hasattr(length, "__index__") and not isinstance(length, bool)
         if not (is_count and 0 <= length <= self.length):
             raise TilewrightError(
@@ -69,7 +69,7 @@ class State:
         return None
 
     def reset(self) -> None:
-        """Make the state as it was when new, and give its memory back."""
+        """Empty the state, and free its memory."""
         with self._locked():
             self._caches, self._carried = Caches.empty(self._manifest), {}
 
@@ -126,7 +126,7 @@ def require_own(state: object, manifest: Manifest) -> State:
 
 
 def blank_arrays(manifest: Manifest, context: Context, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Return zeros for each tensor of a state. A free dimension with no size has its lowest."""
+    """Return zeros for each tensor of a state. A dimension not in `sizes` gets its least size."""
     every = {name: sizes.get(name, low) for name, (low, _) in manifest.dims.items()}
     shapes = context.shapes_at(every)[len(manifest.fed) : len(manifest.inputs)]
     shapes += [
@@ -144,7 +144,7 @@ def advance(
     empty: Empty,
     keeps: bool = True,
 ) -> list[np.ndarray]:
-    """Run a model on a state. Unless it `keeps` the result, the state stays as it was."""
+    """Run a model on a state, and return its other outputs. Update the state only if `keeps`."""
     manifest = state._manifest
     with state._locked():
         caches, carried = state._caches, state._carried

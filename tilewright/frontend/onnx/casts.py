@@ -14,12 +14,12 @@ from tilewright.frontend.onnx.node import Node, Translation
 from tilewright.frontend.onnx.reader import any_dtype_name
 from tilewright.ir.graph import Value
 
-# Every element of their results comes from an argument of the same type, or is zero.
+# These operators only copy elements or write zeros, so their results keep a narrow type.
 MOVES = (
     *("Constant", "ConstantOfShape", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("Transpose", "Expand", "Tile", "Concat", "Slice", "Split", "Pad", "Gather", "TensorScatter"),
 )
-# Their results are of another type.
+# These operators read a narrow tensor, and give a result of an ordinary type.
 READS = ("Shape", "Size", "IsNaN", "IsInf")
 
 
@@ -34,7 +34,7 @@ def CastLike(
 
 
 def on_held_values(translate: Translation, keeps_type: bool) -> Translation:
-    """Return a translation that also takes narrow tensors, as arguments and as its `value`."""
+    """Wrap a translation to work on narrow tensors, through the wider types that hold them."""
 
     @functools.wraps(translate)
     def wrapped(emit: Node, *args: Value | None, **attrs: Any) -> Value | list[Value]:

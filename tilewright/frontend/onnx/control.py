@@ -80,7 +80,7 @@ def Scan(
     scan_output_directions: Sequence[int] = (),
     directions: Sequence[int] = (),
 ) -> Values:
-    if emit.opset < 9:  # then every tensor had a batch in front
+    if emit.opset < 9:  # before opset 9, every tensor has a leading batch axis
         require(
             args[0] is None, "Its sequence_lens are not supported. Export it with opset 9 or later."
         )

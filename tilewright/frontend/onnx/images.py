@@ -1,4 +1,4 @@
-"""Translates the ONNX operators that resample images, or put their pieces back."""
+"""Translates the ONNX operators that resample images, or reassemble them from blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -62,7 +62,7 @@ def Resize(
         x = taps.apply(emit, x, d, at, shrink)
     for beyond in outside:
         x = emit(ew.where(beyond, like(extrapolation_value, x), x))
-    if dtype_of(x) != dtype and (antialias or mode == "cubic"):  # as ONNX Runtime, which else cuts
+    if dtype_of(x) != dtype and (antialias or mode == "cubic"):  # else ONNX Runtime truncates
         x = emit(ew.round_even(x))
     return emit.cast(x, dtype)
 

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph. A node goes to its translation, or else its function's body is walked."""
+"""Walks an ONNX graph. Each node is translated directly, or its function's body is inlined."""
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -33,7 +33,7 @@ from tilewright.frontend.ties import with_ties
 from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, TensorType
 from tilewright.ir.graph import Defaults, Source, Value
 
-# Their second and third outputs are a mean and an inverse deviation.
+# The second and third outputs of these operators are a mean and an inverse deviation.
 _WITH_STATISTICS = {
     "LayerNormalization",
     "SkipLayerNormalization",
@@ -42,7 +42,7 @@ _WITH_STATISTICS = {
 
 
 def surveyed(file: ModelFile) -> None:
-    """Refuse a model that has operators without support, or is too large."""
+    """Refuse a model that has unsupported operators, or is too large."""
     with blaming(file.title):
         survey(file.proto.graph.node, opsets_of(file.proto.opset_import), file)
 
@@ -57,8 +57,8 @@ def import_file(
 ) -> IRModule:
     """Import a model whose dimensions all have sizes or ranges.
 
-    With `free_ranks`, the rank of an output may depend on the run. If one does, the outputs are
-    followed by as many more, which hold the shapes that the caller must give them.
+    With `free_ranks`, an output's rank may depend on the run. In that case the module has one more
+    output for each of the model's, which holds the shape that the caller must reshape it to.
     """
     graph, opsets = file.proto.graph, opsets_of(file.proto.opset_import)
     with blaming(file.title):
@@ -77,12 +77,12 @@ def import_file(
         outputs = [output.name for output in graph.output]
         outputs += [f"the shape of {name}" for name in outputs if len(results) > len(outputs)]
         builder.output(results, outputs)
-    # As plain lists and integers, which is how the database stores them.
+    # The database stores these choices as plain lists and integers.
     choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
     module = builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
     module = replace(with_ties(module, state), metadata=file.metadata)
     if names := inputs.defaults(graph, shapes):
-        kept = file if file.path else ModelFile(deepcopy(file.proto))  # the caller may edit its own
+        kept = file if file.path else ModelFile(deepcopy(file.proto))  # callers may edit theirs
         again = partial(import_file, kept, dims=dims, state=state, free_ranks=free_ranks)
         defaults = Defaults(tuple(names), lambda more: again({**shapes, **more}))
         return replace(module, defaults=defaults)
@@ -97,9 +97,9 @@ class _Scope:
     file: ModelFile
     opsets: Opsets
     values: ChainMap[str, Value | None]  # None is an optional argument that was left out
-    attributes: Mapping[str, onnx.AttributeProto]  # of the call that this is the body of
+    attributes: Mapping[str, onnx.AttributeProto]  # in a function's body, those of the call
     is_standard: bool = False  # the nodes are ONNX's own, so their names mean nothing to a user
-    # These are as for `ranks.Walk`.
+    # `ranks.Walk` explains these two.
     outside: Callable[[], Collection[Symbol]] | None = None
     free_ranks: bool = False
 
@@ -142,7 +142,7 @@ class _Scope:
     def _defined(
         self, origin: tuple[str, ...], node: onnx.NodeProto, values: ranks.Names
     ) -> dict[str, Value]:
-        """Import a node that sees these values, and return its outputs by name."""
+        """Import a node in the scope `values`, and return its outputs by name."""
 
         def outside() -> set[Symbol]:
             return ranks.symbols_of(map(values.get, names_read(node)))
@@ -218,7 +218,7 @@ class _Scope:
         return [next(results) if name else unused for name in node.output[: len(function.output)]]
 
     def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
-        """Return a node of a function's body with the call's attributes and omitted inputs."""
+        """Apply a call's attributes and omitted inputs to a node of the function's body."""
         absent = [name for name in node.input if self.values.get(name, name) is None]
         if not (absent or any(attribute.ref_attr_name for attribute in node.attribute)):
             return node

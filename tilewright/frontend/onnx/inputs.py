@@ -1,7 +1,7 @@
-"""Settles the shapes of a model's inputs, from the file and from `shapes` and `dims`.
+"""Resolves the shapes of a model's inputs, from the file and from `shapes` and `dims`.
 
-Every open dimension can be addressed by its place, INPUT.AXIS. Those that share a name have one
-size, unless the name is a placeholder or they are given different sizes.
+Every open dimension can be addressed by its place, INPUT.AXIS. Dimensions that share a name have
+one size, unless the name is a placeholder or they are given different sizes.
 """
 
 import re
@@ -29,7 +29,7 @@ _PLACEHOLDER = re.compile(
 
 
 def defaults(graph: onnx.GraphProto, shapes: Shapes) -> list[str]:
-    """Name the inputs that an initializer stands in for. One in `shapes` is an ordinary input."""
+    """Return the inputs that have an initializer as their default, and are not in `shapes`."""
     weights = {tensor.name for tensor in graph.initializer}
     return [v.name for v in graph.input if v.name in weights and v.name not in shapes]
 
@@ -46,7 +46,7 @@ def declared_shapes(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, _Declar
 def contradicted(declared: Mapping[str, _Declared], samples: Sequence[Shapes]) -> set[str]:
     """Return the dimensions whose names suggest a formula that a sample does not follow.
 
-    So it is with a static cache, whose past is longer than all the tokens so far.
+    For example, in a static cache the total length is not the past length plus the new tokens.
     """
     formulas, found = implied_formulas(_places_by_name(declared)), set()
     for shapes in samples:
@@ -84,7 +84,7 @@ def parameters(graph: onnx.GraphProto, shapes: Shapes, dims: Dims) -> list[Var]:
 def _resolved(
     graph: onnx.GraphProto, shapes: Shapes, dims: Dims
 ) -> tuple[dict[str, _Declared], dict[str, Dim], dict[str, Formula]]:
-    """Return the inputs' shapes by their dimensions' names, and what is known of those."""
+    """Return the inputs' declared shapes, and the known sizes and formulas by dimension name."""
     declared = declared_shapes(graph, shapes)
     require_known(shapes, list(declared), "input")
     by_name = dims.keys() - _names_by_place(declared)
@@ -117,9 +117,9 @@ def _names_by_place(declared: Mapping[str, _Declared]) -> dict[str, str]:
 
 
 def _separate(declared: Mapping[str, _Declared], shapes: Shapes, dims: Dims) -> dict[str, Formula]:
-    """Rename, after its place, each dimension that need not equal the others of its name.
+    """Rename to INPUT.AXIS each dimension that need not equal the others that share its name.
 
-    Where `dims` gives just one of them by its place, the returned formulas make the rest follow.
+    If `dims` sets only one of such a group, the returned formulas make the others equal to it.
     """
     followers = {}
     for name, places in _places_by_name(declared).items():
@@ -145,7 +145,7 @@ def _separate(declared: Mapping[str, _Declared], shapes: Shapes, dims: Dims) -> 
 def declared_shape(
     value: onnx.ValueInfoProto, given: Sequence[int] | None = None, has_default: bool = False
 ) -> _Declared:
-    """Return an input's shape. One with a default loses its names, so that it fixes no other."""
+    """Return an input's shape. With a default, its dimensions are unnamed, and so independent."""
     if not value.type.HasField("tensor_type"):
         raise TilewrightError(f"The input {value.name!r} is not a tensor. Export it as one.")
     if value.type.tensor_type.HasField("shape"):

@@ -36,7 +36,7 @@ def Gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if rank_of(a) == 1 and emit.opset < 29:  # as ONNX Runtime takes a batch that was squeezed away
+    if rank_of(a) == 1 and emit.opset < 29:  # ONNX Runtime accepts a vector as one row
         a = emit.unsqueeze(a, 0)
     pairs = (a, transA and rank_of(a) > 1), (b, transB)
     a, b = (emit.move_axis(x, -1, -2) if flip else x for x, flip in pairs)
@@ -221,7 +221,7 @@ def RMSNormalization(
     return affine(emit, emit.cast(normal, dtype_of(scale)), scale, None)
 
 
-SimplifiedLayerNormalization = RMSNormalization  # ONNX Runtime's name for it
+SimplifiedLayerNormalization = RMSNormalization  # ONNX Runtime's name
 
 
 def InstanceNormalization(

@@ -1,6 +1,6 @@
-"""Defines what the translation of one ONNX node works with.
+"""Defines `Node`, the emitter that the translation of one ONNX node is given.
 
-A translation bears its operator's name, and its signature mirrors the operator's. An argument
+A translation is named after its operator, and its signature mirrors the operator's. An argument
 that was an attribute in early opsets and is an input in later ones is taken either way.
 """
 
@@ -17,5 +17,5 @@ Translation = Callable[..., Value | list[Value]]
 class Node(Emitter):
     opset: int
     outputs: int  # how many the node has
-    # subgraph(graph, args=()) imports a graph here, where it sees the values that the node sees.
+    # `subgraph(graph, args=())` imports a nested graph, in the scope of this node.
     subgraph: Callable[..., list[Value]]

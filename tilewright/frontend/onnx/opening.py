@@ -1,4 +1,4 @@
-"""Imports an ONNX file, with sizes of its own for the dimensions that the user leaves open."""
+"""Imports an ONNX file, and chooses sizes for the dimensions that the user leaves open."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ def from_onnx(
     """Import a model. `shapes` fixes inputs by name; `dims` gives sizes or (low, high) ranges.
 
     An input that has an initializer is a constant, unless `shapes` names it. `state` ties inputs
-    to the outputs that the next run takes for them, as in {"past_key_values.*": "present.*"}.
+    to the outputs that feed them in the next run, as in {"past_key_values.*": "present.*"}.
     """
     return import_open(ModelFile(model), dict(shapes or {}), dict(dims or {}), state)
 
@@ -83,7 +83,7 @@ def open_dims(
 
 
 def outline(file: ModelFile) -> dict[str, Any]:
-    """Return what can be said of a model without importing it, as plain data."""
+    """Return a model's inputs, outputs, opsets and unsupported operators, without importing it."""
     graph, opsets = file.proto.graph, opsets_of(file.proto.opset_import)
     weights = {tensor.name for tensor in graph.initializer}
     fed = [value for value in graph.input if value.name not in weights]
@@ -109,7 +109,7 @@ def outline(file: ModelFile) -> dict[str, Any]:
 
 
 def _as_seen(name: str, dim: OpenDim, seen: Sequence[inputs.Shapes]) -> list[tuple[str, OpenDim]]:
-    """Add the samples' sizes. Places of one name that they show to differ are taken apart."""
+    """Attach the samples' sizes to a dimension. Split it by place if they differ between places."""
     sizes = {
         (owner, axis): [shapes[owner][axis] for shapes in seen]
         for owner, axis in dim.places

@@ -40,7 +40,7 @@ NEWEST_OPSET = 29
 
 
 def _translations(*families: ModuleType, domain: str = "") -> dict[str, Translation]:
-    """Return the translations in some modules, which are the functions named as operators."""
+    """Return the translations in some modules: their functions with capitalised names."""
     return {
         domain + name: translate
         for family in families
@@ -49,9 +49,9 @@ def _translations(*families: ModuleType, domain: str = "") -> dict[str, Translat
     }
 
 
-# These see float16 and bfloat16 as they are. The others compute in float32, and round once.
+# These translations take float16 and bfloat16. The others compute in float32, and round once.
 TAKE_HALVES = _translations(tensors, casts, indexing, control, quantized, signals)
-# ONNX's bodies for these would round scores and squares to half floats, and overflow.
+# These function bodies run in float32, since their scores and squares overflow half floats.
 WIDENED_BODIES = ("Attention", "MeanVarianceNormalization", "SoftmaxCrossEntropyLoss")
 TAKE_HALVES |= {"NonMaxSuppression": sorting.NonMaxSuppression, "Unique": sorting.Unique}
 TRANSLATIONS = TAKE_HALVES | _translations(arithmetic, reducing, layers, images, recurrent, sorting)
@@ -62,7 +62,7 @@ TRANSLATIONS |= {
     name: casts.on_held_values(TRANSLATIONS[name], keeps_type=name in casts.MOVES)
     for name in (*casts.MOVES, *casts.READS)
 }
-# These take tensors of int4, float8 and the other narrow types.
+# These operators take tensors of int4, float8 and the other narrow types.
 TAKE_NARROW = {*casts.MOVES, *casts.READS, "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"}
 TAKE_NARROW |= {f"com.microsoft.{name}" for name in microsoft.WITH_NARROW}
 
@@ -92,7 +92,7 @@ def unsupported(
 ) -> dict[str, list[str]]:
     """Return the nodes of each operator that has no translation."""
     unknown: defaultdict[str, list[str]] = defaultdict(list)
-    sizes: dict[int, int] = {}  # of each function, so that each is walked once
+    sizes: dict[int, int] = {}  # the node count of each function, so that it is walked only once
 
     def size(nodes: Iterable[onnx.NodeProto], opsets: Opsets, depth: int) -> int:
         if opsets.get("", 1) > NEWEST_OPSET:

@@ -1,4 +1,4 @@
-"""Orders a graph's nodes so that each follows those it reads. A sorted graph keeps its order."""
+"""Sorts a graph's nodes topologically. A graph that is already sorted keeps its order."""
 
 from collections.abc import Container, Iterator, Sequence
 
@@ -11,7 +11,7 @@ _LONGEST_CYCLE_SHOWN = 8  # nodes, so that the message stays readable
 
 
 def in_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]) -> list[onnx.NodeProto]:
-    """Sort the nodes topologically. `defined` has the names that are there before any runs."""
+    """Sort the nodes. `defined` holds the names that exist before the first node runs."""
     producers: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in node.output:

@@ -53,13 +53,13 @@ class ModelFile:
         data: bytes | None = None,
         weights: WeightFiles | None = None,
     ) -> None:
-        """Parse a model. If its file has been read already, `data` is what that held.
+        """Parse a model. `data` is the file's contents, if the caller has already read them.
 
         External weights come from `weights`, or else from the model's folder.
         """
         self.path: Path | None = None
         self._digest = hashlib.sha256()
-        self._hashed: set[object] = set()  # a model may be imported again
+        self._hashed: set[object] = set()  # weights are hashed once, even if imported again
         if isinstance(model, onnx.ModelProto):
             self.proto = model
         elif isinstance(model, str | os.PathLike):
@@ -82,7 +82,7 @@ class ModelFile:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Return what the file says of itself, by the names that ONNX Runtime gives those facts."""
+        """Return the model's metadata, under the names that ONNX Runtime uses."""
         proto = self.proto
         return {
             "producer_name": proto.producer_name,
@@ -138,7 +138,7 @@ class ModelFile:
         )
 
     def _with_packed_data(self, proto: onnx.TensorProto, dtype: str) -> onnx.TensorProto:
-        """Return an external tensor, whose elements may share bytes, with those bytes in it."""
+        """Return a copy of an external tensor of a narrow type, with its packed bytes inlined."""
         bits = limits_of(dtype).bits
         count = -(-math.prod(proto.dims) * bits // 8)
         octets = onnx.TensorProto(name=proto.name, dims=[count], external_data=proto.external_data)

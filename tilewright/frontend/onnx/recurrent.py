@@ -78,7 +78,7 @@ def _recur(
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, alphas, betas) for name in activations or usual * len(backward)]
     x = emit.move_axis(x, layout, 0)
-    tokens, batch, _ = shape_of(x)
+    length, batch, _ = shape_of(x)
 
     def clipped(value: Expr) -> Expr:
         return value if clip is None else clamp(value, -clip, clip)
@@ -118,11 +118,10 @@ def _recur(
             held = [emit(ew.where(live, *pair)) for pair in zip(following, state, strict=True)]
             return held, [emit(ew.where(live, following[0], like(0, x)))]
 
-        last, (every,) = flow.scan(emit, first, [projected, emit.arange(tokens)], turn)
-        if lengths or ix.lower(tokens) == 0:  # ONNX Runtime ends an empty sequence in zeros.
-            begun = emit.cast(
-                emit.unsqueeze(lengths, 1) if lengths else emit.number(tokens), "bool"
-            )
+        last, (every,) = flow.scan(emit, first, [projected, emit.arange(length)], turn)
+        if lengths or ix.lower(length) == 0:  # ONNX Runtime ends an empty sequence in zeros.
+            counts = emit.unsqueeze(lengths, 1) if lengths else emit.number(length)
+            begun = emit.cast(counts, "bool")
             last = [emit(ew.where(begun, state, like(0, x))) for state in last]
         return [oriented(every), *last]
 

@@ -99,23 +99,23 @@ def _accumulation(combine: str) -> Callable[..., Value]:
 CumSum, CumProd = map(_accumulation, ("add", "mul"))
 
 
-def _over_rows(emit: Node, x: Value, axis: int | None) -> tuple[int, ...]:
-    """Return a softmax's axes, which before opset 13 were all from the given one on."""
+def _softmax_axes(emit: Node, x: Value, axis: int | None) -> tuple[int, ...]:
+    """Return a softmax's axes. Before opset 13, they are `axis` and all the axes after it."""
     if emit.opset < 13:
         return tuple(range(axis_number(1 if axis is None else axis, rank_of(x)), rank_of(x)))
     return (axis_number(-1 if axis is None else axis, rank_of(x)),)
 
 
 def Softmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
-    return emit(reductions.softmax(x, axes=_over_rows(emit, x, axis)))
+    return emit(reductions.softmax(x, axes=_softmax_axes(emit, x, axis)))
 
 
 def LogSoftmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
-    return emit(reductions.log_softmax(x, axes=_over_rows(emit, x, axis)))
+    return emit(reductions.log_softmax(x, axes=_softmax_axes(emit, x, axis)))
 
 
 def Hardmax(emit: Node, x: Value, *, axis: int | None = None) -> Value:
-    axes, shape = _over_rows(emit, x, axis), shape_of(x)
+    axes, shape = _softmax_axes(emit, x, axis), shape_of(x)
     d, end = axes[0], axes[-1] + 1
     rows = emit.reshape(x, [*shape[:d], ix.product(shape[d:end]), *shape[end:]])
     places = emit.arange(shape_of(rows)[d], d, rank_of(rows))

@@ -26,7 +26,7 @@ _ROUNDED_ZERO = 1e-15  # in float64, the sine of a multiple of pi comes out belo
 def _noise(
     emit: Node, shape: Sequence[Dim], dtype: str, seed: float | None, pair: bool = False
 ) -> list[Value]:
-    """Return one or two tensors of uniform numbers in (0, 1), from a stream of the node's own."""
+    """Return one or two tensors of uniform numbers in (0, 1). Each node has its own stream."""
     require(all(ix.upper(n) >= 0 for n in shape), f"Its shape {list(shape)} has a negative size.")
     require(isinstance(seed, float | int | None), "Its seed must be a number.")
     key = emit.builder.emit(draw_key(Stream(next(emit.serial), seed)), "key")
@@ -83,7 +83,7 @@ def RandomNormalLike(emit: Node, x: Value, *, dtype: int = 0, **attrs: float) ->
 
 
 def Bernoulli(emit: Node, p: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    """Give 1 with probability `p`, as specified. ONNX's own body gives it with 1 - p."""
+    """Give 1 with probability `p`, as specified. ONNX's function body wrongly uses 1 - p."""
     ones = emit(ew.less(*_noise(emit, shape_of(p), dtype_of(p), seed), emit.widened(p)))
     return emit.cast(ones, dtype_name(dtype) if dtype else dtype_of(p))
 
@@ -114,7 +114,7 @@ def DFT(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    """Multiply by a float64 table. This suits short frames, but is quadratic in their length."""
+    """Multiply by the DFT matrix in float64. The time is quadratic in the frame's length."""
     d = (1 if emit.opset < 20 else -2) if axis is None else emit.numbers(axis)[0]
     d = axis_number(d, rank_of(x))
     given, parts, to_real = shape_of(x)[d], shape_of(x)[-1], inverse and onesided

@@ -1,4 +1,4 @@
-"""Tells how a node's inputs and attributes fail to fit its translation, in the model's terms."""
+"""Explains, in the model's terms, why a node's arguments do not fit its translation."""
 
 import inspect
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ def translated(
     try:
         return translate(emit, *inputs, **attributes)
     except (TypeError, AttributeError) as error:
-        # Only the error knows of an attribute that the translation has passed on to a helper.
+        # An attribute that was forwarded to a helper is named only in the error's text.
         unknown = [name for name in attributes if f"keyword argument '{name}'" in str(error)]
         if unknown:
             problem = f"Its attribute {unknown[0]!r} is not supported"

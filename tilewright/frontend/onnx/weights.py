@@ -20,7 +20,7 @@ def nodes_of(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def tensors_of(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """Yield every tensor with its name in the graph, which is empty for a mere attribute."""
+    """Yield every tensor with its name in the graph. A tensor attribute has an empty name."""
     yield from ((tensor.name, tensor) for tensor in model.graph.initializer)
     defaults = (("", each) for function in model.functions for each in function.attribute_proto)
     given = (

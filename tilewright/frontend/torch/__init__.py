@@ -1,1 +1,1 @@
-"""The PyTorch frontend: FX graphs of ATen operators, onto the same `ops` as ONNX."""
+"""Translates FX graphs of ATen operators onto the same `ops` as the ONNX frontend."""

@@ -1,4 +1,4 @@
-"""ATen operators that work element by element, and Python's own on sizes."""
+"""Translates the elementwise ATen operators, and Python's operators on sizes."""
 
 import math
 import operator
@@ -23,7 +23,7 @@ def _trunc(x: Expr) -> Expr:
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
-    """Less its remainder, the dividend is a multiple of the divisor."""
+    """Divide and round down. Subtracting the remainder first makes the division exact."""
     exact = apply("round", (a - ew.floor_mod(a, b)) / b)
     return select(apply("isnan", exact), apply("floor", a / b), exact)
 
@@ -108,7 +108,7 @@ def _div(emit: Node, a: Scalar, b: Scalar, *, rounding_mode: str | None = None) 
     quotient = emit(ew.divide(*args))
     if not rounding_mode:
         return quotient
-    rounded = emit.cast(quotient, dtype_name(emit.fx.meta["val"].dtype))  # as a half float is
+    rounded = emit.cast(quotient, dtype_name(emit.fx.meta["val"].dtype))  # as PyTorch does
     return emit.map(_trunc, emit.widened(rounded))
 
 
@@ -165,7 +165,7 @@ def _dropout(emit: Node, x: Value, p: float, train: bool | None) -> list[Value]:
 def _on_scalars(
     on_sizes: Callable[..., Any] | None, on_data: Callable[..., Expr], dtype: str = ""
 ) -> Any:
-    """Sizes stay symbolic where their algebra has the operation. The rest become tensors."""
+    """Translate a Python operator: symbolically by `on_sizes` if possible, else by `on_data`."""
 
     def translate(emit: Node, *args: Scalar) -> Scalar:
         if on_sizes and all(isinstance(arg, Dim) for arg in args):

@@ -1,4 +1,4 @@
-"""ATen operators that gather, scatter and select by data."""
+"""Translates the ATen operators that gather, scatter and select by data."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -19,7 +19,7 @@ _COMBINE = {"prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}  # t
 
 
 def _non_negative(emit: Node, index: Value) -> Value:
-    """Put negative indices out of range. In PyTorch, only subscripts count from the end."""
+    """Make negative indices fail the run. In PyTorch, only subscripts count from the end."""
     beyond = int(np.iinfo(dtype_of(index)).max)
     return emit.map(lambda i: te.select(i < 0, beyond, i), index)
 
@@ -43,7 +43,7 @@ def _gather(emit: Node, x: Value, dim: int, index: Value, *, sparse_grad: bool =
 
 
 def _integer_indices(emit: Node, indices: Sequence[Value | None]) -> dict[int, Value]:
-    """By axis. A mask stands for the coordinates of its true elements."""
+    """Map each indexed axis to an integer index. A mask gives its true elements' coordinates."""
     each: list[Value | None] = []
     for index in indices:
         if index and dtype_of(index) in ("bool", "uint8"):
@@ -55,9 +55,10 @@ def _integer_indices(emit: Node, indices: Sequence[Value | None]) -> dict[int, V
 
 
 def _joined(emit: Node, x: Value, indices: dict[int, Value]) -> tuple[list[int], Value, list[int]]:
-    """An order of x's axes with the indexed ones first, and one tensor of their indices.
+    """Prepare advanced indexing for `gather_nd` or `scatter_nd`.
 
-    And the order in which PyTorch gives the result: neighbouring indexed axes keep their place.
+    Return a permutation that puts the indexed axes first, the stacked indices, and the permutation
+    that gives PyTorch's result, in which adjacent indexed axes keep their place.
     """
     order = [*indices, *(d for d in range(rank_of(x)) if d not in indices)]
     shape = shape_of(reduce(lambda a, b: emit.expand(a, shape_of(b)), indices.values()))
@@ -177,7 +178,7 @@ def _masked_scatter(emit: Node, x: Value, mask: Value, source: Value) -> Value:
 
 @translates("repeat_interleave")
 def _repeat_interleave(emit: Node, repeats: Value, *, output_size: Scalar | None = None) -> Value:
-    """Return each position, as often as its count says."""
+    """Return 0, 1, 2, ..., with position i repeated `repeats[i]` times."""
     counts = emit.number(repeats)
     least, total = (emit(reductions.reduce(counts, combine=f, axes=(0,))) for f in ("min", "add"))
     emit.check(emit.map(lambda n: n < 0, least), "A count of repeats is negative")

@@ -1,4 +1,4 @@
-"""ATen operators that are layers of a network: products, windows, normalisations and resizing."""
+"""Translates ATen's network layers: products, windows, normalisations and sampling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -116,7 +116,7 @@ def _convolution(
 def _window(
     emit: Node, x: Value, rank: int, size: Sizes, stride: Sizes, padding: Sizes | int, **more: Any
 ) -> tuple[Value, linear.Window, list[int]]:
-    """The input with a batch in front, its window, and the axis to drop if it had none."""
+    """Return the input with a batch axis, its window, and the axes that were added to it."""
     added = [0] * (rank_of(x) == rank + 1)
     x, strides = emit.unsqueeze(x, *added), _per_axis(stride or size, rank)
     form = {"strides": strides, "pads": _per_axis(padding, rank) * 2, **more}
@@ -239,7 +239,7 @@ def _batch_norm(
     emit: Node, x: Value, weight: Value | None, bias: Value | None, *rest: Any
 ) -> list[Value]:
     eps = rest[-1]
-    if rest[-3] is True:  # on the statistics of this batch, as an instance norm is spelled
+    if rest[-3] is True:  # use this batch's statistics, which is how an instance norm is exported
         normal = emit(reductions.normalize(x, axes=(0, *range(2, rank_of(x))), epsilon=eps))
         return [channel_affine(emit, normal, weight, bias)]
     given = weight or emit.tensor(1), bias or emit.tensor(0)

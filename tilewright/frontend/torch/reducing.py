@@ -1,4 +1,4 @@
-"""ATen operators that reduce or accumulate along axes."""
+"""Translates the ATen operators that reduce or accumulate along axes."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,6 +1,6 @@
-"""`F.interpolate`, with the sizes and the pixels that PyTorch's CPU kernels choose.
+"""Translates `F.interpolate`, with the sizes and the pixels that PyTorch's CPU kernels choose.
 
-They round a scale to float32 before they use it, and some ignore it where the sizes are equal.
+Those kernels round a scale to float32 first, and some ignore it when the size does not change.
 """
 
 import math
@@ -46,7 +46,7 @@ def _axes(
 
 
 def _scaled(emit: Node, n: Dim, scale: float) -> Dim:
-    """The product is rounded to float64 before it is cut, so that 10 × 0.6 is 6."""
+    """Return a size times a scale, truncated after rounding to float64, so that 10 × 0.6 is 6."""
     require(isinstance(scale, int | float), "A scale must be a fixed number.")
     if isinstance(n, int):
         return int(n * scale)
@@ -73,7 +73,7 @@ def _spacing(n: Expr, m: Expr, scale: float | None, corners: bool, dtype: str) -
 
 def _takes_channels_last_kernel(emit: Node, sizes: Sequence[Dim]) -> Value:
     x = emit.example(0)
-    # These must not add guards to sizes that are free.
+    # An ordinary comparison would add guards on the free sizes.
     is_stored_so = len(sizes) > 1 and statically_known_true((x.stride(1) == 1) & (x.shape[1] > 3))
     if is_stored_so or len(sizes) != 2:
         return emit.tensor(is_stored_so, "bool")
@@ -99,7 +99,7 @@ def _nearest_pixels(
 
 
 def _rounding_is_harmless(n: Dim, size: Dim, scale: float | None) -> bool:
-    """Tell whether exact arithmetic picks PyTorch's pixels at every size that an axis can have."""
+    """Return whether exact arithmetic picks PyTorch's pixels at every size of an axis."""
     factor = ix.upper(size) / max(ix.upper(n), 1) if scale is None else scale
     whole = max(factor, 1 / factor)
     if whole != int(whole) or (scale is None and size != n * int(factor)):
@@ -145,14 +145,14 @@ def _rounded_rule(scale: float | None, corners: bool, dtype: str) -> Rule:
 
 
 def _exact_rule(scale: float | None, corners: bool) -> Rule:
-    """For sizes that are free. It differs from PyTorch's by the rounding of a float32."""
+    """Return the rule for free sizes. It differs from PyTorch's only by float32 rounding."""
     if corners:
         return lambda i, n, m: i * (n - 1) / apply("max", m - 1, 1)
     return lambda i, n, m: (i + 0.5) / (m / n if scale is None else scale) - 0.5
 
 
 def _copying_equal_sizes(emit: Node, at: Value, n: Dim, size: Dim, scale: float | None) -> Value:
-    """Where a scale is too near 1 to change the size, the axis stays as it is."""
+    """Return `at`, or the identity when the scale is so near 1 that the size does not change."""
     if scale is None or not 1 < scale < 1 + 1 / max(ix.lower(n), 2):
         return at
     same = emit.map(lambda n, m: apply("eq", n, m), emit.number(n), emit.number(size))
@@ -187,7 +187,7 @@ def _free_shrink(corners: bool, dtype: str, n: Expr, m: Expr) -> Expr:
 def _antialiased(
     mode: str, emit: Node, x: Value, sizes: Sizes, corners: bool, scales: Scales
 ) -> Value:
-    """As Pillow resizes: a filter that widens as the image shrinks, and ends at its edge."""
+    """Resize as Pillow does: the filter widens as the image shrinks, and stops at its edge."""
     x = emit.widened(x)
     for d, n, size, scale in _axes(emit, x, sizes, scales):
         if size == n:

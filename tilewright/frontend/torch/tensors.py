@@ -1,4 +1,4 @@
-"""ATen operators that build, view and cut tensors."""
+"""Translates the ATen operators that build, view and cut tensors."""
 
 from collections.abc import Callable, Sequence
 
@@ -44,7 +44,7 @@ def _arange(emit: Node, start: Scalar, end: Scalar, step: Scalar = 1) -> Value:
     values = selecting.progression(emit, *(emit.tensor(x, kind) for x in (start, end, step)))
     if kind == "int64" or "float" in emit.dtype:
         return values
-    # Narrower integers are counted with the real numbers, and computed with their whole parts.
+    # For narrower integers, PyTorch takes the length from the real bounds, but truncates the rest.
     first, stride = (emit.tensor(x, "int64") for x in (start, step))
     return emit.map(lambda i, a, k: a + i * k, emit.arange(shape_of(values)[0]), first, stride)
 
@@ -82,7 +82,7 @@ def _repeat(emit: Node, x: Value, repeats: Sequence[Scalar]) -> Value:
 @translates("cat")
 def _cat(emit: Node, tensors: Sequence[Value], dim: int = 0) -> Value:
     dtype = dtype_name(emit.fx.meta["val"].dtype)
-    parts = [x for x in tensors if shape_of(x) != (0,)] or tensors[:1]  # those fit any shape
+    parts = [x for x in tensors if shape_of(x) != (0,)] or tensors[:1]  # PyTorch skips shape [0]
     return emit.concat([emit.cast(x, dtype) for x in parts], dim)
 
 

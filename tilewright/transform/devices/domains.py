@@ -11,15 +11,15 @@ from tilewright.ir.types import ANY_DEVICE, VirtualDevice
 @dataclass(frozen=True)
 class Pin:
     device: VirtualDevice
-    reason: str  # as an error would name it
-    spreads: bool = True  # to the values that are read with this one, or made from it
+    reason: str  # for error messages
+    spreads: bool = True  # whether the pin also draws in this value's producers and readers
 
 
 @dataclass(eq=False)
 class Domain:
     """A domain is a node of a union-find forest. Only a root's fields count."""
 
-    fallback: VirtualDevice = ANY_DEVICE  # that of the enclosing scope, for what pins leave open
+    fallback: VirtualDevice = ANY_DEVICE  # the enclosing scope's device, used where no pin decides
     _pins: dict[VirtualDevice, str] = field(default_factory=dict)
     _device: VirtualDevice = ANY_DEVICE
     _spreads: bool = True
@@ -54,7 +54,7 @@ class Domain:
             ours.fallback, theirs._parent = ours.fallback.filled(theirs.fallback), ours
 
     def attract(self, other: Domain) -> None:
-        """Merge a value's domain with its reader's if their pins allow. Otherwise a copy is due."""
+        """Merge a value's domain with its reader's if their pins allow. Else it gets copied."""
         ours, theirs = self._root(), other._root()
         agree = ours.settled(ANY_DEVICE).admits(theirs.settled(ANY_DEVICE))
         if ours._spreads and theirs._spreads and agree:

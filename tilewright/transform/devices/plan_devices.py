@@ -1,8 +1,8 @@
 """This pass gives every value a device, and adds a copy wherever one is read on another.
 
-Names for one value, as through tuples and `on_device`, must agree. A value and its readers are
-kept together where their pins allow. What is then left open gets the default. In the result every
-variable's type has its device, so planning it again changes nothing.
+Aliases of one value, as through tuples and `on_device`, must share a device. A value and its
+readers share one where their pins allow, and the rest get the default. Afterwards every variable's
+type has its device, so running the pass again changes nothing.
 """
 
 from collections import defaultdict
@@ -29,8 +29,8 @@ from tilewright.ir.traverse import bindings, device_map, graph_functions, map_no
 from tilewright.ir.types import ANY_DEVICE, HOST, TensorType, TupleType, Type, VirtualDevice
 from tilewright.transform.devices.domains import Domain, Pin
 
-# Domains nest as a type does: one for a tensor, a list for a tuple, and None for a constant, which
-# is stored wherever it is read.
+# A value's home mirrors its type: a domain for a tensor, a list for a tuple, and None for a
+# constant, which is stored wherever it is read.
 _Home: TypeAlias = Any
 _ON_HOST = "the host reads or supplies it"
 # An obstacle function says what keeps a kernel off the accelerator, if anything does.

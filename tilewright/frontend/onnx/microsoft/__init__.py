@@ -14,5 +14,5 @@ from tilewright.frontend.onnx.microsoft import (
 )
 
 FAMILIES = attention, blockwise, fused, grouped, normalization, quantized, variants
-WITH_HALVES = blockwise, grouped  # these keep weights and caches in their own type
+WITH_HALVES = blockwise, grouped  # they keep weights and caches as half floats
 WITH_NARROW = "QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized"

@@ -15,14 +15,14 @@ from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
 from tilewright.ops.shapes import require
 
-# Added to the score of a key that lies ahead. A mask on top of it does not reach infinity.
-AHEAD = -3e38
-# What the output `qk` holds for such a key.
-LOWEST = float(np.finfo(np.float32).min)
+# Added to the score of a future key. It leaves room to add a mask without overflow.
+_FUTURE_BIAS = -3e38
+# The score of a future key in the output `qk`.
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def refuse(**features: Value | int | None) -> None:
-    """Refuse, by its name, the first of these inputs and attributes that is set."""
+    """Raise an error that names the first of these unsupported inputs or attributes that is set."""
     for name, given in features.items():
         require(not given, f"Its {name} is not supported. Export the model without that.")
 
@@ -46,9 +46,9 @@ def _unmasked(emit: Node, mask: Value, batch: Dim, keys: Value) -> Value:
 
 
 def _ahead(emit: Node, queries: Dim, new_keys: Dim, keys: Value) -> Value:
-    """Return which keys lie ahead of each query. Query i stands at new key i.
+    """Return which keys are in each query's future. Query i is aligned with new key i.
 
-    A lone query is a step of decoding, and sees every key.
+    A single query is a decoder's next token, and sees every key.
     """
     (seen,) = shape_of(keys)
     first = seen - new_keys + (new_keys - queries) * ix.maximum(2 - queries, 0)
@@ -67,7 +67,7 @@ def _attend(
     unidirectional: int = 0,
     mask_filter_value: float = -10000,
 ) -> list[Value]:
-    """Return the result, all the keys, all the values and, as a fourth output, the scores."""
+    """Return the result, the keys and values with their past, and the scores if they are wanted."""
 
     def by_head(x: Value) -> Value:
         if rank_of(x) == 4:
@@ -85,14 +85,14 @@ def _attend(
         keep = _unmasked(emit, mask, batch, keys)
         biases.append(emit(ew.where(keep, like(0, q), like(mask_filter_value, q))))
     ahead = _ahead(emit, tokens, new_keys, keys) if unidirectional == 1 else None
-    causal = [emit(ew.where(ahead, like(AHEAD, q), like(0, q)))] if ahead else []
+    causal = [emit(ew.where(ahead, like(_FUTURE_BIAS, q), like(0, q)))] if ahead else []
     mixed = layers.attention(emit, q, k, v, scale, *biases, *causal)
     result = emit.reshape(emit.move_axis(mixed, 1, 2), [batch, tokens, num_heads * shape_of(v)[3]])
     if emit.outputs < 4:
         return [result, k, v]
     products = emit.matmul(q, emit.move_axis(k, -1, -2))
     scores = plus(emit, layers.scaled(emit, products, scale), *biases)
-    return [result, k, v, emit(ew.where(ahead, like(LOWEST, q), scores)) if ahead else scores]
+    return [result, k, v, emit(ew.where(ahead, like(_LOWEST, q), scores)) if ahead else scores]
 
 
 def self_attention(
@@ -114,7 +114,7 @@ def self_attention(
     qkv = selecting.parts(emit, projected, 2, widths)
     earlier = [emit.pick(past, 0, n) for n in (0, 1)] if past else []
     result, k, v, *_ = _attend(emit, qkv, earlier, mask, bias, **attrs)
-    if emit.outputs == 1 or shape_of(k) != shape_of(v):  # such a pair cannot be one tensor
+    if emit.outputs == 1 or shape_of(k) != shape_of(v):  # unequal keys and values cannot be stacked
         return [result]
     return [result, selecting.stacked(emit, [k, v], 0)]
 
@@ -164,7 +164,7 @@ def MultiHeadAttention(
     past = list(filter(None, (past_key, past_value)))
     require(len(past) != 1, "It has only one of past_key and past_value. Give it both, or neither.")
     if bias:
-        # Keys and values that are split into heads come from a cache, and have had their bias.
+        # Keys and values that are already split into heads come from a cache, and include the bias.
         widths = [
             ix.product(shape_of(x)[1::2] if rank_of(x) == 4 else shape_of(x)[2:]) for x in qkv
         ]

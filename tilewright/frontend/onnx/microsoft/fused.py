@@ -1,4 +1,4 @@
-"""Translates ONNX Runtime's activations, and its products and convolutions that end in one."""
+"""Translates ONNX Runtime's activations, alone or fused into products and convolutions."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _STANDARD = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Softplus Tanh
 
 
 def plus(emit: Node, x: Value, *terms: Value | None) -> Value:
-    """Add to `x` those of the optional inputs that are given."""
+    """Return the sum of `x` and the terms that are not None."""
     return arithmetic.Sum(emit, x, *filter(None, terms))
 
 

@@ -1,4 +1,4 @@
-"""Translates ONNX Runtime's attention with shared heads, and its rotary embedding."""
+"""Translates ONNX Runtime's grouped-query attention and its rotary embedding."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from tilewright.ops.shapes import replaced, require
 def _rotated(
     emit: Node, x: Value, positions: Value, cos: Value, sin: Value, is_interleaved: int
 ) -> Value:
-    """Turn pairs of the elements of [batch, tokens, heads, depth] by each position's angles."""
+    """Apply a rotary embedding to [batch, tokens, heads, depth], at the given positions."""
     *outer, depth = shape_of(x)
     half = shape_of(cos)[1]
     c, s = (
@@ -92,7 +92,7 @@ def _new_keys(emit: Node, query: Value, key: Value | None, value: Value | None) 
 def _by_head(
     emit: Node, given: Sequence[Value], new: ix.Dim, heads: int, kv_heads: int
 ) -> list[Value]:
-    """Return queries, keys and values, apart or packed, as [batch, tokens, heads, depth]."""
+    """Split queries, keys and values, separate or packed, into [batch, tokens, heads, depth]."""
     require(
         min(heads, kv_heads) > 0 and heads % kv_heads == 0,
         f"Its {heads} heads do not share {kv_heads} key heads evenly. Export it again.",
@@ -106,7 +106,7 @@ def _by_head(
 
 
 def _bias(emit: Node, bias: Value, reach: Value, scores: Value) -> Value:
-    """Return the bias of the keys that are in use, shaped for [batch, key heads, heads, ...]."""
+    """Return `attention_bias`, cut to the keys in use and reshaped to broadcast to the scores."""
     require(rank_of(bias) == 4, "Its attention_bias must have 4 dimensions. Export it again.")
     (own, heads, tokens, width), (_, *grouped, _, keys) = shape_of(bias), shape_of(scores)
     bias = emit.reshape(bias, [own, *([1, 1] if heads == 1 else grouped), tokens, width])
@@ -117,7 +117,7 @@ def _bias(emit: Node, bias: Value, reach: Value, scores: Value) -> Value:
 
 
 def _mask(emit: Node, positions: Value, keys: ix.Dim, window: int) -> Value:
-    """Return what hides from each query the keys ahead of it, and those before its window."""
+    """Return an additive mask that hides each query's future keys, and those before its window."""
     behind = emit(ew.subtract(emit.unsqueeze(positions, 1, 2, 4), emit.arange(keys)))
     is_seen = emit(ew.less_equal(emit.number(0), behind))
     if window >= 0:
@@ -127,7 +127,7 @@ def _mask(emit: Node, positions: Value, keys: ix.Dim, window: int) -> Value:
 
 
 def _softmax_with_sink(emit: Node, scores: Value, sink: Value | None) -> Value:
-    """Return the softmax of the scores. A sink takes a share as one more key would."""
+    """Return the softmax of the scores. A sink joins it as an extra key, and is then dropped."""
     if sink is None:
         return emit(reductions.softmax(scores, axes=(-1,)))
     *outer, keys = shape_of(scores)

@@ -1,4 +1,4 @@
-"""Works out where GroupQueryAttention's tokens stand in its cache, from its length inputs.
+"""Computes the positions of GroupQueryAttention's tokens in its cache, from its length inputs.
 
 All layers of a model are given the same lengths, so each result is emitted once.
 """
@@ -44,7 +44,7 @@ def total(emit: Emitter, total_sequence_length: Value) -> Value:
 
 @_once
 def capacity(emit: Emitter, total: Value, past: Dim, new: Dim) -> Dim:
-    """Return the length of the present cache. It grows only if the past has no room for all."""
+    """Return the length of the present cache: that of the past, unless `total` needs more."""
     if isinstance(total, Constant):
         return ix.minimum(ix.maximum(ix.maximum(total.data.item(), past), new), past + new)
     least, most = ix.maximum(past, new), past + new
@@ -54,7 +54,7 @@ def capacity(emit: Emitter, total: Value, past: Dim, new: Dim) -> Dim:
 
 @_once
 def check_within(emit: Emitter, reach: Value, size: Dim, name: str) -> None:
-    """Fail the run unless every key that a query sees is among so many."""
+    """Fail the run if a query would see a key at position `size` or beyond."""
     latest = emit(reductions.reduce(reach, combine="max", axes=(0, 1)))
     problem = f"The lengths in seqlens_k of GroupQueryAttention exceed its {name}"
     emit.check(emit(ew.less_equal(emit.number(size), latest)), problem)
@@ -81,7 +81,7 @@ def positions(emit: Emitter, lasts: Value, tokens: Dim) -> Value:
 
 @_once
 def given_positions(emit: Emitter, ids: Value, total: Value, batch: Dim, tokens: Dim) -> Value:
-    """Return the positions that `ids` name. All of a first prompt counts on from their first."""
+    """Return the positions in `ids`. A first prompt instead counts up from `ids[0, 0]`."""
     require(rank_of(ids) == 2, "Its position_ids must be [batch, tokens]. Export it again.")
     if shape_of(ids)[1] != tokens:
         ids = selecting.sliced(emit, ids, 1, 0, tokens, 1)
@@ -96,6 +96,6 @@ def given_positions(emit: Emitter, ids: Value, total: Value, batch: Dim, tokens:
 
 @_once
 def reach(emit: Emitter, lasts: Value, tokens: Dim, is_causal: bool) -> Value:
-    """Return the last key that each query sees, which is never padding."""
+    """Return the position of the last key that each query sees, leaving out any padding."""
     ends = emit.unsqueeze(emit(ew.maximum(lasts, emit.number(0))), 1)
     return emit(ew.minimum(positions(emit, lasts, tokens), ends)) if is_causal else ends

@@ -50,7 +50,7 @@ def SkipSimplifiedLayerNormalization(
 def looked_up(
     emit: Node, tables: Sequence[Value | None], ids: Sequence[Value | None]
 ) -> list[Value]:
-    """Return the rows that `ids` name in the tables of words, positions and, if any, segments."""
+    """Look `ids` up in the tables of words, positions and, if there is one, segments."""
     word_ids, position_ids, segment_ids = ids
     require(
         (segment_ids is None) == (tables[2] is None),

@@ -1,4 +1,4 @@
-"""Translates ONNX Runtime's forerunners and variants of standard operators."""
+"""Translates ONNX Runtime's own versions of standard operators."""
 
 from typing import Any
 
