@@ -59,9 +59,8 @@ def test_python_and_c_choose_alike_here():
     artifact = telling_their_targets(["x86-64", f"{rival}@{own.level}", "host"])
     with pytest.raises(tw.TilewrightError) as error:
         runtime.Model(artifact)(np.int64([9]))
-    assert (
-        chosen_in_c() == str(error.value) == (own.cpu if own.cpu in choice.CPU_NUMBERS else rival)
-    )
+    expected = own.cpu if own.cpu in choice.CPU_NUMBERS else rival
+    assert chosen_in_c() == str(error.value) == expected
 
 
 @pytest.mark.parametrize(

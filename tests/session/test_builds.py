@@ -1,11 +1,13 @@
 """A session runs the model that it was opened on, from a cached build only if that is the same."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import shutil
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from tilewright.database.connection import Unavailable
 from tilewright.database.records import ModelEntry, Record
 from tilewright.database.store import Database
 from tilewright.frontend import custom
+from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.ir import te
 from tilewright.runtime.model import manifest_of
 from tilewright.session import reading, snapshot
@@ -97,6 +100,22 @@ def test_sessions_share_a_copy_in_the_cache_and_survive_what_happens_to_it(monke
     for folder in ("a", "builds"):
         shutil.rmtree(folder)
     assert_multiplies_by(later, OLD)
+
+
+def test_a_new_model_is_parsed_once_and_is_not_held_after_its_first_run(monkeypatch, tmp_path):
+    def noted(file, data):
+        files.append(weakref.ref(file))
+        return parse(file, data)
+
+    files, parse = [], ModelFile._parse
+    monkeypatch.setattr(ModelFile, "_parse", noted)
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "cache"))
+    session = tw.InferenceSession(product(OLD).SerializeToString())
+    copy = pickle.dumps(session)
+    assert_multiplies_by(session, OLD)
+    gc.collect()
+    assert [file() for file in files] == [None]
+    assert_multiplies_by(pickle.loads(copy), OLD, rows=2000)
 
 
 def test_faulty_weight_files_are_refused():

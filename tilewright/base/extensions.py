@@ -13,10 +13,10 @@ AT_HWCAP, AT_HWCAP2 = 16, 26
 
 @dataclass(frozen=True)
 class Extension:
-    """An extension has LLVM's name, the levels that it adds to, and the CPUs that have it.
+    """Describes an extension: LLVM's name, the levels that it adds to, and the CPUs that have it.
 
-    On x86, `word` is the subleaf of CPUID leaf 7 and the register, from 0 for EAX. On Arm it is
-    the entry of the auxiliary vector.
+    `bit` of `word` tells whether a CPU has it. On x86, `word` is a subleaf of CPUID leaf 7 and a
+    register, from 0 for EAX. On Arm it is an entry of the auxiliary vector.
     """
 
     name: str
@@ -95,7 +95,7 @@ def request_tiles() -> bool:
 
 
 def flag_of(extension: str) -> str:
-    """Return the symbol of the byte by which a loader tells a model that it may use this."""
+    """Return the symbol of the byte that a loader sets if a model may use this extension."""
     return f"tw_has_{extension.replace('-', '_')}"
 
 

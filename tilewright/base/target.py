@@ -149,10 +149,10 @@ def latest_gpu_target(capability: int) -> str:
 
 
 def resolve_target(name: str = "host") -> Target:
-    """Return the CPU target of a name. The host's own CPU stands for the level that it has here."""
+    """Return the CPU target of a name. The name of the host's CPU gets the host's actual level."""
     own = host()
     if name in ("host", own.cpu, f"{own.cpu}@{own.level}"):
-        # A level uses no extension, even on a host that LLVM knows by no other name.
+        # A level's name means no extensions, even if LLVM calls the host's CPU by that name.
         return replace(own, extensions=()) if name == own.level else own
     cpu, _, suffix = str(name).partition("@")
     if cpu not in _NAMED:

@@ -58,7 +58,7 @@ def build(
 
 
 def for_targets(module: IRModule, settings: Sequence[Settings]) -> list[Compilation]:
-    """Return a compilation for each of several CPUs, or for one GPU. They share their graph."""
+    """Return a compilation for each target's settings. The passes run once, for the first."""
     first = Compilation(module, settings[0])
     return [first, *map(first.retargeted, settings[1:])]
 
@@ -120,7 +120,7 @@ def load_compilation(path: PathLike, options: Options, db: PathLike | None = Non
 
 
 def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Compilation]:
-    """Import a tuned model. With no path, it is the database's only one, as it was last tuned."""
+    """Import a tuned model. Without a path, take the database's only model and its options."""
     with _open(db) as database:
         known = {entry.path: entry for entry in database.models()}
     last = None
@@ -150,7 +150,7 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
 
 
 def with_source(model: Model, build: Path, given: Path | None = None) -> Model:
-    """Return a model from the file `build`, with the whole path of what it was built from."""
+    """Return a model that was loaded from `build`, with the whole path of its source file."""
     artifact = artifact_of(model)
 
     def imported_digest(path: Path) -> str | None:
@@ -208,7 +208,7 @@ def _target_for(db: PathLike | None, name: str) -> str:
 
 
 def recorded_target(database: "Database", name: str) -> str:
-    """Return `name`, or if that CPU has records only at other levels, it at the highest of them."""
+    """Return the target `name`. If its CPU has records only at other levels, add the highest."""
     recorded = {machine.features for machine in database.machines() if machine.cpu == name}
     if not recorded or resolve_target(name).level in map(level_of, recorded):
         return name

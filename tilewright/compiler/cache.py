@@ -1,8 +1,8 @@
 """Keeps compiled code on disk, keyed by all that it depends on.
 
 An entry is a file that appears by a rename, so processes need no lock, and a fork strands nothing.
-One that is damaged, or that another user could have written, is a miss. Nothing that goes wrong
-here fails a build, and no file is deleted unless both its name and its contents are an entry's.
+An entry that is damaged, or that another user could have written, is a miss. No fault here fails a
+build. A file is deleted only if both its name and its contents show that it is an entry.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ _ABANDONED_AFTER = 3600  # seconds without a write, after which a draft's proces
 
 
 def key_of(*parts: object) -> str:
-    """Return the key of what this very release makes of these parts."""
+    """Return a key of these parts that changes with every change to Tilewright's source."""
     return lasting_key_of(release(), *parts)
 
 
@@ -88,7 +88,7 @@ def store_build(model_key: str, build_key: str, artifact: Artifact) -> None:
     with contextlib.suppress(OSError):
         path = _build_path(model_key, build_key)
         _make_room_in_builds(artifact.weights.size)
-        # It names itself as its source, so that its checksum covers its keys.
+        # The file's name goes into its manifest, so that its checksum covers its keys.
         named = replace(artifact, manifest=replace(artifact.manifest, source=path.name))
         with _creating(path.parent, lambda: path) as file:
             named.write(file)

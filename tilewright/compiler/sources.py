@@ -25,7 +25,7 @@ def remember_source(source: Source) -> None:
 def find_source(
     manifest: Manifest, folders: Sequence[Path], imported_digest: Callable[[Path], str | None]
 ) -> Path:
-    """Return the model of a build, from where it once lay or else from one of these folders."""
+    """Return a build's source file. Look at its remembered paths, and then in `folders`."""
     if manifest.source is None:
         raise TilewrightError(
             "This build names no model file to compare with. Build it again from one."

@@ -123,12 +123,12 @@ class Manifest:
 
     @property
     def most_threads(self) -> int:
-        """Return the most threads that it takes by default, however many cores there are."""
+        """Return the most threads that the build takes by default, however many cores there are."""
         return MOST_THREADS if self.leaves_threads_open else self.threads
 
     @property
     def may_run_stray_remainders(self) -> bool:
-        """Return whether it is code of formats 1 to 3 that has free sizes, or sizes from data."""
+        """Return whether the build is of formats 1 to 3, and has free sizes or sizes from data."""
         # A loop's counters are among the sizes that a run finds, but only the others have errors.
         from_data = self.found and not all(
             e.startswith(_ERRORS_AT_FIXED_SIZES) for e in self.errors
@@ -142,7 +142,7 @@ class Manifest:
 
     @property
     def fed(self) -> list[TensorInfo]:
-        """Return the inputs that a caller gives, which are those that are no state."""
+        """Return the inputs that a caller gives. The others are parts of the state."""
         return self.inputs[: len(self.inputs) - len(self.carried)]
 
     @property
@@ -200,7 +200,7 @@ class Artifact:
 def _joined(
     targets: Sequence[tuple[Manifest, tuple[bytes, ...]]], weights: np.ndarray, name: PathLike
 ) -> Artifact:
-    """Return a build that was stored, and warn if its code may hold a known fault."""
+    """Join the targets of a stored build, and warn if their code may hold a known fault."""
     first, *others = (Artifact(*each, weights) for each in targets)
     if any(own.may_run_stray_remainders for own, _ in targets):
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Holds all that one run changes. Runs that overlap each have a context of their own."""
+"""Defines `Context`, the working memory of one run. Runs that overlap each have their own."""
 
 import ctypes
 import re
@@ -85,7 +85,7 @@ class Context:
         return self._shapes()[:-1]
 
     def _counted(self, sizes: Mapping[str, int]) -> list[int]:
-        """Return the sizes as the code takes them."""
+        """Return the sizes as the entry point takes them: in steps, then those that runs find."""
         manifest = self._manifest
         for name, step in manifest.steps.items():
             if sizes[name] % step:

@@ -36,9 +36,9 @@ class Model:
         threads: int | None = None,
         build_variant: Callable[[Mapping[str, tuple[int, ...]]], "Model"] | None = None,
     ) -> None:
-        """Wrap an artifact that was just built, to run on the threads that it was built for.
+        """Wrap an artifact. Without `threads`, it runs on as many as it was built for.
 
-        `build_variant` compiles it again with some defaults as inputs.
+        `build_variant` compiles the model again, with some of its defaults turned into inputs.
         """
         targets = artifact.targets
         self._whole, self._artifact = artifact, targets[chosen([t.manifest for t in targets])]
@@ -64,7 +64,7 @@ class Model:
         return self._threads
 
     def new_state(self, initial: Mapping[str, Any] | None = None) -> State:
-        """Return a state that is empty along a free axis and else zeros, but for `initial`."""
+        """Return a new state. A tensor not in `initial` is empty along a free axis, or is zeros."""
         if not self._state_names:
             raise TilewrightError(
                 "The model has no state. Tie outputs to inputs with --state, or with state=."
@@ -115,7 +115,7 @@ class Model:
         vars(self).pop("_variants", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model pickles as its file would hold it."""
+        """Pickle only what a `.tw` file would hold, and the threads that were asked for."""
         return restored, (self._whole, self._asked_threads)
 
     def __enter__(self) -> Self:
@@ -185,7 +185,7 @@ class Model:
             return GpuContext(*common, self._resident) if self._resident else Context(*common)
 
     def _with_own_state(self, values: Sequence[Any]) -> tuple[Sequence[Any], State]:
-        """Split values that end with the tensors of a state, which then serves for one run."""
+        """Split values into the inputs, and a state for one run that is made of the last values."""
         count = len(self._names)
         if len(values) != count + len(self._state_names):
             raise TilewrightError(
@@ -210,7 +210,7 @@ def load(path: PathLike, *, threads: int | None = None) -> Model:
 
 
 def restored(artifact: Artifact, threads: int | None) -> Model:
-    """Return the model of a stored build. Threads that are left open fit this machine."""
+    """Return the model of a stored build. Without `threads`, it takes what fits this machine."""
     fitting = min(usable_cores(), artifact.manifest.most_threads)
     model = Model(artifact, fitting if threads is None else threads)
     model._asked_threads = threads
@@ -274,7 +274,7 @@ def blank_state(model: Model, sizes: Mapping[str, int]) -> dict[str, np.ndarray]
 
 
 def with_state(model: Model, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the feeds, with an empty state's tensors for those that they lack."""
+    """Return the feeds, with a blank tensor added for each part of the state that they lack."""
     manifest = model._manifest
     given = [info for info in (*manifest.fed, *manifest.state) if info.name in feeds]
     shapes = [feeds[info.name].shape for info in given]

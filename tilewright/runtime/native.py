@@ -55,7 +55,7 @@ class Library:
 
 
 class Pool:
-    """Holds native threads. They do not survive a fork, so a child neither uses nor joins them."""
+    """Holds a pool of native threads. A forked child lacks them, and must not use or join them."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.address: int = library["tw_pool_create"](threads)
@@ -80,7 +80,7 @@ def _mapped(size: int, flags: int = 0) -> mmap.mmap:
 
 
 def reserve(size: int) -> mmap.mmap:
-    """Return room of which most may never be used. It takes memory one small page at a time."""
+    """Reserve addresses that may stay mostly unused. They take memory one small page at a time."""
     memory = _mapped(size, _MAP_NORESERVE)
     with contextlib.suppress(OSError):  # the system has no huge pages
         memory.madvise(mmap.MADV_NOHUGEPAGE)

@@ -1,4 +1,4 @@
-"""Holds the names around `InferenceSession` that programs use, as ONNX Runtime spells them."""
+"""Defines `SessionOptions`, and the enums and functions of ONNX Runtime that programs use."""
 
 import enum
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass
 class Overrides:
-    """Holds what options put in the place of a model's own weights and open dimensions."""
+    """Holds the weights and the sizes with which a session's options replace a model's own."""
 
     initializers: dict[str, np.ndarray] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # of external weights, by location

@@ -1,4 +1,4 @@
-"""Reads a session's options. What would change the result is honoured, or else refused by name."""
+"""Reads a session's options. One that would change the result is honoured, or refused by name."""
 
 import contextlib
 import platform
@@ -26,7 +26,7 @@ _REFUSED_ENTRIES = {
 }
 if platform.machine() == "aarch64":
     _REFUSED_ENTRIES["mlas.enable_gemm_fastmath_arm64_bfloat16"] = "0"
-# ONNX Runtime ignores keywords that it does not know. Whoever gives one of ours means it.
+# Unknown keywords are ignored, as in ONNX Runtime. These are refused, as a user expects an effect.
 _BUILD_KEYWORDS = "dims error math padding place plugins precision read shapes state strict target"
 
 
@@ -58,7 +58,7 @@ def refuse_unsupported_run(options: Any) -> None:
 
 
 def overrides_of(options: Any, model: Description) -> Overrides:
-    """Return a copy of what the options put in the place of the model's own weights and sizes."""
+    """Return a copy of the weights and sizes with which the options replace the model's own."""
     if probing.is_theirs(options, "SessionOptions"):
         found = probing.overrides_of(options, model)
     else:

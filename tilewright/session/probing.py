@@ -24,6 +24,7 @@ _borrowing = threading.Lock()
 
 
 def is_theirs(options: Any, kind: str) -> bool:
+    """Return whether the options are of ONNX Runtime's class of this name."""
     classes = type(options).__mro__
     return any(c.__name__ == kind and c.__module__.startswith("onnxruntime.") for c in classes)
 
@@ -55,7 +56,7 @@ def overrides_of(options: Any, model: Description) -> Overrides:
 
 
 def has_adapter(run_options: Any) -> bool:
-    """Return whether a run would get an adapter's weights, which the probe has no inputs for."""
+    """Return whether run options hold an adapter. The probe lacks its inputs, and so fails."""
     try:
         _empty_session().run(None, {_input(0): np.empty((0, 0), np.uint8)}, run_options)
     except Exception as error:
@@ -64,7 +65,7 @@ def has_adapter(run_options: Any) -> bool:
 
 
 def _require_files_on_disk(options: Any) -> None:
-    """Raise ONNX Runtime's error if the options give it a table of files in memory to look in."""
+    """Raise ONNX Runtime's error if the options hold external weight files in memory."""
     location = _field(13, _field(1, "location") + _field(2, "tilewright-probe"))
     absent = _field(1, 1) + _field(2, _UINT8) + _field(8, "absent") + location + _field(14, 1)
     try:
@@ -82,7 +83,7 @@ def _empty_session() -> Any:
 
 
 def _opened(model: bytes, options: Any) -> Any:
-    # By way of its base, since a program may have put our class in the place of this one.
+    # A program may have replaced `onnxruntime.InferenceSession` by ours, so find it by its base.
     base = sys.modules["onnxruntime.capi.onnxruntime_inference_collection"].Session
     theirs = next(kind for kind in base.__subclasses__() if kind.__name__ == "InferenceSession")
     return theirs(model, options, enable_fallback=False, read_config_from_model=False)
@@ -107,9 +108,9 @@ def _input(number: int) -> str:
 
 
 def _probe(weights: Sequence[str], dims: Sequence[tuple[str, str]]) -> bytes:
-    """Return a model that gives out its weights, and its inputs.
+    """Return a model whose outputs are its weights and its inputs.
 
-    It has an input of [dimension, 0] for each name and denotation, and one more.
+    It has an input of the shape [dimension, 0] for each of `dims`, and one more in case of none.
     """
     graph = b""
     for name in weights:  # an initializer of [0], and an output

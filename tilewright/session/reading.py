@@ -61,7 +61,7 @@ def signature(file: ModelFile, sizes: Mapping[str, Any]) -> Signature | None:
 
 
 def digest_with_weights(file: ModelFile) -> str:
-    """Return the digest that an import gives a file, and by which the database knows it."""
+    """Return the digest of a file and of its external weights, as an import computes it."""
     for _, tensor in tensors_of(file.proto):
         if location_of(tensor) is not None:
             file.constant(tensor)

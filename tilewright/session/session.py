@@ -1,4 +1,4 @@
-"""Defines `InferenceSession`, which offers what programs use of ONNX Runtime's class."""
+"""Defines `InferenceSession`, which stands in for ONNX Runtime's class of that name."""
 
 import copy
 import io

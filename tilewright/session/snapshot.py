@@ -1,7 +1,7 @@
 """Copies files, so that nothing that happens to them afterwards reaches a session.
 
-Large ones are copied once into the cache, where later sessions find them by their contents. An open
-copy outlives its name, and is read by offset, so forked processes share no position in it.
+Large files are copied once into the cache, where later sessions find them by their contents. A copy
+stays open, so it survives being deleted. It is read by offset, so forked processes can share it.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _MOST_IN_MEMORY = 4 << 20  # bytes
 
 
 class Snapshot:
-    """Holds named files one after the other, and the digest of each."""
+    """Holds the contents of named files end to end, and the digest of each file."""
 
     def __init__(self, files: Files) -> None:
         self.digests: dict[str, str] = {}
@@ -100,7 +100,7 @@ class Snapshot:
         return b"".join(contents.values())
 
     def _scan(self, take: Callable[[bytes], object]) -> int:
-        """Hand over all that the files hold, note their digests, and return their size."""
+        """Pass each chunk of the files to `take`, note their digests, and return the total size."""
         end = 0
         for name, file in self._files.items():
             start, digest = end, hashlib.sha256()

@@ -126,14 +126,14 @@ class Source:
 
 
 def registered_operators() -> list[str]:
-    # Whoever has registered one has imported this module, which a cached build does without.
+    # A warm start must not import this module. If it is not loaded, nothing was registered.
     custom = sys.modules.get("tilewright.frontend.custom")
     return sorted(getattr(custom, "ONNX", ()))
 
 
 @functools.cache
 def _libraries() -> list[str]:
-    """Return the versions of what defines some operators, and computes the constants."""
+    """Return the versions of NumPy, which folds constants, and `onnx`, which defines operators."""
     # `importlib.metadata` would add a tenth to the time of a start from the cache.
     origin = getattr(find_spec("onnx"), "origin", None)
     installed = Path(origin).parents[1].glob("onnx*-info") if origin else ()

@@ -133,7 +133,7 @@ def _is_plain(x: Any) -> bool:
 
 
 def _overlap(tensors: Sequence[torch.Tensor], traced: Trace) -> bool:
-    """Tell whether a tensor that is changed may share bytes with another, whatever its storage."""
+    """Return whether a tensor that the trace writes to may share bytes with another argument."""
     sizes = enumerate(traced.extents)
     spans = ((tensors[n].data_ptr(), size, n in traced.changed) for n, size in sizes if size)
     end_of_any = end_of_changed = 0

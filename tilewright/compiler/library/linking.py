@@ -23,7 +23,7 @@ def header_of(library: Path) -> Path:
 
 
 class Linker:
-    """Links a library. It is made before the build, so a bad name or no linker fails at once."""
+    """Links a C library. Make it before compiling, so that a bad name or no linker fails early."""
 
     def __init__(self, library: Path, arch: str, *others: str) -> None:
         if set(others) - {arch}:

@@ -47,7 +47,7 @@ class Records:
             found = recorded_knobs(database, own := tasks())
             return {n: dict(sorted(found[t].items())) for n, t in enumerate(own) if t in found}
 
-        # A session outlives its database's file, as it does its model's.
+        # The file may have been deleted since a session opened, which must not stop the session.
         if self._name is None or not ("://" in self._name or Path(self._name).exists()):
             return {}
         return _answer(self._name, key, ask)
@@ -74,7 +74,7 @@ def _answer(name: str, question: str, ask: Callable[["Database"], T]) -> T:
 
 
 def _stamp(name: str) -> object:
-    """Return what the next write to a database is sure to change, or None if nothing is.
+    """Return a stamp of a database's files that any write will change, or None if there is none.
 
     The file is not opened, since closing it would drop this process's SQLite locks.
     """
