@@ -37,8 +37,8 @@ def specimen():
     a, b = net.Split(
         net.Gather(net.Slice(x, [1], [7], [0], [2]), [0, -1], axis=0), [1, 3], axis=1, outputs=2
     )
-    step = net.graph(lambda turn, going, y: (going, net.Tanh(y)), "int64", "bool", "float32")
-    x = net.Loop(2, True, net.Concat(b, net.Expand(a, [2, 2]), axis=-1), body=step)
+    body = net.graph(lambda turn, going, y: (going, net.Tanh(y)), "int64", "bool", "float32")
+    x = net.Loop(2, True, net.Concat(b, net.Expand(a, [2, 2]), axis=-1), body=body)
     values, places = net.TopK(net.Softmax(net.linear(x, 5, 3), axis=1), [2], axis=-1, outputs=2)
     scattered = net.ScatterElements(x, places, values, axis=1)
     return net.model(
@@ -79,6 +79,7 @@ def with_damaged_graph(model, rng):
 
 
 def try_model(seed, folder):
+    """Return whether the mutated model was built, and not refused."""
     rng, model, path = random.Random(seed), specimen(), Path(folder, "m.onnx")
     path.write_bytes(
         with_damaged_graph(model, rng)
@@ -95,6 +96,8 @@ def try_model(seed, folder):
             for n in NUMBERS[-3:]
         ):
             built.run(sample_inputs(built))
+        return True
+    return False
 
 
 def try_artifact(seed, data, folder):

@@ -39,7 +39,9 @@ def test_the_page_of_operators_is_what_the_code_gives():
 def test_the_walkthrough_shows_what_the_commands_print(unchecked):
     Path("model.py").write_text(blocks("python", "walkthrough.md")[0])
     runpy.run_path("model.py")
-    for block in blocks("console", "walkthrough.md"):
+    shown = blocks("console", "walkthrough.md")
+    assert shown
+    for block in shown:
         line, _, excerpt = block.removeprefix("$ ").partition("\n")
         printed = " ".join(run(line).stdout.split())
         # A "..." that stands alone skips lines, and one within a line skips the rest of an operand.

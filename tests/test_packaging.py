@@ -53,8 +53,8 @@ def source(tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for step in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Snapshot"]):
-        subprocess.run(["git", *step], cwd=folder, check=True)
+    for words in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Snapshot"]):
+        subprocess.run(["git", *words], cwd=folder, check=True)
     return folder
 
 

@@ -2,10 +2,8 @@
 
 import ctypes
 import logging
-import os
 import resource
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +14,7 @@ import pytest
 import sqlalchemy as sa
 
 import tilewright as tw
+from tests import forking
 from tests.commands import run, run_alone
 from tests.database.postgres import PASSWORD
 from tests.database.records import MACHINE, TASK, filled, record
@@ -39,9 +38,9 @@ filled(sys.argv[1], *(record(1) for _ in range(25)))
 
 
 def test_eight_writers_on_a_new_database_lose_no_trial(place):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "env": env}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, place], **pipes) for _ in range(8)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    command = [*forking.python(), "-c", WRITER, place]
+    writers = [subprocess.Popen(command, **pipes) for _ in range(8)]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:  # all at once

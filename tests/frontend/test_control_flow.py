@@ -101,4 +101,4 @@ def test_a_model_that_refuses_made_up_inputs_is_still_tuned():
     x = net.Reshape(net.linear(net.input(8, 32), 32, 32), net.input(2, dtype="int64"), allowzero=1)
     result = tw.tune(tw.from_onnx(net.model(x)), trials=12, db="a.db")
     assert (result.trials, result.failed) == (12, 0)
-    assert result.tuned_ms > 0
+    assert 0 < result.tuned_ms == result.kernels_ms  # the whole model was not timed

@@ -149,6 +149,7 @@ def test_a_large_fill_is_computed_by_a_kernel_and_not_stored():
 
 def test_mutated_files_are_built_or_refused(tmp_path):
     tw.build(tw.from_onnx(fuzzing.specimen())).save("good.tw")
+    # Mutations that the first check refuses, or that change nothing, would test little.
+    assert 4 <= sum(fuzzing.try_model(seed, tmp_path) for seed in range(40)) <= 20
     for seed in range(40):
-        fuzzing.try_model(seed, tmp_path)
         fuzzing.try_artifact(seed, (tmp_path / "good.tw").read_bytes(), tmp_path)

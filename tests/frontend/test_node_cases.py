@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -12,8 +13,6 @@ from onnx.backend.test.loader import load_model_tests
 import tilewright as tw
 from tests.networks import Net
 from tilewright import onnx_backend
-from tilewright.base.dtypes import DTYPES
-from tilewright.frontend.onnx.reader import dtype_code
 from tilewright.ir import evaluate
 
 PARTS = 16
@@ -27,19 +26,20 @@ REFUSED = {
 
 
 @functools.cache
-def numeric_cases():
+def all_cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    codes = set(map(dtype_code, DTYPES))
-    return [
-        case
-        for case in cases
-        if {
-            v.type.tensor_type.elem_type
-            for v in (*case.model.graph.input, *case.model.graph.output)
-        }
-        <= codes
-    ]
+        return load_model_tests(kind="node")
+
+
+def is_numeric(case):
+    ends = *case.model.graph.input, *case.model.graph.output
+    names = (onnx.TensorProto.DataType.Name(end.type.tensor_type.elem_type) for end in ends)
+    return all(re.fullmatch(r"BOOL|U?INT(8|16|32|64)|B?FLOAT16|FLOAT|DOUBLE", n) for n in names)
+
+
+@functools.cache
+def numeric_cases():
+    return list(filter(is_numeric, all_cases()))
 
 
 def refusal(case):
@@ -61,7 +61,7 @@ def compare(case, outputs):
         if "bernoulli" in case.name:  # its answer is one random draw
             assert set(found.tolist()) <= {0, 1}
             continue
-        # As ONNX's own runner has it: two steps of bfloat16.
+        # As ONNX's own runner has it: two units in the last place of a bfloat16.
         rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
         if "float16" in wanted.dtype.name:
             found, wanted = found.astype("float32"), wanted.astype("float32")
@@ -79,8 +79,13 @@ def test_every_numeric_case_is_right_or_refused(part):
             compare(case, run())
 
 
-def test_few_cases_are_refused():
-    assert sum(not refusal(case) for case in numeric_cases()) >= 1900
+def test_every_other_case_is_refused_with_a_remedy():
+    """Their inputs or outputs are strings, sequences, optionals, or narrow quantised types."""
+    others = [case for case in all_cases() if not is_numeric(case)]
+    assert 0 < len(others) < len(numeric_cases()) / 5
+    for case in others:
+        with pytest.raises(tw.TilewrightError, match=r"Export|Put a Cast"):
+            tw.from_onnx(case.model)
 
 
 @pytest.mark.parametrize(

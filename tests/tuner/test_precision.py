@@ -19,6 +19,7 @@ from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import plan_key
 from tilewright.database.store import Database
 from tilewright.database.tables import plans
+from tilewright.nightly.budget_check import BudgetCheck
 from tilewright.runtime.model import artifact_of, manifest_of
 from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.knapsack import Moves, Option
@@ -252,7 +253,7 @@ def test_held_out_samples_make_it_back_off_to_float32(imagined_times, caplog):
     assert "stays float32" in caplog.text
 
 
-def test_a_night_publishes_only_within_its_budget():
+def test_a_night_with_a_budget_reports_the_error_of_what_it_publishes():
     """It is timed for real, so it may or may not find a plan that is faster."""
     onnx.save(network(), "m.onnx")
     Path("samples").mkdir()
@@ -268,6 +269,19 @@ def test_a_night_publishes_only_within_its_budget():
     )
     assert result("tilewright db export e.jsonl")["plans"] == 1
     assert json.loads(Path("e.jsonl").read_text().splitlines()[-1])["curve"]["samples"] == 8
+
+
+def test_a_night_refuses_a_build_that_is_over_its_budget_on_the_held_out_samples():
+    module = tw.from_onnx(network(), dims={"n": 4})
+    inputs, narrow = (
+        [feeds(network(), k, n=4) for k in range(8)],
+        tw.build(module, precision="int8"),
+    )
+    error = error_of(narrow, strict := tw.build(module, math="strict"), inputs[1::2])
+    with Samples(inputs, strict) as samples:
+        assert BudgetCheck(samples, 1.01 * error).check(narrow) == error
+        with pytest.raises(tw.TilewrightError, match=r"error is .*, over"):
+            BudgetCheck(samples, 0.99 * error).check(narrow)
 
 
 def test_moves_come_in_order_of_error_for_time_and_skip_what_is_beaten():

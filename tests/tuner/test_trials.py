@@ -23,7 +23,7 @@ from tilewright.tuner.trials import Trials
 
 
 class Scripted:
-    """An executor that compiles nothing. A kernel is its knobs, and `timing` says how it does."""
+    """An executor that compiles nothing. A kernel is its knobs, and `timing` is given the task."""
 
     def __init__(self, timing):
         self.timing, self.jobs = timing, []
@@ -37,7 +37,7 @@ class Scripted:
     def collect(self):
         job = self.jobs.pop()
         if job.timed:
-            return [(job, [self.timing(job.calls[0].args[2])])]
+            return [(job, [self.timing(job.calls[0].args[0])])]
         return [(job, [Kernel(call.args[-1]) for call in job.calls])]
 
 
@@ -70,6 +70,23 @@ def test_a_task_is_left_when_it_no_longer_improves():
     budget = Budget(100, 1e9, patience=10)
     assert state_after(lambda _: Timing(1, 1e-3), budget)[0].ending == CONVERGED
     assert budget.used <= budget.patience + 3  # one more batch was under way
+
+
+@pytest.mark.parametrize("advantage", ["slower", "improving"])
+def test_trials_go_to_the_task_where_they_should_save_most(advantage):
+    """The favoured task is the smaller one, so its size does not speak for it."""
+    tasks = [tasks_of(product(rows), Settings.of(threads=1))[0] for rows in (48, 40)]
+    gains = (0.97**n for n in itertools.count())
+
+    def timing(work):
+        if work.key != tasks[1].key:
+            return Timing(1, 1e-3)
+        return Timing(1, 8e-3) if advantage == "slower" else Timing(next(gains), 1e-3)
+
+    with Database("a.db", create=True) as database:
+        other, favoured = states = start_tasks(database, tasks, seed=0)
+    list(Trials(Scripted(timing), states, Budget.of(30, None)).run())
+    assert 1 < other.trials < 0.7 * favoured.trials
 
 
 class Steady:

@@ -23,7 +23,8 @@ from tilewright.options.settings import Settings
 from tilewright.runtime.model import manifest_of
 from tilewright.schedule.knobs import DEFAULTS, replaying
 from tilewright.tuner import trials
-from tilewright.tuner.budget import Budget, expected_saving
+from tilewright.tuner.budget import Budget
+from tilewright.tuner.executors.interface import Job
 from tilewright.tuner.measure.sample import row_error
 from tilewright.tuner.search.candidates import resolve
 from tilewright.tuner.search.descent import Search
@@ -48,13 +49,7 @@ def test_tuning_again_continues_and_the_build_is_right():
     model = networks.encoder()
     module = tw.from_onnx(model)
     first, second = (tw.tune(module, trials=n, threads=2, seed=1) for n in (12, 9))
-    assert (first.tasks, first.trials, first.failed, second.trials, second.failed) == (
-        7,
-        12,
-        0,
-        9,
-        0,
-    )
+    assert [(r.tasks, r.trials, r.failed) for r in (first, second)] == [(7, 12, 0), (7, 9, 0)]
     assert rows("SELECT count(*), count(DISTINCT task || fingerprint) FROM trials") == [(21, 21)]
     # The validation adds verdicts, and leaves each score as it was measured.
     assert rows("SELECT max(abs(score - seconds / baseline_seconds)) < 1e-9 FROM trials") == [(1,)]
@@ -154,8 +149,13 @@ def test_faulty_candidates_are_recorded_and_never_chosen(monkeypatch):
     def with_faults_first(resolve, seed, *_):
         return Search(resolve, seed, hints=[replaying({"direct.unroll": n}) for n in (*FAULTS, 16)])
 
+    def impatient_with_a_hang(calls, timeout, timed=False):
+        kernel = calls[0].args[2] if timed else None
+        hangs = kernel and kernel.code == faulty_object(kernel.symbol, "spin")
+        return Job(calls, 0.5 if hangs else timeout, timed)
+
     monkeypatch.setattr(trials, "compile_job", partial(partial, sabotaged_compile))
-    monkeypatch.setattr(trials, "MEASURE_TIMEOUT", 8)
+    monkeypatch.setattr(trials, "Job", impatient_with_a_hang)
     monkeypatch.setattr("tilewright.tuner.search.warm_start.Search", with_faults_first)
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     model = one_product()
@@ -178,15 +178,6 @@ def test_a_worker_that_fails_is_replaced_and_the_others_go_on(no_shortcuts):
         crash, error, power, pid = workers.map(jobs, timeout=120)
         assert (crash, error.reason, power) == (Failure("crash", "Segmentation fault"), "error", 32)
     assert not Path(f"/proc/{pid}").exists()
-
-
-def test_trials_go_where_they_should_save_most():
-    usual = expected_saving(1.0, trials=10, since_progress=3)
-    assert (
-        expected_saving(2, 10, 3)
-        > usual
-        > max(expected_saving(1, 20, 3), expected_saving(1, 10, 9))
-    )
 
 
 def test_a_budget_is_trials_or_time_or_the_first_of_both():
