@@ -65,13 +65,7 @@ def bench(
     from tilewright.bench.error import error_on
     from tilewright.bench.inputs import sample_inputs
     from tilewright.bench.samples import Samples, first_feed, holds_several, shapes_in
-    from tilewright.compiler.building import (
-        build_from,
-        load_fleet,
-        reference_build,
-        require_database,
-        with_source,
-    )
+    from tilewright.compiler import building
     from tilewright.frontend.loading import load_plugins
 
     if is_built := model.suffix == ".tw" or is_artifact(model):
@@ -83,12 +77,12 @@ def bench(
         raise typer.BadParameter("Only a built model has a source.", param_hint="--source")
     else:
         db = opt.records(options, from_db)
-        require_database(options.budget, db)
-        built = build_from(load_fleet(model, options, db, shapes_in(inputs)), db)
+        building.require_database(options.budget, db)
+        built = building.build_from(building.load_fleet(model, options, db, shapes_in(inputs)), db)
     measures_error = inputs and (manifest_of(built).precisions or holds_several(inputs, built))
     if is_built and (against or measures_error):
         load_plugins(options)
-        built = with_source(built, model, source)
+        built = building.with_source(built, model, source)
     feeds = first_feed(inputs, built) if inputs else sample_inputs(built)
     latencies = report.compare(built, feeds, against.replace(",", " ").split())
     result: dict[str, Any] = {"threads": built.threads, "ms": latencies[0].ms}
@@ -97,7 +91,7 @@ def bench(
         headings = "runtime", ">ms", ">its time / ours", ">our error against it"
         say_table(headings, map(_latency_row, latencies))
     if inputs and measures_error:
-        with Samples(inputs, reference_build(manifest_of(built))) as samples:
+        with Samples(inputs, building.reference_build(manifest_of(built))) as samples:
             count = len(samples)
             error = error_on(built, samples, range(count)).value
         result |= {"error": error, "samples": count}

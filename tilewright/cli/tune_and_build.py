@@ -25,13 +25,13 @@ def tune(options: Options, model: opt.ModelPath, json: opt.Json = False) -> None
     """Search for fast schedules, and keep every trial. Running it again continues the search."""
     from tilewright.bench.samples import shapes_in
     from tilewright.cli.progress import watching
-    from tilewright.compiler.building import load_fleet
+    from tilewright.compiler import building
     from tilewright.tuner.budget import Budget
     from tilewright.tuner.tune import tune_fleet
     from tilewright.tuner.tuning import Tuning
 
     budget = Budget.of(options.trials, options.time)
-    fleet = load_fleet(model, options, None, shapes_in(options.inputs))
+    fleet = building.load_fleet(model, options, None, shapes_in(options.inputs))
     with watching() as watch:
         tuning = Tuning(budget, options.db, options.seed, options.scheduler, watch)
         results = tune_fleet(tuning, fleet, options.inputs, options.budget)
@@ -97,19 +97,14 @@ def build(
     json: opt.Json = False,
 ) -> None:
     """Compile a model into one .tw file, or a C library."""
-    from tilewright.compiler.building import (
-        build_from,
-        load_fleet,
-        recall_fleet,
-        require_database,
-    )
+    from tilewright.compiler import building
     from tilewright.compiler.library.linking import Linker, header_of
 
     if database := opt.records(options, from_db):
-        fleet = recall_fleet(model, options, database)
+        fleet = building.recall_fleet(model, options, database)
     elif model:
-        require_database(options.budget, None)
-        fleet = load_fleet(model, options)
+        building.require_database(options.budget, None)
+        fleet = building.load_fleet(model, options)
     else:
         raise typer.BadParameter("Name a MODEL, or add --from-db.", param_hint="MODEL")
     is_library = emit == "so" if emit else output is not None and ".so" in output.suffixes
@@ -119,7 +114,7 @@ def build(
     for written in [output, *[header_of(output)] * is_library]:
         opt.protect(written, *read, *options.plugins, options.inputs)
     linker = Linker(output, *(one.settings.target.arch for one in fleet)) if is_library else None
-    built = build_from(fleet, database, strict)
+    built = building.build_from(fleet, database, strict)
     if linker:
         linker.write(artifact_of(built))
     else:
