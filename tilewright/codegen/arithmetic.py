@@ -27,7 +27,7 @@ class Arithmetic:
         if value.number is not None:
             return wide.named(f"splat ({value})")
         first = self.code.pure(f"insertelement {wide.type} poison, {value}, i64 0")
-        return self.code.once((first,), lambda _: self.shuffle(wide.named(first), [0] * lanes))
+        return self.code.once((first,), lambda: self.shuffle(wide.named(first), [0] * lanes))
 
     def shuffle(self, value: Value, picks: list[int]) -> Value:
         """Return the lanes that `picks` numbers. A number past the last lane gives zero."""

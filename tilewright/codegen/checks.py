@@ -83,7 +83,7 @@ class CheckedMemory(Memory):
             return
         code, base = self.code, self.indices.emit(offset - constant)
 
-        def check(_: object) -> _Span:
+        def check() -> _Span:
             span = _Span(f"@span.{len(code.module.parts)}", constant, constant)
             code.module.add(span)
             places = (code.element(span.name, "i64", n) for n in range(2))

@@ -59,10 +59,9 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
 
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
-    # Free dimensions put divisions and bounds around a tile, and there LLVM's optimiser pays.
-    # So it does where zero points are to be taken out of the loops.
+    # LLVM's optimiser gains a register tile nothing, unless it takes zero points out of the loops.
     has_bytes = any(buffer.dtype in BYTES for buffer in func.params)
-    module.needs_optimizing = bool(func.symbols) or has_bytes or not _has_register_tile(func)
+    module.needs_optimizing = has_bytes or not _has_register_tile(func)
     code = Function(module, f"i32 @{name}({', '.join(_PARAMS)}) noinline")
     frame = code.alloca(_FRAME)
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):

@@ -1,5 +1,6 @@
 """This module emits loops and expressions as LLVM instructions, already unrolled and vectorised."""
 
+import contextlib
 from dataclasses import replace
 
 from tilewright.codegen.fragments import Fragments
@@ -35,10 +36,7 @@ class Emitter:
                 case loops.Store():
                     self._store(s)
                 case loops.For(kind=Kind.UNROLLED):
-                    for count in range(ix.upper(self.indices.resolve(s.extent))):
-                        self.indices.fixed[s.var] = count
-                        self.body(s.body)
-                    self.indices.fixed.pop(s.var, None)
+                    self._unrolled_loop(s)
                 case loops.For(kind=Kind.VECTOR):
                     self._vector_loop(s)
                 case loops.For():
@@ -94,6 +92,16 @@ class Emitter:
 
     def _offset(self, load: Load) -> ix.Dim:
         return self.indices.resolve(load.indices[0])
+
+    def _unrolled_loop(self, loop: loops.For) -> None:
+        extent = self.indices.resolve(loop.extent)
+        with contextlib.ExitStack() as branches:
+            for count in range(min(ix.upper(extent), loop.var.high + 1)):
+                if count >= ix.lower(extent):
+                    branches.enter_context(self.code.when(self._guard(extent - count - 1).name))
+                self.indices.fixed[loop.var] = count
+                self.body(loop.body)
+        self.indices.fixed.pop(loop.var, None)
 
     def _vector_loop(self, loop: loops.For) -> None:
         extent, width = self.indices.resolve(loop.extent), loop.lanes

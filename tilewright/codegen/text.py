@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import math
+import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from tilewright.base.target import Target
 from tilewright.ir.types import is_float, itemsize
 
 T = TypeVar("T")
+_REGISTER = re.compile(r"%\w+")
 
 
 @functools.cache
@@ -120,33 +123,67 @@ class Module:
         return "\n".join([*head, *map(str, self.parts), ""])
 
 
+@dataclass
+class _Scope:
+    """A scope is the body of a function, a loop or a branch, while it is being written."""
+
+    label: str
+    is_loop: bool = False
+    lines: list[str] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)  # of the results that end with it
+
+
 class Function:
     """This writes one LLVM function. It emits an instruction without side effects only once."""
 
     def __init__(self, module: Module, signature: str) -> None:
         self.module, self._signature = module, signature
         self._allocas: list[str] = []
-        self._lines: list[str] = []
+        self._scopes = [_Scope("entry")]
+        self._lines = self._scopes[0].lines
         self._known: dict[Hashable, Any] = {}
-        self._count = 0
-        self._block = self.scope = "entry"  # the scope is the innermost loop or branch
+        self._depths: dict[str, int] = {}  # of the scope that defines each register
+        self._count, self._block = 0, "entry"
+        self.hoists = False  # whether pure instructions leave the loops that they do not depend on
+
+    @property
+    def scope(self) -> str:
+        """Return the label of the innermost loop or branch."""
+        return self._scopes[-1].label
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
     def fresh(self, instruction: str) -> str:
-        name = self._name("%v")
-        self._lines.append(f"  {name} = {instruction}")
-        return name
+        return self._define(instruction, len(self._scopes) - 1)
 
     def pure(self, instruction: str) -> str:
-        return self.once(instruction, self.fresh)
+        if (name := self._known.get(instruction)) is None:
+            depth = self._hoisted_depth(instruction) if self.hoists else len(self._scopes) - 1
+            name = self._known[instruction] = self._define(instruction, depth)
+            self._scopes[depth].keys.append(instruction)
+        return name
 
-    def once(self, key: Hashable, emit: Callable[[Any], T]) -> T:
-        """Return `emit(key)`, or its earlier result if still in scope. It must have no effects."""
+    def once(self, key: Hashable, emit: Callable[[], T]) -> T:
+        """Return `emit()`, or its earlier result if still in scope. It must have no effects."""
         if (known := self._known.get(key)) is None:
-            known = self._known[key] = emit(key)
+            known = self._known[key] = emit()
+            self._scopes[-1].keys.append(key)
         return known
+
+    def _define(self, instruction: str, depth: int) -> str:
+        name = self._name("%v")
+        self._depths[name] = depth
+        self._scopes[depth].lines.append(f"  {name} = {instruction}")
+        return name
+
+    def _hoisted_depth(self, instruction: str) -> int:
+        """Return the depth just outside the outermost loop that changes none of the operands."""
+        operands = _REGISTER.findall(instruction)
+        depth = max((self._depths.get(name, 0) for name in operands), default=0)
+        while depth + 1 < len(self._scopes) and not self._scopes[depth + 1].is_loop:
+            depth += 1
+        return depth
 
     def alloca(self, kind: str) -> str:
         name = f"%{self._name('s')}"
@@ -176,8 +213,8 @@ class Function:
         body, latch, done, counter = map(self._name, ("loop", "latch", "done", "i"))
         before = self._block
         test = "true" if enters else self.pure(f"icmp slt i64 {begin}, {end}")
-        self.do(f"br i1 {test}, label %{body}, label %{done}")
-        with self._scope(body):
+        with self._scope(f"br i1 {test}, label %{body}, label %{done}", body, is_loop=True):
+            self._depths[f"%{counter}"] = len(self._scopes) - 1
             self.do(f"%{counter} = phi i64 [{begin}, %{before}], [%{counter}.next, %{latch}]")
             yield f"%{counter}"
             self._jump(latch)
@@ -190,8 +227,7 @@ class Function:
     def when(self, condition: str, holds: bool = True) -> Iterator[None]:
         body, done = self._name("then"), self._name("done")
         taken, skipped = (body, done) if holds else (done, body)
-        self.do(f"br i1 {condition}, label %{taken}, label %{skipped}")
-        with self._scope(body):
+        with self._scope(f"br i1 {condition}, label %{taken}, label %{skipped}", body):
             yield
         self._jump(done)
 
@@ -199,8 +235,7 @@ class Function:
     def forever(self) -> Iterator[str]:
         """Emit an endless loop, and yield the label that leaves it."""
         body, done = self._name("loop"), self._name("done")
-        self.do(f"br label %{body}")
-        with self._scope(body):
+        with self._scope(f"br label %{body}", body, is_loop=True):
             yield done
             self.do(f"br label %{body}")
         self._start(done)
@@ -209,7 +244,7 @@ class Function:
         """If the condition holds, end with this branch or return."""
         out, on = self._name("leave"), self._name("stay")
         self.do(f"br i1 {condition}, label %{out}, label %{on}")
-        self._lines += [f"{out}:", f"  {terminator}"]
+        self._lines.extend((f"{out}:", f"  {terminator}"))
         self._start(on)
 
     def label(self, name: str) -> None:
@@ -234,10 +269,15 @@ class Function:
         self._start(label)
 
     @contextlib.contextmanager
-    def _scope(self, label: str) -> Iterator[None]:
-        outer, enclosing, self.scope = len(self._known), self.scope, label
+    def _scope(self, branch: str, label: str, is_loop: bool = False) -> Iterator[None]:
+        """Open a scope. Its lines join the outer ones at its end, after all that was hoisted."""
+        self._scopes.append(scope := _Scope(label, is_loop))
+        self._lines = scope.lines
+        self.do(branch)
         self._start(label)
         yield
-        self.scope = enclosing
-        while len(self._known) > outer:
-            self._known.popitem()
+        self._scopes.pop()
+        self._lines = self._scopes[-1].lines
+        self._lines += scope.lines
+        for key in scope.keys:
+            self._known.pop(key, None)

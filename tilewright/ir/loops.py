@@ -15,7 +15,7 @@ from tilewright.ir.matrix import WORD, Instruction
 class Kind(enum.Enum):
     SERIAL = "range"
     PARALLEL = "parallel"
-    UNROLLED = "unrolled"
+    UNROLLED = "unrolled"  # up to its counter's bound, and left early if its extent is less
     VECTOR = "vector"
     BLOCK = "blocks"  # of a GPU's grid
     THREAD = "threads"  # of one such block

@@ -12,16 +12,17 @@ from tilewright.ir.loops import (
     FragmentCopy,
     FragmentMultiply,
     FragmentZero,
+    If,
     Role,
     Statement,
 )
-from tilewright.schedule.lowering.region import Ranges
+from tilewright.schedule.lowering.region import Range, Ranges
 from tilewright.schedule.lowering.tile import Point, Reducer, Tile
 from tilewright.schedule.plan import Tensorized
 
 
 class FragmentTile(Tile):
-    """It leaves the sums where a plain tile has its accumulators, so the epilogue is the same."""
+    """A fragment tile ends with its sums in the usual accumulators, so epilogues do not change."""
 
     @property
     def _form(self) -> Tensorized:
@@ -52,9 +53,10 @@ class FragmentTile(Tile):
 
         def step(ranges: Ranges) -> Body:
             starts = {axis: r.start for axis, r in ranges.items()}
+            rows = ranges[self._form.row] if self._form.row else Range.of(0, 1)
 
             def multiply(at: Point, _: Dim) -> Body:
-                return tuple(self._multiplied(reduction, totals, starts | at))
+                return tuple(self._multiplied(reduction, totals, starts | at, rows))
 
             return (*self._fetch_ahead(ranges), *self._each(reduction.axes[:-1], ranges, multiply))
 
@@ -74,11 +76,11 @@ class FragmentTile(Tile):
         return self._each(self.axes, self.ranges, lambda at, n: self._store(at, acc[n]), wide=wide)
 
     def _multiplied(
-        self, reduction: Reduce, totals: dict[tuple[int, int], Fragment], at: Point
+        self, reduction: Reduce, totals: dict[tuple[int, int], Fragment], at: Point, rows: Range
     ) -> Iterator[Statement]:
         """Yield one step's products. An operand is loaded just before its first use."""
         (instruction, row), column = self._form, self.axes[-1]
-        held: dict[Fragment, Buffer] = {}
+        held, (down, across) = dict[Fragment, Buffer](), self._grid
 
         def place(load: Load, i: int, j: int) -> Load:
             moved = {column: at[column] + j} | ({row: at[row] + i} if row else {})
@@ -86,17 +88,25 @@ class FragmentTile(Tile):
             assert isinstance(flat, Load)
             return flat
 
-        dots = (e for e in expr.nodes(reduction.body) if isinstance(e, Op) and e.name == "dot")
-        for dot, ((i, j), total) in product(dots, totals.items()):
+        def from_row(dot: Op, i: int) -> Iterator[Statement]:
+            """Yield the products of one row of fragments, and of the rest if the tile has more."""
             left = Fragment(instruction, Role.LEFT, len(totals) + i)
-            right = Fragment(instruction, Role.RIGHT, len(totals) + self._grid[0] + j)
-            corner = i * instruction.rows, j * instruction.columns
-            for fragment, load in zip((left, right), dot.args, strict=True):
-                assert isinstance(load, Load)
-                if held.get(fragment) is not load.buffer:
-                    held[fragment] = load.buffer
-                    stride: Dim = fragment.shape[1]  # a right operand is packed as it is loaded
-                    if fragment is left and instruction.rows > 1:
-                        stride = place(load, 1, 0).offset - place(load, 0, 0).offset
-                    yield FragmentCopy(fragment, place(load, *corner), stride)
-            yield FragmentMultiply(total, left, right)
+            for j in range(across):
+                right = Fragment(instruction, Role.RIGHT, len(totals) + down + j)
+                corner = i * instruction.rows, j * instruction.columns
+                for fragment, load in zip((left, right), dot.args, strict=True):
+                    assert isinstance(load, Load)
+                    if held.get(fragment) is not load.buffer:
+                        held[fragment] = load.buffer
+                        stride: Dim = fragment.shape[1]  # a right operand is packed as it is loaded
+                        if fragment is left and instruction.rows > 1:
+                            stride = place(load, 1, 0).offset - place(load, 0, 0).offset
+                        yield FragmentCopy(fragment, place(load, *corner), stride)
+                yield FragmentMultiply(totals[i, j], left, right)
+            if (done := (i + 1) * instruction.rows) < rows.cap:
+                rest, has_more = tuple(from_row(dot, i + 1)), expr.guard(rows.size - done - 1)
+                yield from rest if has_more is expr.TRUE else [If(has_more, rest)]
+
+        for dot in expr.nodes(reduction.body):
+            if isinstance(dot, Op) and dot.name == "dot":
+                yield from from_row(dot, 0)

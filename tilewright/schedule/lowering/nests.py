@@ -78,6 +78,7 @@ class _Cursor:
     ranges: Ranges
     storage: Storage
     carry: Carry | None = None
+    in_remainder: bool = False  # within a tile that has fewer rows than it has room for
 
     def lower(self) -> Body:
         if all(loop.axis in self.stage.reduce_axes for loop in self.loops):
@@ -85,7 +86,7 @@ class _Cursor:
             tile = kind(self.nest, self.stage, self.ranges, self.storage)
             if self.stage.reduction is None:
                 return tile.mapped()
-            return tile.reduced(self._reduction_loops, self.carry)
+            return tile.reduced(self._reduction, self.carry)
         loop = self.loops[0]
         if loop.kind is Kind.PARALLEL:
             return self._parallel()
@@ -114,6 +115,32 @@ class _Cursor:
     def _at(self, axis: Axis, r: Range) -> "_Cursor":
         return replace(self, ranges={**self.ranges, axis: r})
 
+    def _reduction(self, step: Callable[[Ranges], Body]) -> Body:
+        """Return a tile's reduction loops. A tile whose rows are counted at run time has two forms.
+
+        A full tile has no test in its loops. All remainders share a form that is not unrolled, and
+        in which each step ends after the last row.
+        """
+        cut = {a: self.ranges[a] for a in self.stage.axes if self._is_cut(a)}
+        if self.in_remainder or not cut:
+            return self._reduction_loops(step)
+        full = {axis: Range.of(r.start, r.cap) for axis, r in cut.items()}
+        fewer = {axis: replace(r, cap=r.cap - (len(cut) == 1)) for axis, r in cut.items()}
+        rolled = (loop if loop.step > loop.axis.high else self._rolled(loop) for loop in self.loops)
+        forms = (
+            replace(self, ranges={**self.ranges, **full}),
+            replace(self, ranges={**self.ranges, **fewer}, loops=tuple(rolled), in_remainder=True),
+        )
+        is_full = expr.guard(*(r.size - r.cap for r in cut.values()))
+        return (If(is_full, *(form._reduction_loops(step) for form in forms)),)
+
+    def _is_cut(self, axis: Axis) -> bool:
+        return axis is not self.nest.vector and self.ranges[axis].sizes is None
+
+    def _rolled(self, loop: Loop) -> Loop:
+        is_last = loop is [each for each in self.loops if each.axis is loop.axis][-1]
+        return replace(loop, step=1) if is_last and loop.axis is not self.nest.vector else loop
+
     def _reduction_loops(self, step: Callable[[Ranges], Body]) -> Body:
         if not self.loops:
             return step(self.ranges)
@@ -123,17 +150,21 @@ class _Cursor:
         )
 
     def _serial(self, inside: Callable[["_Cursor"], Body]) -> Body:
-        """Lower the next loop. The last one on an axis emits separate code for each remainder."""
+        """Lower the next loop. The last one on an axis also deals with the remainder."""
         (loop, *rest), r = self.loops, self.ranges[self.loops[0].axis]
         axis, step, inner = loop.axis, loop.step, replace(self, loops=self.loops[1:])
-        if r.cap == 0:
-            return ()
-        if any(later.axis is axis for later in rest):
-            if r.cap <= step:
-                return inside(inner)
+
+        def in_pieces(r: Range, step: int) -> Body:
             var = _counter(axis, -(-r.cap // step))
             piece = inside(inner._at(axis, r.piece(var, step)))
             return (For(var, ix.ceil_div(r.size, step), piece),)
+
+        if r.cap == 0:
+            return ()
+        if any(later.axis is axis for later in rest):
+            return inside(inner) if r.cap <= step else in_pieces(r, step)
+        if self._is_cut(axis) and axis in self.stage.axes and step > 1:
+            return in_pieces(r, step)
 
         full, body = r.size // step, list[loops.Statement]()
         if full == 1:
@@ -143,21 +174,10 @@ class _Cursor:
             piece = inside(inner._at(axis, Range.of(r.start + var * step, step)))
             body.append(For(var, full, piece))
         start, left = r.start + full * step, r.size % step
-        if r.sizes is None and axis is self.nest.vector and step > 1:
-            tail = Range.of(start, left, min(step - 1, r.cap))
-            if step > self.nest.lanes:
-                narrower = replace(self, loops=(replace(loop, step=self.nest.lanes), *rest))
-                return (*body, *narrower._at(axis, tail)._serial(inside))
-            return (*body, If(expr.guard(left - 1), inside(inner._at(axis, tail))))
-        instruction, row = self.nest.tensorized or (None, None)
-        if r.sizes is None and instruction and axis is row and (unit := instruction.rows) > 1:
-            # Remainders that take the same number of fragments share their code.
-            for count in range(1, -(-min(step - 1, r.cap) // unit) + 1):
-                fits = expr.guard(left - (count - 1) * unit - 1, count * unit - left)
-                body.append(If(fits, inside(inner._at(axis, Range.of(start, left, count * unit)))))
-            return tuple(body)
-        sizes = [left] if isinstance(left, int) else r.sizes or range(min(step, r.cap + 1))
-        for size in sorted({n % step for n in sizes} - {0}):
+        if r.sizes is None and left != 0:  # the rest goes one masked vector, or one term, at a time
+            unit = min(self.nest.lanes, step) if axis is self.nest.vector else 1
+            return (*body, *in_pieces(Range.of(start, left, min(step - 1, r.cap)), unit))
+        for size in sorted({n % step for n in r.sizes or ()} - {0}):
             piece = inside(inner._at(axis, Range.of(start, size)))
             is_size = expr.apply("eq", IndexValue(left), size)
             body += piece if isinstance(left, int) else [If(is_size, piece)]
@@ -171,8 +191,7 @@ class _Cursor:
             if r.cap > loop.step or (r.sizes is None and loop.step == 1):
                 var = _counter(loop.axis, -(-r.cap // loop.step))
                 counters.append((var, ix.ceil_div(r.size, loop.step)))
-                piece = r.piece(var, loop.step) if loop.step > 1 else Range.of(r.start + var, 1)
-                cursor = cursor._at(loop.axis, piece)
+                cursor = cursor._at(loop.axis, r.piece(var, loop.step))
         producers = [producer for loop in run for producer in loop.producers]
         return _fused(counters, replace(cursor, loops=self.loops[len(run) :])._produce(producers))
 
@@ -191,7 +210,8 @@ class _Cursor:
             region = needed[nest.stage.buffer]
             buffers.append(self.storage.place(nest.stage.buffer, region))
             ranges = ranges_for(nest.stage, region)
-            body += _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
+            parts = nest, nest.stage, nest.loops, ranges, self.storage
+            body += _Cursor(*parts, in_remainder=self.in_remainder).lower()
         result = (*body, *rest())
         for buffer in buffers:
             result = _allocated(buffer, result)

@@ -32,7 +32,7 @@ class Range:
 
     def piece(self, number: Dim, step: int) -> Range:
         """Return one of the pieces of `step` elements. The last may be shorter."""
-        size = ix.minimum(step, self.size - number * step)
+        size = ix.minimum(step, self.size - number * step) if step > 1 else 1
         sizes = {n for size in self.sizes or () for n in (min(size, step), size % step) if n}
         return Range.of(self.start + number * step, size, min(step, self.cap), sizes)
 

@@ -68,6 +68,8 @@ def _terms(body: Body, acc: Buffer) -> Dim:
         if not isinstance(s, loops.Compound):
             return 0
         inner = _terms(s.body, acc)
+        if isinstance(s, If):
+            return ix.maximum(inner, _terms(s.otherwise, acc))
         if isinstance(s, For | Let) and s.var in ix.leaves(inner):
             inner = ix.upper(inner)
         if not isinstance(s, For):
@@ -95,7 +97,9 @@ class _Chunker:
         return ix.upper(_terms((s,), self.acc)) > self.chunk
 
     def _statement(self, s: Statement) -> Statement:
-        assert isinstance(s, For | Let | If | Alloc)
+        if isinstance(s, If):
+            return If(s.condition, self.body(s.body), s.otherwise and self.body(s.otherwise))
+        assert isinstance(s, For | Let | Alloc)
         each = ix.upper(_terms(s.body, self.acc))
         if each > self.chunk or not isinstance(s, For) or s.kind is not Kind.SERIAL:
             return replace(s, body=self.body(s.body))

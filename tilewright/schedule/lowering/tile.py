@@ -45,6 +45,9 @@ class Tile:
     def __init__(self, nest: Nest, stage: Stage, ranges: Ranges, storage: Storage) -> None:
         self.nest, self.stage, self.ranges, self.storage = nest, stage, ranges, storage
         self.axes = sorted(stage.axes, key=lambda axis: axis is nest.vector)
+        # Every row has accumulators, also in a remainder, so moving them needs no test.
+        rows = (axis for axis in stage.axes if axis is not nest.vector)
+        self._all_rows = {**ranges, **{a: Range.of(ranges[a].start, ranges[a].cap) for a in rows}}
 
     @property
     def _has_long_epilogue(self) -> bool:
@@ -88,7 +91,7 @@ class Tile:
 
     def _accumulate(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
         start = initial_value(reduction.combine, reduction.dtype)
-        clear = self._each(self.axes, self.ranges, lambda _, slot: (Store(acc[slot], start),))
+        clear = self._each(self.axes, self._all_rows, lambda _, slot: (Store(acc[slot], start),))
         return (*clear, *self._reduction(reduction, reducer, acc, self.axes))
 
     def _accumulators(self, reduction: Reduce, name: str = "acc") -> Buffer:
@@ -146,15 +149,12 @@ class Tile:
         """Return one step of the reduction. Each point of the axes `kept` has an accumulator."""
         spread = self._spread(reduction)
 
-        def update(step: Point, _: Dim) -> Body:
-            def one(at: Point, slot: Dim) -> Body:
-                value = self.storage.lower(reduction.body, step | at)
-                return (Store(acc[slot], value, reduction.combine),)
+        def update(at: Point, slot: Dim) -> Body:
+            return (Store(acc[slot], self.storage.lower(reduction.body, at), reduction.combine),)
 
-            return self._each(kept, ranges, one, vector_room=spread if spread > 1 else None)
-
-        steps = self._each([a for a in reduction.axes if a not in kept], ranges, update)
-        return (*self._fetch_ahead(ranges), *steps)
+        terms = [axis for axis in reduction.axes if axis not in kept]
+        updates = self._each(kept, ranges, update, terms, vector_room=spread * (spread > 1))
+        return (*self._fetch_ahead(ranges), *updates)
 
     def _fetch_ahead(self, ranges: Ranges) -> Body:
         starts = {axis: r.start for axis, r in ranges.items()}
@@ -183,7 +183,7 @@ class Tile:
             return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
         copy = self._accumulators(self.stage.reduction, "tile")
         self.storage.padded[copy] = ix.upper(copy.shape[0])
-        spill = self._each(self.axes, self.ranges, lambda _, slot: (Store(copy[slot], acc[slot]),))
+        spill = self._each(self.axes, self._all_rows, lambda _, n: (Store(copy[n], acc[n]),))
         loop = self._each(
             self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), wide=True
         )
@@ -209,11 +209,13 @@ class Tile:
         axes: Sequence[Axis],
         ranges: Ranges,
         make: Callable[[Point, Dim], Body],
+        terms: Sequence[Axis] = (),
         wide: bool = False,
-        vector_room: int | None = None,
+        vector_room: int = 0,
     ) -> Body:
         """Return unrolled and vector loops over `axes`. `make` gets the point and its flat slot.
 
+        The loops over `terms` stand outside the others, and do not count in the slot.
         `wide` suits long expressions: rows are not unrolled, and the vectors of a row are taken as
         one, so that their instructions interleave and hide each other's latency.
         """
@@ -228,18 +230,21 @@ class Tile:
         at: Point = {}
         slot: Dim = 0
         lanes = self.nest.lanes
-        for axis in axes:
-            r, room = ranges[axis], self._padded_size(ranges[axis], axis)
+        for axis in (*terms, *axes):
+            r = ranges[axis]
             if axis is self.nest.vector:
+                room = self._padded_size(r, axis)
                 if wide and room:
                     lanes *= max(n for n in _INTERLEAVED if room // lanes % n == 0)
                 offset = counter(axis, room // lanes, room // lanes, Kind.UNROLLED) * lanes
                 offset += counter(axis, ix.minimum(lanes, r.size - offset), lanes, Kind.VECTOR)
                 room = vector_room or room
             else:
-                fixed = isinstance(r.size, int) and not wide
-                offset = counter(axis, r.size, r.cap, Kind.UNROLLED if fixed else Kind.SERIAL)
-            at[axis], slot = r.start + offset, slot * room + offset
+                offset = counter(axis, r.size, r.cap, Kind.SERIAL if wide else Kind.UNROLLED)
+                room = self.ranges[axis].cap
+            at[axis], slot = r.start + offset, 0 if axis in terms else slot * room + offset
+        # A loop that may end early goes outermost, so that each of its tests is made once.
+        loops.sort(key=lambda loop: loop[2] is not Kind.UNROLLED or isinstance(loop[1], int))
         body = make(at, slot)
         for var, extent, kind in reversed(loops):
             body = (For(var, extent, body, kind, lanes if kind is Kind.VECTOR else 1),)
