@@ -53,12 +53,10 @@ build/demo-sentences: | .venv/has-demo
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-# It installs nothing, so that it needs no network. It uses .venv if that is there.
-gpu-check: RUN = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m
+# It installs nothing, so that it needs no network, and uses .venv if that is there.
+# ARGS names parts, as in ARGS="machine models".
 gpu-check:
-	$(RUN) benchmarks.gpu --probe
-	REAL_GPU=1 $(RUN) pytest -n auto --maxprocesses 8 tests/gpu
-	$(RUN) benchmarks.gpu
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu.check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -27,7 +27,6 @@ from tilewright.compiler.building import stored_knobs
 from tilewright.compiler.compilation import Compilation
 from tilewright.frontend.torch.node import array_of
 from tilewright.options.settings import Settings
-from tilewright.runtime.cuda import UNTRIED, open_device
 from tilewright.runtime.model import manifest_of
 from tilewright.torch_backend.devices import gpu_target, run_in_stream
 from tilewright.tuner.measure.sample import ERROR_BUDGET, row_error
@@ -104,7 +103,8 @@ def network(setup: Setup, dtype: torch.dtype, exact: torch.nn.Module, x: torch.T
     return _row([partial(_by_events, ours), partial(_by_events, theirs)], error, instructions)
 
 
-WORK: dict[str, tuple[torch.dtype, Callable[[Setup, torch.dtype], Row]]] = {
+Work = tuple[torch.dtype, Callable[[Setup, torch.dtype], Row]]
+WORK: dict[str, Work] = {
     "matmul-float32": (torch.float32, matmul),
     "matmul-float16": (torch.float16, matmul),
     "bert-float16": (torch.float16, lambda *x: network(*x, Bert(), torch.randint(9999, (1, 128)))),
@@ -115,37 +115,35 @@ WORK: dict[str, tuple[torch.dtype, Callable[[Setup, torch.dtype], Row]]] = {
 }
 
 
+def report(setup: Setup, work: Mapping[str, Work]) -> bool:
+    """Print a row for each comparison as it ends, and return whether all results were right."""
+    print("| | Ours, ms | PyTorch, ms | Its time over ours | Error | Instructions |")
+    print("|---" + "|--:" * 4 + "|---|")
+    are_right = []
+    for name, (dtype, compare) in work.items():
+        ours, theirs, error, instructions = compare(setup, dtype)
+        are_right.append(error <= _MOST_ERROR[dtype])
+        times = f"{1e3 * ours:.3f} | {1e3 * theirs:.3f} | {theirs / ours:.2f}"
+        verdict = f"{error:.0e}" if are_right[-1] else f"{error:.0e}, WRONG"
+        print(f"| {name} | {times} | {verdict} | {' '.join(instructions)} |", flush=True)
+    return all(are_right)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help=f"of: {', '.join(WORK)}")
     parser.add_argument("--seconds", type=float, default=40, help="of tuning, for each")
-    parser.add_argument("--probe", action="store_true", help="only see that all is here")
     args = parser.parse_args()
-    try:
-        device = open_device("sm_80")
-    except tw.TilewrightError as error:
-        sys.exit(f"{error}\n{UNTRIED}")
-    if not torch.cuda.is_available():
-        sys.exit("This PyTorch cannot use the GPU. Install one that is built for CUDA.")
-    print(f"{device.name}, as {gpu_target()}. PyTorch {torch.__version__}.")
-    if args.probe:
-        return print(UNTRIED)
+    if not (torch.cuda.is_available() and (target := gpu_target())):
+        sys.exit("This needs a GPU of sm_80 or later, and a PyTorch that is built for CUDA.")
+    print(f"{torch.cuda.get_device_name()}, as {target}. PyTorch {torch.__version__}.\n")
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    print("\n| | Ours, ms | PyTorch, ms | Its time over ours | Error | Instructions |")
-    print("|---" + "|--:" * 4 + "|---|")
-    wrong = []
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(str(gpu_target()), f"{folder}/a.db", {"time": args.seconds})
-        for name in args.names or WORK:
-            dtype, compare = WORK[name]
-            ours, theirs, error, instructions = compare(setup, dtype)
-            times = f"{1e3 * ours:.3f} | {1e3 * theirs:.3f} | {theirs / ours:.2f}"
-            print(f"| {name} | {times} | {error:.0e} | {' '.join(instructions)} |", flush=True)
-            wrong += [name] * (not error <= _MOST_ERROR[dtype])
-    return sys.exit(f"These results are wrong: {', '.join(wrong)}." if wrong else None)
+        setup = Setup(target, f"{folder}/a.db", {"time": args.seconds})
+        sys.exit(0 if report(setup, {name: WORK[name] for name in args.names or WORK}) else 1)
 
 
 if __name__ == "__main__":

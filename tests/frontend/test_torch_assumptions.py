@@ -64,7 +64,11 @@ def checked(x, i):
     ("function", "problem"),
     [
         (checked, "assertion of the model"),
-        (lambda x, i: F.one_hot(i, 4), "must be non-negative"),
+        pytest.param(
+            lambda x, i: F.one_hot(i, 4),
+            "must be non-negative",
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it exports no check"),
+        ),
         (lambda x, i: F.embedding(i.int(), x), "out of range"),
         (lambda x, i: x.index_select(0, i), "out of range"),
         (lambda x, i: x.scatter(0, i[None], 9.0), "out of range"),

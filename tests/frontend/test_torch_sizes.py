@@ -17,6 +17,7 @@ def test_attention_is_scaled_by_the_depth_of_each_run():
     assert_like_eager(function, image(2, 3, 4), image(2, 5, 9), dynamic_shapes=FREE_IMAGE)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it exports a pooling for one parity only")
 def test_a_window_that_may_not_fit_is_checked_by_the_run():
     def function(x):
         return [F.avg_pool2d(x, 2), F.max_pool2d(x, 2, ceil_mode=True)]

@@ -26,6 +26,13 @@ def full_name(node: onnx.NodeProto) -> str:
 
 
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> onnx.defs.OpSchema | None:
+    """Return ONNX's definition of a node's operator, if it has one."""
+    # For an opset that it does not know, onnx would silently give an older definition.
+    if not domain_of(node) and opsets.get("", 1) > (known := onnx.defs.onnx_opset_version()):
+        raise TilewrightError(
+            f"{node.op_type} of opset {opsets['']} needs a later onnx, since this one knows opsets "
+            f"up to {known}. Upgrade it: pip install --upgrade onnx"
+        )
     try:
         return onnx.defs.get_schema(node.op_type, opsets.get(domain_of(node), 1), domain_of(node))
     except (onnx.defs.SchemaError, TypeError):
