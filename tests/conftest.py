@@ -6,6 +6,7 @@ import time
 
 import onnx
 import pytest
+import threadpoolctl
 from hypothesis import settings
 
 from tests import clock, forking, networks
@@ -26,6 +27,13 @@ def pytest_collection_finish():
     """Keep the collector from walking all of torch and onnx again and again."""
     gc.freeze()
     gc.set_threshold(20000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blas_thread():
+    """Idle BLAS threads spin, on cores that the tests of other processes need."""
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

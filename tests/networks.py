@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tilewright as tw
+from tests.runtimes import session
 
 
 class Net:
@@ -147,9 +148,7 @@ def feeds(model, seed=0, **dims):
 
 
 def onnxruntime_outputs(model, inputs):
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    return session(model, "ORT_ENABLE_ALL").run(None, inputs)
 
 
 def assert_close(found, expected):
