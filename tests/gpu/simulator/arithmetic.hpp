@@ -67,11 +67,16 @@ inline u64 convert(const Instruction& i, u64 x) {
   return value != value ? 0 : value >= double(end) ? end - 1 : value <= double(least) ? least : i128(value);
 }
 
-// Rounding a double to a float is exact enough for all of these but `fma`.
+inline u64 fused(uint32_t a, uint32_t b, uint32_t c) {
+  using std::bit_cast;
+  return bit_cast<uint32_t>(std::fmaf(bit_cast<float>(a), bit_cast<float>(b), bit_cast<float>(c)));
+}
+
+// Rounding a double to a float is exact enough for all of these but `fma`, which has `fused`.
 inline u64 on_reals(const Instruction& i, double a, double b, double c) {
   auto result = [&](double x) { return rounded(x, i.type); };
   switch (i.operation) {
-    case k_fma: return result(i.type.bits == 32 ? std::fmaf(a, b, c) : std::fma(a, b, c));
+    case k_fma: return result(std::fma(a, b, c));
     case k_add: return result(a + b);
     case k_sub: return result(a - b);
     case k_mul: return result(a * b);

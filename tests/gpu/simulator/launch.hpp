@@ -10,7 +10,7 @@ inline const Instruction& meeting(std::span<Thread> threads) {
   const Instruction& first = *threads[0].next;
   for (Thread& thread : threads)
     if (thread.next != &first && (first.operation != k_ret || thread.next->operation != k_ret))
-      throw Fault{CUDA_ERROR_LAUNCH_TIMEOUT, "not all threads came to a barrier or a joint step"};
+      throw Fault{CUDA_ERROR_LAUNCH_TIMEOUT, "not all threads came to a barrier or a warp's instruction"};
   return first;
 }
 

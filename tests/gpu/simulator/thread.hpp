@@ -33,22 +33,37 @@ class Thread {
         case k_bra: next = code_ + s[at[0]] - 1; break;
         case k_ld: case k_st: access(i); break;
         case k_mov: case k_cvta: move(i); break;
+        case k_fma:
+          s[at[0]] = i.type.bits == 32 ? fused(s[at[1]], s[at[2]], s[at[3]]) : computed(i, s);
+          break;
         case k_selp: s[at[0]] = s[at[s[at[3]] & 1 ? 1 : 2]]; break;
         case k_cvt:
           if (!i.type.is_pair) s[at[0]] = convert(i, s[at[1]]);
           else s[at[0]] = convert(i, s[at[1]]) << 16 | convert(i, s[at[2]]);
           break;
-        default:
-          u64 a = s[at[1]], b = s[at[2]], c = s[at[3]];
-          if (i.type.is_pair) refuse();
-          s[at[0]] = is_real(i.type)
-                         ? on_reals(i, real(a, i.type), real(b, i.type), real(c, i.type))
-                         : on_integers(i, a, b, c, s[at[4]]);
+        default: s[at[0]] = computed(i, s);
       }
     }
   }
 
  private:
+  static u64 computed(const Instruction& i, const u64* s) {
+    u64 a = s[i.slots[1]], b = s[i.slots[2]], c = s[i.slots[3]];
+    if (i.type.is_pair) refuse();
+    return is_real(i.type) ? on_reals(i, real(a, i.type), real(b, i.type), real(c, i.type))
+                           : on_integers(i, a, b, c, s[i.slots[4]]);
+  }
+
+  template <class Word>
+  void transfer(const Instruction& i, uint8_t* place, bool stores) {
+    for (int n = 0; n < i.count - 1; ++n, place += sizeof(Word)) {
+      u64& slot = slots[i.slots[n + stores]];
+      Word word = slot;
+      if (stores) std::memcpy(place, &word, sizeof word);
+      else std::memcpy(&word, place, sizeof word), slot = integer(word, i.type);
+    }
+  }
+
   // The target is spoilt at once, and gets its bytes only when the thread has to wait for them.
   void copy(const Instruction& i) {
     if (i.has(k_commit_group)) return committed_.push_back(std::exchange(started_, {}));
@@ -73,20 +88,18 @@ class Thread {
     if (i.has(k_param)) return void(slots[i.slots[0]] = integer(base >> 8 * i.offset, i.type));
     // LLVM may read three words as an aligned vector of four, which cannot fault.
     uint8_t* place = memory.at(base + i.offset, width * (stores ? count : 1), width * count);
-    for (u64 n = 0; n < count; ++n, place += width) {
-      u64& slot = slots[i.slots[n + stores]];
-      if (stores) {
-        std::memcpy(place, &slot, width);
-      } else {
-        std::memcpy(&slot, place, width);
-        slot = integer(slot, i.type);
-      }
+    switch (width) {  // a copy of a constant size is one instruction, and any other is a call
+      case 1: return transfer<uint8_t>(i, place, stores);
+      case 2: return transfer<uint16_t>(i, place, stores);
+      case 4: return transfer<uint32_t>(i, place, stores);
+      case 8: return transfer<u64>(i, place, stores);
+      default: refuse();
     }
   }
 
   // It may also join the parts of a word, or take them apart.
   void move(const Instruction& i) {
-    int parts = i.count - 1, bits = i.type.bits / parts;
+    int parts = i.count - 1, bits = parts == 1 ? i.type.bits : i.type.bits / parts;
     u64 whole = i.unpacks ? slots[i.slots[parts]] : 0;
     for (int n = 0; n < parts; ++n) {
       if (i.unpacks) slots[i.slots[n]] = whole >> n * bits;
