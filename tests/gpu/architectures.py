@@ -1,4 +1,7 @@
-"""ResNet-50 and MiniLM with blank weights. Their kernels are those of the published models."""
+"""ResNet-50 and MiniLM with blank weights, and without the layers that only repeat others.
+
+Their kernels are those of the published models.
+"""
 
 from functools import partial
 
@@ -18,8 +21,8 @@ def resnet50():
     net = Blank()
     x = net.Relu(net.conv(net.input(1, 3, 224, 224), 3, 64, 7, 7, strides=[2, 2], pads=[3] * 4))
     x, channels = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        for block in range(blocks):
+    for width in (64, 128, 256, 512):
+        for block in range(2):
             strides = [2 if width > 64 and not block else 1] * 2
             y = net.Relu(net.conv(x, channels, width, 1, 1))
             y = net.Relu(net.conv(y, width, width, 3, 3, strides=strides, pads=[1] * 4))
@@ -39,7 +42,7 @@ def minilm(tokens=128, width=384):
     )
     x = net.Add(net.Gather(net.weight(30522, width), ids), net.Gather(net.weight(2, width), kinds))
     x = norm(net.Add(x, net.weight(1, tokens, width)))
-    for _ in range(6):
+    for _ in range(2):
         mixed = net.attention(*(net.linear(x, width, width) for _ in "qkv"), 12, 32, mask)
         x = norm(net.Add(net.linear(mixed, width, width), x))
         hidden = net.gelu(net.linear(x, width, 4 * width))

@@ -1,5 +1,6 @@
 """NVIDIA's assembler takes every kernel, and keeps each one's values in registers."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -25,17 +26,18 @@ def imported(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "arch"), [("resnet50", "sm_90"), ("minilm", "sm_90"), ("minilm", "sm_80")]
+    ("name", "archs"), [("resnet50", ["sm_90"]), ("minilm", ["sm_80", "sm_90"])]
 )
-def test_ptxas_assembles_every_kernel_without_spills(name, arch):
-    settings = Settings.of(f"cuda:{arch}")
+def test_ptxas_assembles_every_kernel_without_spills(name, archs):
+    """The PTX for the first architecture is assembled for each, as a later GPU's driver would."""
+    settings = Settings.of(f"cuda:{archs[0]}")
     tasks = Compilation(imported(name), settings).tasks
     assert len(tasks) > 5
     for task in tasks:
         assert task.device == "cuda"
         options = task.schedule()[1].options.get(ALGORITHM, [DIRECT])
         kernels = (task.backend.compile(task.func, {ALGORITHM: each}) for each in options)
-        for kernel in kernels:
+        for kernel, arch in itertools.product(kernels, archs):
             assert_assembles(kernel.device_code, arch, task.name)
 
 

@@ -1,5 +1,6 @@
 """The commands with a GPU as their target: where there is one, and where there is none."""
 
+import gc
 import json
 import sqlite3
 from dataclasses import replace
@@ -13,6 +14,7 @@ import tilewright as tw
 from tests import networks
 from tests.commands import result, run, run_alone
 from tests.networks import assert_close, feeds, onnxruntime_outputs
+from tilewright.runtime import cuda
 from tilewright.runtime.cuda import UNTRIED, open_device
 from tilewright.schedule.knobs import replaying
 from tilewright.tuner import trials
@@ -72,22 +74,20 @@ def test_a_worker_is_replaced_after_a_device_fault(gpu, monkeypatch):
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in found[1][2]
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-def test_building_and_showing_need_no_gpu(no_gpu, mlp_file):
-    assert UNTRIED in " ".join(run_alone("build mlp.onnx --target cuda:sm_90").stderr.split())
+def test_building_and_showing_need_no_gpu(mlp_file, monkeypatch):
+    gc.collect()  # freeing what earlier tests left needs the GPU
+    monkeypatch.setattr(cuda, "_device", lambda: pytest.fail("The GPU was opened."))
+    assert UNTRIED in " ".join(run("build mlp.onnx --target cuda:sm_90").stderr.split())
     split = "mlp.onnx --target cuda:sm_80 --place Softmax=cpu"
-    shown = run_alone(f"tilewright show {split}").stdout
+    shown = run(f"tilewright show {split}").stdout
     assert (shown.count("device_copy("), shown.count("@ cuda:0:sm_80 = call_tir")) == (2, 2)
     assert ".target sm_80" in run(f"tilewright show {split} --stage asm").stdout
     tasks = json.loads(run(f"tilewright tasks {split} --json").stdout)["tasks"]
     assert [task["rule"] for task in tasks] == ["gpu-contraction", "gpu-contraction", "rows"]
 
 
-def test_tuning_and_running_without_a_gpu_say_so(no_gpu, mlp_file):
+def test_tuning_and_running_without_a_gpu_say_so(mlp_file, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     tw.build(tw.from_onnx(mlp_file), target="cuda:sm_90").save("a.tw")
     for line in ("tune mlp.onnx --target cuda:sm_90", "tilewright bench a.tw"):
         assert "Use a machine with an NVIDIA GPU" in " ".join(run_alone(line, 1).stderr.split())

@@ -76,11 +76,11 @@ def test_a_loop_with_a_growing_state_runs_inside_a_branch(gpu):
     net = Net()
     x, count = net.input(1, 8), net.input(dtype="int64")
 
-    def step(turn, going, seen):
+    def one_turn(turn, going, seen):
         row = net.Tanh(net.linear(net.ReduceSum(seen, [0]), 8, 8))
         return net.Less(turn, 4), net.Concat(seen, row, axis=0), net.Add(row, x)
 
-    body = net.graph(step, "int64", "bool", "float32")
+    body = net.graph(one_turn, "int64", "bool", "float32")
     then = net.graph(lambda: net.Loop(count, True, x, body=body, outputs=2))
     otherwise = net.graph(lambda: [net.Neg(x), net.weight(1, 1, 8)])
     model = net.model(
