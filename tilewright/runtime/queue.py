@@ -42,7 +42,7 @@ class Queue:
             self._clear_flag()
         self._recorded = lru_cache(_GRAPHS_KEPT)(partial(_graph_of, resident.code))
         self._memories: dict[int, Memory] = {}  # by the address of the slot
-        self.on_gpu: Collection[int] = ()  # the addresses of the caller's tensors that are there
+        self.on_gpu: Collection[int] = ()  # the addresses of the caller's CUDA tensors
         self._failure: BaseException | None = None
         self._server = _Server(partial(Queue._serve, weakref.proxy(self)))
         self._launches = np.zeros(_CAPACITY, np.int64)
@@ -54,7 +54,7 @@ class Queue:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Wrap a native call. An exception cannot pass through that, so it is raised here."""
+        """Surround a native call, and raise any exception that serving its requests met."""
         self._words[_USED], self._failure = 0, None
         with self._resident.device.current():
             if self._is_unchecked:  # the last run ended early, and may have left the flag raised
@@ -72,7 +72,7 @@ class Queue:
         return call
 
     def graph(self) -> Graph | None:
-        """Take the launches that are waiting, and return their graph."""
+        """Empty the queue of launches, and return their graph."""
         launches = self._launches[: self._words[_USED]].tobytes()
         self._words[_USED] = 0
         return self._recorded(launches) if launches else None

@@ -1,4 +1,4 @@
-"""`torch.compile(module, backend="tilewright")`.
+"""Implements `torch.compile(module, backend="tilewright")`.
 
 `graphs` specialises Dynamo's graph to each call, and `tracing` has AOTAutograd make it functional.
 `partition` cuts that into the segments that we build and the operators that stay PyTorch's.
@@ -22,7 +22,7 @@ from tilewright.torch_backend.segments import Policy
 from tilewright.tuner.tune import tune
 
 _OPTIONS = ("db", "trials", "time", "threads", "math", "freeze")
-_warned: set[tuple[int | None, str]] = set()  # by Dynamo's number for the function
+_warned: set[tuple[int | None, str]] = set()  # Dynamo's frame number, and the warning's subject
 
 
 def backend(

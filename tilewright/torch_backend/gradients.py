@@ -1,6 +1,6 @@
-"""Gradients for a graph without side effects, whose backward pass runs it again in PyTorch.
+"""Gives gradients to a graph without side effects. The backward pass runs it again in PyTorch.
 
-So the forward pass has the kernels of inference, and costs no more if no gradient is asked for.
+The forward pass thus uses the kernels of inference, and costs no more if `backward` is not called.
 """
 
 from collections.abc import Callable, Sequence

@@ -28,7 +28,7 @@ _ASSUMPTIONS = {
 def partitioned(
     module: GraphModule, weights: Collection[Node], policy: Policy
 ) -> tuple[GraphModule, dict[str, str]]:
-    """Return a module that computes the same, and what it leaves to PyTorch, and why."""
+    """Return an equal module that calls our segments, and a reason for each part that is eager."""
     graph = module.graph
     graph.eliminate_dead_code(lambda node: node.is_impure() and node.target not in _ASSUMPTIONS)
     eager = {node for node in _calls(graph) if is_assertion(node)}
@@ -80,7 +80,7 @@ def _storage(node: Any) -> int | None:
 
 
 def _eager_view(node: Node, eager: set[Node]) -> Node:
-    """If the node is a view, return a twin that PyTorch takes of the memory's owner."""
+    """If the node is a view, return a copy of it that PyTorch runs, so that it stays a view."""
     chain = []
     while node.op == "call_function" and node not in eager and node.args and _storage(node):
         if _storage(node) != _storage(node.args[0]):
@@ -96,7 +96,10 @@ def _eager_view(node: Node, eager: set[Node]) -> Node:
 
 
 def _lacking(module: GraphModule, nodes: Sequence[Node], policy: Policy) -> dict[Node, str]:
-    """Try each node alone. Return those that fail, with the reason where it is their own."""
+    """Return the nodes that cannot be built alone, with the reasons.
+
+    The reason is empty where only symbolic sizes or values that are no tensors are in the way.
+    """
     reasons: dict[str, str | None] = {}
     lacking = {}
     for node in (node for node in nodes if node.target is not operator.getitem):

@@ -1,7 +1,7 @@
 """Has AOTAutograd trace a function on tensors of fixed shapes.
 
-It gives us a graph without mutation, and wraps what we make of that in code that writes changes
-back to the arguments and restores their views.
+AOTAutograd gives us a graph without mutation. It wraps our compiled graph in code that writes
+changes back to the arguments and restores their views.
 """
 
 import contextlib
@@ -53,8 +53,8 @@ def trace(
 ) -> Trace | str:
     """Return the compiled function, or else the reason why it cannot be traced.
 
-    It is traced as if no two tensors shared memory. With `offsets`, where each lies in its storage
-    matters.
+    It is traced as if no two tensors shared memory. With `offsets`, the trace keeps each tensor's
+    offset into its storage.
     """
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
     context, traced = TracingContext(mode), Trace(list(map(extent, tensors)))
@@ -115,7 +115,7 @@ def _refuse_training(*_: object) -> None:
 
 
 def _is_random(node: torch.fx.Node) -> bool:
-    """Attention has the tag for the sake of its dropout, which is mostly 0."""
+    """Tell whether a node draws random numbers. Attention does so only if it has dropout."""
     if node.target == torch.ops.aten.scaled_dot_product_attention.default:
         return any(node.args[4:5])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

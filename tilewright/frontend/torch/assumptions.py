@@ -1,7 +1,7 @@
-"""An exported graph is right only under the assumptions that tracing made, so a run checks them.
+"""Makes every run check the assumptions that PyTorch made while it traced the graph.
 
-Those on data are assertions in the graph. Those on the inputs' sizes are guards, which PyTorch
-keeps beside the graph as Python text, and which become assertions here.
+Assumptions on data are assertions in the graph already. Those on the inputs' sizes are guards,
+which PyTorch keeps beside the graph as Python text. This module makes them assertions too.
 """
 
 import ast
@@ -24,7 +24,7 @@ from tilewright.ir.expr import apply
 
 _aten = torch.ops.aten
 _SIZE = re.compile(r"\bL(\[.*?)\.size\(\)\[(\d+)\]")
-# PyTorch traces as if no size were 1. As for the inputs' own sizes, a run may go below that.
+# PyTorch traces as if no size were 1. A run may have such sizes, so these guards are skipped.
 _NOT_ONE = re.compile(r"(?!.* (and|or) ).* (!= 1|> 1|>= 2)")
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -102,7 +102,7 @@ def assert_guards(program: ExportedProgram, original: ExportedProgram) -> None:
 
 
 def _inputs_by_path(program: ExportedProgram) -> dict[str, torch.fx.Node]:
-    """Return the inputs by the words of the paths to them, as `past_0` for `past[0]`."""
+    """Return the input nodes, keyed by their paths in the arguments: `past[0]` gives `past_0`."""
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     specs = program.graph_signature.input_specs
     given = [nodes[spec.arg.name] for spec in specs if spec.kind == InputKind.USER_INPUT]

@@ -1,6 +1,6 @@
-"""Decompositions that PyTorch lacks, or whose own differ from eager mode.
+"""Defines the decompositions that PyTorch lacks, or that it has but that differ from eager mode.
 
-It has none for the fused operators that its transformer layers call in eval mode.
+PyTorch has none for the fused operators that its transformer layers call in eval mode.
 """
 
 from typing import Any
@@ -81,7 +81,10 @@ def _encoder_layer(
 
 
 def _linspace(*args: Any, **kwargs: Any) -> Any:
-    """With fixed ends it stays whole, since a value that is one rounding off may be cut wrongly."""
+    """Keep a `linspace` with fixed ends whole.
+
+    PyTorch's decomposition may be one rounding off, which a cast to integers would make an error.
+    """
     if all(isinstance(arg, int | float) for arg in args):
         return NotImplemented
     return decomposition_table[_aten.linspace.default](*args, **kwargs)

@@ -1,4 +1,4 @@
-"""From a module or a `.pt2` file to an `ExportedProgram`, and from that to an `IRModule`."""
+"""Turns a module or a `.pt2` file into an `ExportedProgram`, and that into an `IRModule`."""
 
 import contextlib
 import hashlib
@@ -83,9 +83,9 @@ def whole_operators() -> list[torch._ops.OpOverload]:
 
 
 def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
-    """Return the way to Core ATen for a graph that is functional already.
+    """Return the decompositions that take an already functional graph to Core ATen.
 
-    A random operator stays whole, so that PyTorch draws for it what it does in eager mode.
+    A random operator stays whole, so that PyTorch draws the same numbers as in eager mode.
     """
     whole = set(whole_operators())
     return {
@@ -96,7 +96,7 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    """Free of in-place operators, and in Core ATen but for the operators that are kept whole."""
+    """Return the program in functional Core ATen, except for the operators that are kept whole."""
     table = torch.export.default_decompositions()
     for op in whole_operators():
         table.pop(op, None)
@@ -106,7 +106,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
 
 
 def import_graph(graph: torch.fx.GraphModule, weights: Mapping[int, torch.Tensor]) -> IRModule:
-    """Import a decomposed graph of fixed shapes. The inputs at these positions become weights."""
+    """Import a decomposed graph of fixed shapes. `weights` makes constants of some inputs."""
     args: list[Value] = [
         Constant(array_of(weights[n]).copy())
         if n in weights
@@ -152,7 +152,7 @@ def _import_program(program: ExportedProgram, dims: Dims) -> IRModule:
 def _parameters(
     program: ExportedProgram, examples: Mapping[str, Any], dims: Dims
 ) -> dict[str, Var]:
-    """A free dimension is called after the first input and axis that has it, as in `x.1`."""
+    """Return the inputs. A free dimension is named for its first input and axis, as in `x.1`."""
     symbols: dict[Any, str] = {}
     for name, example in examples.items():
         for axis, size in enumerate(example.shape):
@@ -175,7 +175,7 @@ def _parameters(
     sizes = {symbol: free(symbol, name) for symbol, name in symbols.items()}
 
     def dim(size: Any) -> Dim:
-        """A size that follows from another is linear in it."""
+        """Translate a size, which PyTorch keeps linear in the free dimensions."""
         terms = (
             size.node.expr.as_coefficients_dict() if isinstance(size, torch.SymInt) else {1: size}
         )
@@ -188,7 +188,7 @@ def _parameters(
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
-    """A result is called after its place among the model's, as in `logits` or `output.1`."""
+    """Name each result by its place in what the model returns, as in `logits` or `output.1`."""
     shape = program.call_spec.out_spec
     places, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(shape.num_leaves), shape))
     paths = ([str(key).strip(".[]'") for key in path] for path, _ in places)

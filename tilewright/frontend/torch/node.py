@@ -1,7 +1,7 @@
-"""What the translation of one FX node works with, and the table of translations.
+"""Defines `Node`, the emitter that translates one FX node, and the table of translations.
 
-A translation's signature mirrors its operator's, less what only says where and how a tensor is
-stored. Its results are cast to the types that PyTorch gave them.
+A translation's signature mirrors its operator's, without arguments such as `device` and `layout`.
+Its results are cast to the types that PyTorch gave them.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
 
 def translates(names: str) -> Callable[[Translation], Translation]:
-    """Serve every overload of these operators."""
+    """Register a translation for every overload of the named operators."""
 
     def register(translate: Translation) -> Translation:
         TRANSLATIONS.update(dict.fromkeys(names.split(), translate))
@@ -65,18 +65,18 @@ class Node(Emitter):
 
     @property
     def dtype(self) -> str:
-        """What the first result is computed in."""
+        """Return the type in which the node's first result is computed."""
         result = self.fx.meta["val"]
         first = result[0] if isinstance(result, Sequence) else result
         return computed_in(dtype_name(first.dtype))
 
     def example(self, position: int) -> Any:
-        """What PyTorch traced in the place of an argument."""
+        """Return the fake tensor or number that PyTorch traced for an argument."""
         arg = self.fx.args[position]
         return arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg
 
     def tensor(self, x: Scalar, dtype: str | None = None) -> Value:
-        """By default in the type of the result."""
+        """Return a number or a tensor as a tensor of `dtype`, by default the result's type."""
         dtype = dtype or self.dtype
         if isinstance(x, Value | ix.Index):
             return self.number(x, dtype)
@@ -92,7 +92,7 @@ class Node(Emitter):
 
 
 def axes_of(x: Value, dim: int | Sequence[int] | None) -> tuple[int, ...]:
-    """None, or an empty list, means all. A scalar takes axis 0 to mean none."""
+    """Return the axes that `dim` names: all for `None` or `[]`, and none if `x` is a scalar."""
     every = range(rank_of(x))
     named = [dim] if isinstance(dim, int) else dim or every
     return tuple(axis_number(d, len(every)) for d in named if every)

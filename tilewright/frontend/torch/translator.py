@@ -39,10 +39,10 @@ def _while_loop(
     def holds(_: Value, state: list[Value]) -> Value:
         return emit.tensor(emit.subgraph(test, [*state, *others])[0], "bool")
 
-    def step(_: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
+    def turn(_: Value, state: list[Value]) -> tuple[list[Value], list[Value]]:
         return as_tensors(emit, emit.subgraph(body, [*state, *others])), []
 
-    return flow.loop(emit, as_tensors(emit, carried), holds, step)[0]
+    return flow.loop(emit, as_tensors(emit, carried), holds, turn)[0]
 
 
 def as_tensors(emit: Emitter, values: Sequence[Any]) -> list[Value]:
@@ -56,7 +56,7 @@ def _item(emit: Node, results: Sequence[Any], index: int) -> Any:
 
 
 def _registered(emit: Node, *args: Any, **kwargs: Any) -> Value | list[Value]:
-    """Tensors go by position, and everything else by name."""
+    """Translate a user's operator. Its definition gets tensors by position, the rest by name."""
     schema = emit.fx.target._schema
     defaults = {a.name: a.default_value for a in schema.arguments}
     given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
@@ -89,7 +89,7 @@ def has_translation(target: Any) -> bool:
 
 
 def _needed(graph: GraphModule) -> list[torch.fx.Node]:
-    """Return what the results need, then what only assertions do, lest that hinder fusion."""
+    """Return the live nodes. Those that only assertions need come last, which helps fusion."""
     *computing, output = _ancestry(graph, lambda node: node.op == "output")
     return [*dict.fromkeys([*computing, *_ancestry(graph, is_assertion)]), output]
 
@@ -103,7 +103,7 @@ def _ancestry(graph: GraphModule, is_root: Callable[[torch.fx.Node], bool]) -> l
 
 
 def _source_line(node: torch.fx.Node) -> str:
-    """The innermost line that is the user's, and not PyTorch's own."""
+    """Return the innermost line of a node's stack trace that is not in PyTorch itself."""
     frames = re.findall(
         r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or ""
     )
@@ -112,7 +112,7 @@ def _source_line(node: torch.fx.Node) -> str:
 
 
 def survey(graph: GraphModule) -> None:
-    """Name every operator that is not supported."""
+    """Raise an error that names every operator that is not supported, if there is one."""
     unknown: defaultdict[str, list[torch.fx.Node]] = defaultdict(list)
     for part in (m for m in graph.modules() if isinstance(m, GraphModule)):
         for node in _needed(part):
@@ -134,7 +134,10 @@ def translate(
     args: Sequence[Any],
     outside: Callable[[], Collection[Symbol]] | None = None,
 ) -> list[Any]:
-    """Return the graph's results: tensors, sizes and plain values. `outside` is `ranks.Walk`'s."""
+    """Return the graph's results, which are tensors, sizes and plain values.
+
+    For a subgraph, `outside` returns the run-time sizes that the enclosing graph knows too.
+    """
     placeholders = (node for node in graph.graph.nodes if node.op == "placeholder")
     values = ChainMap(dict(zip(placeholders, args, strict=True)))
     origin, (*nodes, output) = emit.builder.origin, _needed(graph)
