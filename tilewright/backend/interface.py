@@ -1,6 +1,8 @@
 """Defines the interface of a back end. Nothing outside this package asks which one it has."""
 
 import abc
+import copy
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +21,7 @@ from tilewright.database.records import Machine
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.loops import LoopFunc, instruction_of
 from tilewright.options.settings import Settings
-from tilewright.schedule.knobs import DEFAULTS, Chooser, Knobs, Space, replaying
+from tilewright.schedule.knobs import DEFAULTS, TIMED_AT, Chooser, Knobs, Space, replaying
 from tilewright.schedule.plan import AnySchedule
 from tilewright.schedule.rules import Rule, Structure, structure_of
 from tilewright.schedule.weights import arguments
@@ -64,6 +66,17 @@ class Backend(abc.ABC):
         space = Space(self.settings, chooser)
         return self.rule_for(func).apply(func, space), space
 
+    def replay(self, func: PrimFunc, knobs: Knobs) -> tuple[AnySchedule, Space]:
+        """Return the schedule of stored knobs, planned for the sizes that they were timed at."""
+        if TIMED_AT not in knobs:
+            return self.schedule(func, replaying(knobs))
+        func = copy.deepcopy(func)
+        for symbol, sizes in zip(func.symbols, json.loads(str(knobs[TIMED_AT])), strict=True):
+            symbol.likely = tuple(sizes)
+        schedule, space = self.schedule(func, replaying(knobs))
+        space.chosen[TIMED_AT] = knobs[TIMED_AT]
+        return schedule, space
+
     # Code generation
 
     @abc.abstractmethod
@@ -91,7 +104,7 @@ class Backend(abc.ABC):
         return re.sub(r"\W", "_", f"{target.device}_{structural_hash(func)[:16]}_{target.name}")
 
     def compile(self, func: PrimFunc, knobs: Knobs) -> Kernel:
-        schedule, symbol = self.schedule(func, replaying(knobs))[0], self.symbol(func)
+        schedule, symbol = self.replay(func, knobs)[0], self.symbol(func)
         loops = self.lower(schedule)
         (host, *device), scratch = self.emit(loops, symbol)
         code = machine.object_code(host), "".join(map(machine.assembly, device))
@@ -101,7 +114,7 @@ class Backend(abc.ABC):
 
     def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
         """Compile the same loops with no extension, behind a function that picks either form."""
-        schedule, native = self.schedule(func, replaying(knobs))[0], self.symbol(func)
+        schedule, native = self.replay(func, knobs)[0], self.symbol(func)
         loops, target = self.lower(schedule), self.settings.target
         instruction = instruction_of(loops.body)
         module = Module(replace(target, extensions=()), self.settings.is_checked)

@@ -10,9 +10,9 @@ from tilewright.codegen.kernel import Scratch
 from tilewright.codegen.support import support_code
 from tilewright.ir.expr import Load, children
 from tilewright.ir.loops import LoopFunc
+from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
-from tilewright.schedule.knobs import typical
 from tilewright.schedule.plan import AnySchedule, parameters
 from tilewright.schedule.weights import Weight
 

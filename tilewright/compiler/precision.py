@@ -13,8 +13,8 @@ from tilewright.ir import index as ix
 from tilewright.ir import structural_hash
 from tilewright.ir.graph import tensor_type
 from tilewright.ir.matrix import INSTRUCTIONS
+from tilewright.ir.sizes import likely_sizes, typical
 from tilewright.options.config import PRECISIONS
-from tilewright.schedule.knobs import likely_sizes, typical
 from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.variants import VARIANTS, Variant
 

@@ -15,6 +15,7 @@ from tilewright.database.tables import REVISED_AT, models, targets, tasks, trial
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
 _RANK = trials.c.score, trials.c.id  # equal scores are ranked alike in every copy
+_HEADING = 2000  # letters; a definition names its free sizes first
 _MOST_COUNTED = 1000  # trials without progress; this is beyond any budget's patience
 
 
@@ -45,6 +46,11 @@ class Database(Connection):
         """Return the tasks without their definitions, which are long."""
         query = sa.select(tasks.c.key, tasks.c.name, sa.literal(""), tasks.c.traits)
         return [TaskEntry(*row) for row in self.rows(query.order_by(tasks.c.key))]
+
+    def definitions_with_ranges(self) -> list[str]:
+        """Return the start of the definition of each task that has a free size."""
+        start = sa.func.substr(tasks.c.definition, 1, _HEADING)
+        return [row[0] for row in self.rows(sa.select(start).where(start.like("% in %..%")))]
 
     def add(self, machine: Machine, record: Record) -> None:
         self.transact(lambda connection: insert_trial(connection, machine, record), writes=True)

@@ -17,14 +17,16 @@ from tilewright.ir import Constant, IRModule, Symbol
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Block, Call, If, Intrinsic
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import LIKELY
 from tilewright.options.dims import Formula, Span
 
 Choices = dict[str, Span | Formula]
 Importer = Callable[[Mapping[str, str]], IRModule]
 
 # Wide ranges, by what a dimension seems to count. Memory is taken only for the sizes that are met.
-_BATCH, _TOKENS, _PAST = Span(1, 1024, (1, 8)), Span(1, 2048), Span(0, 2048)
-_PIXELS, _FRAMES, _SAMPLES = Span(1, 4096, (256,)), Span(1, 8192), Span(1, 1 << 20, (16384,))
+_BATCH, _TOKENS, _PAST = Span(1, 1024, LIKELY["batch"]), Span(1, 2048), Span(0, 2048)
+_PIXELS, _FRAMES = Span(1, 4096, LIKELY["pixels"]), Span(1, 8192)
+_SAMPLES = Span(1, 1 << 20, LIKELY["audio samples"])
 _LOWS = (1, 8, 32, 128, 512, 2048)  # tried in turn, since a window needs a least size
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 _ROUNDS = 3  # of narrowing; fixing one size can reveal a limit on another

@@ -11,6 +11,7 @@ from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import LIKELY
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions, sampling
 from tilewright.ops.sampling import TAPS, clamp, tap_weight
@@ -18,7 +19,7 @@ from tilewright.ops.shapes import require
 
 PLAIN_DENOMINATOR = 1024  # a scale with a denominator up to this gives an exact symbolic size
 _WIDEST_UNROLLED = 256  # taps on each side; a wider filter is a loop
-_USUAL_REACH = 4  # taps on each side to tune for, when the filter's width is free
+
 ROUNDING: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda at: apply("floor", at),
     "ceil": lambda at: apply("ceil", at),
@@ -81,4 +82,4 @@ class Filter:
         reach = emit.map(
             lambda k: clamp(te.cast(apply("ceil", half / k), "int64"), 1, most), shrink
         )
-        return emit.size(reach, most, 1, [min(_USUAL_REACH, most)])
+        return emit.size(reach, most, 1, [min(*LIKELY["filter reach"], most)])

@@ -13,12 +13,12 @@ from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Constant, Operator, Value, Var
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import typical
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, ordering
 from tilewright.ops.sampling import clamp
 from tilewright.ops.shapes import axis_number, replaced, require
 
-_USUAL_SIZE = 128  # that a free dimension is tuned for
 MOST_PARTS = 1 << 12  # of a split, each of which is a node of the graph
 
 
@@ -102,8 +102,7 @@ def padding(emit: Emitter, n: Dim, before: Dim | Var, after: Dim | Var) -> tuple
 
 def likely_size(n: Dim) -> list[int]:
     """Return what to tune for, for a size that the run finds and that should be near `n`."""
-    sizes = {s: (*s.likely, min(max(s.low, _USUAL_SIZE), s.high))[0] for s in ix.leaves(n)}
-    return [max(int(ix.evaluate(n, sizes)), 1)]
+    return [max(typical(n), 1)]
 
 
 def padded(

@@ -163,9 +163,9 @@ class Tie:
 
     input: str
     output: str
-    # A cache grows in place along this axis, by `step` rows, and is no longer among the outputs.
+    # A cache grows in place along this axis, by `new_rows`, and is no longer among the outputs.
     axis: int | None = None
-    step: Dim = 0
+    new_rows: Dim = 0
     is_set_once: bool = False  # an output with no elements leaves it as it was
 
 

@@ -135,7 +135,8 @@ class PrimFunc:
     outputs: tuple[Buffer, ...]
     stages: tuple[AnyStage, ...]
     exact: bool = False  # admits no algorithm that rounds unlike the definition
-    is_band: bool = False  # it serves some of the sizes, and shares its weights with the others
+    is_band: bool = False  # it is a kernel's form for one band of a free size
+    shares_layout: bool = False  # other kernels read its weights, so no knob lays them out
 
     @cached_property
     def nodes(self) -> list[Expr]:

@@ -1,9 +1,10 @@
 """The printer writes every IR as text. With positional names, that text is what gets hashed."""
 
 import hashlib
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.ir import expr, graph, loops
@@ -16,6 +17,7 @@ from tilewright.ir.types import ANY_DEVICE, TensorType, Type
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
 _INFIX["and"] = "&"
+Ranges = tuple[tuple[int, int, tuple[int, ...]], ...]
 _MOST_SHOWN = 4  # a constant of more elements is abridged; module hashes depend on this number
 
 
@@ -165,7 +167,7 @@ class Printer(dict[Any, str]):
     def prim_func(self, func: PrimFunc, name: str) -> Iterator[str]:
         symbols = self.symbols(func.symbols)
         inputs, outputs = (", ".join(map(self.buffer, b)) for b in (func.inputs, func.outputs))
-        marks = "exact " * func.exact + "band " * func.is_band
+        marks = "exact " * func.exact + "band " * func.is_band + "shared " * func.shares_layout
         yield f"{marks}prim {name}{symbols}({inputs}) -> ({outputs}):"
         for stage in func.stages:
             yield from (f"  {self.buffer(b)}" for b in stage.writes if b not in func.outputs)
@@ -244,6 +246,20 @@ def format_loops(func: loops.LoopFunc, name: str = "kernel") -> str:
     params = ", ".join(map(printer.buffer, func.params))
     head = f"loops {name}{printer.symbols(func.symbols)}({params}):"
     return "\n".join([head, *_indent(printer.body(func.body))])
+
+
+def hashes_at_ranges(func: PrimFunc, others: Iterable[Sequence[Symbol]]) -> Iterator[str]:
+    """Yield the hash that a kernel would have if its symbols had the ranges of some others."""
+    text = "\n".join(Printer(canonical=True).prim_func(func, ""))
+    own = Printer(canonical=True).symbols(func.symbols)
+    for symbols in others:
+        yield _digest(text.replace(own, Printer(canonical=True).symbols(symbols), 1).encode())
+
+
+def ranges_in(definition: str) -> Ranges:
+    """Return the bounds and the likely sizes of each symbol in a kernel's printed definition."""
+    found = re.findall(r" in (-?\d+)\.\.(-?\d+)(?: at (\[.*?\]))?", definition.partition("\n")[0])
+    return tuple((int(a), int(b), tuple(json.loads(likely or "[]"))) for a, b, likely in found)
 
 
 def structural_hash(item: PrimFunc | graph.IRModule) -> str:

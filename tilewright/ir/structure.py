@@ -1,5 +1,6 @@
 """This module tells what kind of work a stage is from its indices, whatever operator made it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilewright.ir import expr
@@ -90,3 +91,9 @@ def reduces_rows(stage: Stage) -> bool:
     body, last = stage.reduction.body, stage.reduce_axes[-1]
     along = any(ix.stride(load.offset, last) == 1 for load in expr.loads(body))
     return along and not has_window(body, stage.reduce_axes)
+
+
+def column_lookups(nodes: Iterable[Expr]) -> list[Load]:
+    """Return the loads that pick a column of a constant matrix by an index from data."""
+    matrices = (e for e in nodes if isinstance(e, Load) and e.buffer.constant)
+    return [e for e in matrices if len(e.indices) == 2 and isinstance(e.indices[1], expr.Checked)]

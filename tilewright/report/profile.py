@@ -18,7 +18,7 @@ from tilewright.database.store import Database
 from tilewright.ir.printer import format_loops
 from tilewright.options.config import Options
 from tilewright.runtime.model import Model
-from tilewright.schedule.knobs import Knobs, replaying
+from tilewright.schedule.knobs import Knobs
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def profile_of(
         times = {row.name: row for row in per_kernel(*running, peaks)}
 
     def kernel(task: Task) -> KernelProfile:
-        chosen, space = task.schedule(replaying(knobs.get(task, {})))
+        chosen, space = task.replay(knobs.get(task, {}))
         loops = format_loops(task.backend.lower(chosen), task.name)
         identity = task.name, task.signature, task.calls, task.nodes
         schedule = space.chosen, space.defaults, loops

@@ -1,14 +1,13 @@
 """Knobs are the named choices through which one rule gives a whole space of schedules."""
 
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
 
 from tilewright.base.target import Target
-from tilewright.ir import index as ix
-from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.index import Dim
+from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.options.settings import Settings
 
@@ -19,8 +18,8 @@ Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
 K = TypeVar("K", bound=Knob)
 
 ALGORITHM, DIRECT = "algorithm", "direct"
-_LENGTHS = (128, 1, 13, 512)  # a usual sequence, then a single token, a short one and a long one
-_LARGEST_BATCH = 32  # a free dimension that cannot exceed this is taken for a batch size
+# Knobs that were tuned for another range bring its likely sizes, as JSON under this name.
+TIMED_AT = "timed_at"
 _FEWEST_TO_HALVE = 8  # from so many lanes, half width is offered where it leaves fewer lanes idle
 _WIDE_LANES = 16  # from so many, it is always offered
 
@@ -92,36 +91,6 @@ class Space:
         if widest < _FEWEST_TO_HALVE or (size % widest == 0 and widest < _WIDE_LANES):
             return widest
         return self.choose("lanes", (widest // 2, widest), widest)
-
-
-def likely_sizes(symbol: Symbol) -> Sequence[int]:
-    """Return the sizes at which a free dimension is planned and timed, the primary one first."""
-    if symbol.likely:
-        return symbol.likely
-    wanted = _LENGTHS if symbol.high > _LARGEST_BATCH else (1, symbol.high)
-    return list({min(max(symbol.low, size), symbol.high): None for size in wanted})
-
-
-def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
-    """Return the point with all symbols at their primary sizes, then those where one differs."""
-    primary = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
-    return [primary, *(primary | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
-
-
-def weighted_mean(ratios: Sequence[float]) -> float:
-    """Return a geometric mean over the sample points, in which the primary one weighs half."""
-    primary, *others = ratios
-    return math.sqrt(primary * statistics.geometric_mean(others or [primary]))
-
-
-def sampled(*extents: Dim) -> list[tuple[int, ...]]:
-    return [ix.concrete(extents, point) for point in sample_points(ix.leaves(*extents))]
-
-
-def typical(extent: Dim) -> int:
-    if isinstance(extent, int):
-        return extent
-    return int(ix.evaluate(extent, {s: likely_sizes(s)[0] for s in ix.leaves(extent)}))
 
 
 def part_counts(limit: int) -> list[int]:

@@ -13,8 +13,9 @@ from tilewright.compiler.assembly.kernels import COMPILE_TIMEOUT, compile_job
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record
 from tilewright.errors import TilewrightError
+from tilewright.ir.sizes import sampled
 from tilewright.schedule.cpu.instructions import is_exact
-from tilewright.schedule.knobs import ALGORITHM, DIRECT, replaying, sampled
+from tilewright.schedule.knobs import ALGORITHM, DIRECT, replaying
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors.interface import Executor, Job
 from tilewright.tuner.measure.trial import Timing, Workload, measure

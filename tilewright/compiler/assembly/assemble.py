@@ -31,6 +31,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.constants import DistinctConstants
 from tilewright.ir.graph import device_of, tensor_type
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import sample_points, typical
 from tilewright.options.settings import Settings
 from tilewright.runtime.artifact import (
     CHECKSUM_BLOCK,
@@ -42,7 +43,7 @@ from tilewright.runtime.artifact import (
     TensorInfo,
 )
 from tilewright.runtime.native import allocate
-from tilewright.schedule.knobs import Knobs, sample_points, typical
+from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.weights import Weight
 
 
@@ -262,7 +263,7 @@ def _state(module: IRModule, run: Program) -> tuple[list[Dim], dict[str, Any]]:
         else:
             info.shape.insert(tie.axis, length := info.shape.pop(0))
             caches.append(CacheInfo(**vars(info), axis=tie.axis))
-            lengths[str(length)] = kind.shape[0] + tie.step
+            lengths[str(length)] = kind.shape[0] + tie.new_rows
     rooms = {name: ix.upper(length) for name, length in lengths.items()}
     return list(lengths.values()), {"carried": carried, "caches": caches, "lengths": rooms}
 

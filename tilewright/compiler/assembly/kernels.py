@@ -15,7 +15,7 @@ from tilewright.base.workers import Workers, worker_count
 from tilewright.compiler import cache
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.ir import PrimFunc
-from tilewright.schedule.knobs import Knobs, replaying
+from tilewright.schedule.knobs import Knobs
 
 _SECONDS_PER_PROCESS = 0.5  # of work that is left; starting a process takes about as long
 COMPILE_TIMEOUT = 120.0  # seconds, which only a hang should exceed
@@ -30,7 +30,7 @@ def compile_kernels(
     tasks: Sequence[Task], knobs: Mapping[Task, Knobs], portable: bool = False
 ) -> dict[Task, Kernel]:
     """Compile each task, or its `portable` form, with its knobs or else with its defaults."""
-    chosen = {task: task.schedule(replaying(knobs.get(task, {})))[1].chosen for task in tasks}
+    chosen = {task: task.replay(knobs.get(task, {}))[1].chosen for task in tasks}
     kernels = {task: cache.load(_key(task, chosen[task], portable)) for task in tasks}
     missing = deque(task for task in tasks if kernels[task] is None)
     if missing:

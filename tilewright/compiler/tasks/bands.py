@@ -1,18 +1,26 @@
-"""Gives a kernel of a model with a state one form for a single token, and one for more.
+"""Gives a kernel one form for each band of a free size, where no one schedule could suit them all.
 
-Each form is a task of its own, so it has its own schedule and is timed only at its own sizes.
+A band is a range of sizes. Each form is a task of its own, with its own schedule, and is timed only
+at its own sizes. A run launches the first form whose band holds its size.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir import IRModule, PrimFunc, Symbol, axes
+from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.graph import Call
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, rebind
+from tilewright.ir.sizes import LIKELY, nearest, typical
+from tilewright.ir.structure import column_lookups, contraction, is_constant
+from tilewright.ir.traverse import bindings
+from tilewright.schedule.rules import Structure, structure_of
 
-_USUAL_PROMPT = 128  # tokens, if the user names no likely size but 1
+# The bands of small sizes. One more band serves all the other sizes.
+_SMALL_BANDS = (range(1, 2),)
+_FEW_ROWS = 16  # a product of so few rows waits for its weights, and one of more rows does not
 
 
 @dataclass(frozen=True)
@@ -20,16 +28,21 @@ class Band:
     func: PrimFunc
     symbols: Sequence[Symbol]  # the model's, for each that the kernel takes
     unless: Dim = 0  # it serves the runs in which this is zero, if no earlier band does
-    is_primary: bool = True
+    suffix: str = ""  # of its task's name
+    is_primary: bool = True  # it holds the primary likely size
 
 
 class Bands:
-    """Finds each kernel's bands once. A model without a state has just one, the kernel itself."""
+    """Finds the bands of each kernel of a module. As a rule a kernel has one, and is unchanged.
+
+    A size has several bands if it counts a cache's new rows, or if its given likely sizes are both
+    small and large.
+    """
 
     def __init__(self, module: IRModule) -> None:
         self._has_state = bool(module.state)
-        steps = (tie.step for tie in module.state if isinstance(tie.step, Symbol))
-        self._step = next((step for step in steps if step.low <= 1 < step.high), None)
+        self._new_rows = {tie.new_rows for tie in module.state}
+        self._tied = _readers_of_tied_tables(module) if module.state else set()
         self._known: dict[PrimFunc, list[Band]] = {}
 
     def __getitem__(self, func: PrimFunc) -> list[Band]:
@@ -38,18 +51,62 @@ class Bands:
         return self._known[func]
 
     def _of(self, func: PrimFunc) -> list[Band]:
-        if not (self._has_state and all(isinstance(stage, Stage) for stage in func.stages)):
+        if not all(isinstance(stage, Stage) for stage in func.stages):
             return [Band(func, func.symbols)]
-        if (step := self._step) is None or step not in func.symbols:
-            whole = _specialized(func, {})
+        size = next((s for s in func.symbols if self._has_bands(func, s)), None)
+        rows = _rows_by_weights(func)
+        if func in self._tied or (size is not None and rows is not None):
+            func = replace(func, shares_layout=True)
+        if size is None:
+            # The rule for a cache's attention takes only a band, whose few queries stay few.
+            is_attention = self._has_state and structure_of(func) is Structure.ATTENTION
+            whole = _specialized(func, {}) if is_attention else func
             return [Band(whole, whole.symbols)]
-        likely = [size for size in step.likely if size > 1] or [min(_USUAL_PROMPT, step.high)]
-        many = Symbol(step.name, step.low, step.high, likely)
-        single, several = _specialized(func, {step: 1}), _specialized(func, {step: many})
-        return [
-            Band(single, single.symbols, unless=step - 1),
-            Band(several, [step if s is many else s for s in several.symbols], is_primary=False),
-        ]
+
+        def band(own: Dim, likely: Sequence[int], unless: Dim, suffix: str) -> Band:
+            form = _specialized(func, {size: own})
+            symbols = [size if symbol is own else symbol for symbol in form.symbols]
+            return Band(form, symbols, unless, suffix, typical(size) in likely)
+
+        bands = []
+        for sizes in _SMALL_BANDS:
+            low, high, likely = sizes[0], sizes[-1], [n for n in size.likely if n in sizes]
+            own = low if low == high else Symbol(size.name, low, high, likely)
+            outside = ix.maximum(low - size, 0) + ix.maximum(size - high, 0)
+            bands.append(band(own, likely, outside, f"{low}-{high}" * (low < high)))
+        large = [n for n in size.likely if n >= _SMALL_BANDS[-1].stop]
+        rest = Symbol(size.name, size.low, size.high, large or nearest(LIKELY["unknown"][:1], size))
+        return [*bands, band(rest, large, 0, "prompt" if size in self._new_rows else "many")]
+
+    def _has_bands(self, func: PrimFunc, size: Symbol) -> bool:
+        if not size.low <= 1 < size.high or size.step > 1:
+            return False
+        is_wide = 1 in size.likely and max(size.likely) > _FEW_ROWS
+        rows = _rows_by_weights(func) or 0
+        has_few_rows = typical(ix.substitute(rows, {size: 1})) <= _FEW_ROWS
+        return (size in self._new_rows or is_wide) and has_few_rows
+
+
+def _rows_by_weights(func: PrimFunc) -> Dim | None:
+    """Return the rows of a kernel that is a product by weights, or None for another kernel."""
+    if structure_of(func) is not Structure.CONTRACTION:
+        return None
+    form = contraction(last) if isinstance(last := func.stages[-1], Stage) else None
+    assert form is not None
+    return ix.product(axis.extent for axis in form.rows) if is_constant(form.right) else None
+
+
+def _readers_of_tied_tables(module: IRModule) -> set[PrimFunc]:
+    """Return the lookups and the products that read one matrix of weights."""
+    readers: dict[Constant, dict[PrimFunc, bool]] = {}
+    for binding in bindings(module.main.body):
+        if isinstance(call := binding.node, Call) and (func := module.kernel(call)):
+            tables = {load.buffer for load in column_lookups(func.nodes)}
+            for buffer, value in zip(func.inputs, call.args, strict=True):
+                is_read = buffer in tables or _rows_by_weights(func) is not None
+                if isinstance(value, Constant) and is_read:
+                    readers.setdefault(value, {})[func] = buffer in tables
+    return {func for each in readers.values() if len({*each.values()}) > 1 for func in each}
 
 
 def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
@@ -69,7 +126,7 @@ def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
         stages.append(rebind(stage.reindex({**sizes, **grid}), buffers))
     inputs, outputs = (tuple(map(buffers.__getitem__, b)) for b in (func.inputs, func.outputs))
     plain = _with_plain_stores([stage for stage in stages if isinstance(stage, Stage)], outputs)
-    return PrimFunc(inputs, outputs, tuple(plain), func.exact, is_band=True)
+    return replace(func, inputs=inputs, outputs=outputs, stages=tuple(plain), is_band=True)
 
 
 def _with_plain_stores(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> list[Stage]:

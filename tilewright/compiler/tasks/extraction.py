@@ -16,9 +16,10 @@ from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Block, Call, While, device_of
 from tilewright.ir.loops import LoopFunc
 from tilewright.ir.printer import format_prim_func
+from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import blocks
 from tilewright.ir.types import TensorType
-from tilewright.schedule.knobs import DEFAULTS, Chooser, Knobs, Space, replaying, typical
+from tilewright.schedule.knobs import DEFAULTS, Chooser, Knobs, Space
 from tilewright.schedule.plan import AnySchedule
 from tilewright.schedule.rules import Rule
 
@@ -35,7 +36,7 @@ class Task:
     backend: Backend
     calls: int = 0
     nodes: list[str] = field(default_factory=list)  # the model's nodes that it computes
-    is_primary: bool = True  # else its band is not that of the likeliest sizes
+    is_primary: bool = True  # its band holds the primary likely size
 
     @property
     def flops(self) -> int:
@@ -70,8 +71,11 @@ class Task:
     def schedule(self, chooser: Chooser = DEFAULTS) -> tuple[AnySchedule, Space]:
         return self.backend.schedule(self.func, chooser)
 
+    def replay(self, knobs: Knobs) -> tuple[AnySchedule, Space]:
+        return self.backend.replay(self.func, knobs)
+
     def lower(self, knobs: Knobs) -> LoopFunc:
-        return self.backend.lower(self.schedule(replaying(knobs))[0])
+        return self.backend.lower(self.replay(knobs)[0])
 
     @property
     def signature(self) -> str:
@@ -117,8 +121,8 @@ def extract_tasks(
                 function = binding.node.attrs["func"].name
                 types = [operators[node] for node in binding.origin if node in operators]
                 name = kernel_name(func, function, types)
-                if not band.is_primary:
-                    name, function = f"{name}.prompt", f"{function}_prompt"
+                if band.suffix:
+                    name, function = f"{name}.{band.suffix}", f"{function}_{band.suffix}"
                 if function in functions:
                     function = f"{function}_{device}"
                 functions.add(function)

@@ -7,9 +7,9 @@ from typing import TypeAlias
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import contraction, has_window
 from tilewright.schedule.cpu.simple import innermost, work
-from tilewright.schedule.knobs import typical
 
 Features: TypeAlias = Mapping[str, int | str]  # the rule, and sizes
 

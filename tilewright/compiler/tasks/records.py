@@ -1,5 +1,6 @@
 """Finds the knobs to build each task with, and warns of any that were not timed for this build."""
 
+import json
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,14 +12,18 @@ from typing import TYPE_CHECKING
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Machine, Record, winner
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
+from tilewright.ir.index import Symbol
 from tilewright.ir.prim import Stage
+from tilewright.ir.printer import Ranges, hashes_at_ranges, ranges_in
+from tilewright.ir.sizes import likely_sizes, nearest
 from tilewright.options.settings import Settings
-from tilewright.schedule.knobs import Knobs, replaying
+from tilewright.schedule.knobs import TIMED_AT, Knobs
 
 if TYPE_CHECKING:
     from tilewright.database.store import Database
 
 _MOST_COMPLETIONS = 64  # schedules tried for the knobs that a record lacks; a knob has up to 24
+_UNSEARCHED = 2  # a task with so few records has timed only its baseline and its default
 _log = logging.getLogger(__name__)
 
 
@@ -30,16 +35,47 @@ def best_records(database: "Database", tasks: Sequence[Task]) -> dict[Task, tupl
     """Return each task's best record with all its knobs, from the nearest machine that has one."""
     found, machines = {}, database.machines()
     serving = cache(lambda backend: backend.serving(machines))
+    ranges = cache(lambda: sorted(set(map(ranges_in, database.definitions_with_ranges()))))
+    keys = cache(lambda: {entry.key for entry in database.tasks()})
+
+    def stored(task: Task, machine: Machine) -> Iterator[list[Record]]:
+        """Yield a task's records for each range that serves it, in order of preference."""
+        rest = machine, task.rule.version, task.backend.settings.is_strict
+        own = database.best(task.key, *rest)
+        if len(own) > _UNSEARCHED:
+            yield own
+        for key, sizes in _other_ranges(task, ranges()) if task.func.symbols else ():
+            records = database.best(key, *rest) if key in keys() and key != task.key else ()
+            yield [replace(each, knobs={**each.knobs, TIMED_AT: sizes}) for each in records]
+        yield own if len(own) <= _UNSEARCHED else []
+
     for task in tasks:
-        own = task.backend.settings
         for machine in serving(task.backend):
-            backend = replace(task.backend, settings=replace(own, threads=machine.threads))
-            as_tuned = replace(task, backend=backend)
-            records = database.best(task.key, machine, task.rule.version, own.is_strict)
-            if record := _usable_winner(as_tuned, records):
+            settings = replace(task.backend.settings, threads=machine.threads)
+            as_tuned = replace(task, backend=replace(task.backend, settings=settings))
+            winners = (_usable_winner(as_tuned, records) for records in stored(task, machine))
+            if record := next(filter(None, winners), None):
                 found[task] = record, machine
                 break
     return found
+
+
+def _other_ranges(task: Task, stored: Sequence[Ranges]) -> Iterator[tuple[str, str]]:
+    """Yield a task's key under each stored range that serves it, with the sizes that were timed.
+
+    A range serves if the task's holds all those sizes, and the task would choose the same there.
+    """
+
+    def serves(old: Symbol, own: Symbol) -> bool:
+        same = Symbol(own.name, old.low, old.high, nearest(own.likely, old))
+        return likely_sizes(old) == likely_sizes(same) == nearest(likely_sizes(old), own)
+
+    symbols = task.func.symbols
+    alike = (each for each in reversed(stored) if len(each) == len(symbols))
+    others = ([Symbol("stored", *bounds) for bounds in each] for each in alike)
+    serving = [each for each in others if all(map(serves, each, symbols))]
+    for each, key in zip(serving, hashes_at_ranges(task.func, serving), strict=True):
+        yield key, json.dumps(list(map(likely_sizes, each)))
 
 
 def recorded_knobs(database: "Database", tasks: Sequence[Task]) -> dict[Task, Knobs]:
@@ -64,13 +100,13 @@ def measured_knobs(task: Task, record: Record) -> Knobs:
     """Return a record's knobs. Those that it lacks get the values that give its fingerprint."""
 
     def completions(knobs: Knobs) -> Iterator[Knobs]:
-        schedule, space = task.schedule(replaying(knobs))
+        schedule, space = task.replay(knobs)
         yield space.chosen if schedule.fingerprint() == record.fingerprint else {}
         if name := next((name for name in space.chosen if name not in knobs), None):
             for value in space.options[name]:
                 yield from completions({**knobs, name: value})
 
-    usual = task.schedule(replaying(record.knobs))[1].chosen
+    usual = task.replay(record.knobs)[1].chosen
     if usual.keys() <= record.knobs.keys():
         return usual
     return next(filter(None, islice(completions(record.knobs), _MOST_COMPLETIONS)), usual)

@@ -14,12 +14,11 @@ from tilewright.ir.expr import apply
 from tilewright.ir.folding import dimension_array
 from tilewright.ir.graph import Value, Var
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import LIKELY
 from tilewright.ir.types import itemsize
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement, reductions
 from tilewright.ops.shapes import axis_number, require
-
-_USUAL_ELEMENTS = 1 << 16  # what to tune for, where the run finds the shape of a Reshape
 
 
 def Constant(
@@ -92,7 +91,7 @@ def Reshape(emit: Node, x: Value, shape: Known, *, allowzero: int = 0) -> Value:
         *(sizes, product, emit.number(total)),
     )
     most = ix.upper(total) or LARGEST_FOUND
-    likely = [max(round(min(most, _USUAL_ELEMENTS) ** (1 / len(given))), 1)]
+    likely = [max(round(min(most, *LIKELY["elements"]) ** (1 / len(given))), 1)]
     found = [
         emit.size(emit.pick(sizes, 0, d), most, 0, likely) if isinstance(n, Var) or n == -1 else n
         for d, n in enumerate(given)

@@ -16,9 +16,9 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Op
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import sampled, weighted_mean
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.builder import inlined
-from tilewright.schedule.knobs import sampled, weighted_mean
 
 # With fewer rows than both of these give, fetching a weight from memory outlasts its use.
 _FEWEST_ROWS, _ROWS_PER_VECTOR_BYTE = 10, 5 / 16

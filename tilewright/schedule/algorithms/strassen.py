@@ -17,6 +17,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr, Table
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms import magnitudes
 from tilewright.schedule.algorithms.bilinear import (
@@ -29,7 +30,6 @@ from tilewright.schedule.algorithms.bilinear import (
 )
 from tilewright.schedule.algorithms.magnitudes import inverse
 from tilewright.schedule.builder import define, inlined
-from tilewright.schedule.knobs import typical
 
 # Each product's coefficients for the quarters 11, 12, 21 and 22: of the left matrix, of the right
 # one, and of the result that it is added to.

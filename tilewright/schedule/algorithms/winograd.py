@@ -21,6 +21,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Expr, Load, Table, unwidened
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms import magnitudes
 from tilewright.schedule.algorithms.bilinear import (
@@ -32,7 +33,6 @@ from tilewright.schedule.algorithms.bilinear import (
     with_epilogue,
 )
 from tilewright.schedule.builder import define, inlined
-from tilewright.schedule.knobs import typical
 
 # More points than these would break the error budget.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)

@@ -9,12 +9,13 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage, rebind
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms.bilinear import Bilinear, Pass
 from tilewright.schedule.builder import ScheduleBuilder, still_read
 from tilewright.schedule.cpu.product import Product, RegisterTile, block, choose_tile, streamed
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, map_nest, parallelize
-from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Fallback, Loop, Nest, Schedule, compute_at
 

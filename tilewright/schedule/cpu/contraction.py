@@ -11,6 +11,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, has_window
 from tilewright.ir.types import itemsize
 from tilewright.schedule.algorithms import strassen, winograd
@@ -24,17 +25,16 @@ from tilewright.schedule.cpu.instructions import (
 )
 from tilewright.schedule.cpu.operands import has_narrow_weights
 from tilewright.schedule.cpu.product import (
-    SHARED_PANEL,
     Product,
     block,
     choose_tile,
     keeps_narrow,
-    shares_weights,
+    shared_panel,
     streamed,
 )
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil
-from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.knobs import DIRECT, Space, part_counts
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
@@ -54,6 +54,7 @@ _STREAMED_TASKS = 8  # each thread gets at least so many of those blocks, to eve
 _DECODING_TASKS = 1  # or so many, if the weights are narrow
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
+_WORTH_A_COPY = 0.8  # a method gets its own copy of shared weights if its cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
 
@@ -63,9 +64,6 @@ def schedule_contraction(
     *producers, stage = stages
     form = contraction(stage)
     assert form is not None
-    if shares_weights(builder, form):  # the algorithm decides their layout, so it is no knob
-        usual = usual_instruction(stage, space, builder.func.exact)
-        return _blocked(builder, producers, stage, form, usual, space)
     algorithms = {}
     if not (space.settings.is_strict or builder.func.exact):
         offers = (a for m in (winograd, strassen) for a in m.offers(stage, form, space.target))
@@ -73,11 +71,19 @@ def schedule_contraction(
     costs = {name: algorithm.cost for name, algorithm in algorithms.items()}
     if not _narrow_group(stage, form, space):
         costs |= instruction_costs([stage], space, builder.func.exact)
+    usual = None
+    if builder.func.shares_layout:  # any other method needs a copy of the weights for itself
+        usual = usual_instruction(stage, space, builder.func.exact)
+        shared = costs.get(usual.name, 1) if usual else 1
+        costs = {name: c / shared for name, c in costs.items() if c / shared <= _WORTH_A_COPY}
     # Transformed weights are float32, and more numerous.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
         rewritten = algorithms[name].rewrite(producers)
         return schedule_bilinear(builder, producers, rewritten, space.within(name))
+    if builder.func.shares_layout and name == DIRECT:
+        panel = shared_panel(space.target)
+        return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
     if (group := _narrow_group(stage, form, space)) and space.flag("across_groups", True):
         merged = axes.merge(stage, [group, form.column])[0]
         return schedule_stencil(builder, [*producers, merged], space.within("groups"))
@@ -98,6 +104,7 @@ def _blocked(
     form: Contraction,
     instruction: Instruction | None,
     space: Space,
+    panel: int | None = None,
 ) -> Schedule:
     size = {axis: max(typical(axis.extent), 1) for axis in (*stage.axes, *stage.reduce_axes)}
     rows, columns = math.prod(size[axis] for axis in form.rows), size[form.column]
@@ -110,7 +117,6 @@ def _blocked(
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), space)
     tile_rows = form.rows[-1].extent if form.rows else 1
-    panel = SHARED_PANEL if shares_weights(builder, form) else None
     tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
@@ -149,7 +155,7 @@ def _blocked(
     else:
         wanted = columns
     column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
-    blocks[form.column] = block(form.column.extent, column_parts, panel or tile.columns)
+    blocks[form.column] = block(form.column.extent, column_parts, max(panel or 0, tile.columns))
 
     product = Product(stage, form, tile, blocks, instruction, panel)
     nest, copies = product.nest(space, builder, producers, panels_outside)

@@ -13,12 +13,13 @@ from tilewright.ir.expr import Expr, Load, Op, Reduce
 from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
 from tilewright.schedule.cpu.rows import schedule_rows, serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import LINE_BYTES
 from tilewright.schedule.plan import Loop, Nest, Schedule
 

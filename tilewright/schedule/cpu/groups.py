@@ -13,12 +13,13 @@ from tilewright.ir.expr import Op, Reduce, unwidened
 from tilewright.ir.index import Axis
 from tilewright.ir.matrix import INSTRUCTIONS
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, sums_groups
 from tilewright.schedule.builder import ScheduleBuilder, define, swapped
 from tilewright.schedule.cpu.instructions import choose_algorithm
 from tilewright.schedule.cpu.product import block
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
-from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, Tensorized
 

@@ -11,9 +11,10 @@ from tilewright.base.dtypes import BYTES
 from tilewright.ir.expr import Expr, Op, unwidened
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, is_constant
 from tilewright.ir.types import is_float, itemsize
-from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space, typical
+from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space
 
 # These estimates only rank the options, in cycles for each vector.
 _FLOAT_STEP, _INTEGER_STEP, _PACKING = 0.5, 1.5, 1.5

@@ -9,24 +9,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tilewright.base.target import Target
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import sampled, typical, weighted_mean
 from tilewright.ir.structure import Contraction, is_constant, is_packed
 from tilewright.ir.types import is_float, itemsize
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.instructions import terms
 from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weights
-from tilewright.schedule.knobs import Space, sampled, typical, weighted_mean
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
 from tilewright.schedule.lowering.summation import TILE_CHUNK
 from tilewright.schedule.plan import Loop, Nest, Tensorized
 
-SHARED_PANEL = 32  # columns; the tiles of every CPU and of any number of rows can divide it
 # The cost model of a tile, and the bounds on the defaults, were found by measurement.
+_PANEL_VECTORS = 3  # the best tiles for many rows are so wide, on every CPU
 _FMA_LATENCY = 4  # in cycles
 _PORTS = 2  # a core starts so many multiply-adds, and so many loads, in each cycle
 _L2_VECTOR_CYCLES = 1.4  # to stream one vector of a panel from the L2 cache
@@ -76,7 +78,7 @@ def choose_tile(
     instruction: Instruction | None = None,
     panel: int | None = None,
 ) -> RegisterTile:
-    """Choose a tile. If the width of a `panel` is fixed, the tile's must divide it."""
+    """Choose a tile. If a `panel` has a fixed width, one of the two widths divides the other."""
     unit = instruction.rows if instruction else 1
     heights = tuple(max(-(-height // unit), 1) for (height,) in sampled(rows))
     registers = space.target.registers - _HOISTED_LOADS * (space.target.registers > 16)
@@ -111,7 +113,7 @@ def _good_tiles(
         for v in range(1, min(-(-columns // lanes), _MOST_VECTORS) + 1)
         for r in range(1, min(max(heights), _MOST_ROWS) + 1)
         if r * v + (r + v if holds_rows else v + 1 if r > 1 and v > 1 else 2) <= registers
-        and not (panel and panel % (v * lanes))
+        and not (panel and panel % (v * lanes) and v * lanes % panel)
     ] or [RegisterTile(1, 1, lanes)]
     cycles = {t: weighted_mean([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
     ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
@@ -137,9 +139,9 @@ def block(extent: Dim, parts: int, unit: int) -> int:
     return max(math.ceil(size / (parts * unit)), 1) * unit
 
 
-def shares_weights(builder: ScheduleBuilder, form: Contraction) -> bool:
-    """Return whether other kernels read the same panels, so that no knob may change them."""
-    return builder.func.is_band and is_constant(form.right)
+def shared_panel(target: Target) -> int:
+    """Return the columns in a panel that several kernels read, whatever their tiles."""
+    return _PANEL_VECTORS * target.vector_bytes // itemsize("float32")
 
 
 def keeps_narrow(

@@ -12,14 +12,15 @@ from tilewright.ir.expr import Expr, Load, Op
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
-from tilewright.ir.structure import contraction, reduces_rows
+from tilewright.ir.sizes import typical
+from tilewright.ir.structure import column_lookups, contraction, reduces_rows
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
 from tilewright.schedule.cpu import simple
 from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_costs, takes
-from tilewright.schedule.cpu.product import SHARED_PANEL, Product, block, choose_tile
+from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_panel
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
-from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, regions, whole_ranges
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
@@ -87,7 +88,8 @@ def serial_nests(
         own = space.within(f"stage{number}")
         earlier = [s for s in stages[:number] if s.buffer not in builder.func.outputs]
         stage = _scaled_afterwards(stage, earlier)
-        stage = _with_shared_tables(stage, builder) if builder.func.is_band else stage
+        if builder.func.shares_layout:
+            stage = _with_shared_tables(stage, builder, shared_panel(space.target))
         if stage.reduction is None:
             nests.append(simple.map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
         elif form := contraction(stage):
@@ -108,16 +110,15 @@ def serial_nests(
     return [nest for nest in nests if nest.stage in kept]
 
 
-def _with_shared_tables(stage: Stage, builder: ScheduleBuilder) -> Stage:
-    """Look columns of a weight up in its panels, which are those that a product by it reads."""
+def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, panel: int) -> Stage:
+    """Make a lookup read the panels of the product that shares its table, which is stored once."""
 
     def in_panels(load: Load) -> Load:
-        is_matrix = load.buffer.constant and len(load.indices) == 2
-        if not (is_matrix and isinstance(load.indices[1], expr.Checked)):
+        if not column_lookups([load]):
             return load
         grid = [Axis("i", extent) for extent in load.buffer.shape]
         copy = define("packed", grid, load.buffer[grid])
-        builder.pack(copy, Layout(((1, SHARED_PANEL), (0, 1), (1, 1))))
+        builder.pack(copy, Layout(((1, panel), (0, 1), (1, 1))))
         return copy.buffer[load.indices]
 
     return stage.map_loads(in_panels) if any(map(expr.children, stage.loads)) else stage

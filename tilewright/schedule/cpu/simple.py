@@ -10,7 +10,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
-from tilewright.schedule.knobs import Space, typical
+from tilewright.ir.sizes import typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Loop, Nest
 
 # Less work than this, in operations on elements, is done sooner than another thread can join in.

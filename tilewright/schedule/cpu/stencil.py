@@ -8,12 +8,13 @@ from tilewright.base.dtypes import BYTES
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_constant
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
 from tilewright.schedule.cpu.product import block
 from tilewright.schedule.cpu.simple import innermost, loop_kind, map_nest, parallelize
-from tilewright.schedule.knobs import Space, part_counts, typical
+from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at

@@ -29,13 +29,14 @@ from tilewright.ir.loops import (
     Store,
 )
 from tilewright.ir.matrix import WORD, Instruction
+from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.fragments import SIDE, Planes, SharedTiles, multiply, planes, registers
 from tilewright.schedule.gpu.plan import WARP, gpu_of, unrolled
 from tilewright.schedule.gpu.tensor_product import stored_totals
 from tilewright.schedule.gpu.tiles import LONGEST_SUM, tensor_instruction
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.lowering.storage import Storage
 
 _QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # of a block's tile, the likeliest first

@@ -13,6 +13,7 @@ from tilewright.ir.expr import Buffer, Expr, Op
 from tilewright.ir.index import Axis
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, is_constant
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define
@@ -29,7 +30,7 @@ from tilewright.schedule.gpu.tiles import (
     tensor_instruction,
     warp_tiles,
 )
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import Layout
 
 _DEPTHS = (8, 16, 32)  # the steps of the sum that one slice in shared memory may hold

@@ -12,12 +12,13 @@ from tilewright.ir.expr import Buffer, Reduce
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Body, For, Kind, Let, Scope, Store
 from tilewright.ir.prim import Stage, reads
+from tilewright.ir.sizes import typical
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.simple import innermost, merge_contiguous
 from tilewright.schedule.cpu.stencil import pack_weights
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import VECTOR, WARP
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.lowering.storage import Storage
 from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 

@@ -13,11 +13,12 @@ from tilewright.ir.expr import Buffer, Expr, Op
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Barrier, Body, For, Kind, Let, Scope, Store
 from tilewright.ir.prim import Stage, reads
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import reduces_rows
 from tilewright.ir.types import itemsize
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import WARP
-from tilewright.schedule.knobs import Space, typical
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.lowering.storage import Storage
 from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 

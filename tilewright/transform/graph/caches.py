@@ -29,13 +29,12 @@ from tilewright.ir.graph import (
     tensor_type,
 )
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import LIKELY, nearest
 from tilewright.ir.traverse import bindings, blocks, count_uses, replay
 from tilewright.ops import caches, movement, reductions
 from tilewright.ops import elementwise as ew
 from tilewright.ops.shapes import axis_number, replaced
 
-# The sizes that kernels are planned and timed for, unless the user names others.
-_USUAL_STEPS, _USUAL_LENGTHS = (1, 128), (256, 1024)
 _NOTHING = Constant(np.zeros((), "bool"))  # takes the place of a cache among a branch's results
 _NOT_EMPTY = "This branch starts the cache anew, so it needs a state that was reset"
 _RAGGED = "A state appends after its last row, so its rows must be of one length and unmasked"
@@ -73,7 +72,7 @@ class _Graph:
         yield _Path(value, (here,))
 
     def _before_renaming(self, value: Value, block: Block) -> Value:
-        """Look through the window by which a branch gives its result the sizes of the `If`."""
+        """Return the value behind a whole-tensor slice, which a branch adds to rename its sizes."""
         sizes: dict[Symbol, Dim] = {}
         for binding in block.bindings:
             match binding.node:
@@ -96,16 +95,16 @@ class _Graph:
         shape, axes = tensor_type(past).shape, [self.appended_axis(path, past) for path in paths]
         if len(found := {axis for axis in axes if axis is not None}) != 1:
             return None
-        length, steps = shape[axis := found.pop()], set[Dim]()
+        length, counts = shape[axis := found.pop()], set[Dim]()
         for path, appends in zip(paths, axes, strict=True):
             made = tensor_type(path.value).shape
-            steps.add(made[axis] if appends is None else made[axis] - length)
+            counts.add(made[axis] if appends is None else made[axis] - length)
             if replaced(made, axis) != replaced(shape, axis):
                 return None
-        step, others = steps.pop(), replaced(shape, axis)
-        is_plain = all(isinstance(n, int) or n in free for n in (*others, *ix.leaves(step)))
-        grows = length in free and length not in ix.leaves(step, *others) and not steps
-        return replace(tie, axis=axis, step=step) if is_plain and grows else None
+        new_rows, others = counts.pop(), replaced(shape, axis)
+        is_plain = all(isinstance(n, int) or n in free for n in (*others, *ix.leaves(new_rows)))
+        grows = length in free and length not in ix.leaves(new_rows, *others) and not counts
+        return replace(tie, axis=axis, new_rows=new_rows) if is_plain and grows else None
 
 
 def append_in_place(module: IRModule) -> IRModule:
@@ -114,29 +113,24 @@ def append_in_place(module: IRModule) -> IRModule:
     main, graph = module.main, _Graph(module.main.body)
     params = {param.name: param for param in main.params}
     free: set[Dim] = {n for p in main.params for n in tensor_type(p).shape if isinstance(n, Symbol)}
-    ties, found, steps = list[Tie](), dict[Var, tuple[Tie, list[_Path]]](), dict[Dim, Dim]()
+    ties, found, growth = list[Tie](), dict[Var, tuple[Tie, list[_Path]]](), dict[Dim, Dim]()
     for tie in module.state:
         past = params[tie.input]
         paths = list(graph.paths(main.body, main.output_names.index(tie.output)))
         cache = graph.as_cache(tie, past, paths, free)
-        if cache and steps.setdefault(tensor_type(past).shape[cache.axis or 0], cache.step) == (
-            cache.step
-        ):
+        length = cache and tensor_type(past).shape[cache.axis or 0]
+        if cache and length and growth.setdefault(length, cache.new_rows) == cache.new_rows:
             found[past] = cache, paths
         else:
             # Merged decoders give an empty constant for what they leave as it is.
             empties = (isinstance(p.value, Constant) and not p.value.data.size for p in paths)
             cache = replace(tie, is_set_once=len(paths) > 1 and any(empties))
         ties.append(cache)
-    for length, step in steps.items():
-        _expect(length, _USUAL_LENGTHS)
-        _expect(step, _USUAL_STEPS)
+    for length, new_rows in growth.items():
+        for size, kind in ((length, "cached tokens"), (new_rows, "new tokens")):
+            if isinstance(size, Symbol) and not size.likely:
+                size.likely = nearest(LIKELY[kind], size)
     return replace(_Rewriter(module, graph, found).module(), state=tuple(ties))
-
-
-def _expect(size: Dim, usual: Sequence[int]) -> None:
-    if isinstance(size, Symbol) and not size.likely:
-        size.likely = tuple({min(max(n, size.low), size.high): None for n in usual})
 
 
 class _Rewriter:

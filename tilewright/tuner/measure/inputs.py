@@ -11,7 +11,7 @@ from tilewright.ir import PrimFunc, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer
 from tilewright.ir.prim import reads
-from tilewright.schedule.knobs import typical
+from tilewright.ir.sizes import typical
 from tilewright.tuner.measure.reference import Sizes
 
 Inputs = list[np.ndarray]

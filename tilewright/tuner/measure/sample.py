@@ -10,8 +10,8 @@ import numpy as np
 from tilewright.base.dtypes import HALVES, numpy_type
 from tilewright.ir import PrimFunc, expr
 from tilewright.ir import index as ix
+from tilewright.ir.sizes import typical
 from tilewright.ir.types import TensorType, is_float
-from tilewright.schedule.knobs import typical
 from tilewright.tuner.measure.inputs import (
     Inputs,
     full_range_inputs,

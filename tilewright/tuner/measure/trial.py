@@ -17,7 +17,7 @@ from tilewright.base.workers import Failure
 from tilewright.bench.timing import Timer, paired_ratio, time_undisturbed
 from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
-from tilewright.schedule.knobs import sample_points, weighted_mean
+from tilewright.ir.sizes import sample_points, weighted_mean
 from tilewright.schedule.weights import Weight
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 

@@ -17,8 +17,9 @@ from tilewright.bench.inputs import runs_on_samples, sample_inputs
 from tilewright.bench.timing import SIGNIFICANT, STRETCHES, paired_ratio, time_undisturbed
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
+from tilewright.ir.sizes import weighted_mean
 from tilewright.runtime.model import Model, manifest_of, profile
-from tilewright.schedule.knobs import ALGORITHM, Knobs, weighted_mean
+from tilewright.schedule.knobs import ALGORITHM, Knobs
 
 Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
 

@@ -114,7 +114,8 @@ class Planner:
 
         A decoder's samples are prompts, but most of its time goes to single tokens.
         """
-        if any(not task.is_primary for task in self.compilation.tasks):
+        has_bands = any(not task.is_primary for task in self.compilation.tasks)
+        if self.compilation.module.state and has_bands:
             if runs_on_samples(self._here.build({})):
                 return None
             _log.warning(

@@ -13,9 +13,9 @@ from tilewright.bench.samples import Feed
 from tilewright.bench.timing import time_undisturbed
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.bands import Bands
+from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.runtime.model import Model, profile
-from tilewright.schedule.knobs import typical
 from tilewright.transform.quantization.layers import Layer
 
 _SECONDS, _FEWEST_ROUNDS = 1.0, 5  # for each build

@@ -1,0 +1,60 @@
+"""This module has the one table of likely sizes, at which free dimensions are planned and timed.
+
+A user's own sizes, as in `1:512@16,128`, take the place of the table's.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from tilewright.ir import index as ix
+from tilewright.ir.index import Dim, Symbol
+
+# By what a dimension counts, with the primary size first. Each is in its kernels' canonical text,
+# except for those of the first row.
+LIKELY = {
+    "unknown": (128, 1, 13, 512),  # a usual sequence, a single token, a short and a long sequence
+    "batch": (1, 8),
+    "pixels": (256,),
+    "audio samples": (16384,),
+    "new tokens": (1, 128),
+    "cached tokens": (256, 1024),
+    "filter reach": (4,),
+    "elements": (1 << 16,),  # of a tensor whose whole shape comes from data
+}
+_LARGEST_BATCH = 32  # a dimension of no known kind is taken for a batch if it cannot exceed this
+
+
+def nearest(sizes: Iterable[int], symbol: Symbol) -> tuple[int, ...]:
+    """Return the distinct sizes in a symbol's range that are nearest to these."""
+    return tuple({min(max(size, symbol.low), symbol.high): None for size in sizes})
+
+
+def likely_sizes(symbol: Symbol) -> tuple[int, ...]:
+    """Return a symbol's likely sizes, the primary one first."""
+    guess = LIKELY["unknown"] if symbol.high > _LARGEST_BATCH else (1, symbol.high)
+    return symbol.likely or nearest(guess, symbol)
+
+
+def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
+    """Return the point with all symbols at their primary sizes, then those where one differs."""
+    primary = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
+    return [primary, *(primary | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
+
+
+def weighted_mean(ratios: Sequence[float]) -> float:
+    """Return a geometric mean over the sample points, in which the primary one weighs half."""
+    primary, *others = ratios
+    return math.sqrt(primary * statistics.geometric_mean(others or [primary]))
+
+
+def sampled(*extents: Dim) -> list[tuple[int, ...]]:
+    """Return the values of some extents at each sample point."""
+    return [ix.concrete(extents, point) for point in sample_points(ix.leaves(*extents))]
+
+
+def typical(extent: Dim) -> int:
+    """Return an extent's value where all symbols have their primary sizes."""
+    if isinstance(extent, int):
+        return extent
+    return int(ix.evaluate(extent, {s: likely_sizes(s)[0] for s in ix.leaves(extent)}))
