@@ -73,6 +73,8 @@ class RandomNetwork(Net):
         results = dict.fromkeys([self.values[-1].name, self.pick(self.values[1:]).name])
         self.proto = self.model(*map(self.Identity, results), *outputs)
         self.dims = {name: f"{r.start}:{r[-1]}:{r.step}" for name, r in self.ranges.items()}
+        if seed % 2:  # a size that is likely to be 1 or large has bands
+            self.dims |= {n: f"1:{r[-1]}@1,{r[-1]}" for n, r in self.ranges.items() if r.step == 1}
 
     def _free(self, name, axis):
         step = 1 if axis == 0 else self.pick([1, 1, 2, 3, 4, 8, 16, 32])

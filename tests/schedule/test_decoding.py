@@ -36,7 +36,8 @@ def check(task, pick, knobs, module=None):
 def test_attention_to_a_cache_and_products_on_shared_panels(form, shared, seed):
     pick, settings = random.Random(seed).choice, Settings.of(threads=3)
     if shape := [None, (16, 32), (64, 32)][seed]:
-        target = replace(settings.target, vector_bytes=shape[0], registers=shape[1])
+        # No CPU has the host's matrix instructions beside these vectors.
+        target = replace(settings.target, vector_bytes=shape[0], registers=shape[1], extensions=())
         settings = replace(settings, target=target)
     tasks = tasks_of(
         decoder(form, shared), settings, dims=DIMS | {"batch_size": 1 + seed}, state=STATE

@@ -29,6 +29,7 @@ from tilewright.schedule.plan import Loop, Nest, Tensorized
 
 # The cost model of a tile, and the bounds on the defaults, were found by measurement.
 _PANEL_VECTORS = 3  # the best tiles for many rows are so wide, on every CPU
+_MOST_PADDING = 1 / 16  # a shared panel is one vector wide if that many would pad more than this
 _FMA_LATENCY = 4  # in cycles
 _PORTS = 2  # a core starts so many multiply-adds, and so many loads, in each cycle
 _L2_VECTOR_CYCLES = 1.4  # to stream one vector of a panel from the L2 cache
@@ -139,9 +140,11 @@ def block(extent: Dim, parts: int, unit: int) -> int:
     return max(math.ceil(size / (parts * unit)), 1) * unit
 
 
-def shared_panel(target: Target) -> int:
+def shared_panel(target: Target, columns: Dim) -> int:
     """Return the columns in a panel that several kernels read, whatever their tiles."""
-    return _PANEL_VECTORS * target.vector_bytes // itemsize("float32")
+    lanes, count = target.vector_bytes // itemsize("float32"), ix.upper(columns)
+    wide = _PANEL_VECTORS * lanes
+    return wide if -count % wide <= count * _MOST_PADDING else lanes
 
 
 def keeps_narrow(

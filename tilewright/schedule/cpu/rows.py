@@ -89,7 +89,7 @@ def serial_nests(
         earlier = [s for s in stages[:number] if s.buffer not in builder.func.outputs]
         stage = _scaled_afterwards(stage, earlier)
         if builder.func.shares_layout:
-            stage = _with_shared_tables(stage, builder, shared_panel(space.target))
+            stage = _with_shared_tables(stage, builder, space)
         if stage.reduction is None:
             nests.append(simple.map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
         elif form := contraction(stage):
@@ -110,7 +110,7 @@ def serial_nests(
     return [nest for nest in nests if nest.stage in kept]
 
 
-def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, panel: int) -> Stage:
+def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, space: Space) -> Stage:
     """Make a lookup read the panels of the product that shares its table, which is stored once."""
 
     def in_panels(load: Load) -> Load:
@@ -118,6 +118,7 @@ def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, panel: int) -> S
             return load
         grid = [Axis("i", extent) for extent in load.buffer.shape]
         copy = define("packed", grid, load.buffer[grid])
+        panel = shared_panel(space.target, load.buffer.shape[1])
         builder.pack(copy, Layout(((1, panel), (0, 1), (1, 1))))
         return copy.buffer[load.indices]
 
