@@ -31,6 +31,7 @@ def test_the_example_config_is_valid():
     assert read_options(Path("a.toml")).dims["sequence_length"] == [1, 512]
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="the page is of a later onnx")
 def test_the_page_of_operators_is_what_the_code_gives():
     written = runpy.run_path(str(DOCS / "operators.py"))["page"]()
     assert (DOCS / "operators.md").read_text() == written, "run: python docs/operators.py"

@@ -13,7 +13,7 @@ from tests import networks
 from tests.gpu.device import tally
 from tests.networks import Net, feeds
 from tilewright.base.dtypes import numpy_type
-from tilewright.runtime import cuda
+from tilewright.runtime import cuda, gpu_memory
 from tilewright.runtime.dlpack import CudaTensor, imported
 from tilewright.torch_backend.snapshots import GpuSnapshot
 
@@ -156,6 +156,20 @@ def test_a_dropped_output_is_not_overwritten_while_a_stream_reads_it(doubling, g
 def test_a_stream_that_read_an_output_may_be_gone_by_the_next_run(doubling):
     for n in range(8):
         np.testing.assert_equal(downloaded(doubling(X + n, device="cuda")[0]), 2 * (X + n))
+
+
+def test_idle_outputs_are_freed_when_the_gpu_is_full(stream, monkeypatch):
+    pool = gpu_memory.OutputPool(stream, outputs=1)
+    idle = weakref.ref(pool.empty(None, (8,), X.dtype).owner)
+
+    def scarce(size):
+        if idle() is not None:
+            raise tw.TilewrightError("The GPU is out of memory.")
+        return cuda.Memory(size)
+
+    monkeypatch.setattr(gpu_memory, "Memory", scarce)
+    assert idle() is not None
+    assert pool.empty(None, (1000,), X.dtype).owner.size >= 4000
 
 
 def test_closing_a_model_frees_the_memory_of_dropped_outputs(doubling):
