@@ -21,12 +21,16 @@ os.environ.setdefault("TILEWRIGHT_CHECKED", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 REAL_PYTHON = workers._python
+gc.set_threshold(1_000_000)  # until the tests are collected: importing makes little garbage
 
 
 def pytest_collection_finish():
-    """Keep the collector from walking all of torch and onnx again and again."""
+    """Keep the collector from walking all of torch and onnx again and again.
+
+    Young objects are still collected often, which is cheapest while they are in the CPU's cache.
+    """
     gc.freeze()
-    gc.set_threshold(20000)
+    gc.set_threshold(1000, 10, 100)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -81,7 +81,6 @@ def main():
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
-    gc.set_threshold(20000)
 
     option, code, *arguments = take_over(next_client(listener))
     sys.argv = [option, *arguments]
