@@ -69,6 +69,12 @@ def no_shortcuts(monkeypatch):
     monkeypatch.setattr(workers, "_python", REAL_PYTHON)
 
 
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    """No timing loop runs out of time, so made-up times give the same result on a busy machine."""
+    monkeypatch.setattr(clock.HURRIED, "monotonic", lambda: 0)
+
+
 @pytest.fixture(autouse=True)
 def failed_checks():
     """Counts the kernels that fail a check of their own. Any of them fails the test."""

@@ -98,7 +98,7 @@ class Steady:
         return self.seconds
 
 
-def test_a_clear_loser_is_dropped_after_three_rounds(monkeypatch):
+def test_a_clear_loser_is_dropped_after_three_rounds(monkeypatch, stopped_clock):
     monkeypatch.setattr(timing, "BUSY", 1e9)
     loser, contender = Steady(0.03), Steady(0.02)
     assert [time_against(each, Steady(0.02), 1).ratio for each in (loser, contender)] == [1.5, 1]
@@ -148,7 +148,9 @@ def test_only_cores_that_the_measurement_leaves_compile_meanwhile(threads, besid
     [(0.5, ([4, 4, 0.9, 4, 4], [3, 3, 1, 3, 3])), (0, ([4, 4, 0.9], [1, 1, 1]))],
     ids=["another program", "a virtual machine's host"],
 )
-def test_on_a_busy_machine_the_least_disturbed_turns_decide(monkeypatch, queued, times):
+def test_on_a_busy_machine_the_least_disturbed_turns_decide(
+    monkeypatch, stopped_clock, queued, times
+):
     monkeypatch.setattr(
         timing, "RunQueueWait", lambda: SimpleNamespace(share=queued, idle_threads=())
     )
