@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from tilewright.backend import Backend, backends_for
+from tilewright.base.garbage import collecting_seldom
 from tilewright.base.progress import announce
 from tilewright.base.version import VERSION
 from tilewright.compiler.assembly.assemble import Assembly
@@ -46,6 +47,7 @@ class Precision:
 
 
 class Compilation:
+    @collecting_seldom()
     def __init__(self, module: IRModule, settings: Settings | None = None) -> None:
         self.module, self.settings, self.precision = module, settings or Settings.of(), Precision()
         self.backends = backends_for(self.settings)
@@ -118,6 +120,7 @@ class Compilation:
             message = f"These kernels have no GPU rule, and run on the CPU: {', '.join(stuck)}."
             warnings.warn(message, TilewrightWarning, stacklevel=3)
 
+    @collecting_seldom()
     def build(self, knobs: Mapping[Task, Knobs], others: Sequence[Self] = ()) -> Model:
         """Return the model. Tasks that have knobs count as tuned, and the rest get defaults.
 

@@ -136,7 +136,7 @@ class Load(Expr):
     def __post_init__(self) -> None:
         vars(self)["dtype"] = self.buffer.dtype
 
-    @property
+    @cached_property
     def offset(self) -> Dim:
         return ix.flatten(self.indices, self.buffer.shape)
 
@@ -281,17 +281,15 @@ def children(e: Expr) -> tuple[Expr, ...]:
 
 def nodes(*roots: Expr) -> list[Expr]:
     """Return every node once, each after its children."""
-    seen: dict[Expr, None] = {}
+    return list(_visited(roots, {}))
 
-    def visit(e: Expr) -> None:
+
+def _visited(roots: Sequence[Expr], seen: dict[Expr, None]) -> dict[Expr, None]:
+    # A recursive closure would be a reference cycle, which keeps the collector busy.
+    for e in roots:
         if e not in seen:
-            for child in children(e):
-                visit(child)
-            seen[e] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
+            _visited(children(e), seen)[e] = None
+    return seen
 
 
 def loads(*roots: Expr) -> list[Load]:
@@ -325,23 +323,30 @@ def rewrite(
     replace: Callable[[Expr], Expr] = lambda e: e,
 ) -> Expr:
     """Substitute `values` for symbols, and pass each rebuilt node through `replace`."""
-    known: dict[Any, Dim] = dict(values or {})
-    done: dict[Expr, Expr] = {}
+    return _Rewriter(dict(values or {}), replace).visit(root)
 
-    def index(i: Dim) -> Dim:
+
+class _Rewriter:
+    def __init__(self, values: dict[Any, Dim], replace: Callable[[Expr], Expr]) -> None:
+        self._values, self._replace, self._done = values, replace, dict[Expr, Expr]()
+
+    def visit(self, e: Expr) -> Expr:
+        if e not in self._done:
+            self._done[e] = self._replace(self._rebuilt(e))
+        return self._done[e]
+
+    def _index(self, i: Dim) -> Dim:
+        known = self._values
         for leaf in ix.leaves(i):
             if isinstance(leaf, Checked) and leaf not in known:
-                known[leaf] = Checked(visit(leaf.value), ix.substitute(leaf.extent, known))
-        return ix.substitute(i, known)
+                known[leaf] = Checked(self.visit(leaf.value), ix.substitute(leaf.extent, known))
+        return ix.substitute(i, known) if known else i
 
-    def rebuild(e: Expr) -> Expr:
+    def _rebuilt(self, e: Expr) -> Expr:
+        index, visit = self._index, self.visit
         match e:
             case Load(buffer, indices):
                 return Load(buffer, tuple(map(index, indices)))
-            case Guard(i):
-                return guard(index(i))
-            case IndexValue(i):
-                return IndexValue(index(i))
             case Op("select", (condition, then, otherwise)):
                 settled = visit(condition)
                 if isinstance(settled, Const):
@@ -351,17 +356,14 @@ def rewrite(
                 return apply("and", *map(visit, args))
             case Op(name, args, dtype):
                 return Op(name, tuple(map(visit, args)), dtype)
+            case Guard(i):
+                return guard(index(i))
+            case IndexValue(i):
+                return IndexValue(index(i))
             case Reduce(combine, axes, body):
                 kept = tuple(a for a in ix.leaves(*map(index, axes)) if isinstance(a, Axis))
                 return Reduce(combine, kept, visit(body)) if kept else visit(body)
         return e
-
-    def visit(e: Expr) -> Expr:
-        if e not in done:
-            done[e] = replace(rebuild(e))
-        return done[e]
-
-    return visit(root)
 
 
 def swap(root: Expr, old: Expr, new: Expr) -> Expr:

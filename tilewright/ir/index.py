@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -342,18 +342,31 @@ def _factors(atom: Index) -> list[Index]:
 def _monomial(factors: Sequence[Index]) -> Dim:
     if len(factors) < 2:
         return factors[0] if factors else 1
+    if all(isinstance(factor, Symbol) for factor in factors):
+        return _product_of_symbols(*factors)
+    return _product_of_symbols.__wrapped__(*factors)
+
+
+@lru_cache(4096)  # only for symbols, since equal sums may list their symbols in different orders
+def _product_of_symbols(*factors: Index) -> Product:
     return Product(frozenset(Counter(factors).items()))
 
 
 def _without(atom: Index, divisor: Index) -> Dim | None:
     """Return `atom / divisor`, if all the factors of the divisor are among the atom's."""
-    have, want = Counter(_factors(atom)), Counter(_factors(divisor))
-    return _monomial(list((have - want).elements())) if want <= have else None
+    rest = list(_factors(atom))
+    for factor in _factors(divisor):
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return _monomial(rest)
 
 
 def _multiply(a: Index, b: Dim) -> Dim:
     if b == 1:
         return a
+    if isinstance(b, Index) and not (isinstance(a, Sum) or isinstance(b, Sum)):
+        return _monomial(_factors(a) + _factors(b))
     terms, constant = linear(a)
     others, scale = linear(b)
     scaled = from_linear({atom: k * scale for atom, k in terms.items()}, constant * scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -49,6 +50,7 @@ def _slides(index: ix.Dim, reduce_axes: tuple[Axis, ...]) -> bool:
     return any(abs(k) <= reach for a, k in terms.items() if a not in reduce_axes)
 
 
+@lru_cache(256)  # fusion and the rules ask about one stage many times
 def contraction(stage: Stage) -> Contraction | None:
     if stage.reduction is None:
         return None

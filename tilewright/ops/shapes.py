@@ -26,7 +26,8 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     result: list[Dim] = []
     for position in range(-max(map(len, shapes)), 0):
         sizes = {shape[position] for shape in shapes if len(shape) >= -position} - {1}
-        require(len(sizes) < 2, f"The shapes {[list(s) for s in shapes]} do not broadcast.")
+        if len(sizes) > 1:
+            raise TilewrightError(f"The shapes {[list(s) for s in shapes]} do not broadcast.")
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
 

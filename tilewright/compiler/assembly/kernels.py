@@ -10,6 +10,7 @@ from functools import partial
 
 from tilewright.backend import Backend
 from tilewright.backend.kernel import Kernel
+from tilewright.base.garbage import collecting_seldom
 from tilewright.base.progress import announce
 from tilewright.base.workers import Workers, worker_count
 from tilewright.compiler import cache
@@ -67,6 +68,7 @@ def _key(task: Task, knobs: Knobs, portable: bool) -> str:
     return cache.key_of(task.key, task.backend.settings, sorted(knobs.items()), portable)
 
 
+@collecting_seldom()
 def _compiled(key: str, backend: Backend, portable: bool, func: PrimFunc, knobs: Knobs) -> Kernel:
     compile_form = backend.compile_portable if portable else backend.compile
     return cache.memoized(key, partial(compile_form, func, knobs))

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from tilewright.base.dtypes import HALVES
+from tilewright.base.garbage import collecting_seldom
 from tilewright.errors import TilewrightError
 from tilewright.frontend import ranks
 from tilewright.frontend.emitter import NODE_REMEDY, Emitter, blaming, dtype_of
@@ -47,6 +48,7 @@ def surveyed(file: ModelFile) -> None:
         survey(file.proto.graph.node, opsets_of(file.proto.opset_import), file)
 
 
+@collecting_seldom()
 def import_file(
     file: ModelFile,
     shapes: inputs.Shapes,
@@ -118,7 +120,7 @@ class _Scope:
     def graph_by_name(self, graph: onnx.GraphProto, args: Mapping[str, Value]) -> list[Value]:
         if graph.sparse_initializer:
             raise TilewrightError("Sparse weights are not supported. Export them dense.")
-        weights = {tensor.name: self.file.constant(tensor) for tensor in graph.initializer}
+        weights = self.file.initializers(graph)
         own: dict[str, Value | None] = {**weights, **args}
         inner = replace(self, values=self.values.new_child(own))
         results = inner._walk(graph.node, [output.name for output in graph.output])

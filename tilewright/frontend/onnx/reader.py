@@ -74,6 +74,7 @@ class ModelFile:
         if not (self.proto.graph.output and self.proto.opset_import):
             raise self._not_onnx("it has no graph outputs or no opset")
         self._weights = weights or (WeightFolder.beside(self.path) if self.path else None)
+        self._graph, self._initializers = self.proto.graph, dict[str, Value]()
         self._functions = {(f.domain, f.name, f.overload): f for f in self.proto.functions}
 
     @property
@@ -102,6 +103,14 @@ class ModelFile:
     def digest(self) -> str:
         """Return the hash of the file, and of all external weights read so far."""
         return self._digest.hexdigest()
+
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
+        """Return a graph's weights. Those of the main graph are read once for all its imports."""
+        if graph is self._graph and self._initializers:
+            return self._initializers
+        weights = {tensor.name: self.constant(tensor) for tensor in graph.initializer}
+        self._initializers = weights if graph is self._graph else self._initializers
+        return weights
 
     def constant(self, proto: onnx.TensorProto) -> Value:
         return narrow.constant(self.tensor(proto))
