@@ -51,11 +51,8 @@ class Indices:
         leaves = [leaf for atom in terms for leaf in atom.leaves]
         if any(isinstance(leaf, Checked) for leaf in leaves):
             return self._sum(terms)
-        code, values = self.math.code, [self.values[leaf] for leaf in leaves]
-        code.hoists, outer = not any(value.lanes for value in values), code.hoists
-        total = code.once((*terms.items(), *values), lambda: self._sum(terms))
-        code.hoists = outer
-        return total
+        key = *terms.items(), *map(self.values.get, leaves)
+        return self.math.code.once(key, lambda: self._sum(terms))
 
     def _sum(self, terms: Mapping[Index, int]) -> Value:
         """Add the terms from the outermost loop inward, so that partial sums can be hoisted."""

@@ -59,9 +59,11 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
 
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
-    # LLVM's optimiser gains a register tile nothing, unless it takes zero points out of the loops.
+    # LLVM's optimiser gains a register tile nothing, unless it can take loads out of the loops:
+    # those of zero points, or of indices from data.
     has_bytes = any(buffer.dtype in BYTES for buffer in func.params)
-    module.needs_optimizing = has_bytes or not _has_register_tile(func)
+    has_lookups = any(map(expr.children, expr.loads(*loops.expressions(func.body))))
+    module.needs_optimizing = has_bytes or has_lookups or not _has_register_tile(func)
     code = Function(module, f"i32 @{name}({', '.join(_PARAMS)}) noinline")
     frame = code.alloca(_FRAME)
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):

@@ -144,7 +144,6 @@ class Function:
         self._known: dict[Hashable, Any] = {}
         self._depths: dict[str, int] = {}  # of the scope that defines each register
         self._count, self._block = 0, "entry"
-        self.hoists = False  # whether pure instructions leave the loops that they do not depend on
 
     @property
     def scope(self) -> str:
@@ -159,7 +158,7 @@ class Function:
 
     def pure(self, instruction: str) -> str:
         if (name := self._known.get(instruction)) is None:
-            depth = self._hoisted_depth(instruction) if self.hoists else len(self._scopes) - 1
+            depth = self._hoisted_depth(instruction)
             name = self._known[instruction] = self._define(instruction, depth)
             self._scopes[depth].keys.append(instruction)
         return name
@@ -178,7 +177,12 @@ class Function:
         return name
 
     def _hoisted_depth(self, instruction: str) -> int:
-        """Return the depth just outside the outermost loop that changes none of the operands."""
+        """Return the depth just outside the outermost loop that changes none of the operands.
+
+        A load stays, since it may be unsafe outside. So does a vector, for want of registers.
+        """
+        if "<" in instruction or instruction.startswith("load"):
+            return len(self._scopes) - 1
         operands = _REGISTER.findall(instruction)
         depth = max((self._depths.get(name, 0) for name in operands), default=0)
         while depth + 1 < len(self._scopes) and not self._scopes[depth + 1].is_loop:
