@@ -13,6 +13,7 @@ from tests.gpu.device import TOOLKIT
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.programs import program
 from tilewright.codegen import ptx
+from tilewright.compiler.assembly import kernels
 from tilewright.runtime.model import manifest_of
 
 
@@ -34,6 +35,7 @@ def test_a_concat_of_600_inputs_assembles_and_runs(gpu):
 
 def test_buffers_sizes_and_checks_may_all_go_through_the_table(gpu, monkeypatch):
     monkeypatch.setattr(ptx, "_MOST_PARAMS", 3)
+    monkeypatch.setattr(kernels, "worker_count", lambda: 1)  # A patch does not reach a worker.
     monkeypatch.setenv("TILEWRIGHT_CACHE", "own")  # The shared one has kernels for the real limit.
     model = networks.encoder(2, "tokens")
     built = tw.build(tw.from_onnx(model, dims={"tokens": (1, 16)}), target=gpu)

@@ -121,14 +121,17 @@ class Compilation:
             warnings.warn(message, TilewrightWarning, stacklevel=3)
 
     @collecting_seldom()
-    def build(self, knobs: Mapping[Task, Knobs], others: Sequence[Self] = ()) -> Model:
+    def build(
+        self, knobs: Mapping[Task, Knobs], others: Sequence[Self] = (), portable: bool = True
+    ) -> Model:
         """Return the model. Tasks that have knobs count as tuned, and the rest get defaults.
 
-        The `others` are the same model for more CPUs, and the build then holds them all.
+        The `others` are the same model for more CPUs, and the build then holds them all. A build that
+        only this machine will run need not be `portable`, and then compiles each kernel once.
         """
         assemblies: list[Assembly] = []
         for each in (self, *others):
-            assemblies.append(each._assembled(knobs, assemblies))
+            assemblies.append(each._assembled(knobs, assemblies, portable))
         announce("packing weights")
         artifact = Assembly.artifact(*assemblies)
         if (defaults := self.module.defaults) is None:
@@ -136,8 +139,10 @@ class Compilation:
         by_key = {(task.key, task.device): knobs[task] for task in self.tasks if task in knobs}
         return Model(artifact, build_variant=partial(_with_inputs, defaults, by_key, self.settings))
 
-    def _assembled(self, knobs: Mapping[Task, Knobs], beside: Sequence[Assembly]) -> Assembly:
-        assembly = Assembly(self.fused, self.tasks, knobs, self.settings, beside=beside)
+    def _assembled(
+        self, knobs: Mapping[Task, Knobs], beside: Sequence[Assembly], portable: bool
+    ) -> Assembly:
+        assembly = Assembly(self.fused, self.tasks, knobs, self.settings, None, beside, portable)
         counts, source = Counter(self.precision.variants.values()), self.module.source
         facts: dict[str, Any] = {"precisions": dict(counts), "error": self.precision.error}
         facts |= {"metadata": self.module.metadata, "version": VERSION}

@@ -216,7 +216,7 @@ def _build(
     knobs: Mapping[Task, Knobs],
 ) -> Model:
     """Build a model on the measuring machine, which is sent these parts and no `Compilation`."""
-    return Model(Assembly(fused, tasks, knobs, settings, transformed).artifact())
+    return Model(Assembly(fused, tasks, knobs, settings, transformed, portable=False).artifact())
 
 
 def remote_build(

@@ -82,10 +82,12 @@ class Assembly:
         settings: Settings,
         transformed: dict[Hashable, np.ndarray] | None = None,
         beside: Sequence["Assembly"] = (),
+        portable: bool = True,
     ) -> None:
         """Builds of one module that share `transformed` compute each such weight only once.
 
-        One that is made `beside` those for other CPUs adds its weights to theirs.
+        One that is made `beside` those for other CPUs adds its weights to theirs. A `portable` one
+        also runs, slowly, on a CPU that lacks its extensions.
         """
         self.code, backends = Module(settings.target), backends_for(settings)
         self._weights: dict[str, _Weights] = (
@@ -96,7 +98,7 @@ class Assembly:
         self._kernels, self._transformed = compile_kernels(tasks, knobs), transformed
         kernels, run = self._kernels, Program(module, tasks, self._arguments)
         # A kernel that uses an extension is called by way of its portable form.
-        extended = [task for task, kernel in kernels.items() if kernel.extension]
+        extended = [task for task, kernel in kernels.items() if kernel.extension and portable]
         self._portable = compile_kernels(extended, knobs, portable=True)
         extensions = sorted({kernels[task].extension for task in extended})
         for extension in extensions:

@@ -78,7 +78,8 @@ def new_build(
     pickled = pickle.dumps(traces) if traces else None
     recipe = _Recipe(cache.key_of(key, signature, kernels), signature, pickled)
     knobs = records.knobs(recipe.key, lambda: tasks)
-    artifact = artifact_of(compilation.build({tasks[n]: chosen for n, chosen in knobs.items()}))
+    by_task = {tasks[n]: chosen for n, chosen in knobs.items()}
+    artifact = artifact_of(compilation.build(by_task, portable=False))  # the key has the CPU
     cache.store_build(recipe.key, cache.key_of(knobs), artifact)
     cache.store(recipe.key, [replace(task) for task in tasks])  # without what they have cached
     others = (other for other in cache.load(key) or () if other.key != recipe.key)

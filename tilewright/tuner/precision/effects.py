@@ -49,7 +49,8 @@ def layer_effects(
     Even when time is up, a layer is measured on its `witnesses`, the samples that reach it.
     """
     layers = list(witnesses)
-    model, errors = compilation.probe(layers, variant).build({}), [PooledError() for _ in layers]
+    model = compilation.probe(layers, variant).build({}, portable=False)
+    errors = [PooledError() for _ in layers]
     broken, end = set[int](), time.monotonic() + _SECONDS
     for count, number in enumerate(numbers):
         has_time = count < _FEWEST_SAMPLES or time.monotonic() < end

@@ -211,7 +211,7 @@ class Planner:
         measured = []
         for (build, knobs), ms in zip(tuned, times, strict=True):
             here = build.retargeted(self._here.settings)
-            model = here.build(here.knobs_like(knobs))
+            model = here.build(here.knobs_like(knobs), portable=False)
             error = errors_of(model, self._samples, self.metric).promised
             variants = {layer.key: name for layer, name in build.precision.variants.items()}
             measured.append(Point(error, ms, variants))

@@ -67,7 +67,8 @@ class PlanSearch:
 
     def _measure(self, count: int) -> Errors:
         if count not in self.errors:
-            model = self.compilation.narrowed(Precision(self.moves.plan(count))).build({})
+            narrow = self.compilation.narrowed(Precision(self.moves.plan(count)))
+            model = narrow.build({}, portable=False)
             self.errors[count] = errors_of(model, self.samples, self.metric)
         return self.errors[count]
 
