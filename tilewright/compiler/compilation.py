@@ -126,8 +126,8 @@ class Compilation:
     ) -> Model:
         """Return the model. Tasks that have knobs count as tuned, and the rest get defaults.
 
-        The `others` are the same model for more CPUs, and the build then holds them all. A build that
-        only this machine will run need not be `portable`, and then compiles each kernel once.
+        The `others` are the same model for more CPUs, and the build then holds them all.
+        A build that only this machine runs need not be `portable`, which saves compiling.
         """
         assemblies: list[Assembly] = []
         for each in (self, *others):
