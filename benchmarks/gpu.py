@@ -20,6 +20,7 @@ import torch
 
 import tilewright as tw
 from benchmarks.networks import Bert, resnet50
+from tilewright.backend.interface import Call
 from tilewright.base.dtypes import numpy_type
 from tilewright.bench.timing import time_in_turn
 from tilewright.compiler.assembly.kernels import compile_kernels
@@ -78,7 +79,7 @@ def matmul(setup: Setup, dtype: torch.dtype, size: int = 4096) -> Row:
     ((task, kernel),) = compile_kernels(compilation.tasks, knobs).items()
     arrays = [array_of(operands[n]) for n in kernel.arguments]
     result = np.zeros((size, size), numpy_type(task.func.outputs[0].dtype))
-    ours = task.backend.runner(kernel, arrays, [result], [])
+    ours = task.backend.runner(kernel, Call(arrays, [result], []))
     left, right = (each.to(setup.peer) for each in operands)
     error = row_error(ours.run()[0], array_of(left.float() @ right.float()))
     timers = partial(ours.time, _REPEATS), partial(_by_events, lambda: left @ right)

@@ -3,13 +3,16 @@
 import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net
+from tilewright.backend import backends_for
 from tilewright.base.dtypes import numpy_type
+from tilewright.ir import te
 from tilewright.options.settings import Settings
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
@@ -300,3 +303,25 @@ def test_a_copy_with_wider_vectors_than_its_panel_stays_in_it():
     run = guarded_kernel(task, {"algorithm": "pmaddwd_256", "pmaddwd_256.tile": "3x5"})
     sample = Sample.of(task.func)
     assert sample.error(run(sample.inputs, sample.unwritten_outputs())) <= ERROR_BUDGET
+
+
+def test_a_scale_inside_a_squared_distance_stays_inside_the_sum():
+    """The square is a product too, but no factor of an operand can be taken out of its sum."""
+
+    def nearest(x, scale, y):
+        k, n = te.axis(x.shape[1]), te.axis(y.shape[1])
+
+        def distance(i, j):
+            difference = x[i, k] * scale[i] - y[k, j]
+            return te.reduce("add", [k], difference * difference)
+
+        squares = te.compute((x.shape[0], y.shape[1]), distance)
+        least = te.compute(x.shape[:1], lambda i: te.reduce("min", [n], squares[i, n]))
+        return te.compute(squares.shape, lambda i, j: squares[i, j] - least[i])
+
+    inputs = [te.placeholder(shape) for shape in ((6, 9), (6,), (9, 16))]
+    func = te.prim_func(inputs, [nearest(*inputs)])
+    task = SimpleNamespace(func=func, backend=backends_for(Settings.of(threads=1))["cpu"])
+    sample = Sample.of(func)
+    found = guarded_kernel(task, {})(sample.inputs, sample.unwritten_outputs())
+    assert sample.error(found) <= ERROR_BUDGET

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backend.interface import Backend
+from tilewright.backend.interface import Backend, Call, DeviceMemory
 from tilewright.backend.kernel import Kernel, Linked, thread_pool
 from tilewright.backend.peaks import Peaks, measure_peaks
 from tilewright.base.target import Target, host, level_features, level_of, missing_on_host
@@ -36,15 +36,8 @@ class CpuBackend(Backend):
         module = Module(self.settings.target, self.settings.is_checked)
         return [module], emit_kernel(module, loops, symbol)
 
-    def manifest_fields(
-        self,
-        kernels: Sequence[Kernel],
-        weights_at: int,
-        arena_bytes: int,
-        slots: int,
-        direct: list[int],
-    ) -> dict[str, Any]:
-        return {"arena_bytes": arena_bytes, "slots": slots}
+    def manifest_fields(self, kernels: Sequence[Kernel], memory: DeviceMemory) -> dict[str, Any]:
+        return {"arena_bytes": memory.arena_bytes, "slots": memory.slots}
 
     def attach(self) -> Target:
         target = self.settings.target
@@ -56,18 +49,11 @@ class CpuBackend(Backend):
         usable = (name for name in target.extensions if name in host().extensions)
         return replace(target, extensions=tuple(usable))
 
-    def runner(
-        self,
-        kernel: Kernel,
-        arrays: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        dims: Sequence[int],
-        model_weight_bytes: int = 0,
-    ) -> "_Runner":
+    def runner(self, kernel: Kernel, call: Call) -> "_Runner":
         cache_bytes = self.settings.target.l3_bytes
-        is_cold = model_weight_bytes > _WEIGHTS_SHARE * cache_bytes
+        is_cold = call.model_weight_bytes > _WEIGHTS_SHARE * cache_bytes
         cold = _cold_weights(cache_bytes) if is_cold else None
-        return _Runner(kernel, arrays, outputs, dims, self.settings.threads, cold)
+        return _Runner(kernel, call, self.settings.threads, cold)
 
     def peaks(self, instructions: Collection[str]) -> Peaks:
         return measure_peaks(self.settings.threads, instructions)
@@ -107,15 +93,8 @@ _cold_weights = functools.cache(_ColdWeights)
 
 
 class _Runner:
-    def __init__(
-        self,
-        kernel: Kernel,
-        arrays: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        dims: Sequence[int],
-        threads: int,
-        cold: _ColdWeights | None,
-    ) -> None:
+    def __init__(self, kernel: Kernel, call: Call, threads: int, cold: _ColdWeights | None) -> None:
+        arrays, outputs, dims, _ = call
         self._linked, self._dims = Linked(kernel, thread_pool(threads).address), dims
         given = *arrays, *outputs
         self._arrays = [allocate(a.nbytes).view(a.dtype).reshape(a.shape) for a in given]

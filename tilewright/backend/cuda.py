@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backend.interface import Backend
+from tilewright.backend.interface import Backend, Call, DeviceMemory
 from tilewright.backend.kernel import Kernel, Linked
 from tilewright.base.target import Target, host
 from tilewright.codegen.gpu_math import EXPANSIONS
@@ -51,32 +51,18 @@ class CudaBackend(Backend):
         own, device = Module(host()), Module(self.settings.target)
         return [own, device], emit_gpu_kernel(own, device, loops, symbol)
 
-    def manifest_fields(
-        self,
-        kernels: Sequence[Kernel],
-        weights_at: int,
-        arena_bytes: int,
-        slots: int,
-        direct: list[int],
-    ) -> dict[str, Any]:
+    def manifest_fields(self, kernels: Sequence[Kernel], memory: DeviceMemory) -> dict[str, Any]:
         code, checks = [k.device_code for k in kernels], any(k.may_fail for k in kernels)
-        memory = weights_at, arena_bytes, slots
-        return {"gpu": GpuInfo(self.settings.target.cpu, code, *memory, QUEUE_SLOT, checks, direct)}
+        name, sizes, direct = self.settings.target.cpu, memory[:3], memory.direct
+        return {"gpu": GpuInfo(name, code, *sizes, QUEUE_SLOT, checks, direct)}
 
     def attach(self) -> Target:
         """Return the target with this GPU's name, since records are kept for each model of GPU."""
         target = self.settings.target
         return replace(target, features=(open_device(target.cpu).label,))
 
-    def runner(
-        self,
-        kernel: Kernel,
-        arrays: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        dims: Sequence[int],
-        model_weight_bytes: int = 0,
-    ) -> "_Runner":
-        return _Runner(kernel, arrays, outputs, dims, self.settings.target)
+    def runner(self, kernel: Kernel, call: Call) -> "_Runner":
+        return _Runner(kernel, call, self.settings.target)
 
     @property
     def machine(self) -> Machine:
@@ -95,14 +81,8 @@ class CudaBackend(Backend):
 class _Runner:
     """Runs a kernel on the GPU, and times its calls as one CUDA graph between two events."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        arrays: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        dims: Sequence[int],
-        target: Target,
-    ) -> None:
+    def __init__(self, kernel: Kernel, call: Call, target: Target) -> None:
+        arrays, outputs, dims, _ = call
         self._queue = Queue(Resident(target.cpu, [kernel.device_code], np.zeros(0, np.uint8)))
         self._linked = Linked(kernel, self._queue.address, support_code(host()))
         sizes = [*(array.nbytes for array in (*arrays, *outputs)), kernel.scratch.size(1, dims)]

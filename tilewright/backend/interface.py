@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +25,24 @@ from tilewright.schedule.knobs import DEFAULTS, TIMED_AT, Chooser, Knobs, Space,
 from tilewright.schedule.plan import AnySchedule
 from tilewright.schedule.rules import Rule, Structure, structure_of
 from tilewright.schedule.weights import arguments
+
+
+class DeviceMemory(NamedTuple):
+    """This says how a build uses the memory of one device."""
+
+    weights_at: int  # where the device's weights begin among those of the build
+    arena_bytes: int
+    slots: int
+    direct: list[int]  # the inputs and outputs that are only copied to or from the device
+
+
+class Call(NamedTuple):
+    """A call has what a kernel is timed on."""
+
+    arrays: Sequence[np.ndarray]  # the kernel's arguments
+    outputs: Sequence[np.ndarray]  # what the outputs hold at first
+    dims: Sequence[int]
+    model_weight_bytes: int = 0  # decides whether the kernel finds its weights in the cache
 
 
 class Runner(Protocol):
@@ -88,14 +106,7 @@ class Backend(abc.ABC):
         """Return the host's LLVM module for a kernel, then any that is for the device."""
 
     @abc.abstractmethod
-    def manifest_fields(
-        self,
-        kernels: Sequence[Kernel],
-        weights_at: int,
-        arena_bytes: int,
-        slots: int,
-        direct: list[int],
-    ) -> dict[str, Any]:
+    def manifest_fields(self, kernels: Sequence[Kernel], memory: DeviceMemory) -> dict[str, Any]:
         """Return what a build's manifest says of this device, given its kernels and memory."""
 
     def symbol(self, func: PrimFunc) -> str:
@@ -131,18 +142,8 @@ class Backend(abc.ABC):
         """Return the target as this machine has it, or raise an error if it cannot run here."""
 
     @abc.abstractmethod
-    def runner(
-        self,
-        kernel: Kernel,
-        arrays: Sequence[np.ndarray],
-        outputs: Sequence[np.ndarray],
-        dims: Sequence[int],
-        model_weight_bytes: int = 0,
-    ) -> Runner:
-        """Return a runner, given a kernel's arguments and the first contents of its outputs.
-
-        The size of its model's weights decides whether it finds its own in the cache.
-        """
+    def runner(self, kernel: Kernel, call: Call) -> Runner:
+        """Copy the arrays of a call to the device, and return a runner of the kernel on them."""
 
     def peaks(self, instructions: Collection[str]) -> Peaks | None:
         """Measure the device's bandwidth and arithmetic, with these instructions too, if it can."""

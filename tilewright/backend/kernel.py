@@ -13,7 +13,7 @@ from tilewright.ir.loops import LoopFunc
 from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
-from tilewright.schedule.plan import AnySchedule, parameters
+from tilewright.schedule.plan import AnySchedule
 from tilewright.schedule.weights import Weight
 
 
@@ -38,7 +38,7 @@ def traffic_of(schedule: AnySchedule, loops: LoopFunc) -> int:
     """Return the bytes of a kernel's arguments. A gather reads no more than it writes."""
     tables = {e.buffer for e in schedule.func.nodes if isinstance(e, Load) and children(e)}
     sizes = [typical(flat.shape[0]) * itemsize(flat.dtype) for flat in loops.params]
-    pairs = zip(parameters(schedule), sizes, strict=True)
+    pairs = zip(schedule.parameters, sizes, strict=True)
     return sum(min(size, sizes[-1]) if buffer in tables else size for buffer, size in pairs)
 
 

@@ -34,9 +34,9 @@ from tilewright.ir.matrix import INSTRUCTIONS, WORD, Instruction
 from tilewright.runtime.native import allocate
 
 _CHAINS = 12  # independent sums, enough to hide the latency of an FMA
-_STEPS = 1 << 21  # a few milliseconds of arithmetic
+_TURNS = 1 << 21  # a few milliseconds of arithmetic
 _CACHES_STREAMED = 8  # times the last cache, so that nearly all comes from memory
-_TURNS = 9  # the quickest is the one that nothing disturbed
+_REPEATS = 9  # the quickest is the one that nothing disturbed
 
 
 @dataclass(frozen=True)
@@ -57,27 +57,27 @@ def measure_peaks(threads: int, instructions: Collection[str] = ()) -> Peaks:
 def _vector_peaks(threads: int) -> tuple[float, float]:
     width = _CHAINS * host().vector_bytes // 4
     rows = _CACHES_STREAMED * host().l3_bytes // (4 * width * threads)
-    spin, stream = _vector_seconds(threads, _STEPS, False), _vector_seconds(threads, rows, True)
-    return 2 * width * _STEPS * threads / spin, 4 * width * rows * threads / stream
+    spin, stream = _vector_seconds(threads, _TURNS, False), _vector_seconds(threads, rows, True)
+    return 2 * width * _TURNS * threads / spin, 4 * width * rows * threads / stream
 
 
-def _vector_seconds(threads: int, steps: int, streams: bool) -> float:
-    """Time so many steps of multiply-adds in each thread, on new data or old."""
+def _vector_seconds(threads: int, turns: int, streams: bool) -> float:
+    """Time so many turns of multiply-adds in each thread, on new data or old."""
     lanes = host().vector_bytes // 4
-    width, share = _CHAINS * lanes, steps if streams else 1
+    width, share = _CHAINS * lanes, turns if streams else 1
     data, sums = Buffer("data", (threads * share * width,)), Buffer("sums", (threads * width,))
     acc = Buffer("acc", (width,))
-    task, step = Axis("task", threads), Axis("step", steps)
+    task, turn = Axis("task", threads), Axis("turn", turns)
     chain, lane = Axis("chain", _CHAINS), Axis("lane", lanes)
     slot: Dim = chain * lanes + lane
 
     def each(store: Store) -> For:
         return For(chain, _CHAINS, (For(lane, lanes, (store,), Kind.VECTOR, lanes),), Kind.UNROLLED)
 
-    operand: Expr = data[(task * steps + step) * width + slot if streams else lane]
+    operand: Expr = data[(task * turns + turn) * width + slot if streams else lane]
     body: Body = (
         each(Store(acc[slot], sums[task * width + slot])),
-        For(step, steps, (each(Store(acc[slot], operand * data[lane], "add")),)),
+        For(turn, turns, (each(Store(acc[slot], operand * data[lane], "add")),)),
         each(Store(sums[task * width + slot], acc[slot])),
     )
     return _seconds(data, sums, task, (Alloc(acc, Scope.REGISTER, body),))
@@ -95,11 +95,11 @@ def _instruction_peak(threads: int, instruction: Instruction) -> float:
     size = max(each.size for each in (*totals, *lefts, *rights))
     data = Buffer("data", (2 * next(numbers) * size,), WORD)
     sums = Buffer("sums", (threads * len(totals) * size,), instruction.total)
-    task, step = Axis("task", threads), Axis("step", _STEPS // instruction.rows)
+    task, turn = Axis("task", threads), Axis("turn", _TURNS // instruction.rows)
 
     def loaded(operand: Fragment) -> FragmentCopy:
         # Operands alternate, so that no product can be taken out of the loop.
-        return FragmentCopy(operand, data[(2 * operand.number + step % 2) * size], operand.shape[1])
+        return FragmentCopy(operand, data[(2 * operand.number + turn % 2) * size], operand.shape[1])
 
     def stored(total: Fragment) -> FragmentCopy:
         place = sums[(task * len(totals) + total.number) * size]
@@ -109,14 +109,10 @@ def _instruction_peak(threads: int, instruction: Instruction) -> float:
     for i, left in enumerate(lefts):
         row = zip(totals[i * across :], rights, strict=False)
         products += [loaded(left), *(FragmentMultiply(total, left, right) for total, right in row)]
-    loop = For(step, step.extent, tuple(products))
-    body: Body = (
-        *(FragmentZero(total) for total in totals),
-        loop,
-        *(stored(total) for total in totals),
-    )
+    loop = For(turn, turn.extent, tuple(products))
+    body: Body = (*map(FragmentZero, totals), loop, *map(stored, totals))
     each = 2 * instruction.rows * instruction.depth * instruction.columns
-    return each * len(totals) * (step.high + 1) * threads / _seconds(data, sums, task, body)
+    return each * len(totals) * (turn.high + 1) * threads / _seconds(data, sums, task, body)
 
 
 def _seconds(data: Buffer, sums: Buffer, task: Axis, body: Body) -> float:
@@ -128,4 +124,4 @@ def _seconds(data: Buffer, sums: Buffer, task: Axis, body: Body) -> float:
     arrays = [allocate(4 * upper(buffer.shape[0])).view(np.float32) for buffer in (data, sums)]
     arrays[0].fill(1e-3)
     call = kernel.bind([array.ctypes.data for array in arrays], [], 0)
-    return min(timeit.repeat(call, repeat=_TURNS, number=1))
+    return min(timeit.repeat(call, repeat=_REPEATS, number=1))

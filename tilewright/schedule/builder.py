@@ -1,13 +1,14 @@
 """A schedule builder collects the edits to a kernel's stages that all rules have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import expr
-from tilewright.ir.expr import Buffer, Expr
-from tilewright.ir.index import Axis
+from tilewright.ir import index as ix
+from tilewright.ir.expr import Buffer, Expr, Op
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import PrimFunc, Stage, reads
-from tilewright.ir.structure import is_constant
+from tilewright.ir.structure import Contraction, contraction, is_constant
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Nest, Schedule
 
@@ -45,6 +46,30 @@ def swapped(stage: Stage, old: Expr, new: Expr) -> Stage:
     return replace(stage, value=expr.swap(stage.value, old, new))
 
 
+def substituted(e: Expr, values: Mapping[Buffer, Expr]) -> Expr:
+    """Return the expression with each load of these buffers replaced by the given value."""
+    return expr.rewrite_loads(e, lambda load: values.get(load.buffer, load))
+
+
+def epilogue(value: Expr, total: Expr) -> Expr:
+    """Return the value with `total` in place of its reduction, even where that decides an index."""
+    return expr.rewrite(value, None, lambda e: total if isinstance(e, expr.Reduce) else e)
+
+
+def reindexed(stage: Stage, axes: Sequence[Axis], values: Mapping[Axis, Dim]) -> Stage:
+    """Return the stage over new axes. `values` gives its present axes in terms of the new ones."""
+    store = tuple(ix.substitute(index, values) for index in stage.store)
+    return Stage(stage.buffer, tuple(axes), store, expr.rewrite(stage.value, values))
+
+
+def sum_of_products(stage: Stage) -> Contraction | None:
+    """Return a stage's contraction if it is the plain sum of `left * right`, and else None."""
+    form, total = contraction(stage), stage.reduction
+    if form is None or total is None or total.combine != "add" or not isinstance(total.body, Op):
+        return None
+    return form if total.body.name == "mul" and form.left in total.body.args else None
+
+
 @dataclass
 class ScheduleBuilder:
     func: PrimFunc
@@ -60,4 +85,4 @@ class ScheduleBuilder:
         return []
 
     def finish(self, *nests: Nest) -> Schedule:
-        return Schedule(self.func, nests, tuple(self.prepared), self.layouts)
+        return Schedule(self.func, nests, prepared=self.prepared, layouts=self.layouts)

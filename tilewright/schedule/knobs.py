@@ -1,12 +1,13 @@
 """Knobs are the named choices through which one rule gives a whole space of schedules."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar, cast
 
 from tilewright.base.target import Target
-from tilewright.ir.index import Dim
+from tilewright.ir import index as ix
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.options.settings import Settings
@@ -16,6 +17,7 @@ Knobs: TypeAlias = Mapping[str, Knob]
 # A chooser picks a knob's value, given its name, its options and its default.
 Chooser: TypeAlias = Callable[[str, Sequence[Knob], Knob], Knob]
 K = TypeVar("K", bound=Knob)
+T = TypeVar("T")
 
 ALGORITHM, DIRECT = "algorithm", "direct"
 # Knobs that were tuned for another range bring its likely sizes, as JSON under this name.
@@ -56,6 +58,10 @@ class Space:
         return self.settings.threads
 
     @property
+    def float_lanes(self) -> int:
+        return self.target.vector_bytes // itemsize("float32")
+
+    @property
     def cache_budget(self) -> int:
         """The budget for one block of a product is half the L2 cache, in float32 elements."""
         return self.target.l2_bytes // 2 // itemsize("float32")
@@ -66,6 +72,10 @@ class Space:
             self.options[name], self.defaults[name] = options, default
             self.chosen[name] = self.chooser(name, options, default)
         return cast(K, self.chosen[name])
+
+    def pick(self, name: str, options: Mapping[str, T]) -> T:
+        """Choose one of some named objects, by default the first. The knob holds its name."""
+        return options[self.choose(name, list(options), next(iter(options)))]
 
     def flag(self, name: str, default: bool) -> bool:
         return self.choose(name, (False, True), default)
@@ -97,3 +107,8 @@ def part_counts(limit: int) -> list[int]:
     """Return the options for a number of parts: 1, 2, 3, 4, 6, 8, 12, ... and the limit itself."""
     counts = {n for power in range(limit.bit_length()) for n in (1 << power, 3 << power)}
     return sorted({n for n in counts if n < limit} | {max(limit, 1)})
+
+
+def typical_points(axes: Iterable[Axis]) -> int:
+    """Return how many points some axes span, with each free dimension at its primary size."""
+    return typical(ix.product(axis.extent for axis in axes))

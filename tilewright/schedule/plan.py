@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tilewright.ir.expr import Buffer, Expr, Load
 from tilewright.ir.index import Axis, Dim
@@ -16,27 +17,31 @@ from tilewright.ir.printer import Printer
 from tilewright.schedule.layout import Layout
 
 
-class AnySchedule(Protocol):
-    @property
-    def func(self) -> PrimFunc: ...
+@dataclass(frozen=True)
+class AnySchedule(abc.ABC):
+    """The schedules of all devices have a kernel, stages that run at build time, and layouts."""
+
+    func: PrimFunc
+    prepared: Sequence[Stage] = field(default=(), kw_only=True)
+    layouts: Mapping[Buffer, Layout] = field(default_factory=dict, kw_only=True)
 
     @property
-    def prepared(self) -> Sequence[Stage]: ...
-
-    @property
-    def layouts(self) -> Mapping[Buffer, Layout]: ...
-
-    @property
+    @abc.abstractmethod
     def reads(self) -> set[Buffer]: ...
 
+    @abc.abstractmethod
+    def summary(self) -> list[object]:
+        """Return what the knobs decided. Records hold a hash of its text, which must not change."""
+
     def fingerprint(self) -> str:
-        """Return a hash that is equal for the same code. Records hold it, so it must stay."""
+        """Return a hash that is equal for schedules of one kernel that give the same code."""
+        return hashlib.sha256(repr(self.summary()).encode()).hexdigest()[:32]
 
-
-def parameters(schedule: AnySchedule) -> list[Buffer]:
-    """Return what a lowered kernel takes: the inputs and weights that it reads, then outputs."""
-    given, used = (*schedule.func.inputs, *(s.buffer for s in schedule.prepared)), schedule.reads
-    return [*(buffer for buffer in given if buffer in used), *schedule.func.outputs]
+    @property
+    def parameters(self) -> list[Buffer]:
+        """The lowered kernel takes the inputs and weights that it reads, and then the outputs."""
+        given, used = (*self.func.inputs, *(s.buffer for s in self.prepared)), self.reads
+        return [*(buffer for buffer in given if buffer in used), *self.func.outputs]
 
 
 @dataclass(frozen=True)
@@ -114,13 +119,10 @@ def compute_at(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A CPU schedule runs `nests` in turn, with barriers between, and `prepared` at build time."""
+class Schedule(AnySchedule):
+    """A CPU schedule runs `nests` in turn, with barriers between."""
 
-    func: PrimFunc
     nests: tuple[Nest, ...]
-    prepared: tuple[Stage, ...] = ()
-    layouts: Mapping[Buffer, Layout] = field(default_factory=dict)
 
     @property
     def reads(self) -> set[Buffer]:
@@ -133,7 +135,7 @@ class Schedule:
         whole = *self.nests, *(nest for loop in loops for nest in loop.companions)
         return [buffer for nest in whole for buffer in nest.stage.writes]
 
-    def fingerprint(self) -> str:
+    def summary(self) -> list[object]:
         printer = Printer(canonical=True)
 
         def describe(nest: Nest) -> list[object]:
@@ -150,5 +152,4 @@ class Schedule:
             vector = nest.vector and printer[nest.vector], nest.lanes
             return [stage, loops, *vector, ahead, *(nest.tensorized or ())[:1]]
 
-        parts = [*map(describe, self.nests), *self.layouts.values()]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return [*map(describe, self.nests), *self.layouts.values()]

@@ -14,7 +14,7 @@ from tilewright.ir.prim import Stage, reads
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import still_read
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.plan import AnySchedule, parameters
+from tilewright.schedule.plan import AnySchedule
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,5 @@ def arguments(schedule: AnySchedule) -> list[int | Weight]:
         recipe = PrimFunc(sources, (stage.buffer,), stages)
         return Weight(recipe, tuple(map(inputs.index, sources)), schedule.layouts[stage.buffer])
 
-    given = [b for b in parameters(schedule) if b not in schedule.func.outputs]
+    given = [b for b in schedule.parameters if b not in schedule.func.outputs]
     return [weight(prepared[b]) if b in prepared else inputs.index(b) for b in given]

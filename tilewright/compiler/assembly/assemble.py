@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tilewright.backend import backends_for
+from tilewright.backend.interface import DeviceMemory
 from tilewright.base.extensions import flag_of
 from tilewright.base.workers import worker_count
 from tilewright.codegen import machine
@@ -129,9 +130,8 @@ class Assembly:
         for device, start in self._weight_starts().items():
             own = [kernel for task, kernel in kernels.items() if task.device == device]
             if device in plans:
-                by_device |= backends[device].manifest_fields(
-                    own, start, *plans[device], run.ends_for(device)
-                )
+                memory = DeviceMemory(start, *plans[device], run.ends_for(device))
+                by_device |= backends[device].manifest_fields(own, memory)
 
         def info(task: Task) -> KernelInfo:
             figures = task.flops, kernels[task].traffic, task in knobs

@@ -8,17 +8,17 @@ which a value could spoil an output that does not depend on it is computed by th
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.base.target import Target
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Op
+from tilewright.ir.expr import Buffer
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import sampled, weighted_mean
 from tilewright.ir.structure import Contraction, is_constant
-from tilewright.schedule.builder import inlined
+from tilewright.schedule.builder import inlined, reindexed, substituted, sum_of_products
 
 # With fewer rows than both of these give, fetching a weight from memory outlasts its use.
 _FEWEST_ROWS, _ROWS_PER_VECTOR_BYTE = 10, 5 / 16
@@ -44,6 +44,21 @@ class Bilinear:
     recover: Sequence[Pass]  # the plain weights, from the encoded ones
     direct: Stage  # the definition, over the axes of the last pass of decoding
 
+    def with_epilogue(
+        self, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
+    ) -> "Bilinear":
+        """Give the decoded and the direct sums the original's epilogue and store, at `position`."""
+        assert original.reduction is not None
+        hole = Buffer("hole", (), original.reduction.dtype)
+        value = inlined(expr.swap(original.value, original.reduction, hole[()]), producers)
+        finish = reindexed(replace(original, value=value), self.direct.axes, position)
+        *earlier, last = self.decode
+        decoded, direct = (
+            replace(finish, value=substituted(finish.value, {hole: sums.value}))
+            for sums in (last.stage, self.direct)
+        )
+        return replace(self, decode=[*earlier, Pass(decoded, last.rolled)], direct=direct)
+
 
 @dataclass(frozen=True)
 class Algorithm:
@@ -54,42 +69,25 @@ class Algorithm:
 
 def is_real_product(stage: Stage, form: Contraction) -> bool:
     """Return whether a contraction is a float32 sum of activations times weights."""
-    assert stage.reduction is not None
-    body = stage.reduction.body
-    multiplies = isinstance(body, Op) and body.name == "mul" and body.dtype == "float32"
-    plain = isinstance(body, Op) and set(body.args) == {form.left, form.right} and not form.batch
+    plain = sum_of_products(stage) and form.left.dtype == "float32" and not form.batch
     weighted = is_constant(form.right) and not is_constant(form.left)
     # Tiles overhang, and only a store that has a dimension for each axis can clip them.
-    clips = stage.is_plain
-    return stage.reduction.combine == "add" and multiplies and plain and weighted and clips
-
-
-def with_epilogue(
-    sums: Stage, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
-) -> Stage:
-    """Return a stage that gives its sums the original's epilogue and store, at `position`."""
-    assert original.reduction is not None
-    hole = Buffer("hole", (), original.reduction.dtype)
-    epilogue = inlined(expr.swap(original.value, original.reduction, hole[()]), producers)
-    value = expr.rewrite_loads(
-        epilogue, lambda load: sums.value if load.buffer is hole else load, position
-    )
-    store = tuple(ix.substitute(index, position) for index in original.store)
-    return Stage(original.buffer, sums.axes, store, value)
+    return bool(plain and weighted and stage.is_plain)
 
 
 def relative_cost(
-    target: Target, direct: Dim, tiles: Dim, points: int, depth: int, columns: int, additions: float
+    target: Target, stage: Stage, tiles: Dim, points: int, depth: int, columns: int, adding: float
 ) -> float:
-    """Estimate the time as a fraction of that of the direct method's `direct` multiply-adds.
+    """Estimate the time as a fraction of the direct method's for the contraction `stage`.
 
-    `additions` is the cost of encoding or decoding one point.
+    `adding` is the cost of encoding or decoding one point.
     """
+    direct = ix.product(axis.extent for axis in (*stage.axes, *stage.reduce_axes))
     rows_to_hide_weights = max(_FEWEST_ROWS, int(target.vector_bytes * _ROWS_PER_VECTOR_BYTE))
 
     def cost(direct: int, tiles: int) -> float:
         multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
-        coding = tiles * points * (depth + columns) * additions
+        coding = tiles * points * (depth + columns) * adding
         return min((multiplying + coding) / max(direct, 1), _WORST_COST)
 
     return weighted_mean([cost(*sizes) for sizes in sampled(direct, tiles)])

@@ -20,14 +20,7 @@ from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms import magnitudes
-from tilewright.schedule.algorithms.bilinear import (
-    Algorithm,
-    Bilinear,
-    Pass,
-    is_real_product,
-    relative_cost,
-    with_epilogue,
-)
+from tilewright.schedule.algorithms.bilinear import Algorithm, Bilinear, Pass, relative_cost
 from tilewright.schedule.algorithms.magnitudes import inverse
 from tilewright.schedule.builder import define, inlined
 
@@ -54,14 +47,13 @@ _MOST_COST = 1.05  # it is offered to the search unless it is expected to be slo
 
 def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
     paired = [axis for axis in form.rows if axis is not stage.store[0]]
-    if len(stage.reduce_axes) != 1 or not paired or not is_real_product(stage, form):
+    if len(stage.reduce_axes) != 1 or not paired:
         return
     depth, columns = stage.reduce_axes[0].extent, form.column.extent
     if not isinstance(depth, int) or depth % 2 or min(depth, typical(columns)) < _SMALLEST:
         return
-    direct = ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes))
     tiles = ix.product(_tile_counts(form, paired))
-    cost = relative_cost(target, direct, tiles, 7, depth // 2, typical(columns) // 2, _ADDITIONS)
+    cost = relative_cost(target, stage, tiles, 7, depth // 2, typical(columns) // 2, _ADDITIONS)
     if cost < _MOST_COST:
         yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired))
 
@@ -128,7 +120,7 @@ def _rewrite(
         encode=[Pass(encoded)],
         product=product,
         judge=magnitudes.hazards(by_row, magnitudes.INFINITE),
-        decode=[Pass(with_epilogue(decoded, stage, at, producers))],
+        decode=[Pass(decoded)],
         recover=[Pass(plain)],
-        direct=with_epilogue(direct, stage, at, producers),
-    )
+        direct=direct,
+    ).with_epilogue(stage, at, producers)

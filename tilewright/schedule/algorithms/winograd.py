@@ -24,14 +24,7 @@ from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms import magnitudes
-from tilewright.schedule.algorithms.bilinear import (
-    Algorithm,
-    Bilinear,
-    Pass,
-    is_real_product,
-    relative_cost,
-    with_epilogue,
-)
+from tilewright.schedule.algorithms.bilinear import Algorithm, Bilinear, Pass, relative_cost
 from tilewright.schedule.builder import define, inlined
 
 # More points than these would break the error budget.
@@ -113,19 +106,18 @@ class _Slide:
 def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
     slides = _slides(stage, form)
     depth = [a for a in stage.reduce_axes if all(a is not slide.tap for slide in slides)]
-    if len(slides) not in _TILES or len(depth) != 1 or not is_real_product(stage, form):
+    if len(slides) not in _TILES or len(depth) != 1:
         return
     channels, columns = typical(depth[0].extent), typical(form.column.extent)
     if min(channels, columns) < _FEWEST_CHANNELS:
         return
-    direct = ix.product(a.extent for a in (*stage.axes, *stage.reduce_axes))
     for sizes in _TILES[len(slides)]:
         points = [slide.points(m) for m, slide in zip(sizes, slides, strict=True)]
         if max(map(max, points)) <= len(_POINTS) + 1:
             tiles = ix.product(_tile_counts(form, slides, sizes))
             count, additions = math.prod(map(sum, points)), _ADDITIONS * sum(map(max, points))
             # On a small image, larger weights can take as long to fetch as the transform saves.
-            cost = relative_cost(target, direct, tiles, count, channels, columns, additions)
+            cost = relative_cost(target, stage, tiles, count, channels, columns, additions)
             if cost < _MOST_COST:
                 rewrite = partial(_rewrite, stage, form, slides, depth[0], sizes)
                 yield Algorithm("winograd" + "x".join(map(str, sizes)), cost, rewrite)
@@ -175,13 +167,13 @@ def _rewrite(
         name: str, value: Expr, tables: list[Table], old: list[Axis], new: list[Axis], *ends: Axis
     ) -> list[Pass]:
         """Apply one table along each dimension in turn. `ends` are the first and the last axis."""
-        steps = []
+        found = []
         for d, table in enumerate(tables):
             value = te.reduce("add", [old[d]], table[new[d], old[d]] * value)
-            step = define(name, [ends[0], *new[: d + 1], *old[d + 1 :], ends[1]], value, True)
-            steps.append(Pass(step, (*new[:d], *old[d + 1 :])))
-            value = step.read
-        return steps
+            each = define(name, [ends[0], *new[: d + 1], *old[d + 1 :], ends[1]], value, True)
+            found.append(Pass(each, (*new[:d], *old[d + 1 :])))
+            value = each.read
+        return found
 
     at = corner | {s.tap: i for s, i in zip(slides, inputs, strict=True)}
     load = expr.rewrite(unwidened(form.left), at)
@@ -222,7 +214,7 @@ def _rewrite(
         encode=encode,
         product=product,
         judge=[windows, kept, *magnitudes.hazards(windows, _LIMIT, ratio)],
-        decode=[*decode, Pass(with_epilogue(decoded, stage, corner, producers), last.rolled)],
+        decode=[*decode, Pass(decoded, last.rolled)],
         recover=recover,
-        direct=with_epilogue(direct, stage, corner, producers),
-    )
+        direct=direct,
+    ).with_epilogue(stage, corner, producers)

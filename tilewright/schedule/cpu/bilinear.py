@@ -1,4 +1,4 @@
-"""This rule runs Winograd or Strassen in bands of tiles, each of which stays in the cache."""
+"""This rule runs Winograd or Strassen in strips of tiles, each of which stays in the cache."""
 
 import math
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from tilewright.schedule.plan import Fallback, Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _UNCACHED = 4  # weights or products of more than so many cache budgets come from memory
-_BAND_FOR_LARGE_WEIGHTS = 64  # so many tiles share each read of such weights
-_SMALLEST_BAND, _SMALLEST_PART = 24, 4  # a band's fewest tiles: by default, and among the options
+_STRIP_FOR_LARGE_WEIGHTS = 64  # so many tiles share each read of such weights
+_SMALLEST_STRIP, _SMALLEST_PART = 24, 4  # a strip's fewest tiles: by default, and among the options
 _LONG_TRANSFORM = 12  # a costlier transform takes several vectors at once, to hide its latency
 
 
@@ -37,12 +37,12 @@ def schedule_bilinear(
     budget = space.cache_budget
     tile = choose_tile(space, product.buffer.dtype, tile_axis.extent, column)
 
-    # A band of tiles is encoded, multiplied and decoded while it is in the cache. But each band
-    # reads all the weights, so large weights call for few bands.
+    # A strip of tiles is encoded, multiplied and decoded while it is in the cache. But each strip
+    # reads all the weights, so large weights call for few strips.
     heavy = count * depth * columns > _UNCACHED * budget
     fitting = budget / (count * max(depth, columns))
-    band = _BAND_FOR_LARGE_WEIGHTS if heavy else max(fitting, _SMALLEST_BAND)
-    wanted = max(tiles / band, space.threads if tiles >= _SMALLEST_BAND * space.threads else 1)
+    strip = _STRIP_FOR_LARGE_WEIGHTS if heavy else max(fitting, _SMALLEST_STRIP)
+    wanted = max(tiles / strip, space.threads if tiles >= _SMALLEST_STRIP * space.threads else 1)
     row_parts = space.count("row_parts", part_counts(max(tiles // _SMALLEST_PART, 1)), wanted)
     rows = block(tile_axis.extent, row_parts, tile.rows)
     balanced = TASKS_PER_THREAD * space.threads
@@ -74,7 +74,7 @@ def schedule_bilinear(
     judged = Loop(tile_axis, fallback=_fallback(algorithm, builder.prepared[-1].buffer, tile))
     decode = _transform_nest(algorithm.decode, judged, space.within("decode"))
 
-    passes = (step.stage for step in (*algorithm.encode, *algorithm.decode))
+    passes = (each.stage for each in (*algorithm.encode, *algorithm.decode))
     maps = (map_nest(stage, space.fixed()) for stage in still_read(producers, *passes))
     first = [parallelize(nest, Kind.PARALLEL) for nest in maps]
     outer = [Loop(tile_axis, rows, Kind.PARALLEL)]
@@ -109,12 +109,8 @@ def _fallback(algorithm: Bilinear, panels: Buffer, tile: RegisterTile) -> Fallba
     """Return the direct method for one tile. It seldom runs, so its code is kept short."""
     direct, moved = algorithm.direct, {algorithm.prepare[-1].buffer: panels}
     *outputs, column = direct.axes
-
-    def nest(step: Pass) -> Nest:
-        loops = *map(Loop, (step.stage.axes[0], *step.rolled)), Loop(column, tile.lanes)
-        return Nest(rebind(step.stage, moved), loops, column, tile.lanes)
-
-    *earlier, last = map(nest, algorithm.recover)
+    nests = (_pass_nest(each, tile.lanes, 1) for each in algorithm.recover)
+    *earlier, last = (replace(nest, stage=rebind(nest.stage, moved)) for nest in nests)
     recover = replace(last, loops=(*compute_at(last.loops[:1], *earlier), *last.loops[1:]))
     by_panel = Loop(column, tile.columns, producers=(recover,))
     loops = by_panel, *map(Loop, (*outputs, *direct.reduce_axes))
@@ -137,14 +133,14 @@ def _transform_nest(passes: Sequence[Pass], over_tiles: Loop, space: Space) -> N
     usual = 4 if expr.cost(last.value) > _LONG_TRANSFORM else 1 + (len(passes) == 1)
     vectors = space.choose("vectors", (1, 2, 4), usual)
     group = space.choose("group", (8, 32), 8)
-
-    def nest(step: Pass) -> Nest:
-        tile, *_, channel = step.stage.axes
-        loops = (Loop(tile), *map(Loop, step.rolled), Loop(channel, lanes * vectors))
-        return Nest(step.stage, loops, channel, lanes)
-
-    *earlier, final = map(nest, passes)
+    *earlier, final = (_pass_nest(each, lanes, vectors) for each in passes)
     if not earlier:
         return replace(final, loops=(over_tiles, *final.loops[1:]))
     channels = Loop(last.axes[-1], lanes * group, producers=tuple(earlier))
     return final.inside(over_tiles, channels)
+
+
+def _pass_nest(transform: Pass, lanes: int, vectors: int) -> Nest:
+    first, *_, channel = transform.stage.axes
+    loops = *map(Loop, (first, *transform.rolled)), Loop(channel, lanes * vectors)
+    return Nest(transform.stage, loops, channel, lanes)

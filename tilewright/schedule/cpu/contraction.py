@@ -8,13 +8,12 @@ from itertools import pairwise
 from tilewright.ir import axes
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
-from tilewright.ir.loops import Kind
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, has_window
-from tilewright.ir.types import itemsize
 from tilewright.schedule.algorithms import strassen, winograd
+from tilewright.schedule.algorithms.bilinear import is_real_product
 from tilewright.schedule.builder import ScheduleBuilder, still_read
 from tilewright.schedule.cpu.bilinear import schedule_bilinear
 from tilewright.schedule.cpu.instructions import (
@@ -65,11 +64,11 @@ def schedule_contraction(
     form = contraction(stage)
     assert form is not None
     algorithms = {}
-    if not (space.settings.is_strict or builder.func.exact):
+    if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
         offers = (a for m in (winograd, strassen) for a in m.offers(stage, form, space.target))
         algorithms = {algorithm.name: algorithm for algorithm in offers}
     costs = {name: algorithm.cost for name, algorithm in algorithms.items()}
-    if not _narrow_group(stage, form, space):
+    if not (group := _narrow_group(stage, form, space)):
         costs |= instruction_costs([stage], space, builder.func.exact)
     usual = None
     if builder.func.shares_layout:  # any other method needs a copy of the weights for itself
@@ -82,9 +81,9 @@ def schedule_contraction(
         rewritten = algorithms[name].rewrite(producers)
         return schedule_bilinear(builder, producers, rewritten, space.within(name))
     if builder.func.shares_layout and name == DIRECT:
-        panel = shared_panel(space.target, form.column.extent)
+        panel = shared_panel(space, form.column.extent)
         return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
-    if (group := _narrow_group(stage, form, space)) and space.flag("across_groups", True):
+    if group and space.flag("across_groups", True):
         merged = axes.merge(stage, [group, form.column])[0]
         return schedule_stencil(builder, [*producers, merged], space.within("groups"))
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
@@ -92,7 +91,7 @@ def schedule_contraction(
 
 def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
     """Return the axis of a convolution's groups, if they are too narrow to fill a vector."""
-    narrow = 2 * typical(form.column.extent) <= space.target.vector_bytes // itemsize("float32")
+    narrow = 2 * typical(form.column.extent) <= space.float_lanes
     group = next((a for a in form.batch if ix.stride(stage.offset, a) == form.column.extent), None)
     return group if narrow and form.has_weights else None
 
@@ -171,8 +170,7 @@ def _blocked(
     cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
     if before and space.flag("copy_per_block", cheap):
         return builder.finish(nest.inside(*compute_at(outer, *before)))
-    shared = (parallelize(n, kind if n.loops else Kind.SERIAL) for n in before)
-    return builder.finish(*shared, nest.inside(*outer))
+    return builder.finish(*(parallelize(each, kind) for each in before), nest.inside(*outer))
 
 
 def _merge_rows(

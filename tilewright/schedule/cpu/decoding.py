@@ -19,7 +19,7 @@ from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_
 from tilewright.schedule.cpu.rows import schedule_rows, serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
-from tilewright.schedule.knobs import Space
+from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import LINE_BYTES
 from tilewright.schedule.plan import Loop, Nest, Schedule
 
@@ -99,7 +99,7 @@ def _as_reader(stage: Stage, stages: Sequence[Stage], func: PrimFunc) -> _Reader
         if len(own) == 1 and depth in ends and isinstance(depth.extent, int):
             (position,) = ends - {depth}
             reader = _Reader(swapped(stage, given, operand), other, operand, cache, position, depth)
-            if typical(ix.product(axis.extent for axis in reader.queries)) <= _FEW_QUERIES:
+            if typical_points(reader.queries) <= _FEW_QUERIES:
                 return reader
     return None
 

@@ -19,7 +19,7 @@ from tilewright.schedule.builder import ScheduleBuilder, define, swapped
 from tilewright.schedule.cpu.instructions import choose_algorithm
 from tilewright.schedule.cpu.product import block
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
-from tilewright.schedule.knobs import Space, part_counts
+from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, Tensorized
 
@@ -36,14 +36,12 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     sums = define("sums", grid, original.at(load.indices), at_run_time=True)
     total, form = swapped(total, load, sums.buffer[grid]), contraction(sums)
     assert form is not None
-    rows, kind = typical(ix.product(axis.extent for axis in form.rows)), loop_kind(space, sums)
+    rows, kind = typical_points(form.rows), loop_kind(space, sums)
 
-    usable = (row for row in INSTRUCTIONS.values() if row.takes_codes)
-    name = choose_algorithm(
-        space, {i.name: 1 / i.rate for i in usable if i.feature_of(space.target)}
-    )
+    usable = (i for i in INSTRUCTIONS.values() if i.takes_codes and i.feature_of(space.target))
+    name = choose_algorithm(space, {i.name: 1 / i.rate for i in usable})
     instruction, space = INSTRUCTIONS.get(name), space.within(name)
-    lanes = instruction.columns if instruction else space.target.vector_bytes // 4
+    lanes = instruction.columns if instruction else space.float_lanes
     height, width = _tile(space, rows, typical(column.extent) // lanes)
     row = form.rows[-1] if form.rows else None
     inner = [Loop(axis, axis.high + 1) for axis in sums.reduce_axes]
@@ -55,17 +53,15 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
         builder.layouts[codes.buffer] = Layout.dense(len(codes.axes))
         once = (Loop(axis) for axis in codes.axes if axis in form.batch)
         unpacking = [Nest(codes, tuple(once), column, lanes)]
-        summing = [
-            Nest(sums, tuple(inner[:-1]), column, lanes, (), (), Tensorized(instruction, row))
-        ]
+        tensorized = Tensorized(instruction, row)
+        summing = [Nest(sums, tuple(inner[:-1]), column, lanes, tensorized=tensorized)]
     if rows <= height:
         summing, unpacking = unpacking + summing, []
 
     # A block of rows, as bytes with their scales, stays in the cache while all panels pass by.
-    depth = typical(ix.product(a.extent for a in (*total.reduce_axes, *sums.reduce_axes)))
-    parts = space.count(
-        "row_parts", part_counts(-(-rows // _FEW_ROWS)), rows * depth / 3 / space.cache_budget
-    )
+    depth = typical_points((*total.reduce_axes, *sums.reduce_axes))
+    wanted = rows * depth / 3 / space.cache_budget
+    parts = space.count("row_parts", part_counts(-(-rows // _FEW_ROWS)), wanted)
     blocks = [Loop(a, block(a.extent, parts, height) if a is row else 1, kind) for a in form.rows]
     panels = [Loop(axis, 1, kind) for axis in form.batch if axis in total.axes]
     *groups, last = total.reduce_axes
@@ -91,11 +87,8 @@ def _tile(space: Space, rows: int, vectors: int) -> tuple[int, int]:
     if rows <= _FEW_ROWS:
         tiles = [(max(rows, 1), n) for n in widths if n * rows <= most]
     else:
-        tiles = [
-            (height, min(2, widths[0])) for height in (most // 2, most * 3 // 8, most * 5 // 8)
-        ]
-    names = {f"{height}x{width}": (height, width) for height, width in tiles}
-    return names[space.choose("tile", list(names), next(iter(names)))]
+        tiles = [(most * eighths // 8, min(2, widths[0])) for eighths in (4, 3, 5)]
+    return space.pick("tile", {f"{height}x{width}": (height, width) for height, width in tiles})
 
 
 def _on_words(sums: Stage, form: Contraction) -> tuple[Stage, Stage]:

@@ -8,16 +8,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tilewright.base.dtypes import BYTES
-from tilewright.ir.expr import Expr, Op, unwidened
+from tilewright.ir.expr import Expr, unwidened
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, is_constant
-from tilewright.ir.types import is_float, itemsize
+from tilewright.ir.types import is_float
+from tilewright.schedule.builder import sum_of_products
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space
 
 # These estimates only rank the options, in cycles for each vector.
-_FLOAT_STEP, _INTEGER_STEP, _PACKING = 0.5, 1.5, 1.5
+_FLOAT_TERM, _INTEGER_TERM, _PACKING = 0.5, 1.5, 1.5
 _SLOWEST_OFFER = 2.5  # an instruction is offered up to this multiple of the default's cost
 
 
@@ -56,14 +57,11 @@ def is_exact(algorithm: str) -> bool:
 
 def takes(instruction: Instruction, stage: Stage, space: Space, exact: bool) -> bool:
     """Return whether an instruction may compute a stage. `exact` rules out split operands."""
-    form, total = contraction(stage), stage.reduction
-    if form is None or total is None or (total.combine, total.dtype) != ("add", instruction.total):
+    form = sum_of_products(stage) if instruction.feature_of(space.target) else None
+    if form is None or form.left.dtype != instruction.total or instruction.is_for_codes:
         return False
-    if instruction.is_for_codes:
-        return False
-    body, counts = total.body, plane_counts(form, instruction)
-    multiplies = isinstance(body, Op) and body.name == "mul" and form.left in body.args
-    if not (multiplies and all(counts)) or any(axis.extent == 0 for axis in total.axes):
+    counts = plane_counts(form, instruction)
+    if not all(counts) or any(axis.extent == 0 for axis in stage.reduce_axes):
         return False
     outruns_fma = _outruns_fma(instruction, form, space)
     may_round = not space.settings.is_strict and (counts == (1, 1) or (outruns_fma and not exact))
@@ -76,10 +74,7 @@ def instruction_costs(stages: Sequence[Stage], space: Space, exact: bool) -> dic
     direct = sum(_cycles(*each, None, space) for each in products.items())
     costs = {}
     for name, row in INSTRUCTIONS.items():
-        taken = [
-            s for s in products if row.feature_of(space.target) and takes(row, s, space, exact)
-        ]
-        if taken:
+        if taken := [stage for stage in products if takes(row, stage, space, exact)]:
             each = (_cycles(s, f, row if s in taken else None, space) for s, f in products.items())
             costs[name] = sum(each) / direct
     return costs
@@ -90,8 +85,7 @@ def usual_instruction(stage: Stage, space: Space, exact: bool) -> Instruction | 
     form = contraction(stage)
     assert form is not None
     plain = (row for row in INSTRUCTIONS.values() if row.is_proven and row.rows == 1)
-    present = (row for row in plain if row.feature_of(space.target))
-    usable = (r for r in present if takes(r, stage, space, exact) and terms(form, r) == 1)
+    usable = (r for r in plain if takes(r, stage, space, exact) and terms(form, r) == 1)
     useful = (row for row in usable if row.is_exact or _outruns_fma(row, form, space))
     return max(useful, key=lambda row: row.rate_on(space.target), default=None)
 
@@ -111,10 +105,6 @@ def _outruns_fma(instruction: Instruction, form: Contraction, space: Space) -> b
     return instruction.rate_on(space.target) / terms(form, instruction) > space.target.fma_rate
 
 
-def _lanes(space: Space) -> int:
-    return space.target.vector_bytes // itemsize("float32")
-
-
 def _cycles(
     stage: Stage, form: Contraction, instruction: Instruction | None, space: Space
 ) -> float:
@@ -122,10 +112,10 @@ def _cycles(
     size = {axis: max(typical(axis.extent), 1) for axis in (*stage.axes, *stage.reduce_axes)}
     *taps, depth = (size[axis] for axis in stage.reduce_axes)
     rows, columns = math.prod(size[axis] for axis in form.rows), size[form.column]
-    batch, lanes = math.prod(size[axis] for axis in form.batch), _lanes(space)
+    batch, lanes = math.prod(size[axis] for axis in form.batch), space.float_lanes
     if instruction is None:
-        step = _FLOAT_STEP if is_float(form.right.dtype) else _INTEGER_STEP
-        return batch * rows * math.prod(taps) * depth * -(-columns // lanes) * step
+        each = _FLOAT_TERM if is_float(form.right.dtype) else _INTEGER_TERM
+        return batch * rows * math.prod(taps) * depth * -(-columns // lanes) * each
     units = instruction.rows, instruction.depth, instruction.columns
     padded = math.prod(n + -n % unit for n, unit in zip((rows, depth, columns), units, strict=True))
     left, right = plane_counts(form, instruction)

@@ -64,10 +64,10 @@ class Packer:
         if not (self.keeps_narrow and is_packed(right)):
             stored = unwidened(right) if self.keeps_narrow else right
             panels = [define("packed", axes, inlined(stored, self.producers))]
-            right = expr.cast(panels[0].buffer[axes], right.dtype)
+            right = expr.cast(panels[0].read, right.dtype)
         if self.keeps_narrow and decodes_panels:
             decoded = [define("decoded", axes, right, at_run_time=True)]
-            right = decoded[0].buffer[axes]
+            right = decoded[0].read
         return Operands(swapped(stage, form.right, right), left, panels, decoded, axes)
 
     def for_instruction(self, instruction: Instruction) -> Operands:
@@ -75,12 +75,10 @@ class Packer:
         form, total = self.form, self.stage.reduction
         assert total is not None
         *taps, depth = total.axes
-        step = Axis("step", ix.ceil_div(depth.extent, instruction.depth))
-        within, word = (
-            Axis("within", instruction.depth),
-            Axis("word", step.extent * instruction.words),
-        )
-        number = step * instruction.words + within // instruction.per_word
+        turn = Axis("turn", ix.ceil_div(depth.extent, instruction.depth))
+        within = Axis("within", instruction.depth)
+        word = Axis("word", turn.extent * instruction.words)
+        number = turn * instruction.words + within // instruction.per_word
         is_in_place = self._is_in_place(instruction)
         # A word may hold any elements of the sum, if both operands agree. Elements that lie far
         # apart are packed by whole vectors.
@@ -95,7 +93,7 @@ class Packer:
         count = terms(form, instruction)
         roundings = (words.BELOW, words.BELOW) if count == 4 else (words.DOWN, words.NEAREST)
         copies: list[Stage] = []
-        lefts = [expr.rewrite(unwidened(form.left), {depth: step * instruction.depth + within})]
+        lefts = [expr.rewrite(unwidened(form.left), {depth: turn * instruction.depth + within})]
         if not is_in_place:
             # A fragment's rows must be evenly spaced, which rows that span an image's are not.
             is_even = instruction.rows == 1 or self._has_even_rows()
@@ -108,17 +106,14 @@ class Packer:
             copies = [define("words", axes, plane, at_run_time=True) for plane in planes]
             at = [number if index is depth else index for index in at]
             lefts = [copy.buffer[at] for copy in copies]
-            self.builder.layouts |= {
-                c.buffer: self._with_spare_rows(at, instruction) for c in copies
-            }
+            layout = self._with_spare_rows(at, instruction)
+            self.builder.layouts |= {copy.buffer: layout for copy in copies}
 
         outer, own = self._right_grid(taps), inlined(unwidened(form.right), self.producers)
         axes, place = [*outer, word, form.column], (*outer, number, form.column)
         if self.keeps_narrow:
             panels = [define("packed", axes, words.word_of(elements(own)))]
-            planes = words.decoded(
-                panels[0].buffer[axes], own.dtype, instruction.right, roundings[1]
-            )
+            planes = words.decoded(panels[0].read, own.dtype, instruction.right, roundings[1])
             decoded = [define("decoded", axes, plane, at_run_time=True) for plane in planes]
         else:
             planes = words.in_planes(elements(own), instruction.right, roundings[1])
@@ -127,7 +122,7 @@ class Packer:
         # In this order, each term keeps one of the operands that the last one loaded.
         pairs = [(lefts[0], e) for e in rights[::-1]] + [(lefts[-1], e) for e in rights]
         dots: list[Expr] = [Op("dot", pair, total.dtype) for pair in pairs[:count]]
-        sums: Expr = Reduce("add", (*taps, step, within), functools.reduce(Expr.__add__, dots))
+        sums: Expr = Reduce("add", (*taps, turn, within), functools.reduce(Expr.__add__, dots))
         if changes_sign(form, instruction):
             sums += self._column_sums(128 if instruction.left == "int8" else -128)
         return Operands(swapped(self.stage, total, sums), copies, panels, decoded, place)
@@ -140,9 +135,8 @@ class Packer:
 
     def _has_even_rows(self) -> bool:
         indices = (index for load in expr.loads(self.form.left) for index in load.indices)
-        return all(
-            isinstance(ix.stride(i, row), int) for i in indices for row in self.form.rows[-1:]
-        )
+        strides = (ix.stride(index, row) for index in indices for row in self.form.rows[-1:])
+        return all(isinstance(stride, int) for stride in strides)
 
     def _inlined_once(self, value: Expr) -> Expr:
         """Inline the producer of an operand, unless something else reads it too."""
@@ -151,9 +145,9 @@ class Packer:
         others.update(buffer for stage in self.producers for buffer in reads(stage))
         return inlined(value, [stage for stage in self.producers if stage.buffer not in others])
 
-    def _right_grid(self, steps: Sequence[Axis]) -> list[Axis]:
+    def _right_grid(self, summed: Sequence[Axis]) -> list[Axis]:
         used = expr.symbols(self.form.right)
-        return [axis for axis in (*self.form.batch, *steps) if axis in used]
+        return [axis for axis in (*self.form.batch, *summed) if axis in used]
 
     def _left_grid(
         self, depth: Axis, keeps_window: bool, depth_last: bool = False
@@ -192,4 +186,4 @@ class Packer:
         axes = *self._right_grid(()), self.form.column
         sums = define("sums", axes, Reduce("add", self.stage.reduce_axes, self.form.right) * factor)
         self.builder.pack(sums, Layout.dense(len(axes)))
-        return sums.buffer[axes]
+        return sums.read

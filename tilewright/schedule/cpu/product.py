@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from tilewright.base.target import Target
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Load
@@ -22,7 +21,7 @@ from tilewright.ir.types import is_float, itemsize
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.instructions import terms
 from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weights
-from tilewright.schedule.knobs import Space
+from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
 from tilewright.schedule.lowering.summation import TILE_CHUNK
 from tilewright.schedule.plan import Loop, Nest, Tensorized
@@ -94,8 +93,7 @@ def choose_tile(
         widest = int(max(space.options.get(space.prefix + "lanes", [lanes])))
     holds_rows = bool(instruction and instruction.tiles)
     good = _good_tiles(heights, typical(column.extent), widest, registers, holds_rows, panel)
-    names = {f"{tile.rows}x{tile.vectors}": tile for tile in good}
-    chosen = names[space.choose("tile", list(names), next(iter(names)))]
+    chosen = space.pick("tile", {f"{tile.rows}x{tile.vectors}": tile for tile in good})
     return RegisterTile(chosen.rows * unit, chosen.vectors, lanes)
 
 
@@ -140,11 +138,10 @@ def block(extent: Dim, parts: int, unit: int) -> int:
     return max(math.ceil(size / (parts * unit)), 1) * unit
 
 
-def shared_panel(target: Target, columns: Dim) -> int:
+def shared_panel(space: Space, columns: Dim) -> int:
     """Return the columns in a panel that several kernels read, whatever their tiles."""
-    lanes, count = target.vector_bytes // itemsize("float32"), ix.upper(columns)
-    wide = _PANEL_VECTORS * lanes
-    return wide if -count % wide <= count * _MOST_PADDING else lanes
+    wide, count = _PANEL_VECTORS * space.float_lanes, ix.upper(columns)
+    return wide if -count % wide <= count * _MOST_PADDING else space.float_lanes
 
 
 def keeps_narrow(
@@ -175,15 +172,12 @@ class Product:
     ) -> tuple[Nest, list[Stage]]:
         """Return the loops within one block, and the stages that pack at run time."""
         is_narrow = keeps_narrow(space, self.form, self.instruction, self.panel)
-        packer = Packer(self.stage, self.form, producers, builder, is_narrow)
+        packer, blocks = Packer(self.stage, self.form, producers, builder, is_narrow), self.blocks
         if self.instruction:
             operands = packer.for_instruction(self.instruction)
-            blocks = self._blocks_of_steps(operands.stage, self.instruction)
+            blocks = self._blocks_of_instructions(operands.stage, self.instruction)
         else:
-            operands, blocks = (
-                packer.for_vectors(self._needs_panels(space), self._is_reused),
-                self.blocks,
-            )
+            operands = packer.for_vectors(self._needs_panels(space), self._is_reused)
         product = replace(self, stage=operands.stage, blocks=blocks)
         return product._nest(space, builder, operands, panels_outside or bool(operands.decoded))
 
@@ -214,23 +208,19 @@ class Product:
 
     @property
     def _is_reused(self) -> bool:
-        return typical(ix.product(axis.extent for axis in self.form.rows)) > self.tile.rows
+        return typical_points(self.form.rows) > self.tile.rows
 
     @property
-    def _stored_width(self) -> int:
-        return self.panel or self.tile.columns
-
-    @property
-    def _steps(self) -> tuple[Axis, ...]:
+    def _looped(self) -> tuple[Axis, ...]:
         """These are the reduction axes that have loops. An instruction covers the last axis."""
         return self.stage.reduce_axes[:-1] if self.instruction else self.stage.reduce_axes
 
-    def _blocks_of_steps(self, stage: Stage, instruction: Instruction) -> Mapping[Axis, int]:
+    def _blocks_of_instructions(self, stage: Stage, instruction: Instruction) -> Mapping[Axis, int]:
         """Return the rewritten stage's blocks. A long sum of floats needs them for accuracy."""
         (first, *inner, _), blocks = stage.reduce_axes, dict(self.blocks)
         if size := blocks.pop(self.stage.reduce_axes[-1], None):
             blocks[first] = -(-size // instruction.depth)
-        each = terms(self.form, instruction) * typical(ix.product(axis.extent for axis in inner))
+        each = terms(self.form, instruction) * typical_points(inner)
         most = max(TILE_CHUNK // max(each, 1), 1)
         if not instruction.is_exact and blocks.get(first, first.high + 1) > most:
             blocks[first] = most
@@ -244,11 +234,10 @@ class Product:
 
     def _needs_panels(self, space: Space) -> bool:
         right = self.form.right
-        if is_constant(right):
+        is_in_rows = isinstance(right, Load) and ix.stride(right.offset, self.form.column) == 1
+        if is_constant(right) or not is_in_rows:
             return True
-        if not (isinstance(right, Load) and ix.stride(right.offset, self.form.column) == 1):
-            return True
-        reuse = typical(ix.product(axis.extent for axis in self.form.rows))
+        reuse = typical_points(self.form.rows)
         return reuse > 1 and space.flag("pack", reuse >= _ROWS_WORTH_PACKING)
 
     def _reduction_loops(self, space: Space) -> list[Loop]:
@@ -259,10 +248,10 @@ class Product:
         default = usual if is_float(self.form.right.dtype) and not self.instruction else 1
         options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
         if is_packed(self.form.right):  # a word's fields, so that each shift is a constant
-            default = max(n for n in options if n <= self._steps[-1].high + 1)
+            default = max(n for n in options if n <= self._looped[-1].high + 1)
         budget = space.choose("unroll", options, default)
         loops: list[Loop] = []
-        for axis in reversed(self._steps):
+        for axis in reversed(self._looped):
             step = 1 if loops else budget
             if isinstance(axis.extent, int) and 0 < axis.extent <= budget * _UNROLL_SLACK:
                 step = axis.extent
@@ -272,7 +261,7 @@ class Product:
 
     def _panels(self, copy: Stage) -> Layout:
         batch, column = sum(axis in self.form.batch for axis in copy.axes), len(copy.axes) - 1
-        width = self._stored_width if copy.buffer.constant else self.tile.columns
+        width = self.panel if self.panel and copy.buffer.constant else self.tile.columns
         levels = [*((d, 1) for d in range(batch)), (column, width)]
         levels += [*((d, 1) for d in range(batch, column)), (column, 1)]
         if (instruction := self.instruction) and instruction.words > 1:
@@ -288,9 +277,9 @@ class Product:
 
     def _next_panel(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
         """Return prefetch offsets that cover the next panel evenly while the rows use this one."""
-        shape = ix.concrete(load.buffer.shape, {})
-        width = self._stored_width * (self.instruction.words if self.instruction else 1)
-        steps = [axis for axis in self._steps if axis in expr.symbols(load)]
+        words = self.instruction.words if self.instruction else 1
+        width = (self.panel or self.tile.columns) * words
+        depths = [axis for axis in self._looped if axis in expr.symbols(load)]
 
         def span(axis: Axis) -> int:
             return min(self.blocks.get(axis, axis.high + 1), max(typical(axis.extent), 1))
@@ -303,11 +292,11 @@ class Product:
         visits = math.prod(counts)
         numbers = [within(a) // unit for a, unit in zip(self.form.rows, units, strict=True)]
         visit = ix.flatten(numbers, counts)
-        begun = {axis: axis - within(axis) for axis in steps}
-        start = layout.offset([ix.substitute(index, begun) for index in load.indices], shape)
-        panel = math.prod(axis.high + 1 for axis in steps) * width
-        used = math.prod(map(span, steps)) * width
-        progress = ix.flatten([within(a) for a in steps], [span(a) for a in steps]) * width
+        begun = {axis: axis - within(axis) for axis in depths}
+        start = layout.offset([ix.substitute(i, begun) for i in load.indices], load.buffer.shape)
+        panel = math.prod(axis.high + 1 for axis in depths) * width
+        used = math.prod(map(span, depths)) * width
+        progress = ix.flatten([within(a) for a in depths], [span(a) for a in depths]) * width
         slowdown = 1 << (visits.bit_length() - 1)  # a power of two, so dividing is a shift
         first = start + panel + visit * -(-used // visits) + progress // slowdown
         line = max(LINE_BYTES // itemsize(load.dtype), LINE)

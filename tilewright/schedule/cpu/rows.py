@@ -8,19 +8,25 @@ from collections.abc import Sequence
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Expr, Load, Op
+from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import typical
 from tilewright.ir.structure import column_lookups, contraction, reduces_rows
-from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
+from tilewright.schedule.builder import (
+    ScheduleBuilder,
+    define,
+    inlined,
+    still_read,
+    sum_of_products,
+    swapped,
+)
 from tilewright.schedule.cpu import simple
 from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_costs, takes
 from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_panel
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
-from tilewright.schedule.knobs import Space, part_counts
+from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, regions, whole_ranges
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
@@ -58,7 +64,7 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     else:
         size = rows = space.choose("rows", (1, 2, 4, 8), 4)
     if per_task:
-        tasks = typical(ix.product(axis.extent for axis in batch))
+        tasks = typical_points(batch)
         wanted = 1 if tasks % space.threads == 0 else TASKS_PER_THREAD * space.threads / tasks
         parts = space.count("row_parts", part_counts(_MOST_ROW_PARTS), wanted)
         size = block(row.extent, parts, rows)
@@ -118,7 +124,7 @@ def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, space: Space) ->
             return load
         grid = [Axis("i", extent) for extent in load.buffer.shape]
         copy = define("packed", grid, load.buffer[grid])
-        panel = shared_panel(space.target, load.buffer.shape[1])
+        panel = shared_panel(space, load.buffer.shape[1])
         builder.pack(copy, Layout(((1, panel), (0, 1), (1, 1))))
         return copy.buffer[load.indices]
 
@@ -127,20 +133,16 @@ def _with_shared_tables(stage: Stage, builder: ScheduleBuilder, space: Space) ->
 
 def _scaled_afterwards(stage: Stage, producers: Sequence[Stage]) -> Stage:
     """Scale a product's few results instead of its many terms, which saves softmax a pass."""
-    form, total = contraction(stage), stage.reduction
-    if form is None or total is None or total.combine != "add" or not _is_product(total.body):
+    form, total = sum_of_products(stage), stage.reduction
+    if form is None or total is None:
         return stage
     source = [s for s in producers if isinstance(form.left, Load) and s.buffer is form.left.buffer]
     left = inlined(form.left, source)
-    if isinstance(left, Op) and _is_product(left):
+    if isinstance(left, Op) and left.name == "mul":
         term, factor = left.args
         if isinstance(term, Load) and not set(expr.symbols(factor)) & set(total.axes):
             return swapped(stage, total, expr.swap(total, form.left, term) * factor)
     return stage
-
-
-def _is_product(e: Expr) -> bool:
-    return isinstance(e, Op) and e.name == "mul"
 
 
 def _followed_axes(root: Nest, producers: Sequence[Nest]) -> list[set[Axis]]:

@@ -1,7 +1,6 @@
 """This module builds nests for maps and row reductions, and makes any nest parallel."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
@@ -11,7 +10,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
-from tilewright.schedule.knobs import Space
+from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.plan import Loop, Nest
 
 # Less work than this, in operations on elements, is done sooner than another thread can join in.
@@ -25,13 +24,13 @@ _TASK_ELEMENTS = 2048  # a task of a map takes so many contiguous elements, to o
 _FAR_STRIDE, _ROWS_AHEAD = 256, 16  # rows so many elements apart are prefetched, so many ahead
 
 
-def innermost(stage: Stage, among: Sequence[Axis] | None = None) -> Axis | None:
+def innermost(stage: Stage) -> Axis | None:
     """Return the axis along which the stage's stores lie closest together."""
 
     def distance(axis: Axis) -> float:
         return abs(typical(ix.stride(stage.offset, axis) or 0)) or math.inf
 
-    return min(reversed(stage.axes if among is None else among), key=distance, default=None)
+    return min(reversed(stage.axes), key=distance, default=None)
 
 
 def merge_contiguous(stage: Stage) -> Stage:
@@ -39,11 +38,6 @@ def merge_contiguous(stage: Stage) -> Stage:
     while len(stage.axes) > 1 and axes.contiguous(stage, *stage.axes[-2:]):
         stage = axes.merge(stage, stage.axes[-2:])[0]
     return stage
-
-
-def is_guarded(stage: Stage, axis: Axis) -> bool:
-    guards = (e for e in expr.nodes(stage.value) if isinstance(e, expr.Guard))
-    return any(ix.leaves(guard.index) == (axis,) for guard in guards)
 
 
 def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
@@ -54,7 +48,8 @@ def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
     strided = [e for e in stage.loads if vector and ix.stride(e.offset, vector) not in (0, 1, None)]
     along = [a for a in order if any(ix.stride(e.offset, a) == 1 for e in strided)]
     order.sort(key=lambda axis: axis in along)
-    cut = [axis for axis in order if is_guarded(stage, axis)][-2:]
+    guarded = {ix.leaves(e.index) for e in expr.nodes(stage.value) if isinstance(e, expr.Guard)}
+    cut = [axis for axis in order if (axis,) in guarded][-2:]
     loops = (Loop(a, lanes * unroll if a is vector else 1, partition=a in cut) for a in order)
     return Nest(stage, tuple(loops), vector, lanes)
 
@@ -74,7 +69,7 @@ def pack_nest(copy: Stage, space: Space) -> Nest:
     return replace(nest, warm=warm)
 
 
-def row_nest(stage: Stage, space: Space, accumulators: int = 4) -> Nest:
+def row_nest(stage: Stage, space: Space, accumulators: int) -> Nest:
     """Return the nest of a reduction along contiguous memory, over several vectors of sums."""
     assert stage.reduction is not None
     *outer, vector = stage.reduce_axes
@@ -84,10 +79,9 @@ def row_nest(stage: Stage, space: Space, accumulators: int = 4) -> Nest:
 
 
 def work(*stages: Stage) -> int:
-    def points(stage: Stage) -> int:
-        return typical(ix.product(axis.extent for axis in (*stage.axes, *stage.reduce_axes)))
-
-    return sum(points(stage) * (1 + expr.cost(stage.value) // _COST_PER_UNIT) for stage in stages)
+    """Estimate the operations on elements that some stages take."""
+    costs = {stage: 1 + expr.cost(stage.value) // _COST_PER_UNIT for stage in stages}
+    return sum(typical_points((*s.axes, *s.reduce_axes)) * cost for s, cost in costs.items())
 
 
 def loop_kind(space: Space, *stages: Stage) -> Kind:
@@ -114,4 +108,4 @@ def parallelize(nest: Nest, kind: Kind) -> Nest:
         if step < typical(loop.axis.extent):
             outer.append(Loop(loop.axis, step, kind))
             tasks *= -(-typical(loop.axis.extent) // step)
-    return replace(nest, loops=(*outer, *nest.loops))
+    return nest.inside(*outer)

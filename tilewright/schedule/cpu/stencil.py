@@ -22,8 +22,8 @@ from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds the code's size
 _ACCUMULATORS = 4  # so many independent sums hide the latency of a multiply-add
-_BANDS_IN_CACHE, _BANDS_PER_THREAD = 4, 2  # a band of input fills at most a quarter of the L2 cache
-_MOST_RECOMPUTED = 3  # producers run inside each band if that at most triples their work
+_STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # about so many strips of input fit in the L2 cache
+_MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
 
 
 def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
@@ -35,18 +35,17 @@ def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: S
     nest = stencil_nest(stage, space, builder)
     before = [map_nest(s, space.fixed()) for s in still_read(producers, stage)]
     rows = [axis for axis in stage.axes if axis is not nest.vector][:-1]
-    if not before:
-        return builder.finish(parallelize(nest, kind))
-    if not rows:
-        return builder.finish(*(parallelize(n, kind) for n in (*before, nest)))
-    *images, band = rows
-    size = typical(ix.product(before[-1].stage.writes[0].shape[1:])) * itemsize("float32")
-    wanted = max(size / space.target.l2_bytes * _BANDS_IN_CACHE, _BANDS_PER_THREAD * space.threads)
-    parts = space.count("bands", part_counts(typical(band.extent)), wanted)
-    outer = [*(Loop(a, 1, kind) for a in images), Loop(band, block(band.extent, parts, 1), kind)]
-    if repetition(stage, outer, still_read(producers, stage)) > _MOST_RECOMPUTED:
-        return builder.finish(*(parallelize(n, kind) for n in (*before, nest)))
-    return builder.finish(nest.inside(*compute_at(outer, *before)))
+    if before and rows:
+        *images, row = rows
+        size = typical(ix.product(before[-1].stage.writes[0].shape[1:])) * itemsize("float32")
+        for_cache = size / space.target.l2_bytes * _STRIPS_IN_CACHE
+        wanted = max(for_cache, _STRIPS_PER_THREAD * space.threads)
+        # The knob counts strips of rows. Databases hold it by this name.
+        parts = space.count("bands", part_counts(typical(row.extent)), wanted)
+        outer = [*(Loop(a, 1, kind) for a in images), Loop(row, block(row.extent, parts, 1), kind)]
+        if repetition(stage, outer, still_read(producers, stage)) <= _MOST_RECOMPUTED:
+            return builder.finish(nest.inside(*compute_at(outer, *before)))
+    return builder.finish(*(parallelize(each, kind) for each in (*before, nest)))
 
 
 def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
@@ -97,5 +96,5 @@ def pack_weights(stage: Stage, vector: ix.Axis, lanes: int, builder: ScheduleBui
         if is_constant(load) and vector in used and exact and unguarded:
             copy, last = define("packed", [*others, vector], load), len(others)
             builder.pack(copy, Layout(((last, lanes), *((d, 1) for d in range(last)), (last, 1))))
-            stage = swapped(stage, load, copy.buffer[copy.axes])
+            stage = swapped(stage, load, copy.read)
     return stage

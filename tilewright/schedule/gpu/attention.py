@@ -6,7 +6,6 @@ the totals of the first product are laid out as the left operand of the second.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -14,8 +13,8 @@ import numpy as np
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.attention import DOT, POWER, POWERS, TOTAL, Attention
-from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, bitcast, cast, unwidened
-from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.expr import Buffer, Const, Expr, Op, bitcast, cast, unwidened
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import (
     AwaitCopies,
     Barrier,
@@ -23,24 +22,25 @@ from tilewright.ir.loops import (
     CommitCopies,
     For,
     If,
-    Let,
     Scope,
     Statement,
     Store,
 )
 from tilewright.ir.matrix import WORD, Instruction
-from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
+from tilewright.schedule.builder import reindexed, substituted
+from tilewright.schedule.cpu.words import word_of
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.fragments import SIDE, Planes, SharedTiles, multiply, planes, registers
-from tilewright.schedule.gpu.plan import WARP, gpu_of, unrolled
+from tilewright.schedule.gpu.plan import WARP, Launch, gpu_of, unrolled
 from tilewright.schedule.gpu.tensor_product import stored_totals
 from tilewright.schedule.gpu.tiles import LONGEST_SUM, tensor_instruction
-from tilewright.schedule.knobs import Space
-from tilewright.schedule.lowering.storage import Storage
+from tilewright.schedule.knobs import Space, typical_points
+from tilewright.schedule.lowering.storage import Storage, allocated
 
 _QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # of a block's tile, the likeliest first
 _MOST_TOTALS = {2: 192, 4: 144}  # the keys and columns that fit in registers, by an element's bytes
+_ROW_THREADS = 4  # so many neighbouring threads share a row of a fragment
 _LOWEST = Const(float(np.finfo("float32").min), "float32")
 _LIFT = 4096.0  # weights are at most 1, and this keeps small ones within float16's range
 
@@ -56,74 +56,56 @@ def attention_instruction(form: Attention, space: Space) -> Instruction | None:
     return instruction if instruction and any(_fitting(form, instruction, space)) else None
 
 
-def attention_launch(form: Attention, instruction: Instruction, space: Space) -> "FusedAttention":
-    options = {f"{each.queries}x{each.keys}": each for each in _fitting(form, instruction, space)}
-    return options[space.choose("tiles", list(options), next(iter(options)))]
+def attention_launch(form: Attention, instruction: Instruction, space: Space) -> Launch:
+    tiles = space.pick("tiles", {f"{q}x{k}": (q, k) for q, k in _fitting(form, instruction, space)})
+    parts = form.queries, form.keys, form.values, form.score, form.result.value, form.weight
+    read = [load.buffer for load in expr.loads(*(e for e in parts if e is not None))]
+
+    def lower(storage: Storage) -> For:
+        return _Block(form, instruction, tiles, storage).grid()
+
+    return Launch("FusedAttention", tiles, read, form.result.writes, lower)
 
 
-def _fitting(form: Attention, instruction: Instruction, space: Space) -> Iterator["FusedAttention"]:
-    rows = typical(ix.product(axis.extent for axis in form.rows))
+def _padded(form: Attention, instruction: Instruction) -> tuple[int, int]:
+    """Return the depth of the keys and the width of the values, in whole fragments."""
+    depth, width = form.depth.high + 1, form.column.high + 1
+    return depth + -depth % instruction.depth, width + -width % SIDE
+
+
+def _fitting(form: Attention, instruction: Instruction, space: Space) -> Iterator[tuple[int, int]]:
+    """Yield the numbers of queries and keys in each tile that fits the GPU and can be filled."""
+    rows = typical_points(form.rows)
+    (depth, width), size = _padded(form, instruction), itemsize(instruction.left)
     for queries, keys in product(_QUERIES, _KEYS):
-        each = FusedAttention(form, instruction, queries, keys)
-        elements = queries * each.depth + 2 * keys * (each.depth + each.width)
-        fits = elements * itemsize(instruction.left) <= gpu_of(space).most_shared_bytes
+        elements = queries * depth + 2 * keys * (depth + width)
+        fits = elements * size <= gpu_of(space).most_shared_bytes
         is_filled = queries < max(2 * rows, 2 * SIDE) and keys < max(2 * form.key.high, 2 * SIDE)
-        if fits and is_filled and keys + each.width <= _MOST_TOTALS[itemsize(instruction.left)]:
-            yield each
-
-
-@dataclass(frozen=True)
-class FusedAttention:
-    form: Attention
-    instruction: Instruction
-    queries: int
-    keys: int
-
-    @property
-    def depth(self) -> int:
-        return -(-(self.form.depth.high + 1) // self.instruction.depth) * self.instruction.depth
-
-    @property
-    def width(self) -> int:
-        return -(-(self.form.column.high + 1) // SIDE) * SIDE
-
-    @property
-    def reads(self) -> list[Buffer]:
-        form = self.form
-        parts = form.queries, form.keys, form.values, form.score, form.result.value
-        weight = () if form.weight is None else (form.weight,)
-        return [load.buffer for load in expr.loads(*parts, *weight)]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.form.result.buffer]
-
-    @property
-    def shape(self) -> object:
-        return self.queries, self.keys
-
-    def lower(self, storage: Storage) -> For:
-        return _Block(self, storage).grid()
+        if fits and is_filled and keys + width <= _MOST_TOTALS[size]:
+            yield queries, keys
 
 
 class _Block:
-    def __init__(self, launch: FusedAttention, storage: Storage) -> None:
-        form = self._form = launch.form
-        self._launch, self._storage, self._instruction = launch, storage, launch.instruction
+    def __init__(
+        self, form: Attention, instruction: Instruction, tiles: tuple[int, int], storage: Storage
+    ) -> None:
+        self._form, self._storage, self._instruction = form, storage, instruction
+        (queries, keys), (depth, width) = tiles, _padded(form, instruction)
         others = [a for a in form.result.axes if a not in form.rows and a is not form.column]
         self._batch, of_batch = plan.merged("batch", others)
         self._row, of_rows = plan.merged("row", form.rows)
         self._at = of_batch | of_rows
-        self._down = Axis("down", ix.ceil_div(self._row.extent, launch.queries))
-        self._tile = Axis("tile", ix.ceil_div(form.key.extent, launch.keys))
-        self._thread = thread = Axis("thread", launch.queries // SIDE * WARP)
+        self._down = Axis("down", ix.ceil_div(self._row.extent, queries))
+        self._tile = Axis("tile", ix.ceil_div(form.key.extent, keys))
+        self._thread = thread = Axis("thread", queries // SIDE * WARP)
+        self._top = self._down * queries + thread // WARP * SIDE  # the warp's first query
         q, k, v = map(self._operand, (form.queries, form.keys, form.values))
-        self._q = SharedTiles(q, self._row, form.depth, launch.queries, launch.depth, 1, thread)
-        self._k = SharedTiles(k, form.key, form.depth, launch.keys, launch.depth, 2, thread)
-        self._v = SharedTiles(v, form.column, form.key, launch.width, launch.keys, 2, thread)
+        self._q = SharedTiles(q, self._row, form.depth, queries, depth, 1, thread)
+        self._k = SharedTiles(k, form.key, form.depth, keys, depth, 2, thread)
+        self._v = SharedTiles(v, form.column, form.key, width, keys, 2, thread)
         # A thread has four of each 16×8 scores and totals, which lie in two rows.
         self._own: list[Buffer] = []
-        self._scores, self._totals = map(self._registers, (launch.keys // 2, launch.width // 2))
+        self._scores, self._totals = map(self._registers, (keys // 2, width // 2))
         self._peak, self._before, self._powers = (self._registers(2) for _ in range(3))
         self._left, self._right = (self._registers(4, WORD) for _ in range(2))
         self._half = Axis("half", 2)
@@ -133,50 +115,47 @@ class _Block:
         form, half, n = self._form, self._half, Axis("n", self._totals.shape[0])
         zero = Const(0, "float32")
         body: Body = (
-            *self._q.copy(0, self._down * self._launch.queries, 0),
+            *self._q.copy(0, self._down * self._q.size, 0),
             unrolled(n, Store(self._totals[n], zero)),
             unrolled(half, Store(self._peak[half], _LOWEST), Store(self._powers[half], zero)),
         )
-        sum_rows = unrolled(half, *self._across(self._powers[half], "add"))
+        sum_rows = unrolled(half, *plan.shuffled(self._powers[half], "add", _ROW_THREADS))
         if form.weight is None:
             body += (*self._sweep(*self._softmax(), *self._weighted_values()), sum_rows)
         else:  # weights that are rounded or masked need the whole row's sum first
             body += (*self._sweep(*self._softmax(), reads_values=False), sum_rows, Barrier())
             body += self._sweep(self._final_weights(form.weight), *self._weighted_values())
-        body = plan.allocated(self._own, Scope.REGISTER, (*body, *self._finish()))
-        body = plan.allocated(
-            [each.buffer for each in (self._q, self._k, self._v)], Scope.BLOCK, body
-        )
-        block, places = plan.merged("block", [self._batch, self._down])
-        return plan.grid(block, self._thread, plan.bound(places, body))
+        body = allocated(self._own, Scope.REGISTER, (*body, *self._finish()))
+        body = allocated([self._q.buffer, self._k.buffer, self._v.buffer], Scope.BLOCK, body)
+        return plan.grid([self._batch, self._down], self._thread, body)
 
     def _operand(self, e: Expr) -> Expr:
         narrow = e if self._instruction.left == "float32" else unwidened(e)
         return self._storage.lower(narrow, self._at)
 
     def _registers(self, count: int, dtype: str = "float32") -> Buffer:
-        self._own.append(self._storage.keep(Buffer("own", (count,), dtype)))
+        self._own.append(Buffer("own", (count,), dtype))
         return self._own[-1]
 
     def _sweep(self, *work: Statement, reads_values: bool = True) -> Body:
         """Score each tile of keys and work on it, while the next is on its way."""
-        tile, keys = self._tile, self._launch.keys
+        tile, keys = self._tile, self._k.size
 
         def copy(number: Dim) -> Body:
             own = Axis("next", tile.extent)
             values = self._v.copy(own % 2, 0, own * keys) if reads_values else ()
-            both = Let(own, number, (*self._k.copy(own % 2, own * keys, 0), *values))
-            return (*plan.when(expr.guard(tile.extent - 1 - number), both), CommitCopies())
+            both = (*self._k.copy(own % 2, own * keys, 0), *values)
+            return (*plan.at(own, number, both), CommitCopies())
 
         turn = AwaitCopies(0), Barrier(), *copy(tile + 1), *self._scored(), *work
         return (*copy(0), For(tile, tile.extent, turn))
 
     def _scored(self) -> Body:
-        launch, instruction, scores = self._launch, self._instruction, self._scores
-        step, n = Axis("step", launch.depth // instruction.depth), Axis("n", scores.shape[0])
+        instruction, scores = self._instruction, self._scores
+        step, n = Axis("step", self._q.depth // instruction.depth), Axis("n", scores.shape[0])
         k, top = step * instruction.depth, self._thread // WARP * SIDE
         queries = planes(registers(self._left[0], 4), instruction)
-        score = self._of_score(plan.substituted(self._form.score, {DOT: scores[n]}), n)
+        score = self._of_score(substituted(self._form.score, {DOT: scores[n]}), n)
         return (
             unrolled(n, Store(scores[n], Const(0, "float32"))),
             unrolled(
@@ -197,27 +176,21 @@ class _Block:
         return unrolled(pair, load, unrolled(j, *products))
 
     def _key(self, n: Dim) -> Dim:
-        return self._tile * self._launch.keys + n // 4 * 8 + self._thread % 4 * 2 + n % 2
+        return self._tile * self._k.size + n // 4 * 8 + self._thread % 4 * 2 + n % 2
 
     def _query(self, half: Dim) -> Dim:
-        top = self._down * self._launch.queries + self._thread // WARP * SIDE
-        return top + self._thread % WARP // 4 + 8 * half
+        return self._top + self._thread % WARP // 4 + 8 * half
 
     def _of_score(self, e: Expr, n: Dim) -> Expr:
         """Return an expression at a thread's nth score. Those past an edge repeat it."""
         row, key = self._row, self._form.key
-        at: dict[Symbol, Dim] = {row: ix.minimum(self._query(n // 2 % 2), row.extent - 1)}
+        at = {row: ix.minimum(self._query(n // 2 % 2), row.extent - 1)}
         at[key] = ix.minimum(self._key(n), key.extent - 1)
         return expr.rewrite(self._storage.lower(e, self._at), at)
 
     def _past_the_keys(self, n: Dim, value: float) -> Statement:
         is_past = expr.guard(self._key(n) - self._form.key.extent)
         return If(is_past, (Store(self._scores[n], Const(value, "float32")),))
-
-    def _across(self, own: Load, combine: str) -> Body:
-        """Combine a value among the four threads that share a row."""
-        masks = (Const(mask, "int32") for mask in (1, 2))
-        return tuple(Store(own, Op("shuffle", (own, m), own.dtype), combine) for m in masks)
 
     def _power(self, score: Expr, half: Dim) -> Expr:
         return Op("exp2", ((score - self._peak[half]) * math.log2(math.e),), "float32")
@@ -232,7 +205,7 @@ class _Block:
             unrolled(n, Store(self._peak[n // 2 % 2], scores[n], "maxnum")),
             unrolled(
                 half,
-                *self._across(peak, "maxnum"),
+                *plan.shuffled(peak, "maxnum", _ROW_THREADS),
                 Store(before, self._power(before, half)),
                 Store(self._powers[half], before, "mul"),
             ),
@@ -248,12 +221,12 @@ class _Block:
     def _final_weights(self, weight: Expr) -> For:
         n = Axis("n", self._scores.shape[0])
         known = {POWER: self._power(self._scores[n], n // 2 % 2), POWERS: self._powers[n // 2 % 2]}
-        value = self._of_score(plan.substituted(weight, known), n)
+        value = self._of_score(substituted(weight, known), n)
         return unrolled(n, Store(self._scores[n], value), self._past_the_keys(n, 0))
 
     def _weighted_values(self) -> Body:
         instruction = self._instruction
-        step = Axis("step", self._launch.keys // instruction.depth)
+        step = Axis("step", self._k.size // instruction.depth)
         if instruction.left == "float32":
             words = [bitcast(self._scores[4 * step + n], WORD) for n in (0, 2, 1, 3)]
             weights = planes(words, instruction)
@@ -271,12 +244,12 @@ class _Block:
         return (unrolled(step, *stores, products),)
 
     def _finish(self) -> Body:
-        form, half, j = self._form, self._half, Axis("j", self._launch.width // 8)
-        scale = plan.substituted(form.scale, {POWERS: self._powers[half]}) * (1 / self._lift)
+        form, half, j = self._form, self._half, Axis("j", self._v.size // 8)
+        scale = substituted(form.scale, {POWERS: self._powers[half]}) * (1 / self._lift)
         factor = scale if form.weight is None else Const(1, "float32")
         axes = self._batch, self._row, form.column
-        result = plan.reindexed(form.result, axes, self._at, form.result.value)
-        corner = self._down * self._launch.queries + self._thread // WARP * SIDE, 8 * j
+        result = reindexed(form.result, axes, self._at)
+        corner = self._top, 8 * j
 
         def total(n: Dim) -> Expr:
             return self._totals[4 * j + n] * self._powers[n // 2]
@@ -288,5 +261,4 @@ class _Block:
 
 
 def _words(halves: list[Expr]) -> list[Expr]:
-    bits = [cast(bitcast(half, "uint16"), WORD) for half in halves]
-    return [expr.apply("or", a, b * 2**16) for a, b in zip(bits[::2], bits[1::2], strict=True)]
+    return [word_of(halves[n : n + 2]) for n in range(0, len(halves), 2)]

@@ -18,6 +18,7 @@ from tilewright.ir.matrix import WORD, Instruction
 from tilewright.ir.types import itemsize
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import WARP
+from tilewright.schedule.lowering.storage import allocated, when
 
 SIDE = 16  # rows or columns in the four words that a thread loads at once
 _CHUNK_BYTES = 16  # what one copy moves, and one row of `ldmatrix`
@@ -80,10 +81,10 @@ class SharedTiles:
         target = self._at(stage, line, along + lane)
         is_own = expr.guard(count - 1 - number)
         if copy := _asynchronous(target, value, lane):
-            return (plan.unrolled(turn, *plan.when(is_own, copy)),)
+            return (plan.unrolled(turn, *when(is_own, copy)),)
         # Unrolled, the addresses of all elements would stay in registers.
         gather = plan.unrolled(lane, Store(target, value))
-        return (loops.For(turn, turn.extent, plan.when(is_own, gather)),)
+        return (loops.For(turn, turn.extent, when(is_own, gather)),)
 
     def load(
         self, words: Load, stage: Dim, outer: Dim, k: Dim, is_left: bool, in_pairs: bool = False
@@ -182,4 +183,4 @@ def multiply(instruction: Instruction, total: Load, left: Planes, right: Planes)
         WarpMultiply(instruction, step[0], (*left[0], *right[0], *finite)),
         plan.unrolled(n, Store(after(total, n), step[n], "add")),
     )
-    return plan.allocated([step], loops.Scope.REGISTER, body)
+    return allocated([step], loops.Scope.REGISTER, body)

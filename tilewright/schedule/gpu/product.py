@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Load
-from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Barrier, Body, For, Let, Scope, Statement, Store
 from tilewright.ir.prim import Stage
+from tilewright.schedule.builder import substituted
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import VECTOR, WARP
 from tilewright.schedule.gpu.tiles import Tiles
-from tilewright.schedule.lowering.storage import Storage
+from tilewright.schedule.lowering.storage import Storage, allocated, when
 from tilewright.schedule.lowering.summation import initial_value, summed_in_chunks
 
 _WARP_ROWS, _WARP_COLUMNS = 4, 8  # in threads; a squarer warp reads less shared memory
@@ -25,7 +26,7 @@ _LONGEST_SUM = 4096
 
 @dataclass(frozen=True)
 class Matmul:
-    """A batch of matrix products says what to compute. Its subclasses are the launches that do."""
+    """This is a contraction as a batch of matrix products, which both kinds of core compute."""
 
     result: Stage  # over batch, row and column
     k: Axis
@@ -34,83 +35,72 @@ class Matmul:
     term: Expr
     combine: str
     holes: tuple[Buffer, Buffer, Buffer]  # the scalars that `term` reads, and the sum in `result`
+    is_packed: bool = False  # whether the right operand is a copy, padded as its layout says
 
-    @property
-    def reads(self) -> list[Buffer]:
-        return [load.buffer for load in expr.loads(self.left, self.right, self.result.value)]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.result.buffer]
+    def blocks(self, rows: int, columns: int) -> tuple[Axis, Axis, Axis]:
+        """Return the axes of a grid in which each block computes so many rows and columns."""
+        batch, row, column = self.result.axes
+        down, along = ix.ceil_div(row.extent, rows), ix.ceil_div(column.extent, columns)
+        return batch, Axis("down", down), Axis("along", along)
 
 
-@dataclass(frozen=True)
-class Product(Matmul):
-    tiles: Tiles
-    packed: bool  # whether the right operand is padded to whole tiles
+def tiled_product(product: Matmul, tiles: Tiles, storage: Storage) -> For:
+    _, row, column = product.result.axes
+    blocks = _, down, along = product.blocks(tiles.rows, tiles.columns)
+    thread = Axis("thread", tiles.threads)
+    y, x = _coordinates(tiles, thread)
+    left, right = (storage.lower(e, {}) for e in (product.left, product.right))
+    a = _Operand(left, row, product.k, down, tiles.rows, tiles.own_rows, y, False, tiles, thread)
+    sizes = tiles.columns, tiles.own_columns
+    b = _Operand(right, column, product.k, along, *sizes, x, product.is_packed, tiles, thread)
+    acc = Buffer("acc", (tiles.own_rows * tiles.own_columns,), product.term.dtype)
 
-    @property
-    def shape(self) -> object:
-        return self.tiles, self.k.high
+    i, j, lane = Axis("i", tiles.own_rows), b.run, b.lane
+    sum_at = acc[i * tiles.own_columns + j * VECTOR + lane]
 
-    def lower(self, storage: Storage) -> For:
-        tiles, (batch, row, column) = self.tiles, self.result.axes
-        down = Axis("down", ix.ceil_div(row.extent, tiles.rows))
-        along = Axis("along", ix.ceil_div(column.extent, tiles.columns))
-        block, places = plan.merged("block", [batch, down, along])
-        thread = Axis("thread", tiles.threads)
-        y, x = self._coordinates(thread)
-        left, right = (storage.lower(e, {}) for e in (self.left, self.right))
-        a = _Operand(left, row, self.k, down, tiles.rows, tiles.own_rows, y, False, tiles, thread)
-        sizes = tiles.columns, tiles.own_columns
-        b = _Operand(right, column, self.k, along, *sizes, x, self.packed, tiles, thread)
-        acc = storage.keep(Buffer("acc", (tiles.own_rows * tiles.own_columns,), self.term.dtype))
+    def each(*body: Statement) -> For:
+        return plan.unrolled(i, plan.unrolled(j, plan.vectorized(lane, *body)))
 
-        i, j, lane = Axis("i", tiles.own_rows), b.run, b.lane
-        sum_at = acc[i * tiles.own_columns + j * VECTOR + lane]
+    slices = ix.ceil_div(product.k.extent, tiles.depth)
+    now, coming, step = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
+    parts = {product.holes[0]: a.fragment[i], product.holes[1]: b.fragment[j * VECTOR + lane]}
+    multiply = each(Store(sum_at, substituted(product.term, parts), product.combine))
+    turn = (
+        Let(coming, ix.minimum(now + 1, slices - 1), (a.fetch(coming), b.fetch(coming))),
+        plan.unrolled(step, a.pick(now % 2, step), b.pick(now % 2, step), multiply),
+        a.stage((now + 1) % 2),
+        b.stage((now + 1) % 2),
+        Barrier(),
+    )
+    at_row = a.position(i // a.lane.extent, i % a.lane.extent)
+    body: Body = (
+        each(Store(sum_at, initial_value(product.combine, acc.dtype))),
+        *(a.fetch(0), b.fetch(0), a.stage(0), b.stage(0), Barrier()),
+        *summed_in_chunks((For(now, slices, turn),), acc, VECTOR, _LONGEST_SUM),
+        each(*_finish(product, sum_at, at_row, b.position(j, 0), lane, storage)),
+    )
+    own = [acc, a.fetched, b.fetched, a.fragment, b.fragment]
+    body = allocated([a.shared, b.shared], Scope.BLOCK, allocated(own, Scope.REGISTER, body))
+    return plan.grid(blocks, thread, body)
 
-        def each(*body: Statement) -> For:
-            return plan.unrolled(i, plan.unrolled(j, plan.vectorized(lane, *body)))
 
-        slices = ix.ceil_div(self.k.extent, tiles.depth)
-        now, coming, step = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
-        parts = {self.holes[0]: a.fragment[i], self.holes[1]: b.fragment[j * VECTOR + lane]}
-        multiply = each(Store(sum_at, plan.substituted(self.term, parts), self.combine))
-        turn = (
-            Let(coming, ix.minimum(now + 1, slices - 1), (a.fetch(coming), b.fetch(coming))),
-            plan.unrolled(step, a.pick(now % 2, step), b.pick(now % 2, step), multiply),
-            a.stage((now + 1) % 2),
-            b.stage((now + 1) % 2),
-            Barrier(),
-        )
-        at_row = a.position(i // a.lane.extent, i % a.lane.extent)
-        body: Body = (
-            each(Store(sum_at, initial_value(self.combine, acc.dtype))),
-            *(a.fetch(0), b.fetch(0), a.stage(0), b.stage(0), Barrier()),
-            *summed_in_chunks((For(now, slices, turn),), acc, VECTOR, _LONGEST_SUM),
-            each(*self._finish(sum_at, at_row, b.position(j, 0), lane, storage)),
-        )
-        own = [acc, a.fetched, b.fetched, a.fragment, b.fragment]
-        body = plan.allocated(own, Scope.REGISTER, body)
-        body = plan.allocated([a.shared, b.shared], Scope.BLOCK, body)
-        return plan.grid(block, thread, plan.bound(places, body))
+def _coordinates(tiles: Tiles, thread: Axis) -> tuple[Dim, Dim]:
+    """Return a thread's row and column among the threads of its block."""
+    width = tiles.columns // tiles.own_columns
+    if width % _WARP_COLUMNS or tiles.threads // width % _WARP_ROWS:
+        return thread // width, thread % width
+    warp, lane, warps = thread // WARP, thread % WARP, width // _WARP_COLUMNS
+    y = warp // warps * _WARP_ROWS + lane // _WARP_COLUMNS
+    return y, warp % warps * _WARP_COLUMNS + lane % _WARP_COLUMNS
 
-    def _coordinates(self, thread: Axis) -> tuple[Dim, Dim]:
-        """Return a thread's row and column among the threads of its block."""
-        width = self.tiles.columns // self.tiles.own_columns
-        if width % _WARP_COLUMNS or self.tiles.threads // width % _WARP_ROWS:
-            return thread // width, thread % width
-        warp, lane, warps = thread // WARP, thread % WARP, width // _WARP_COLUMNS
-        y = warp // warps * _WARP_ROWS + lane // _WARP_COLUMNS
-        return y, warp % warps * _WARP_COLUMNS + lane % _WARP_COLUMNS
 
-    def _finish(self, total: Load, i: Dim, j: Dim, lane: Axis, storage: Storage) -> Body:
-        _, row, column = self.result.axes
-        at: dict[Symbol, Dim] = {row: i, column: j + lane}
-        value = storage.lower(plan.substituted(self.result.value, {self.holes[2]: total}), at)
-        last = j + (VECTOR - 1 if column.extent % VECTOR == 0 else lane)
-        inside = expr.guard(row.extent - 1 - i, column.extent - 1 - last)
-        return plan.when(inside, *plan.stored(self.result, value, storage, at))
+def _finish(product: Matmul, total: Load, i: Dim, j: Dim, lane: Axis, storage: Storage) -> Body:
+    _, row, column = product.result.axes
+    at = {row: i, column: j + lane}
+    value = storage.lower(substituted(product.result.value, {product.holes[2]: total}), at)
+    last = j + (VECTOR - 1 if column.extent % VECTOR == 0 else lane)
+    inside = expr.guard(row.extent - 1 - i, column.extent - 1 - last)
+    return when(inside, *storage.store(product.result, value, at))
 
 
 class _Operand:

@@ -4,22 +4,22 @@ Each thread owns a strided share of the row, and keeps those in registers from s
 The team combines its partial results by warp shuffles.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Expr, Op
-from tilewright.ir.index import Axis, Dim, Symbol
-from tilewright.ir.loops import Barrier, Body, For, Kind, Let, Scope, Store
+from tilewright.ir.expr import Buffer, Expr
+from tilewright.ir.index import Axis, Dim
+from tilewright.ir.loops import Barrier, Body, For, Let, Scope, Store
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import reduces_rows
 from tilewright.ir.types import itemsize
+from tilewright.schedule.builder import epilogue, reindexed, substituted
 from tilewright.schedule.gpu import plan
-from tilewright.schedule.gpu.plan import WARP
-from tilewright.schedule.knobs import Space
-from tilewright.schedule.lowering.storage import Storage
+from tilewright.schedule.gpu.plan import WARP, Launch
+from tilewright.schedule.knobs import Space, typical_points
+from tilewright.schedule.lowering.storage import Storage, allocated, when
 from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 
 _MOST_OWNED = 16  # elements of a row that a thread keeps in registers
@@ -32,7 +32,7 @@ def is_row_reduction(stage: Stage) -> bool:
     """Return whether a stage reduces rows that are worth a team, in the 32 bits a shuffle moves."""
     if stage.reduction is None or not reduces_rows(stage):
         return False
-    length = typical(ix.product(axis.extent for axis in stage.reduce_axes))
+    length = typical_points(stage.reduce_axes)
     return itemsize(stage.reduction.dtype) == 4 and length >= _SHORTEST_ROW
 
 
@@ -51,78 +51,55 @@ class RowGroup:
         cut = next(cuts, None)
         if cut is None or (stage.reduce_axes and (extents[cut:] or not is_row_reduction(stage))):
             return False
-        at: dict[Symbol, Dim] = {}
-        at |= zip(stage.axes, ix.unflatten(self.row, extents[:cut]), strict=False)
+        at = dict(zip(stage.axes, ix.unflatten(self.row, extents[:cut]), strict=False))
         column = None
         if along := (*stage.axes[cut:], *stage.reduce_axes):
             lengths = [axis.extent for axis in along]
             length = ix.product(lengths)
             column = self._columns.setdefault(length, Axis("column", length))
             at |= zip(along, ix.unflatten(column, lengths), strict=True)
-        member = plan.reindexed(stage, (self.row,), at, stage.value)
+        member = reindexed(stage, (self.row,), at)
         offsets = {other.buffer: other.offset for other, _ in self.members}
         fits = all(offsets.get(e.buffer, e.offset) == e.offset for e in member.loads)
         self.members += [(member, column)] * fits
         return fits
 
 
-@dataclass(frozen=True)
-class Rows:
-    row: Axis
-    members: Sequence[tuple[Stage, Axis | None]]
-    wanted: Collection[Buffer]  # the buffers that later launches read
-    team: int
-    teams: int  # the teams in one thread block
+class _Team:
+    """A team of `size` threads computes one row of a group. Later launches read the `wanted`."""
 
-    @property
-    def reads(self) -> list[Buffer]:
-        return [buffer for stage, _ in self.members for buffer in reads(stage)]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [s.buffer for s, c in self.members if s.buffer in self.wanted or self.spills(s, c)]
-
-    @property
-    def shape(self) -> object:
-        return self.team, self.teams
-
-    def owned(self, column: Axis) -> int:
-        return -(-(column.high + 1) // self.team)
+    def __init__(self, group: RowGroup, wanted: Collection[Buffer], size: int, teams: int) -> None:
+        self._group, self._wanted, self._size, self._teams = group, wanted, size, teams
+        self._thread = Axis("thread", size * teams)
+        self._rank = self._thread % size
+        columns = (column for _, column in group.members if column)
+        self._turns = {c: Axis("turn", -(-(c.high + 1) // size)) for c in columns}
 
     def spills(self, stage: Stage, column: Axis | None) -> bool:
-        return bool(column and not stage.reduce_axes and self.owned(column) > _MOST_OWNED)
+        """Return whether a thread's share of a stage's row is too long to stay in registers."""
+        return bool(column and not stage.reduce_axes and self._turns[column].high >= _MOST_OWNED)
 
     def lower(self, storage: Storage) -> For:
-        block = Axis("block", ix.ceil_div(self.row.extent, self.teams))
-        thread = Axis("thread", self.team * self.teams)
-        team = _Team(self, thread, storage)
-        body = tuple(s for member in self.members for s in team.compute(*member))
-        body = plan.allocated(team.own, Scope.REGISTER, body)
-        body = plan.allocated(team.shared, Scope.BLOCK, body)
+        row, thread = self._group.row, self._thread
+        # The registers that hold each member's result, and all that must be allocated.
+        self._kept, self._own, self._shared = dict[Buffer, Expr](), list[Buffer](), list[Buffer]()
+        body = tuple(s for member in self._group.members for s in self._compute(*member, storage))
+        body = allocated(self._shared, Scope.BLOCK, allocated(self._own, Scope.REGISTER, body))
+        block = Axis("block", ix.ceil_div(row.extent, self._teams))
         # Spare teams repeat the last row, since every thread must come to each barrier.
-        row = ix.minimum(block * self.teams + thread // self.team, self.row.extent - 1)
-        return plan.grid(block, thread, (Let(self.row, row, body),))
+        number = ix.minimum(block * self._teams + thread // self._size, row.extent - 1)
+        return plan.grid([block], thread, (Let(row, number, body),))
 
-
-class _Team:
-    def __init__(self, rows: Rows, thread: Axis, storage: Storage) -> None:
-        self._rows, self._thread, self._storage = rows, thread, storage
-        self._rank = thread % rows.team
-        self._turns: dict[Axis, Axis] = {}
-        self._kept: dict[Buffer, Expr] = {}
-        self.own: list[Buffer] = []
-        self.shared: list[Buffer] = []
-
-    def compute(self, stage: Stage, column: Axis | None) -> Body:
-        storage, rows = self._storage, self._rows
-        value = storage.lower(plan.substituted(stage.value, self._kept), {})
+    def _compute(self, stage: Stage, column: Axis | None, storage: Storage) -> Body:
+        value = storage.lower(substituted(stage.value, self._kept), {})
         reduction = next((e for e in expr.nodes(value) if isinstance(e, expr.Reduce)), None)
+        is_wanted = stage.buffer in self._wanted
         if column is not None and reduction is None:
-            if rows.spills(stage, column):
-                return self._along(column, plan.stored(stage, value, storage, {}))
-            slot = self._register(stage.buffer, rows.owned(column))[self._turn(column)]
-            self._kept[stage.buffer] = slot
-            out = plan.stored(stage, slot, storage, {}) if stage.buffer in rows.wanted else ()
+            if self.spills(stage, column):
+                return self._along(column, storage.store(stage, value, {}))
+            turn = self._turns[column]
+            slot = self._kept[stage.buffer] = self._register(stage.buffer, turn.high + 1)[turn]
+            out = storage.store(stage, slot, {}) if is_wanted else ()
             return self._along(column, (Store(slot, value), *out))
         body: Body = ()
         if column is not None and reduction is not None:
@@ -133,50 +110,49 @@ class _Team:
                 *summed_in_chunks(feed, acc.buffer, 1, PLAIN_CHUNK),
                 *self._combined(acc, reduction.combine),
             )
-            value = plan.epilogue(value, acc)
+            value = epilogue(value, acc)
         slot = self._kept[stage.buffer] = self._register(stage.buffer, 1)[0]
-        out = plan.stored(stage, slot, storage, {}) if stage.buffer in rows.wanted else ()
-        return (*body, Store(slot, value), *plan.when(expr.guard(-self._rank), *out) * bool(out))
+        out = when(expr.guard(-self._rank), *storage.store(stage, slot, {})) if is_wanted else ()
+        return (*body, Store(slot, value), *out)
 
     def _register(self, like: Buffer, size: int) -> Buffer:
-        self.own.append(self._storage.keep(Buffer(like.name, (size,), like.dtype)))
-        return self.own[-1]
-
-    def _turn(self, column: Axis) -> Axis:
-        return self._turns.setdefault(column, Axis("turn", self._rows.owned(column)))
+        self._own.append(Buffer(like.name, (size,), like.dtype))
+        return self._own[-1]
 
     def _along(self, column: Axis, body: Body) -> Body:
-        turn, team = self._turn(column), self._rows.team
-        at = turn * team + self._rank
-        body = plan.when(expr.guard(column.extent - 1 - at), Let(column, at, body))
+        """Return a loop that runs a body for each of a thread's columns."""
+        turn = self._turns[column]
+        body = plan.at(column, turn * self._size + self._rank, body)
         if turn.high < _MOST_OWNED:
             return (plan.unrolled(turn, *body),)
-        return (For(turn, ix.ceil_div(column.extent, team), body, Kind.SERIAL),)
+        return (For(turn, ix.ceil_div(column.extent, self._size), body),)
 
     def _combined(self, acc: expr.Load, combine: str) -> Body:
         """Return statements that leave the whole row's result in every thread of the team."""
-        team, thread = self._rows.team, self._thread
-        masks = [expr.const(1 << n, "int32") for n in range(min(team, WARP).bit_length() - 1)]
-        body: Body = tuple(Store(acc, Op("shuffle", (acc, m), acc.dtype), combine) for m in masks)
+        team, thread = self._size, self._thread
+        body = plan.shuffled(acc, combine, min(team, WARP))
         if team <= WARP:
             return body
         parts = Buffer("parts", ((thread.high + 1) // WARP,), acc.dtype)
-        self.shared.append(parts)
+        self._shared.append(parts)
         first, other = thread // team * (team // WARP), Axis("warp", team // WARP - 1)
         return (
             *body,
-            *plan.when(expr.guard(-(thread % WARP)), Store(parts[thread // WARP], acc)),
+            *when(expr.guard(-(thread % WARP)), Store(parts[thread // WARP], acc)),
             Barrier(),
             Store(acc, parts[first]),
             plan.unrolled(other, Store(acc, parts[first + other + 1], combine)),
         )
 
 
-def rows_launch(group: RowGroup, wanted: Collection[Buffer], space: Space) -> Rows:
+def rows_launch(group: RowGroup, wanted: Collection[Buffer], space: Space) -> Launch:
     length = max(typical(column.extent) for _, column in group.members if column)
     count = typical(group.row.extent)
     sizes = [n for n in (8, 16, 32, 64, 128, 256, 512) if n == 8 or n < 2 * length]
     each = _OWNED_OF_FEW if count < _MANY_ROWS else _OWNED_OF_MANY
-    team = space.count("team", sizes, max(length / each, min(length, WARP)))
-    threads = space.choose("threads", (64, 128, 256), 128)
-    return Rows(group.row, group.members, wanted, team, max(threads // team, 1))
+    size = space.count("team", sizes, max(length / each, min(length, WARP)))
+    teams = max(space.choose("threads", (64, 128, 256), 128) // size, 1)
+    team = _Team(group, wanted, size, teams)
+    read = [buffer for stage, _ in group.members for buffer in reads(stage)]
+    written = [s.buffer for s, c in group.members if s.buffer in wanted or team.spills(s, c)]
+    return Launch("Rows", (size, teams), read, written, team.lower)

@@ -14,12 +14,13 @@ from tilewright.ir.expr import Buffer, Expr
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import PrimFunc, Stage, reads
 from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read
+from tilewright.schedule.cpu.instructions import choose_algorithm
 from tilewright.schedule.gpu.attention import attention_instruction, attention_launch
 from tilewright.schedule.gpu.contraction import contraction_launches, instruction_for, tileable
 from tilewright.schedule.gpu.plan import GpuSchedule, Launch
 from tilewright.schedule.gpu.pointwise import pointwise
 from tilewright.schedule.gpu.rows import RowGroup, is_row_reduction, rows_launch
-from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space
+from tilewright.schedule.knobs import DIRECT, Space
 from tilewright.schedule.rules import Rule, Structure
 
 
@@ -30,8 +31,9 @@ def schedule_on_gpu(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     attention = None if space.settings.is_strict else attention_of(narrow, func.outputs)
     fused = attention and attention_instruction(attention, space)
     takers = {stage: instruction_for(stage, space, func.exact) for stage in narrow}
-    instruction = _chosen(fused or next(filter(None, takers.values()), None), space)
-    if instruction is None:
+    instruction = fused or next(filter(None, takers.values()), None)
+    # With no cost, the tensor cores always rank before the ordinary ones.
+    if instruction is None or choose_algorithm(space, {instruction.name: 0}) == DIRECT:
         launches = _launches(_folded(stages, func, expr.is_movement), {}, space, builder)
     elif attention and fused:
         last = attention_launch(attention, fused, space.within(fused.name))
@@ -39,7 +41,7 @@ def schedule_on_gpu(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     else:
         taken = {stage: row for stage, row in takers.items() if row is instruction}
         launches = _launches(narrow, taken, space.within(instruction.name), builder)
-    return GpuSchedule(func, tuple(launches), tuple(builder.prepared), builder.layouts)
+    return GpuSchedule(func, tuple(launches), prepared=builder.prepared, layouts=builder.layouts)
 
 
 def _launches(
@@ -62,15 +64,6 @@ def _launches(
         else:
             launches.append(pointwise(left.pop(0), own, builder))
     return launches
-
-
-def _chosen(instruction: Instruction | None, space: Space) -> Instruction | None:
-    """Choose between the tensor cores, where they could serve, and the ordinary ones."""
-    if instruction is None:
-        return None
-    default = instruction.name if instruction.is_proven else DIRECT
-    name = space.choose(ALGORITHM, (instruction.name, DIRECT), default)
-    return None if name == DIRECT else instruction
 
 
 # One function serves every structure, but each has its own name and version.

@@ -35,9 +35,6 @@ class Tiles:
     own_columns: int
     depth: int = 8  # of the slices that are staged in shared memory
 
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}-{self.own_rows}x{self.own_columns}"
-
     @property
     def threads(self) -> int:
         return self.rows // self.own_rows * self.columns // self.own_columns
@@ -60,17 +57,14 @@ class Tiles:
             and self.registers <= min(gpu.registers, gpu.block_registers // self.threads)
         )
 
-    def cycles(self, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
-        """Estimate the cycles, with the sum cut into `parts` that a second launch adds up."""
-        batch, rows, columns, depth = sizes
-        blocks = batch * parts * -(-rows // self.rows) * -(-columns // self.columns)
-        turns = -(-blocks // gpu.multiprocessors)
+    def cycles(self, gpu: Gpu, turns: int, depth: float) -> float:
+        """Estimate the cycles of a multiprocessor that runs `turns` blocks of sums this long."""
         products = self.own_rows * self.own_columns
         issue = 1 + _LOAD_COST * (self.own_rows + self.own_columns) / products
         stalls = max(_BUSY_WARPS * WARP / (turns * self.threads), 1) ** _STALL_POWER
         arithmetic = self.rows * self.columns / gpu.fma_rate * issue * stalls
-        step = max(arithmetic, (self.rows + self.columns) / _WORDS_PER_CYCLE)
-        return turns * step * (depth / parts + 2 * self.depth) + _overhead(gpu, sizes, parts)
+        per_term = max(arithmetic, (self.rows + self.columns) / _WORDS_PER_CYCLE)
+        return turns * per_term * (depth + 2 * self.depth)
 
 
 @dataclass(frozen=True)
@@ -84,9 +78,6 @@ class WarpTiles:
     own_columns: int
     steps: int = 4  # of the instruction along one slice
     stages: int = 3  # the slices in shared memory
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}-{self.own_rows}x{self.own_columns}"
 
     @property
     def warps(self) -> int:
@@ -102,21 +93,22 @@ class WarpTiles:
         )
         return smaller.within(gpu)
 
-    def cycles(self, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
-        (batch, rows, columns, depth), row = sizes, self.instruction
-        blocks = batch * parts * -(-rows // self.rows) * -(-columns // self.columns)
-        turns, terms = -(-blocks // gpu.multiprocessors), 3 if row.left == "float32" else 1
+    def cycles(self, gpu: Gpu, turns: int, depth: float) -> float:
+        row, terms = self.instruction, 3 if self.instruction.left == "float32" else 1
         stalls = max(_BUSY_WARPS / (turns * self.warps), 1) ** _STALL_POWER
         arithmetic = self.rows * self.columns * row.depth * terms / row.rate * stalls
         shared = self.warps * (self.own_rows + self.own_columns) * row.words / WARP
         fetched = (self.rows + self.columns) * row.words / _WORDS_PER_CYCLE
-        steps = depth / parts / row.depth + self.steps
-        return turns * (max(arithmetic, fetched) + shared) * steps + _overhead(gpu, sizes, parts)
+        return turns * (max(arithmetic, fetched) + shared) * (depth / row.depth + self.steps)
 
 
-def _overhead(gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
-    partials = 2 * parts * math.prod(sizes[:3]) / (_WORDS_PER_CYCLE * gpu.multiprocessors)
-    return _LAUNCH_CYCLES + (parts > 1) * (_LAUNCH_CYCLES + partials)
+def estimated_cycles(tiles: Tiles | WarpTiles, gpu: Gpu, sizes: Sequence[int], parts: int) -> float:
+    """Estimate a product's cycles, with the sum cut into `parts` that a second launch adds up."""
+    batch, rows, columns, depth = sizes
+    blocks = batch * parts * -(-rows // tiles.rows) * -(-columns // tiles.columns)
+    partials = 2 * parts * batch * rows * columns / (_WORDS_PER_CYCLE * gpu.multiprocessors)
+    overhead = _LAUNCH_CYCLES + (parts > 1) * (_LAUNCH_CYCLES + partials)
+    return tiles.cycles(gpu, -(-blocks // gpu.multiprocessors), depth / parts) + overhead
 
 
 def tensor_instruction(left: str, right: str, target: Target) -> Instruction | None:

@@ -11,10 +11,9 @@ from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
 from tilewright.ir.prim import Opaque, Stage
 from tilewright.ir.types import itemsize
-from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.fragments import FragmentTile
 from tilewright.schedule.lowering.region import Range, Ranges, ranges_for, regions, whole_ranges
-from tilewright.schedule.lowering.storage import Storage, Window
+from tilewright.schedule.lowering.storage import Storage, Window, allocated
 from tilewright.schedule.lowering.summation import total_type
 from tilewright.schedule.lowering.tile import Carry, Tile
 from tilewright.schedule.plan import Loop, Nest, Schedule
@@ -23,29 +22,20 @@ _STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
 
 
 def lower(schedule: Schedule) -> LoopFunc:
-    func, storage = schedule.func, Storage(schedule.layouts)
-    params = storage.parameters(schedule)
+    func, storage = schedule.func, Storage(schedule)
     shared = [storage.place(buffer) for buffer in schedule.writes if buffer not in func.outputs]
     body = tuple(statement for nest in schedule.nests for statement in _nest(nest, storage))
-    for buffer in shared:
-        body = (Alloc(buffer, Scope.SHARED, body),)
-    return LoopFunc(params, func.symbols, body, storage.padded)
+    body = allocated(shared[::-1], Scope.SHARED, body)
+    return LoopFunc(storage.parameters, func.symbols, body, storage.padded)
 
 
 def _nest(nest: Nest, storage: Storage) -> Body:
-    if isinstance(nest.stage, Opaque):
-        return _opaque(nest, nest.stage, storage)
-    if any(axis.extent == 0 for axis in nest.stage.axes):
+    if isinstance(stage := nest.stage, Opaque):
+        body = loops.map_expressions(stage.body, lambda e: storage.lower(e, {}), storage.flat)
+        return _fused([(axis, axis.extent) for axis in stage.axes], body)
+    if any(axis.extent == 0 for axis in stage.axes):
         return ()
-    return _Cursor(nest, nest.stage, nest.loops, whole_ranges(nest.stage), storage).lower()
-
-
-def _opaque(nest: Nest, stage: Opaque, storage: Storage) -> Body:
-    def flatten(e: Expr) -> Expr:
-        return storage.lower(e, {})
-
-    body = loops.map_expressions(stage.body, flatten, storage.flat)
-    return _fused([(axis, axis.extent) for axis in stage.axes], body)
+    return _Cursor(nest, stage, nest.loops, whole_ranges(stage), storage).lower()
 
 
 def _fused(counters: Sequence[tuple[Symbol, Dim]], body: Body) -> Body:
@@ -63,7 +53,8 @@ def _counter(axis: Axis, most: int) -> Symbol:
     return Symbol(axis.name, 0, max(most - 1, 0))
 
 
-def _allocated(buffer: Buffer, body: Body) -> Body:
+def _private(buffer: Buffer, body: Body) -> Body:
+    """Allocate a buffer that only the running thread uses."""
     small = ix.upper(buffer.shape[0]) * itemsize(buffer.dtype) <= _STACK_BYTES
     return (Alloc(buffer, Scope.REGISTER if small else Scope.THREAD, body),)
 
@@ -101,13 +92,12 @@ class _Cursor:
         usual = *first, *self._produce(loop.producers)
         if loop.fallback is None:
             return usual
-        holds = self.storage.lower(
-            loop.fallback.condition, {loop.axis: self.ranges[loop.axis].start}
-        )
-        return (If(holds, self._alongside(loop.fallback.nest, self.stage.axes), usual),)
+        condition, nest = loop.fallback
+        holds = self.storage.lower(condition, {loop.axis: self.ranges[loop.axis].start})
+        return (If(holds, self._alongside(nest, self.stage.axes), usual),)
 
     def _alongside(self, nest: Nest, shared: Sequence[Axis]) -> Body:
-        """Lower another nest over this one's ranges of the axes that they share."""
+        """Lower another nest over the cursor's ranges of the `shared` axes, and all of the rest."""
         assert isinstance(nest.stage, Stage)
         ranges = whole_ranges(nest.stage) | {axis: self.ranges[axis] for axis in shared}
         return _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
@@ -115,7 +105,7 @@ class _Cursor:
     def _at(self, axis: Axis, r: Range) -> "_Cursor":
         return replace(self, ranges={**self.ranges, axis: r})
 
-    def _reduction(self, step: Callable[[Ranges], Body]) -> Body:
+    def _reduction(self, turn: Callable[[Ranges], Body]) -> Body:
         """Return a tile's reduction loops. A tile whose rows are counted at run time has two forms.
 
         A full tile has no test in its loops. All remainders share a form that is not unrolled, and
@@ -123,30 +113,32 @@ class _Cursor:
         """
         cut = {a: self.ranges[a] for a in self.stage.axes if self._is_cut(a)}
         if self.in_remainder or not cut:
-            return self._reduction_loops(step)
+            return self._reduction_loops(turn)
         full = {axis: Range.of(r.start, r.cap) for axis, r in cut.items()}
         fewer = {axis: replace(r, cap=r.cap - (len(cut) == 1)) for axis, r in cut.items()}
-        rolled = (loop if loop.step > loop.axis.high else self._rolled(loop) for loop in self.loops)
+        rolled = tuple(map(self._rolled, self.loops))
         forms = (
             replace(self, ranges={**self.ranges, **full}),
-            replace(self, ranges={**self.ranges, **fewer}, loops=tuple(rolled), in_remainder=True),
+            replace(self, ranges={**self.ranges, **fewer}, loops=rolled, in_remainder=True),
         )
         is_full = expr.guard(*(r.size - r.cap for r in cut.values()))
-        return (If(is_full, *(form._reduction_loops(step) for form in forms)),)
+        return (If(is_full, *(form._reduction_loops(turn) for form in forms)),)
 
     def _is_cut(self, axis: Axis) -> bool:
         return axis is not self.nest.vector and self.ranges[axis].sizes is None
 
     def _rolled(self, loop: Loop) -> Loop:
+        """Return a reduction loop without unrolling, unless its step covers the whole axis."""
         is_last = loop is [each for each in self.loops if each.axis is loop.axis][-1]
-        return replace(loop, step=1) if is_last and loop.axis is not self.nest.vector else loop
+        unrolls = is_last and loop.axis is not self.nest.vector and loop.step <= loop.axis.high
+        return replace(loop, step=1) if unrolls else loop
 
-    def _reduction_loops(self, step: Callable[[Ranges], Body]) -> Body:
+    def _reduction_loops(self, turn: Callable[[Ranges], Body]) -> Body:
         if not self.loops:
-            return step(self.ranges)
+            return turn(self.ranges)
         producers = self.loops[0].producers
         return self._serial(
-            lambda inner: inner._produce(producers, lambda: inner._reduction_loops(step))
+            lambda inner: inner._produce(producers, lambda: inner._reduction_loops(turn))
         )
 
     def _serial(self, inside: Callable[["_Cursor"], Body]) -> Body:
@@ -214,7 +206,7 @@ class _Cursor:
             body += _Cursor(*parts, in_remainder=self.in_remainder).lower()
         result = (*body, *rest())
         for buffer in buffers:
-            result = _allocated(buffer, result)
+            result = _private(buffer, result)
         return result
 
     def _blocked(self, axis: Axis) -> Body:
@@ -224,14 +216,14 @@ class _Cursor:
         region = tuple(self.ranges[a] for a in axes)
         reduction, blocks = self.stage.reduction, self.ranges[axis].cap // self.loops[0].step
         name = Buffer("partial", (), total_type(reduction.combine, reduction.dtype, blocks))
-        partial = Window.over(name, region, Layout.ordered(range(len(axes))))
+        partial = Window.over(name, region)
 
         def block(inner: _Cursor) -> Body:
             r = inner.ranges[axis]
             is_last = expr.guard(r.start + self.loops[0].step - axis.extent)
             return replace(inner, carry=Carry(partial, axes, expr.guard(-r.start), is_last)).lower()
 
-        return _allocated(partial.flat, self._serial(block))
+        return _private(partial.flat, self._serial(block))
 
     def _partitioned(self, loop: Loop) -> Body:
         axis, r = loop.axis, self.ranges[loop.axis]

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Load, Table
 from tilewright.ir.index import Dim
+from tilewright.ir.loops import Alloc, Body, If, Scope, Statement, Store
+from tilewright.ir.prim import Stage
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, Region
-from tilewright.schedule.plan import AnySchedule, parameters
+from tilewright.schedule.plan import AnySchedule
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,14 @@ class Window:
 
 
 class Storage:
-    def __init__(self, layouts: Mapping[Buffer, Layout]) -> None:
-        self._layouts = layouts
+    def __init__(self, schedule: AnySchedule) -> None:
+        self._layouts = schedule.layouts
         self._windows: dict[Buffer, Window] = {}
         self._dense: dict[Buffer, Buffer] = {}
         self.padded: dict[Buffer, int] = {}
+        self.parameters = tuple(
+            self.place(b) if b in self._layouts else self.flat(b) for b in schedule.parameters
+        )
 
     def place(self, buffer: Buffer, region: Region | None = None) -> Buffer:
         """Store the buffer, or only this region of it, in its layout from now on."""
@@ -50,20 +55,12 @@ class Storage:
         self.padded[window.flat] = window.layout.inner_block
         return window.flat
 
-    def parameters(self, schedule: AnySchedule) -> tuple[Buffer, ...]:
-        """Return the flat form of a kernel's parameters, with each weight in its layout."""
-        given = parameters(schedule)
-        return tuple(self.place(b) if b in self._layouts else self.flat(b) for b in given)
-
-    def keep(self, buffer: Buffer) -> Buffer:
-        """Mark a buffer as flat already, so that lowering leaves it as it is, and return it."""
-        self._dense[buffer] = buffer
-        return buffer
-
     def flat(self, buffer: Buffer) -> Buffer:
         """Return the flat form of a buffer. One that was never placed is dense and row-major."""
         if buffer in self._windows:
             return self._windows[buffer].flat
+        if len(buffer.shape) == 1:
+            return buffer
         if buffer not in self._dense:
             flat = Buffer(buffer.name, (ix.product(buffer.shape),), buffer.dtype, buffer.constant)
             if isinstance(buffer, Table):
@@ -71,7 +68,7 @@ class Storage:
             self._dense[buffer] = flat
         return self._dense[buffer]
 
-    def access(self, load: Load) -> Load:
+    def _access(self, load: Load) -> Load:
         if load.buffer in self._windows:
             return self._windows[load.buffer][load.indices]
         return self.flat(load.buffer)[load.offset]
@@ -79,4 +76,24 @@ class Storage:
     def lower(self, e: Expr, values: Mapping[Any, Dim]) -> Expr:
         """Return the expression over flat buffers, at the given values of its axes."""
         # Flattened first, since that is where the divisions of merged axes cancel.
-        return expr.rewrite(expr.rewrite_loads(e, self.access), values)
+        return expr.rewrite(expr.rewrite_loads(e, self._access), values)
+
+    def address(self, load: Load, values: Mapping[Any, Dim]) -> Load:
+        """Lower a load, for a statement that needs a place in memory."""
+        return cast(Load, self.lower(load, values))
+
+    def store(self, stage: Stage, value: Expr, at: Mapping[Any, Dim]) -> Body:
+        """Return the store of a lowered value as a stage's result at one point, if in bounds."""
+        within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
+        return when(within, Store(self.address(stage.read, at), value))
+
+
+def allocated(buffers: Sequence[Buffer], scope: Scope, body: Body) -> Body:
+    for buffer in reversed(buffers):
+        body = (Alloc(buffer, scope, body),)
+    return body
+
+
+def when(condition: Expr, *body: Statement) -> Body:
+    """Return statements under a condition, with no test if it is always true."""
+    return body if condition is expr.TRUE else (If(condition, body),)

@@ -1,7 +1,7 @@
 """A tile is the innermost part of a nest: accumulators, their reduction loops and the epilogue."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -10,6 +10,7 @@ from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Prefetch, Scope, Store
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import contraction
+from tilewright.schedule.builder import epilogue
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import Range, Ranges
 from tilewright.schedule.lowering.storage import Storage, Window
@@ -48,15 +49,11 @@ class Tile:
         # Every row has accumulators, also in a remainder, so moving them needs no test.
         rows = (axis for axis in stage.axes if axis is not nest.vector)
         self._all_rows = {**ranges, **{a: Range.of(ranges[a].start, ranges[a].cap) for a in rows}}
-
-    @property
-    def _has_long_epilogue(self) -> bool:
-        return expr.cost(self.stage.value) > _LONG_EPILOGUE
+        self._has_long_epilogue = expr.cost(stage.value) > _LONG_EPILOGUE
 
     def mapped(self) -> Body:
-        wide = self._has_long_epilogue
-        stores = self._each(self.axes, self.ranges, lambda at, _: self._store(at, None), wide=wide)
-        return (*self._prefetch(), *stores)
+        """Return the tile of a stage that has no reduction."""
+        return (*self._prefetch(), *self._stores(None, self._has_long_epilogue))
 
     def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
         reduction = self.stage.reduction
@@ -64,39 +61,35 @@ class Tile:
         acc = self._accumulators(reduction)
         if self.nest.vector in reduction.axes:
             return self._reduced_across_lanes(reduction, reducer, acc)
-
-        def each(make: Callable[[Point, Dim], Body]) -> Body:
-            return self._each(self.axes, self.ranges, make)
-
         feed, finish = self._accumulate(reduction, reducer, acc), self._finish(acc)
         if carry:
-
-            def partial(at: Point) -> Load:
-                return carry.partial[[at[axis] for axis in carry.axes]]
-
-            def keep(combine: str | None) -> Body:
-                wide = carry.partial.flat.dtype
-                return each(
-                    lambda at, slot: (Store(partial(at), expr.cast(acc[slot], wide), combine),)
-                )
-
-            # Each block starts afresh, since a sum loses accuracy as it grows.
-            whole = each(lambda at, slot: (Store(acc[slot], expr.cast(partial(at), acc.dtype)),))
-            finish = (
-                If(carry.is_first, keep(None), keep(reduction.combine)),
-                If(carry.is_last, (*whole, *finish)),
-            )
+            finish = self._carried(carry, reduction.combine, acc, finish)
         self.storage.padded[acc] = ix.upper(acc.shape[0])
         return (Alloc(acc, Scope.REGISTER, (*self._prefetch(), *feed, *finish)),)
+
+    def _carried(self, carry: Carry, combine: str, acc: Buffer, finish: Body) -> Body:
+        """Add one block's results to the partial ones, and run `finish` after the last block."""
+
+        def each(make: Callable[[Load, Load], Store]) -> Body:
+            def pair(at: Point, slot: Dim) -> Body:
+                return (make(acc[slot], carry.partial[[at[axis] for axis in carry.axes]]),)
+
+            return self._each(self.axes, self.ranges, pair)
+
+        # Each block sums from zero, since a sum loses accuracy as it grows.
+        first = each(lambda own, kept: Store(kept, expr.cast(own, kept.dtype)))
+        later = each(lambda own, kept: Store(kept, expr.cast(own, kept.dtype), combine))
+        whole = each(lambda own, kept: Store(own, expr.cast(kept, own.dtype)))
+        return If(carry.is_first, first, later), If(carry.is_last, (*whole, *finish))
 
     def _accumulate(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
         start = initial_value(reduction.combine, reduction.dtype)
         clear = self._each(self.axes, self._all_rows, lambda _, slot: (Store(acc[slot], start),))
         return (*clear, *self._reduction(reduction, reducer, acc, self.axes))
 
-    def _accumulators(self, reduction: Reduce, name: str = "acc") -> Buffer:
+    def _accumulators(self, reduction: Reduce) -> Buffer:
         size = ix.product(self._padded_size(self.ranges[axis], axis) for axis in self.axes)
-        return Buffer(name, (size * self._spread(reduction),), reduction.dtype)
+        return Buffer("acc", (size * self._spread(reduction),), reduction.dtype)
 
     def _spread(self, reduction: Reduce) -> int:
         """Return the accumulators per output, which are several if the reduction is vectorised."""
@@ -137,24 +130,19 @@ class Tile:
     def _reduction(
         self, reduction: Reduce, reducer: Reducer, acc: Buffer, kept: Sequence[Axis]
     ) -> Body:
-        """Return the reduction loops, which leave their results in the accumulators."""
-        feed = reducer(lambda ranges: self._reduction_step(reduction, ranges, acc, kept))
-        chunk = TILE_CHUNK if contraction(self.stage) else PLAIN_CHUNK
-        # In memory, the totals take no register from the loop.
-        return summed_in_chunks(feed, acc, self.nest.lanes, chunk, Scope.THREAD)
-
-    def _reduction_step(
-        self, reduction: Reduce, ranges: Ranges, acc: Buffer, kept: Sequence[Axis]
-    ) -> Body:
-        """Return one step of the reduction. Each point of the axes `kept` has an accumulator."""
-        spread = self._spread(reduction)
+        """Return the reduction loops. Each point of the axes `kept` has an accumulator."""
+        spread, terms = self._spread(reduction), [a for a in reduction.axes if a not in kept]
 
         def update(at: Point, slot: Dim) -> Body:
             return (Store(acc[slot], self.storage.lower(reduction.body, at), reduction.combine),)
 
-        terms = [axis for axis in reduction.axes if axis not in kept]
-        updates = self._each(kept, ranges, update, terms, vector_room=spread * (spread > 1))
-        return (*self._fetch_ahead(ranges), *updates)
+        def turn(ranges: Ranges) -> Body:
+            updates = self._each(kept, ranges, update, terms, vector_room=spread * (spread > 1))
+            return (*self._fetch_ahead(ranges), *updates)
+
+        chunk = TILE_CHUNK if contraction(self.stage) else PLAIN_CHUNK
+        # In memory, the totals take no register from the loop.
+        return summed_in_chunks(reducer(turn), acc, self.nest.lanes, chunk, Scope.THREAD)
 
     def _fetch_ahead(self, ranges: Ranges) -> Body:
         starts = {axis: r.start for axis, r in ranges.items()}
@@ -165,41 +153,39 @@ class Tile:
 
     def _prefetch(self) -> Body:
         """Start fetching lines that will be needed once this tile is computed."""
-        vector = self.nest.vector
-        if vector is None or not self.nest.warm:
+        vector, warm = self.nest.vector, self.nest.warm
+        if vector is None or not warm:
             return ()
         columns = self.ranges[vector]
 
         def row(at: Point, _: Dim) -> Body:
             points = (at | {vector: columns.start + n} for n in range(0, columns.cap, LINE))
-            targets = (self.storage.lower(load, p) for p in points for load in self.nest.warm)
-            return tuple(Prefetch(target) for target in targets if isinstance(target, Load))
+            return tuple(Prefetch(self.storage.address(e, p)) for p in points for e in warm)
 
         return self._each(self.axes[:-1], self.ranges, row)
 
     def _finish(self, acc: Buffer) -> Body:
-        assert self.stage.reduction is not None
+        """Return the epilogue of the whole tile."""
         if not self._has_long_epilogue:
-            return self._each(self.axes, self.ranges, lambda at, slot: self._store(at, acc[slot]))
-        copy = self._accumulators(self.stage.reduction, "tile")
+            return self._stores(acc, wide=False)
+        copy = replace(acc, name="tile")
         self.storage.padded[copy] = ix.upper(copy.shape[0])
         spill = self._each(self.axes, self._all_rows, lambda _, n: (Store(copy[n], acc[n]),))
-        loop = self._each(
-            self.axes, self.ranges, lambda at, slot: self._store(at, copy[slot]), wide=True
-        )
-        return (Alloc(copy, Scope.REGISTER, (*spill, *loop)),)
+        return (Alloc(copy, Scope.REGISTER, (*spill, *self._stores(copy, wide=True))),)
+
+    def _stores(self, sums: Buffer | None, wide: bool) -> Body:
+        """Return loops that store each point of the tile, given the results of any reduction."""
+
+        def store(at: Point, slot: Dim) -> Body:
+            return self._store(at, None if sums is None else sums[slot])
+
+        return self._each(self.axes, self.ranges, store, wide=wide)
 
     def _store(self, at: Point, reduced: Load | None) -> Body:
         """Return the epilogue at one point, with `reduced` in the place of the reduction."""
-        stage = self.stage
-        value = self.storage.lower(stage.value, at)
-        if reduced is not None:
-            value = expr.rewrite(value, None, lambda e: reduced if isinstance(e, Reduce) else e)
-        target = self.storage.lower(stage.buffer[stage.store], at)
-        assert isinstance(target, Load)
-        store = (Store(target, value),)
-        within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
-        return store if within is expr.TRUE else (If(within, store),)
+        value = self.storage.lower(self.stage.value, at)
+        value = value if reduced is None else epilogue(value, reduced)
+        return self.storage.store(self.stage, value, at)
 
     def _padded_size(self, r: Range, axis: Axis) -> int:
         return r.cap + -r.cap % self.nest.lanes if axis is self.nest.vector else r.cap

@@ -11,7 +11,7 @@ import cachetools
 import numpy as np
 
 from tilewright.backend import Backend
-from tilewright.backend.interface import Runner
+from tilewright.backend.interface import Call, Runner
 from tilewright.backend.kernel import Kernel
 from tilewright.base.workers import Failure
 from tilewright.bench.timing import Timer, paired_ratio, time_undisturbed
@@ -96,7 +96,7 @@ def time_against(runner: Runner, reference: Runner, best: float, error: float = 
 def runner_of(work: Workload, key: Hashable, sample: Sample, kernel: Kernel) -> Runner:
     arrays = [_argument(need, key, sample) for need in kernel.arguments]
     outputs = sample.unwritten_outputs()
-    return work.backend.runner(kernel, arrays, outputs, sample.dims, work.model_weight_bytes)
+    return work.backend.runner(kernel, Call(arrays, outputs, sample.dims, work.model_weight_bytes))
 
 
 def _for_timing(work: Workload, key: Hashable, sample: Sample, kernel: Kernel) -> Runner:
