@@ -13,7 +13,7 @@ from tilewright.compiler.compilation import Compilation
 from tilewright.ir import evaluate, verify
 from tilewright.options.settings import Settings
 from tilewright.transform.devices.plan_devices import plan_devices
-from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS, optimize
+from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS
 
 
 def rules(model):
@@ -189,4 +189,4 @@ def test_products_of_bytes_are_exact_at_the_ends_of_their_range(depth, columns):
     inputs = {"x": rng.choice(np.uint8([0, 1, 255]), (1, depth, 6, depth))}
     module, expected = tw.from_onnx(model), ReferenceEvaluator(model).run(None, inputs)
     np.testing.assert_equal(tw.build(module).run(inputs), expected)
-    np.testing.assert_equal(evaluate(optimize(module), inputs["x"]), expected)
+    np.testing.assert_equal(evaluate(Compilation(module).fused, inputs["x"]), expected)

@@ -3,8 +3,7 @@
 Tensors of a fixed size lie in one arena. The others take turns in slots, which grow at run time.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -41,13 +40,6 @@ def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
     return found
 
 
-def _by_first_step(ranges: Mapping[Key, LiveRange]) -> Iterator[tuple[int, list[Key]]]:
-    starting: defaultdict[int, list[Key]] = defaultdict(list)
-    for key, live in ranges.items():
-        starting[live.first].append(key)
-    return iter(sorted(starting.items()))
-
-
 def plan_arena(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     """Return the offset of each tensor, and the arena's size.
 
@@ -56,16 +48,15 @@ def plan_arena(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     offsets: dict[Key, int] = {}
     held: dict[Key, tuple[int, int]] = {}
     total = 0
-    for step, keys in _by_first_step(ranges):
-        held = {key: span for key, span in held.items() if ranges[key].last >= step}
-        for key in keys:
-            size, offset = aligned(ranges[key].size), 0
-            for start, end in sorted(held.values()):
-                if start - offset >= size:
-                    break
-                offset = end
-            offsets[key], held[key] = offset, (offset, offset + size)
-            total = max(total, offset + size)
+    for key, live in sorted(ranges.items(), key=lambda item: item[1].first):
+        held = {other: span for other, span in held.items() if ranges[other].last >= live.first}
+        size, offset = aligned(live.size), 0
+        for start, end in sorted(held.values()):
+            if start - offset >= size:
+                break
+            offset = end
+        offsets[key], held[key] = offset, (offset, offset + size)
+        total = max(total, offset + size)
     return offsets, total
 
 
@@ -74,10 +65,9 @@ def plan_slots(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     numbers: dict[Key, int] = {}
     sizes: dict[int, int] = {}
     busy_until: dict[int, int] = {}
-    for step, keys in _by_first_step(ranges):
-        for key in keys:
-            size = ranges[key].size
-            free = ((max(size - s, 0), s, n) for n, s in sizes.items() if busy_until[n] < step)
-            *_, n = min(free, default=(len(sizes),))
-            numbers[key], sizes[n], busy_until[n] = n, max(sizes.get(n, 0), size), ranges[key].last
+    for key, live in sorted(ranges.items(), key=lambda item: item[1].first):
+        size = live.size
+        free = ((max(size - s, 0), s, n) for n, s in sizes.items() if busy_until[n] < live.first)
+        *_, n = min(free, default=(len(sizes),))
+        numbers[key], sizes[n], busy_until[n] = n, max(sizes.get(n, 0), size), live.last
     return numbers, len(sizes)

@@ -82,6 +82,10 @@ class Arithmetic:
         name = self.code.pure(f"{instruction} {value} to {llvm_type(dtype, value.lanes)}")
         return Value(name, dtype, value.lanes)
 
+    def bitcast(self, value: Value, dtype: str, lanes: int) -> Value:
+        """Return the same bits as another number of lanes of another type."""
+        return Value(self.code.pure(f"bitcast {value} to {llvm_type(dtype, lanes)}"), dtype, lanes)
+
     def cast(self, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
             return value
@@ -146,11 +150,6 @@ class Arithmetic:
         shifted = self.instruction("shl" if name == "shl" else "lshr", a, amount)
         return self.select(self.instruction("icmp ule", b, last), shifted, Value.of(0, a.dtype))
 
-    def _spread(self, pairs: Value) -> Value:
-        each, result = Value("", "int8", 2 * (pairs.lanes or 1)), Value("", "uint32", pairs.lanes)
-        wide = self.cast(each.named(self.code.pure(f"bitcast {pairs} to {each.type}")), "int16")
-        return result.named(self.code.pure(f"bitcast {wide} to {result.type}"))
-
     def _extreme(self, name: str, a: Value, b: Value) -> Value:
         """Return a max or min. x86's instruction passes on a NaN only from its second operand."""
         if self.code.module.target.arch == "aarch64":
@@ -174,7 +173,8 @@ class Arithmetic:
         if name in ("shl", "shr"):
             return self._shift(name, a, b)
         if name == "spread":
-            return self._spread(a)
+            wide = self.cast(self.bitcast(a, "int8", 2 * (a.lanes or 1)), "int16")
+            return self.bitcast(wide, "uint32", a.lanes)
         if name == "isnan":
             return Value.of(False, "bool")
         zero = Value.of(0, a.dtype)

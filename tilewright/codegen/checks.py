@@ -86,8 +86,7 @@ class CheckedMemory(Memory):
         def check() -> _Span:
             span = _Span(f"@span.{len(code.module.parts)}", constant, constant)
             code.module.add(span)
-            places = (code.element(span.name, "i64", n) for n in range(2))
-            ends = (Value(code.pure(f"load i64, ptr {place}"), "int64") for place in places)
+            ends = (Value(code.read(span.name, "i64", n), "int64") for n in range(2))
             first, end = (self.math.apply("add", base, each) for each in ends)
             _require(self.indices, active, first, end, self.indices.emit(size))
             return span

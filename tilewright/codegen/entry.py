@@ -226,7 +226,7 @@ def emit_shapes(
 ) -> None:
     """Emit `tw_shapes(dims, sizes)`, which writes the value of each of these dimensions."""
     code = Function(module, f"void @tw_shapes{suffix}(ptr %dims, ptr %sizes)")
-    indices = load_dims(code, tuple(symbols), "%dims")
+    indices = load_dims(Indices(code), symbols, "%dims")
     for n, dim in enumerate(dims):
         code.do(f"store {indices.emit(dim)}, ptr {code.element('%sizes', 'i64', n)}")
     code.finish("ret void")

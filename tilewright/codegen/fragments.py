@@ -64,12 +64,9 @@ class Fragments:
         return feature is not None
 
     def _tiled(self, body: Body) -> Instruction | None:
-        instruction = loops.instruction_of(body)
-        return (
-            instruction
-            if instruction and instruction.tiles and self._is_native(instruction)
-            else None
-        )
+        """Return the loops' matrix instruction, if it runs natively on tile registers."""
+        found = loops.instruction_of(body)
+        return found if found and found.tiles and self._is_native(found) else None
 
     def _call(self, intrinsic: str, *args: object) -> None:
         self._code.call("void", f"llvm.{intrinsic}", *args)
@@ -81,10 +78,10 @@ class Fragments:
                 self._call("x86.tilezero", tile)
             case loops.FragmentCopy(_, place, stride, is_store):
                 indices = self._memory.indices
-                step = indices.emit(indices.resolve(stride) * itemsize(place.dtype))
+                row_bytes = indices.emit(indices.resolve(stride) * itemsize(place.dtype))
                 name = "x86.tilestored64" if is_store else "x86.tileloadd64"
                 self._address(s, s.fragment.shape[0] - 1)  # so that a checked kernel checks it
-                self._call(name, tile, f"ptr {self._address(s, 0)}", step)
+                self._call(name, tile, f"ptr {self._address(s, 0)}", row_bytes)
             case loops.FragmentMultiply(total, left, right):
                 self._call(
                     total.instruction.intrinsic, tile, f"i8 {left.number}", f"i8 {right.number}"
@@ -139,19 +136,16 @@ class Fragments:
         args = [f"{kind} {self._code.pure(f'bitcast {each} to {kind}')}" for each in words]
         if instruction.is_for_codes:  # the unsigned operand comes first
             args.reverse()
-        sums = self._halves(total) if instruction.widening else total
+        sums = math.bitcast(total, "int16", 2 * total.lanes) if instruction.widening else total
         args = [str(total)] * instruction.accumulates + args
         result = sums.named(self._code.call(sums.type, f"llvm.{instruction.intrinsic}", *args))
         result = result if instruction.accumulates else math.apply("add", sums, result)
-        self._write(s.fragment, total.named(self._code.pure(f"bitcast {result} to {total.type}")))
-
-    def _halves(self, total: Value) -> Value:
-        halves = Value("", "int16", 2 * total.lanes)
-        return halves.named(self._code.pure(f"bitcast {total} to {halves.type}"))
+        self._write(s.fragment, math.bitcast(result, total.dtype, total.lanes))
 
     def _widen(self, fragment: Fragment) -> None:
-        halves = self._halves(total := self._read(fragment))
-        ones = self._memory.math.widen(Value.of(1, "int16"), halves.lanes)
+        math, total = self._memory.math, self._read(fragment)
+        halves = math.bitcast(total, "int16", 2 * total.lanes)
+        ones = math.widen(Value.of(1, "int16"), halves.lanes)
         name = f"llvm.{fragment.instruction.widening}"
         self._write(fragment, total.named(self._code.call(total.type, name, halves, ones)))
 
@@ -171,9 +165,9 @@ class Fragments:
             is_short = var.high < _MOST_UNROLLED
             return For(var, var.high + 1, body, Kind.UNROLLED if is_short else Kind.SERIAL)
 
-        steps = (
+        phases = (
             over(j, Store(row[j], Const(0, row.dtype))),
             over(w, over(j, Store(row[j], products, "add"))),
             over(j, Store(total[i * columns + j], row[j], "add")),
         )
-        return (loops.Alloc(row, loops.Scope.REGISTER, (over(i, *steps),)),)
+        return (loops.Alloc(row, loops.Scope.REGISTER, (over(i, *phases),)),)

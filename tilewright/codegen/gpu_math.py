@@ -36,10 +36,10 @@ def _log2(x: Expr) -> Expr:
     """Return log2 of a float64 that is positive, finite and normal."""
     root_half, one = 0x3FE6A09E667F3BCD, 1023 << 52
     moved = bitcast(x, "int64") + (one - root_half)
-    m = bitcast(apply("and", moved, 2**52 - 1) + root_half, "float64")
+    m = bitcast((moved & (2**52 - 1)) + root_half, "float64")
     s = (m - 1) / (m + 1)
     series = s * polynomial(s * s, [2 / k / math.log(2) for k in range(1, 15, 2)])
-    return cast(apply("shr", moved, 52) - 1023, "float64") + series
+    return cast((moved >> 52) - 1023, "float64") + series
 
 
 def _power(x: Expr, y: Expr) -> Expr:
@@ -51,15 +51,11 @@ def _power(x: Expr, y: Expr) -> Expr:
     fraction = apply("exp", cast((exponent - whole) * math.log(2), "float32"))
     scale = bitcast((cast(whole, "int64") + 1023) * 2**52, "float64")
     magnitude = cast(cast(fraction, "float64") * scale, "float32")
-    signed = select(apply("and", bitcast(x, "int32") < 0, _is_odd(y)), -magnitude, magnitude)
-    has_no_root = apply("and", apply("and", x < 0, x > -math.inf), _is_fraction(y))
+    signed = select((bitcast(x, "int32") < 0) & _is_odd(y), -magnitude, magnitude)
+    is_fraction = apply("xor", apply("eq", apply("floor", y), y), True)  # true for a NaN too
+    has_no_root = (x < 0) & (x > -math.inf) & is_fraction
     is_one = apply("or", apply("eq", y, 0), apply("eq", x, 1))
     return select(is_one, 1, select(has_no_root, math.nan, signed))
-
-
-def _is_fraction(y: Expr) -> Expr:
-    """A NaN counts as one."""
-    return apply("xor", apply("eq", apply("floor", y), y), True)
 
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {

@@ -5,17 +5,9 @@ LLVM's own conversions call helper functions that are missing from the process o
 
 from collections.abc import Callable
 
-from tilewright.ir.expr import Expr, Operand, apply, bitcast, cast, const, select
+from tilewright.ir.expr import Expr, apply, bitcast, cast, const, select
 
 _INFINITY = 0x7F800000
-
-
-def _and(a: Expr, b: Operand) -> Expr:
-    return apply("and", a, b)
-
-
-def _right(a: Expr, places: int) -> Expr:
-    return apply("shr", a, places)
 
 
 def _wide_bits(half: Expr) -> Expr:
@@ -24,26 +16,27 @@ def _wide_bits(half: Expr) -> Expr:
 
 def _from_float16(half: Expr) -> Expr:
     bits = _wide_bits(half)
-    size = _and(bits, 0x7FFF)
+    size = bits & 0x7FFF
     subnormal = bitcast(cast(cast(size, "int32"), "float32") * 2.0**-24, "uint32")
     rebias = select(size >= 0x7C00, const(255 - 31, "uint32"), 127 - 15) * 2**23
     unsigned = select(size < 0x400, subnormal, size * 2**13 + rebias)
-    return bitcast(unsigned + _and(bits, 0x8000) * 2**16, "float32")
+    return bitcast(unsigned + (bits & 0x8000) * 2**16, "float32")
 
 
 def _rounded(bits: Expr, places: int) -> Expr:
     """Drop the lowest bits, rounding to the nearest, and to even at a tie."""
-    return _right(bits + (2 ** (places - 1) - 1) + _and(_right(bits, places), 1), places)
+    below_half = (1 << (places - 1)) - 1
+    return (bits + below_half + ((bits >> places) & 1)) >> places
 
 
 def _to_float16(x: Expr) -> Expr:
     bits = bitcast(x, "uint32")
-    size = _and(bits, 0x7FFFFFFF)
+    size = bits & 0x7FFFFFFF
     # Next to 0.5, float32 is spaced as float16's subnormals are, so the addition rounds.
     subnormal = bitcast(abs(x) + 0.5, "uint32") - 0x3F000000
     normal = apply("min", _rounded(size - (127 - 15) * 2**23, 13), 0x7C00)
     unsigned = select(size < 0x38800000, subnormal, select(size > _INFINITY, 0x7E00, normal))
-    return bitcast(cast(unsigned + _and(_right(bits, 16), 0x8000), "uint16"), "float16")
+    return bitcast(cast(unsigned + ((bits >> 16) & 0x8000), "uint16"), "float16")
 
 
 def _to_bfloat16(x: Expr) -> Expr:

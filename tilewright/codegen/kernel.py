@@ -68,7 +68,7 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     frame = code.alloca(_FRAME)
     for field, value in enumerate(("ptr %buffers", "ptr %dims", "ptr %scratch", "i32 0")):
         code.do(f"store {value}, ptr {_field(code, frame, field)}")
-    indices = load_dims(code, func.symbols, "%dims")
+    indices = load_dims(Indices(code), func.symbols, "%dims")
     if module.is_checked:
         _start_checking(code, func, indices, scratch)
     expand = partial(
@@ -89,15 +89,11 @@ def _start_checking(code: Function, func: LoopFunc, indices: Indices, scratch: S
     """Poison the shared scratch memory, and the outputs, which are what the arena holds."""
     define_report(code.module)
     poison(code, "%scratch", indices.emit(scratch.shared))
-    written = _written(func.body)
+    written = loops.stored_buffers(func.body)
     for n, buffer in enumerate(func.params):
         if buffer in written:
-            pointer = code.pure(f"load ptr, ptr {code.element('%buffers', 'ptr', n)}")
+            pointer = code.read("%buffers", "ptr", n)
             poison(code, pointer, indices.emit(buffer.shape[0] * itemsize(buffer.dtype)))
-
-
-def _written(body: Body) -> set[Buffer]:
-    return {s.target.buffer for s in loops.statements(body) if isinstance(s, loops.Store)}
 
 
 def emit_dispatch(module: Module, name: str, native: str, portable: str, extension: str) -> None:
@@ -117,11 +113,10 @@ def _has_register_tile(func: LoopFunc) -> bool:
     return any(isinstance(e, expr.Op) and e.name == "mul" and len(set(e.args)) > 1 for e in terms)
 
 
-def load_dims(code: Function, symbols: tuple[Symbol, ...], array: str) -> Indices:
-    indices = Indices(code)
+def load_dims(indices: Indices, symbols: Sequence[Symbol], array: str) -> Indices:
+    """Bind each symbol to its word of an array, and return `indices`."""
     for n, symbol in enumerate(symbols):
-        size = code.pure(f"load i64, ptr {code.element(array, 'i64', n)}")
-        indices.bind(symbol, Value(size, "int64"))
+        indices.bind(symbol, Value(indices.math.code.read(array, "i64", n), "int64"))
     return indices
 
 
@@ -151,11 +146,8 @@ def _emit_task(
         code.pure(f"load ptr, ptr {_field(code, '%frame', n)}") for n in range(3)
     )
     own = code.element(shared, "i8", code.pure(f"mul i64 %thread, {scratch.per_thread}"))
-    pointers = {
-        buffer: code.pure(f"load ptr, ptr {code.element(buffers, 'ptr', n)}")
-        for n, buffer in enumerate(func.params)
-    }
-    sizes = load_dims(code, func.symbols, dims)
+    pointers = {buffer: code.read(buffers, "ptr", n) for n, buffer in enumerate(func.params)}
+    sizes = load_dims(Indices(code), func.symbols, dims)
     for scope, base, start in ((Scope.SHARED, shared, 0), (Scope.THREAD, own, scratch.shared)):
         for buffer, at in offsets[scope].items():
             pointers[buffer] = code.element(base, "i8", sizes.emit(start + at).name)
@@ -174,12 +166,8 @@ def _emit_nest(
 ) -> None:
     params = "".join(f", ptr noalias %buffer{n}" for n in range(len(buffers)))
     code = Function(module, f"internal i1 {name}(i64 %begin, i64 %end, ptr %dims{params}) noinline")
-    emitter = (CheckedEmitter if module.is_checked else Emitter)(code, failed=code.alloca("i1"))
-    code.do(f"store i1 false, ptr {emitter.failed}")
-    for symbol, size in load_dims(code, func.symbols, "%dims").values.items():
-        emitter.indices.bind(symbol, size)
-    emitter.memory.pointers.update((b, f"%buffer{n}") for n, b in enumerate(buffers))
-    emitter.memory.read_only.update(set(buffers) - _written((nest,)))
+    emitter = (CheckedEmitter if module.is_checked else Emitter)(code, buffers, (nest,))
+    load_dims(emitter.indices, func.symbols, "%dims")
     emitter.memory.padded.update(func.padded)
     emitter.fragments.configure((nest,))
     if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
@@ -189,4 +177,4 @@ def _emit_nest(
     else:
         emitter.body((nest,))
     emitter.fragments.release((nest,))
-    code.finish(f"ret i1 {code.fresh(f'load i1, ptr {emitter.failed}')}")
+    code.finish(f"ret {emitter.has_failed()}")

@@ -74,8 +74,8 @@ class Memory:
             pointer = self.code.element(pointer, kind, self.indices.sum(terms).name)
         pointer = self.code.element(pointer, kind, constant)
         if (target := self.code.module.target).aligns_vectors:
-            step = math.gcd(constant, *terms.values()) * itemsize(buffer.dtype)
-            self._alignments[pointer] = math.gcd(step, target.vector_bytes)
+            multiple = math.gcd(constant, *terms.values()) * itemsize(buffer.dtype)
+            self._alignments[pointer] = math.gcd(multiple, target.vector_bytes)
         return pointer
 
     def touch(self, pointer: str, count: int) -> None:
@@ -93,7 +93,7 @@ class Memory:
             return
         value, dynamic = self.math.widen(value, lanes.width), lanes.tail or lanes.varying
         if (start := self._contiguous(offset, lanes)) is None:
-            if dynamic or any(isinstance(leaf, Checked) for leaf in ix.leaves(offset)):
+            if dynamic or _is_checked(offset):
                 self._masked("scatter", value, buffer, offset, lanes)
                 return
             for n in range(lanes.count):
@@ -101,7 +101,7 @@ class Memory:
                 self._write(self.math.lane(value, n), place)
             return
         pointer = self.address(buffer, start)
-        is_whole = self._is_padded(buffer, lanes) or not (dynamic or _is_partial(lanes))
+        is_whole = self._is_padded(buffer, lanes) or not (dynamic or lanes.count < lanes.width)
         if is_whole and not lanes.varying:
             self._write(value, pointer)
         elif buffer in self.stacked:
@@ -135,11 +135,11 @@ class Memory:
             if lanes.varying or (lanes.tail and not has_padding):
                 return self._masked("load", wide, buffer, offset, lanes)
             pointer = diverted(start, lanes.uniform)
-            if has_padding or not _is_partial(lanes):
+            if has_padding or lanes.count >= lanes.width:
                 return self._read(buffer, pointer, wide)
             narrow = self._read(buffer, pointer, Value("", dtype, lanes.count))
             return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
-        if lanes.tail or lanes.varying or any(isinstance(s, Checked) for s in ix.leaves(offset)):
+        if lanes.tail or lanes.varying or _is_checked(offset):
             return self._masked("gather", wide, buffer, offset, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
         if vector := _aligned_vector(buffer, places, lanes.width):
@@ -197,8 +197,8 @@ class Memory:
         return value.named(self.code.call(value.type, name, place, mask, value, pure=False))
 
 
-def _is_partial(lanes: Lanes) -> bool:
-    return lanes.count < lanes.width
+def _is_checked(offset: Dim) -> bool:
+    return any(isinstance(leaf, Checked) for leaf in ix.leaves(offset))
 
 
 def _aligned_vector(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:

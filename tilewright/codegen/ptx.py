@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from tilewright.base.target import Gpu
 from tilewright.codegen.gpu_math import expand_gpu_math
+from tilewright.codegen.indices import Indices
 from tilewright.codegen.kernel import Scratch, aligned, load_dims, plan_scratch, top_nests
 from tilewright.codegen.statements import Emitter
 from tilewright.codegen.text import Function, Module, Value
@@ -31,15 +32,12 @@ _BANKS_BYTES = 128  # one word in each bank of shared memory
 def emit_gpu_kernel(host: Module, device: Module, func: LoopFunc, name: str) -> Scratch:
     offsets, scratch = plan_scratch(func)
     code = Function(host, f"i32 @{name}(ptr %queue, ptr %buffers, ptr %dims, ptr %scratch)")
-    sizes = load_dims(code, func.symbols, "%dims")
-
-    def word(array: str, n: int) -> str:
-        return code.pure(f"load i64, ptr {code.element(array, 'i64', n)}")
+    sizes = load_dims(Indices(code), func.symbols, "%dims")
 
     def in_scratch(offset: Dim) -> str:
         return code.pure(f"add i64 {base}, {sizes.emit(offset).name}")
 
-    addresses = {buffer: word("%buffers", n) for n, buffer in enumerate(func.params)}
+    addresses = {buffer: code.read("%buffers", "i64", n) for n, buffer in enumerate(func.params)}
     base = code.pure("ptrtoint ptr %scratch to i64")
     addresses |= {buffer: in_scratch(offset) for buffer, offset in offsets[Scope.SHARED].items()}
     table_bytes = 0
@@ -50,7 +48,7 @@ def emit_gpu_kernel(host: Module, device: Module, func: LoopFunc, name: str) -> 
         used = {load.buffer for load in expr.loads(*loops.expressions(threads.body))}
         buffers = [buffer for buffer in addresses if buffer in used]
         args = [*(addresses[b] for b in buffers), *(sizes.emit(s).name for s in func.symbols)]
-        args += word("%queue", FLAG_AT), word("%queue", STATUS_AT)
+        args += code.read("%queue", "i64", FLAG_AT), code.read("%queue", "i64", STATUS_AT)
         args, spilled = _split(args)
         for start in range(0, len(spilled), _MOST_PARAMS - 1):
             part, filler = spilled[start : start + _MOST_PARAMS - 1], _number(name, n, start)
@@ -124,20 +122,16 @@ def _emit_launch(
     code = Function(module, f"ptx_kernel void @{name}({', '.join(params)}) {bound}")
     for n, (kind, *_, value) in enumerate(map(str.split, spilled)):
         code.do(f"{value} = load {kind}, ptr {code.element('%table', 'i64', n)}")
-    emitter = Emitter(code, failed=code.alloca("i1"))
-    code.do(f"store i1 false, ptr {emitter.failed}")
+    emitter = Emitter(code, buffers, threads.body)
     for n, symbol in enumerate(func.symbols):
         emitter.indices.bind(symbol, Value(f"%dim{n}", "int64"))
     for loop, register in ((blocks, "ctaid"), (threads, "tid")):
         own = Value(code.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"), "uint32")
         emitter.indices.bind(loop.var, emitter.math.cast(own, "int64"))
-    memory, statements = emitter.memory, list(loops.statements(threads.body))
-    memory.pointers.update((buffer, f"%buffer{n}") for n, buffer in enumerate(buffers))
-    written = {s.target.buffer for s in statements if isinstance(s, loops.Store)}
-    memory.read_only.update(set(buffers) - written)
+    statements = loops.statements(threads.body)
     shared = [s.buffer for s in statements if isinstance(s, Alloc) and s.scope is Scope.BLOCK]
-    memory.pointers.update(_shared_memory(code, name, shared))
+    emitter.memory.pointers.update(_shared_memory(code, name, shared))
     emitter.body(threads.body)
-    with code.when(code.fresh(f"load i1, ptr {emitter.failed}")):
+    with code.when(emitter.has_failed().name):
         code.do("store i64 %status, ptr %flag, align 8")
     code.finish("ret void")

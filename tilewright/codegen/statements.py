@@ -16,18 +16,25 @@ from tilewright.ir.types import is_float
 
 
 class Emitter:
-    """An emitter writes statements into a function. A failed check sets the flag at `failed`."""
+    """An emitter writes statements into a function. It takes buffer N from `%bufferN`."""
 
     memory_type = Memory
 
-    def __init__(self, code: Function, failed: str) -> None:
-        self.code, self.failed = code, failed
+    def __init__(self, code: Function, buffers: list[Buffer], body: Body) -> None:
+        self.code, self._failed = code, code.alloca("i1")
+        code.do(f"store i1 false, ptr {self._failed}")
         self.indices = Indices(code, self._checked)
         self.memory, self.math = self.memory_type(code, self.indices), self.indices.math
+        self.memory.pointers.update((buffer, f"%buffer{n}") for n, buffer in enumerate(buffers))
+        self.memory.read_only.update(set(buffers) - loops.stored_buffers(body))
         self.fragments = Fragments(self.memory, self.body)
         self.lanes = Lanes()
         self._values: dict[tuple[Expr, Lanes], Value] = {}
         self._enclosing: list[Lanes] = []
+
+    def has_failed(self) -> Value:
+        """Return whether an index from data has been out of range so far."""
+        return Value(self.code.fresh(f"load i1, ptr {self._failed}"), "bool")
 
     def body(self, body: Body) -> None:
         for s in body:
@@ -52,7 +59,7 @@ class Emitter:
                     self._branch(s)
                 case loops.While(condition, inner):
                     with self.code.forever() as done:
-                        stop = self.math.apply("xor", self.value(condition), Value.of(True, "bool"))
+                        stop = self._is(self.value(condition), False)
                         self.code.leave(stop.name, f"br label %{done}")
                         self.body(inner)
                 case loops.Alloc(buffer, scope, inner):
@@ -149,8 +156,8 @@ class Emitter:
             if factor == 0:
                 return
             if factor in (1, -1):
-                step = "add" if factor == 1 else "sub"
-                value = self.math.apply(step, self.value(s.target), self.value(b))
+                combine = "add" if factor == 1 else "sub"
+                value = self.math.apply(combine, self.value(s.target), self.value(b))
             elif is_float(a.dtype):
                 value = self.math.apply("fma", *map(self.value, (a, b, s.target)))
             else:
@@ -224,8 +231,8 @@ class Emitter:
         """Return whether all that an expression reads was already read, under no other guard."""
         unread: dict[Expr, bool] = {}
         for n in expr.nodes(e):
-            reads = isinstance(n, Load) or _checks(n) or any(map(unread.get, expr.children(n)))
-            unread[n] = reads and self._known(n) is None
+            reads = isinstance(n, Load) or bool(n.checked_values)
+            unread[n] = (reads or any(map(unread.get, expr.children(n)))) and self._known(n) is None
         return not unread[e]
 
     def _checked(self, index: Checked) -> Value:
@@ -233,14 +240,9 @@ class Emitter:
         value, self.lanes = self.value(index.value), lanes
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))
         wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
-        before = Value(self.code.fresh(f"load i1, ptr {self.failed}"), "bool")
-        failed = self.math.apply("or", before, self.memory.any(wrong))
-        self.code.do(f"store {failed}, ptr {self.failed}")
+        failed = self.math.apply("or", self.has_failed(), self.memory.any(wrong))
+        self.code.do(f"store {failed}, ptr {self._failed}")
         return self.math.select(valid, value, Value.of(0))
-
-
-def _checks(e: Expr) -> bool:
-    return any(isinstance(leaf, Checked) for leaf in ix.leaves(*expr.indices_of(e)))
 
 
 def _is_padded_load(e: Expr, fill: Const) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import re
-import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -44,8 +43,7 @@ def literal(number: float | int, dtype: str) -> str:
 def _spelled(number: float | int, dtype: str, sign: float) -> str:
     """Return a literal's text. `sign` is passed only so that the cache tells the zeros apart."""
     if is_float(dtype):
-        exact = float(np.dtype(dtype).type(number))
-        return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
+        return f"0x{np.array(number, dtype).astype(np.float64).view(np.uint64):016X}"
     if dtype == "bool":
         return "true" if number else "false"
     if dtype in HALVES:  # LLVM knows them only as integers
@@ -196,6 +194,10 @@ class Function:
 
     def element(self, base: str, kind: str, index: object) -> str:
         return base if index == 0 else self.pure(f"getelementptr {kind}, ptr {base}, i64 {index}")
+
+    def read(self, array: str, kind: str, index: int) -> str:
+        """Load an element of an array that does not change while this function runs."""
+        return self.pure(f"load {kind}, ptr {self.element(array, kind, index)}")
 
     def call(
         self, returns: str, name: str, *args: object, pure: bool = True, attributes: str = ""

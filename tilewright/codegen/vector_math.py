@@ -60,7 +60,7 @@ def _log(x: Expr) -> Expr:
     tiny = x < 2.0**-126
     root_half, one = 0x3F3504F3, 0x3F800000
     moved = bitcast(select(tiny, x * 2.0**24, x), "uint32") + (one - root_half)
-    m = bitcast(apply("and", moved, 2**23 - 1) + root_half, "float32")
+    m = bitcast((moved & (2**23 - 1)) + root_half, "float32")
     n = cast(cast(moved / 2**23, "int32"), "float32") - select(tiny, 127 + 24, 127)
     s = (m - 1) / (m + 1)
     series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])

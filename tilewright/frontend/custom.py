@@ -11,7 +11,8 @@ from tilewright.errors import TilewrightError
 from tilewright.frontend.emitter import Emitter
 from tilewright.ir import BlockBuilder, Constant, IRModule, TensorType, Var, structural_hash
 from tilewright.ir.graph import Value, tensor_type
-from tilewright.ir.infer import Definition, instantiate
+from tilewright.ir.infer import instantiate
+from tilewright.ir.te import Definition
 from tilewright.ir.verifier import verify_prim_func
 
 D = TypeVar("D", bound=Definition)

@@ -62,13 +62,11 @@ def import_with_choices(
 
     With `widens`, a dimension stays free even if the samples give it only one size.
     """
-    choices = {name: _first_choice(dim, widens) for name, dim in dims.items()} | _ties(dims)
-    module, first = _first_import(importer, choices, dims)
-    for name in (
-        name for name, dim in dims.items() if not dim.seen and first[name] != choices[name]
-    ):
-        module, first = _lowered(importer, module, first, name, choices[name])
-    choices = first
+    wide = {name: _first_choice(dim, widens) for name, dim in dims.items()} | _ties(dims)
+    module, choices = _first_import(importer, wide, dims)
+    for name, dim in dims.items():
+        if not dim.seen and choices[name] != wide[name]:
+            module, choices = _lowered(importer, module, choices, name, wide[name])
     for _ in range(_ROUNDS):
         if (narrower := _narrowed(choices, _checks(module.main.body), dims)) == choices:
             break

@@ -200,6 +200,11 @@ def scatter(
     ones = [emit.expand(like(1, x), shape_of(each)) for each in (x, updates)]
     totals = emit(op(x, indices, updates, combine="add", **attrs))
     counts = emit(op(ones[0], indices, ones[1], combine="add", **attrs))
-    if "int" in dtype_of(x):  # rounded down
+    return mean_of(emit, totals, counts)
+
+
+def mean_of(emit: Emitter, totals: Value, counts: Value) -> Value:
+    """Divide sums by their counts. Integers are rounded down."""
+    if "int" in dtype_of(totals):
         totals = emit(ew.subtract(totals, emit(ew.modulo(totals, counts))))
     return emit(ew.divide(totals, counts))

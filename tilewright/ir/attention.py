@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
+from tilewright.ir.axes import digits
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, Reduce, apply
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, reads
@@ -146,12 +147,9 @@ def _inverse(stage: Stage, indices: Sequence[Dim]) -> dict[Any, Dim] | None:
     """Return the point at which a stage stores an element, if its axes only split dimensions."""
     at: dict[Any, Dim] = {}
     for store, index, size in zip(stage.store, indices, stage.buffer.shape, strict=True):
-        terms = ix.linear(store)[0]
-        axes = [a for a in sorted(terms, key=lambda a: -terms[a]) if isinstance(a, Axis)]
-        extents = [axis.extent for axis in axes]
-        if ix.flatten(axes, extents) != store or ix.product(extents) != size:
+        if (axes := digits(store, size)) is None:
             return None
-        at |= zip(axes, ix.unflatten(index, extents), strict=False)
+        at |= zip(axes, ix.unflatten(index, [axis.extent for axis in axes]), strict=False)
     return at
 
 

@@ -11,7 +11,7 @@ from tilewright.ir.prim import Stage
 def _divisions(index: Dim) -> Iterator[Apply]:
     """Yield the `//` and `%` in an index that involve axes, innermost first."""
     for atom in ix.linear(index)[0]:
-        for factor in atom.factors if isinstance(atom, ix.Product) else [atom]:
+        for factor in ix.factors(atom):
             if isinstance(factor, Apply):
                 yield from _divisions(factor.left)
                 if factor.op in ("//", "%") and any(isinstance(s, Axis) for s in factor.leaves):
@@ -62,6 +62,14 @@ def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
         if step is None or ix.stride(offset, outer) != step * inner.extent:
             return False
     return True
+
+
+def digits(index: Dim, extent: Dim) -> list[Axis] | None:
+    """Return the axes, outermost first, that `index` flattens to cover `extent`, or else None."""
+    terms = ix.linear(index)[0]
+    found = sorted((a for a in terms if isinstance(a, Axis)), key=lambda axis: -terms[axis])
+    extents = [axis.extent for axis in found]
+    return found if ix.flatten(found, extents) == index and ix.product(extents) == extent else None
 
 
 def is_permutation(load: expr.Load, axes: Sequence[Axis]) -> bool:

@@ -19,8 +19,9 @@ from tilewright.ir.graph import (
     Var,
     call_tir,
 )
-from tilewright.ir.infer import Definition, infer_type, instantiate, result_type
+from tilewright.ir.infer import infer_type, instantiate, result_type
 from tilewright.ir.prim import PrimFunc
+from tilewright.ir.te import Definition
 from tilewright.ir.types import ANY_DEVICE, TupleType, VirtualDevice, located
 
 

@@ -51,55 +51,36 @@ class Table(Buffer):
         vars(self)["values"] = values
 
 
+_Method: TypeAlias = Callable[["Expr", "Operand"], "Expr"]
+
+
+def _operator(name: str) -> tuple[_Method, _Method]:
+    """Return the method for a binary operation, and the method with its operands swapped."""
+    return lambda a, b: apply(name, a, b), lambda a, b: apply(name, b, a)
+
+
 class Expr:
     dtype: str
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div")
+    __and__, __rand__ = _operator("and")
+    __rshift__, __rrshift__ = _operator("shr")
+    __lt__, __gt__ = _operator("lt")
+    __le__, __ge__ = _operator("le")
 
     @cached_property
     def checked_values(self) -> tuple[Expr, ...]:
         """These are the values from data that its own indices hold. Every walk asks for them."""
         return tuple(s.value for s in ix.leaves(*indices_of(self)) if isinstance(s, Checked))
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
-
     def __neg__(self) -> Expr:
         return apply("neg", self)
 
     def __abs__(self) -> Expr:
         return apply("abs", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self)
 
     def __bool__(self) -> bool:
         raise TilewrightError("A tensor expression has no truth value. Use select(cond, a, b).")
@@ -370,14 +351,12 @@ def swap(root: Expr, old: Expr, new: Expr) -> Expr:
     """Return `root` with one of its operations, reductions or loads replaced."""
     done = {old: new}
     for e in nodes(root):
-        if e not in done:
-            below = tuple(done[child] for child in children(e))
-            if below != children(e) and isinstance(e, Op):
-                done[e] = Op(e.name, below, e.dtype)
-            elif below != children(e) and isinstance(e, Reduce):
-                done[e] = Reduce(e.combine, e.axes, below[0])
-            else:
-                done[e] = e
+        below = tuple(done[child] for child in children(e))
+        if below != children(e) and isinstance(e, Op):
+            done.setdefault(e, Op(e.name, below, e.dtype))
+        elif below != children(e) and isinstance(e, Reduce):
+            done.setdefault(e, Reduce(e.combine, e.axes, below[0]))
+        done.setdefault(e, e)
     return done[root]
 
 

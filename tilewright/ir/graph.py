@@ -61,7 +61,7 @@ class Operator:
     """An operator is a named function from tensors and keyword attributes to tensor expressions."""
 
     name: str
-    define: Callable[..., te.Tensor | Sequence[te.Tensor]]
+    define: te.Definition
 
     def __call__(self, *args: Value, **attrs: Any) -> Call:
         return Call(self, args, attrs)

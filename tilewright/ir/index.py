@@ -195,10 +195,7 @@ def total(parts: Iterable[Dim]) -> Dim:
 
 
 def product(parts: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for part in parts:
-        result = result * part
-    return result
+    return math.prod(parts)
 
 
 def ceil_div(a: Dim, b: int) -> Dim:
@@ -289,11 +286,9 @@ def flatten(indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
     offset: Dim = 0
     for index, extent in zip(indices, shape, strict=True):
         offset = offset * extent + index
-    for atom in list(linear(offset)[0]):
-        for factor in _factors(atom):
-            if isinstance(factor, Apply) and factor.op == "%":
-                expanded = _expand_remainders(offset)
-                return expanded if _divisions(expanded) < _divisions(offset) else offset
+    if any(isinstance(f, Apply) and f.op == "%" for a in linear(offset)[0] for f in factors(a)):
+        expanded = _expand_remainders(offset)
+        return expanded if _divisions(expanded) < _divisions(offset) else offset
     return offset
 
 
@@ -335,27 +330,27 @@ def text(e: Dim, names: Mapping[Any, str]) -> str:
 _NUMPY: dict[str, Any] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
-def _factors(atom: Index) -> list[Index]:
+def factors(atom: Index) -> list[Index]:
     return atom.factors if isinstance(atom, Product) else [atom]
 
 
-def _monomial(factors: Sequence[Index]) -> Dim:
-    if len(factors) < 2:
-        return factors[0] if factors else 1
-    if all(isinstance(factor, Symbol) for factor in factors):
-        return _product_of_symbols(*factors)
-    return _product_of_symbols.__wrapped__(*factors)
+def _monomial(parts: Sequence[Index]) -> Dim:
+    if len(parts) < 2:
+        return parts[0] if parts else 1
+    if all(isinstance(part, Symbol) for part in parts):
+        return _product_of_symbols(*parts)
+    return _product_of_symbols.__wrapped__(*parts)
 
 
 @lru_cache(4096)  # only for symbols, since equal sums may list their symbols in different orders
-def _product_of_symbols(*factors: Index) -> Product:
-    return Product(frozenset(Counter(factors).items()))
+def _product_of_symbols(*parts: Index) -> Product:
+    return Product(frozenset(Counter(parts).items()))
 
 
 def _without(atom: Index, divisor: Index) -> Dim | None:
     """Return `atom / divisor`, if all the factors of the divisor are among the atom's."""
-    rest = list(_factors(atom))
-    for factor in _factors(divisor):
+    rest = list(factors(atom))
+    for factor in factors(divisor):
         if factor not in rest:
             return None
         rest.remove(factor)
@@ -366,14 +361,14 @@ def _multiply(a: Index, b: Dim) -> Dim:
     if b == 1:
         return a
     if isinstance(b, Index) and not (isinstance(a, Sum) or isinstance(b, Sum)):
-        return _monomial(_factors(a) + _factors(b))
+        return _monomial(factors(a) + factors(b))
     terms, constant = linear(a)
     others, scale = linear(b)
     scaled = from_linear({atom: k * scale for atom, k in terms.items()}, constant * scale)
     if not others:
         return scaled
     crossed = [
-        _monomial(_factors(x) + _factors(y)) * (j * k)
+        _monomial(factors(x) + factors(y)) * (j * k)
         for x, j in terms.items()
         for y, k in others.items()
     ]
@@ -408,7 +403,7 @@ def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 def _divide_symbolically(e: Dim, divisor: Index) -> tuple[Dim, Dim]:
     """Divide by long division, using the divisor's term of highest degree."""
-    lead, scale = max(linear(divisor)[0].items(), key=lambda term: len(_factors(term[0])))
+    lead, scale = max(linear(divisor)[0].items(), key=lambda term: len(factors(term[0])))
     quotients = [(_without(atom, lead), k) for atom, k in linear(e)[0].items() if k % scale == 0]
     whole = total(q * (k // scale) for q, k in quotients if q is not None)
     rest = e - whole * divisor
@@ -424,8 +419,8 @@ def _expand_remainders(e: Dim) -> Dim:
         return atom
 
     terms, constant = linear(e)
-    return total([constant, *(product(map(expand, _factors(a))) * k for a, k in terms.items())])
+    return total([constant, *(product(map(expand, factors(a))) * k for a, k in terms.items())])
 
 
 def _divisions(e: Dim) -> int:
-    return len({f for atom in linear(e)[0] for f in _factors(atom) if isinstance(f, Apply)})
+    return len({f for atom in linear(e)[0] for f in factors(atom) if isinstance(f, Apply)})

@@ -1,6 +1,6 @@
 """This module infers the type of a graph node. An operator's is read off its own definition."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,10 @@ from tilewright.ir.graph import (
     tensor_type,
 )
 from tilewright.ir.prim import PrimFunc
-from tilewright.ir.types import ANY_DEVICE, TensorType, TupleType, Type
+from tilewright.ir.te import Definition
+from tilewright.ir.types import TensorType, TupleType, Type
 
 Functions = Mapping[str, Function | PrimFunc]
-Definition = Callable[..., te.Tensor | Sequence[te.Tensor]]
 
 
 def _trace(
@@ -111,16 +111,12 @@ def _unplaced(kind: Type) -> Type:
     """Return the type without devices. They are pins, which only the planner may propagate."""
     if isinstance(kind, TupleType):
         return TupleType(tuple(map(_unplaced, kind.fields)))
-    return replace(kind, device=ANY_DEVICE)
+    return TensorType(kind.shape, kind.dtype)
 
 
 def same_type(a: Type, b: Type) -> bool:
     """Return whether two types are equal, leaving devices aside."""
-    if isinstance(a, TensorType) and isinstance(b, TensorType):
-        return (a.shape, a.dtype) == (b.shape, b.dtype)
-    if isinstance(a, TupleType) and isinstance(b, TupleType):
-        return len(a.fields) == len(b.fields) and all(map(same_type, a.fields, b.fields))
-    return False
+    return _unplaced(a) == _unplaced(b)
 
 
 def _expect(found: Type, wanted: Type, what: str) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from tilewright.ir.expr import Buffer, Expr, IndexValue, Load
 from tilewright.ir.index import Dim, Symbol
@@ -218,18 +218,16 @@ def instruction_of(body: Body) -> Instruction | None:
 def expressions(body: Body) -> Iterator[Expr]:
     for statement in statements(body):
         match statement:
-            case Store(target, value) | LoadMatrices(target, value):
-                yield from (target, value)
-            case AsyncCopy(target, source, condition):
-                yield from (target, source, condition)
-            case WarpMultiply(_, target, operands):
-                yield from (target, *operands)
-            case Prefetch(target) | FragmentCopy(_, target):
-                yield target
-            case While(condition) | If(condition):
-                yield condition
             case For(_, index) | Let(_, index):
                 yield IndexValue(index)
+            case WarpMultiply(_, target, operands):
+                yield from (target, *operands)
+            case _:
+                yield from (part for part in vars(statement).values() if isinstance(part, Expr))
+
+
+def stored_buffers(body: Body) -> set[Buffer]:
+    return {s.target.buffer for s in statements(body) if isinstance(s, Store)}
 
 
 def map_expressions(
@@ -237,43 +235,19 @@ def map_expressions(
 ) -> Body:
     """Return the statements with each expression changed. A store's target must remain a load."""
 
-    def target(load: Load) -> Load:
-        changed = change(load)
-        assert isinstance(changed, Load)
-        return changed
+    def visit(part: Any) -> Any:
+        match part:
+            case Expr():
+                return change(part)
+            case tuple():
+                return tuple(map(visit, part))
+            case Buffer():
+                return allocated(part)
+            case For(var, extent, inner, kind, lanes):
+                return For(var, visit(IndexValue(extent)).index, visit(inner), kind, lanes)
+            case Let(var, value, inner):
+                return Let(var, visit(IndexValue(value)).index, visit(inner))
+        is_statement = isinstance(part, Statement)
+        return type(part)(*map(visit, vars(part).values())) if is_statement else part
 
-    def visit(s: Statement) -> Statement:
-        match s:
-            case Store():
-                return Store(target(s.target), change(s.value), s.combine)
-            case Barrier() | FragmentZero() | FragmentMultiply() | CommitCopies() | AwaitCopies():
-                return s
-            case AsyncCopy():
-                return AsyncCopy(target(s.target), target(s.source), change(s.condition))
-            case LoadMatrices():
-                return replace(s, target=target(s.target), row=target(s.row))
-            case WarpMultiply():
-                return WarpMultiply(s.instruction, target(s.target), tuple(map(change, s.operands)))
-            case FragmentCopy():
-                return replace(s, place=target(s.place))
-            case Prefetch():
-                return Prefetch(target(s.target))
-            case If():
-                return If(change(s.condition), block(s.body), block(s.otherwise))
-            case While():
-                return While(change(s.condition), block(s.body))
-            case Alloc():
-                return Alloc(allocated(s.buffer), s.scope, block(s.body))
-            case For():
-                return replace(s, extent=index(s.extent), body=block(s.body))
-        return Let(s.var, index(s.value), block(s.body))
-
-    def index(value: Dim) -> Dim:
-        changed = change(IndexValue(value))
-        assert isinstance(changed, IndexValue)
-        return changed.index
-
-    def block(inner: Body) -> Body:
-        return tuple(map(visit, inner))
-
-    return block(body)
+    return tuple(map(visit, body))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tilewright.base.dtypes import HALVES
 from tilewright.base.target import TENSOR_CORES, Target
-from tilewright.ir.expr import Expr, apply, bitcast, cast
+from tilewright.ir.expr import Expr, bitcast, cast
 from tilewright.ir.types import itemsize
 
 WORD = "uint32"
@@ -101,23 +101,11 @@ class Instruction:
 def _element(word: Expr, number: int, dtype: str) -> Expr:
     width = 8 * itemsize(dtype)
     if dtype in HALVES:
-        bits = cast(apply("shr", word, number * width), "uint16")
+        bits = cast(word >> (number * width), "uint16")
         return cast(bitcast(bits, dtype), "float32")
     # The element goes to the top, and comes down with its sign if it has one.
     top = cast(word * 2 ** (32 - (number + 1) * width), WORD if dtype[0] == "u" else "int32")
-    return cast(apply("shr", top, 32 - width), "int32")
-
-
-def _pmaddubsw(
-    name: str,
-    shape: tuple[int, int, int],
-    features: str,
-    intrinsic: str,
-    rate: int,
-    widening: str,
-) -> Instruction:
-    form = "int8", "uint8", shape, features, f"x86.{intrinsic}", rate
-    return Instruction(name, *form, accumulates=False, widening=f"x86.{widening}")
+    return cast(top >> (32 - width), "int32")
 
 
 def _mma(name: str, left: str, right: str, intrinsic: str, rate: int) -> Instruction:
@@ -128,17 +116,18 @@ def _mma(name: str, left: str, right: str, intrinsic: str, rate: int) -> Instruc
 _I8, _U8, _I16, _BF16, _F16 = "int8", "uint8", "int16", "bfloat16", "float16"
 _VNNI, _ANY_VNNI = "avx512vnni", "avx512vnni avxvnni"
 _AVX512, _NEON, _TILE = "x86.avx512", "aarch64.neon", (16, 16, 16)
-_pmaddwd = functools.partial(Instruction, accumulates=False)
+_pmadd = functools.partial(Instruction, accumulates=False)
 _amx = functools.partial(Instruction, tiles=8, is_proven=False)
 _ROWS = (
-    _pmaddwd("pmaddwd_128", _I16, _I16, (1, 1, 4), "sse2", "x86.sse2.pmadd.wd", 12),
-    _pmaddwd("pmaddwd_256", _I16, _I16, (1, 1, 8), "avx2", "x86.avx2.pmadd.wd", 24),
-    _pmaddwd("pmaddwd_512", _I16, _I16, (1, 1, 16), "avx512bw", f"{_AVX512}.pmaddw.d.512", 32),
-    _pmaddubsw("pmaddubsw_128", (1, 1, 4), "ssse3", "ssse3.pmadd.ub.sw.128", 24, "sse2.pmadd.wd"),
-    _pmaddubsw("pmaddubsw_256", (1, 1, 8), "avx2", "avx2.pmadd.ub.sw", 48, "avx2.pmadd.wd"),
-    _pmaddubsw(
-        "pmaddubsw_512", (1, 1, 16), "avx512bw", "avx512.pmaddubs.w.512", 64, "avx512.pmaddw.d.512"
-    ),
+    _pmadd("pmaddwd_128", _I16, _I16, (1, 1, 4), "sse2", "x86.sse2.pmadd.wd", 12),
+    _pmadd("pmaddwd_256", _I16, _I16, (1, 1, 8), "avx2", "x86.avx2.pmadd.wd", 24),
+    _pmadd("pmaddwd_512", _I16, _I16, (1, 1, 16), "avx512bw", f"{_AVX512}.pmaddw.d.512", 32),
+    _pmadd("pmaddubsw_128", _I8, _U8, (1, 1, 4), "ssse3", "x86.ssse3.pmadd.ub.sw.128", 24,
+           widening="x86.sse2.pmadd.wd"),
+    _pmadd("pmaddubsw_256", _I8, _U8, (1, 1, 8), "avx2", "x86.avx2.pmadd.ub.sw", 48,
+           widening="x86.avx2.pmadd.wd"),
+    _pmadd("pmaddubsw_512", _I8, _U8, (1, 1, 16), "avx512bw", f"{_AVX512}.pmaddubs.w.512", 64,
+           widening=f"{_AVX512}.pmaddw.d.512"),
     Instruction("vnni_int16_256", _I16, _I16, (1, 1, 8), _ANY_VNNI, f"{_AVX512}.vpdpwssd.256", 32),
     Instruction("vnni_int16_512", _I16, _I16, (1, 1, 16), _VNNI, f"{_AVX512}.vpdpwssd.512", 64),
     Instruction("vnni_int8_256", _U8, _I8, (1, 1, 8), _ANY_VNNI, f"{_AVX512}.vpdpbusd.256", 64),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir import index as ix
+from tilewright.ir.expr import FROM_LIBRARY
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -84,16 +85,5 @@ MEANING: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "pow": np.power,
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
-    "expm1": np.expm1,
-    "log1p": np.log1p,
+    **{name: getattr(np, name) for name in FROM_LIBRARY},
 }

@@ -8,6 +8,7 @@ from tilewright.ir import index as ix
 from tilewright.ir import loops, te
 from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Operand, guard
 from tilewright.ir.index import Axis, Dim, Symbol
+from tilewright.ir.prim import Opaque
 
 Nested = contextlib.AbstractContextManager[None]
 
@@ -98,14 +99,14 @@ class Script:
     @contextlib.contextmanager
     def between(self, start: Expr, stop: Expr, size: Dim) -> Iterator[Dim]:
         """Loop over a part of `range(size)`. Its ends are read and checked once, beforehand."""
-        first, step = (Symbol(name, 0, ix.upper(size)) for name in ("first", "step"))
+        first, turn = (Symbol(name, 0, ix.upper(size)) for name in ("first", "turn"))
         count = te.checked(stop, size + 1) - first
 
         def looped(body: loops.Body) -> loops.Statement:
-            return loops.Let(first, te.checked(start, size + 1), (loops.For(step, count, body),))
+            return loops.Let(first, te.checked(start, size + 1), (loops.For(turn, count, body),))
 
         with self._nested(looped):
-            yield first + step
+            yield first + turn
 
     @contextlib.contextmanager
     def lanes(self, start: Expr, width: int, size: Dim) -> Iterator[Dim]:
@@ -147,7 +148,9 @@ class Script:
         body = tuple(self._blocks[0])
         for buffer in self._on_stack:
             body = (loops.Alloc(buffer, loops.Scope.REGISTER, body),)
-        te.opaque([*results, *self._working], (*axes, *self._tasks), body, is_sparse)
+        stage = Opaque((*results, *self._working), (*axes, *self._tasks), body, is_sparse)
+        for tensor in stage.writes:
+            vars(tensor)["stage"] = stage
         return results[0]
 
     @contextlib.contextmanager

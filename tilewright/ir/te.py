@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from tilewright.base.dtypes import HALVES
 from tilewright.errors import TilewrightError
-from tilewright.ir import expr, loops
+from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Reduce, apply, cast, const, inside, select
 from tilewright.ir.index import Axis, Dim
-from tilewright.ir.prim import AnyStage, Opaque, PrimFunc, Stage, reads, rebind
+from tilewright.ir.prim import AnyStage, PrimFunc, Stage, reads, rebind
 
 __all__ = [
     "Tensor",
@@ -40,6 +40,9 @@ class Tensor(Buffer):
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+
+Definition = Callable[..., Tensor | Sequence[Tensor]]
 
 
 def placeholder(shape: Sequence[Dim], dtype: str = "float32", name: str = "x") -> Tensor:
@@ -86,10 +89,9 @@ def _may_be_negative(size: Dim) -> bool:
     if ix.lower(size) >= 0:
         return False
     terms, constant = ix.linear(size)
-    factors = {atom: atom.factors if isinstance(atom, ix.Product) else [atom] for atom in terms}
-    each = (f for own in factors.values() for f in own)
+    each = (f for atom in terms for f in ix.factors(atom))
     shifted = {f: ix.Symbol("above", 0, f.high - f.low) + f.low for f in each}
-    parts = (k * ix.product(map(shifted.__getitem__, factors[atom])) for atom, k in terms.items())
+    parts = (k * ix.product(shifted[f] for f in ix.factors(atom)) for atom, k in terms.items())
     return ix.lower(ix.total(parts) + constant) < 0
 
 
@@ -107,15 +109,6 @@ def compute(shape: Sequence[Dim], element: Callable[..., Expr], name: str = "t")
     tensor = Tensor(name, tuple(shape), value.dtype)
     vars(tensor)["stage"] = Stage(tensor, axes, indices, value)
     return tensor
-
-
-def opaque(
-    results: Sequence[Tensor], axes: Sequence[Axis], body: loops.Body, is_sparse: bool = False
-) -> None:
-    """Define the placeholders `results` by an imperative body, run for every point of `axes`."""
-    stage = Opaque(tuple(results), tuple(axes), body, is_sparse)
-    for tensor in results:
-        vars(tensor)["stage"] = stage
 
 
 def prim_func(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> PrimFunc:

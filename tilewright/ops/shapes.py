@@ -7,8 +7,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir.expr import Expr
 from tilewright.ir.graph import Operator
 from tilewright.ir.index import Dim, Shape
-from tilewright.ir.infer import Definition
-from tilewright.ir.te import Tensor
+from tilewright.ir.te import Definition, Tensor
 
 T = TypeVar("T")
 

@@ -62,15 +62,6 @@ ON_KERNELS: tuple[Pass, ...] = (
 _MERGE_NODES = (decode_late, canonicalize, simplify, fold_batch_norm, merge_matmuls, fold_scales)
 
 
-def optimize(
-    module: IRModule, settings: Settings | None = None, obstacle: Obstacle = lambda func: None
-) -> IRModule:
-    settings = settings or Settings.of()
-    return optimize_kernels(
-        optimize_operators(module, settings), node_pins(module, settings), settings, obstacle
-    )
-
-
 def optimize_operators(module: IRModule, settings: Settings) -> IRModule:
     if not isinstance(module, IRModule):
         raise TilewrightError(f"{module!r:.60} is not an IRModule. Import it with from_onnx first.")

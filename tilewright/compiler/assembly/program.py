@@ -17,10 +17,10 @@ from tilewright.codegen.instructions import (
     Tensor,
     touched,
 )
-from tilewright.compiler.tasks.bands import Bands
+from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
-from tilewright.ir import IRModule, PrimFunc, Symbol, Var, structural_hash
+from tilewright.ir import IRModule, PrimFunc, Symbol, Var
 from tilewright.ir import index as ix
 from tilewright.ir.graph import (
     Binding,
@@ -48,8 +48,6 @@ class Program:
     def __init__(self, module: IRModule, tasks: Sequence[Task], arguments: Arguments) -> None:
         self._module, self._tasks, self._arguments = module, tasks, arguments
         self._numbers = {(task.key, task.device): n for n, task in enumerate(tasks)}
-        self._keys = {task.func: task.key for task in tasks}
-        self._bands = Bands(module)
         self._aliases: dict[Value, Any] = {}  # a tensor, or a list for a tuple
         for device in set(device_map(module).values()):
             _require_support(device)
@@ -79,10 +77,8 @@ class Program:
         names = module.main.output_names or [f"output{n}" for n in range(len(self.outputs))]
         places = {tie.output: n for n, tie in enumerate(carried)}
         order = sorted(range(len(names)), key=lambda n: places.get(names[n], -1))
-        self.outputs, self.output_names = (
-            [self.outputs[n] for n in order],
-            [names[n] for n in order],
-        )
+        self.outputs = [self.outputs[n] for n in order]
+        self.output_names = [names[n] for n in order]
 
     def ends_for(self, device: str) -> list[int]:
         """Return the positions of the inputs and outputs that are only copied to or from there."""
@@ -109,9 +105,8 @@ class Program:
             case Call(Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
                 return self._call(func, list(map(self._resolve, args)), binding)
             case Call(Intrinsic.APPEND, (cache, rows)):
-                self.instructions.append(
-                    Copy(self._resolve(rows), cache, tensor_type(cache).nbytes)
-                )
+                end = tensor_type(cache).nbytes
+                self.instructions.append(Copy(self._resolve(rows), cache, end))
                 self.grown[binding.var] = cache
                 return binding.var
             case Call(Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
@@ -137,10 +132,11 @@ class Program:
     def _call(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
         """Launch the band of a kernel that serves the run's sizes."""
         result, end = _fresh(binding.var.type), Label()
-        outputs, bands = _tensors(result), self._bands[func]
-        error = self._index_error(func, outputs, binding)
-        for band in bands:
-            number, following = self._number(band.func, binding), Label()
+        outputs, bands = _tensors(result), bands_of(self._module)[func]
+        numbers = [self._numbers[band.key, device_of(binding.var)] for band in bands]
+        error = self._index_error(func, outputs, binding.origin or [self._tasks[numbers[0]].name])
+        for band, number in zip(bands, numbers, strict=True):
+            following = Label()
             args = self._arguments(self._tasks[number], inputs)
             launch = Launch(number, args, outputs, band.symbols, error)
             if isinstance(band.unless, ix.Index):
@@ -149,15 +145,12 @@ class Program:
                 self.instructions += [launch, end] if len(bands) > 1 else [launch]
         return result
 
-    def _number(self, func: PrimFunc, binding: Binding) -> int:
-        key = self._keys[func] = self._keys.get(func) or structural_hash(func)
-        return self._numbers[key, device_of(binding.var)]
-
-    def _index_error(self, func: PrimFunc, outputs: list[Tensor], binding: Binding) -> str | None:
-        """Return what it means if a kernel fails, after checking that it has elements to index."""
-        error, task = None, self._tasks[self._number(self._bands[func][0].func, binding)]
+    def _index_error(
+        self, func: PrimFunc, outputs: list[Tensor], origin: Sequence[str]
+    ) -> str | None:
+        """Return the message for a kernel's bad index, if any, and require something to index."""
+        error = None
         if extents := dict.fromkeys(check.extent for check in func.checks):
-            origin = binding.origin or (task.name,)
             nodes = [name for name in origin if "gather" in name.lower()] or origin[:1]
             error = (
                 f"An index is out of range for a dimension of {' or '.join(map(str, extents))}, "

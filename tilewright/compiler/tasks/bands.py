@@ -6,8 +6,10 @@ at its own sizes. A run launches the first form whose band holds its size.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
-from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes
+from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes, structural_hash
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.graph import Call
@@ -29,62 +31,62 @@ class Band:
     symbols: Sequence[Symbol]  # the model's, for each that the kernel takes
     unless: Dim = 0  # it serves the runs in which this is zero, if no earlier band does
     suffix: str = ""  # of its task's name
-    is_primary: bool = True  # it holds the primary likely size
+    is_primary: bool = True  # whether the band holds the primary likely size
+
+    @cached_property
+    def key(self) -> str:
+        return structural_hash(self.func)
 
 
-class Bands:
-    """Finds the bands of each kernel of a module. As a rule a kernel has one, and is unchanged.
+_found = WeakKeyDictionary[IRModule, dict[PrimFunc, list[Band]]]()
 
-    A size has several bands if it counts a cache's new rows, or if its given likely sizes are both
-    small and large.
-    """
 
-    def __init__(self, module: IRModule) -> None:
-        self._has_state = bool(module.state)
-        self._new_rows = {tie.new_rows for tie in module.state}
-        self._tied = _readers_of_tied_tables(module) if module.state else set()
-        self._known: dict[PrimFunc, list[Band]] = {}
+def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
+    """Return the bands of each kernel. Most kernels have one band, and stay as they are."""
+    if module not in _found:
+        tied = _readers_of_tied_tables(module) if module.state else set()
+        new_rows = {tie.new_rows for tie in module.state}
+        kernels = (func for func in module.functions.values() if isinstance(func, PrimFunc))
+        _found[module] = {func: _bands(func, new_rows, func in tied) for func in kernels}
+    return _found[module]
 
-    def __getitem__(self, func: PrimFunc) -> list[Band]:
-        if func not in self._known:
-            self._known[func] = self._of(func)
-        return self._known[func]
 
-    def _of(self, func: PrimFunc) -> list[Band]:
-        if not all(isinstance(stage, Stage) for stage in func.stages):
-            return [Band(func, func.symbols)]
-        size = next((s for s in func.symbols if self._has_bands(func, s)), None)
-        rows = _rows_by_weights(func)
-        if func in self._tied or (size is not None and rows is not None):
-            func = replace(func, shares_layout=True)
-        if size is None:
-            # The rule for a cache's attention takes only a band, whose few queries stay few.
-            is_attention = self._has_state and structure_of(func) is Structure.ATTENTION
-            whole = _specialized(func, {}) if is_attention else func
-            return [Band(whole, whole.symbols)]
+def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool) -> list[Band]:
+    """Return one kernel's bands. `new_rows` is empty if the model has no state."""
+    if not all(isinstance(stage, Stage) for stage in func.stages):
+        return [Band(func, func.symbols)]
+    size = next((s for s in func.symbols if _has_bands(func, s, s in new_rows)), None)
+    if is_tied or (size is not None and _rows_by_weights(func) is not None):
+        func = replace(func, shares_layout=True)
+    if size is None:
+        # The rule for attention over a cache applies only to a kernel that is marked as a band.
+        is_attention = new_rows and structure_of(func) is Structure.ATTENTION
+        whole = _specialized(func, {}) if is_attention else func
+        return [Band(whole, whole.symbols)]
 
-        def band(own: Dim, likely: Sequence[int], unless: Dim, suffix: str) -> Band:
-            form = _specialized(func, {size: own})
-            symbols = [size if symbol is own else symbol for symbol in form.symbols]
-            return Band(form, symbols, unless, suffix, typical(size) in likely)
+    def band(own: Dim, likely: Sequence[int], unless: Dim, suffix: str) -> Band:
+        form = _specialized(func, {size: own})
+        symbols = [size if symbol is own else symbol for symbol in form.symbols]
+        return Band(form, symbols, unless, suffix, typical(size) in likely)
 
-        bands = []
-        for sizes in _SMALL_BANDS:
-            low, high, likely = sizes[0], sizes[-1], [n for n in size.likely if n in sizes]
-            own = low if low == high else Symbol(size.name, low, high, likely)
-            outside = ix.maximum(low - size, 0) + ix.maximum(size - high, 0)
-            bands.append(band(own, likely, outside, f"{low}-{high}" * (low < high)))
-        large = [n for n in size.likely if n >= _SMALL_BANDS[-1].stop]
-        rest = Symbol(size.name, size.low, size.high, large or nearest(LIKELY["unknown"][:1], size))
-        return [*bands, band(rest, large, 0, "prompt" if size in self._new_rows else "many")]
+    bands = []
+    for sizes in _SMALL_BANDS:
+        low, high, likely = sizes[0], sizes[-1], [n for n in size.likely if n in sizes]
+        own = low if low == high else Symbol(size.name, low, high, likely)
+        outside = ix.maximum(low - size, 0) + ix.maximum(size - high, 0)
+        bands.append(band(own, likely, outside, f"{low}-{high}" * (low < high)))
+    large = [n for n in size.likely if n >= _SMALL_BANDS[-1].stop]
+    rest = Symbol(size.name, size.low, size.high, large or nearest(LIKELY["unknown"][:1], size))
+    return [*bands, band(rest, large, 0, "prompt" if size in new_rows else "many")]
 
-    def _has_bands(self, func: PrimFunc, size: Symbol) -> bool:
-        if not size.low <= 1 < size.high or size.step > 1:
-            return False
-        is_wide = 1 in size.likely and max(size.likely) > _FEW_ROWS
-        rows = _rows_by_weights(func) or 0
-        has_few_rows = typical(ix.substitute(rows, {size: 1})) <= _FEW_ROWS
-        return (size in self._new_rows or is_wide) and has_few_rows
+
+def _has_bands(func: PrimFunc, size: Symbol, is_new_rows: bool) -> bool:
+    """A size has bands if it counts a cache's new rows, or is likely to be both 1 and large."""
+    if not size.low <= 1 < size.high or size.step > 1:
+        return False
+    is_wide = 1 in size.likely and max(size.likely) > _FEW_ROWS
+    rows = _rows_by_weights(func) or 0
+    return (is_new_rows or is_wide) and typical(ix.substitute(rows, {size: 1})) <= _FEW_ROWS
 
 
 def _rows_by_weights(func: PrimFunc) -> Dim | None:
@@ -145,20 +147,12 @@ def _with_plain_stores(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> li
     result = []
     for original in stages:
         stage = axes.split_divisions(original.map_loads(follow))
-        groups = list(map(_digits, stage.store, stage.buffer.shape))
-        if stage.buffer not in outputs and not stage.is_plain and all(groups):
+        found = list(map(axes.digits, stage.store, stage.buffer.shape))
+        if stage.buffer not in outputs and not stage.is_plain and None not in found:
+            groups: list[Sequence[Dim]] = [each or (0,) for each in found]
             parts = [[i.extent if isinstance(i, Axis) else 1 for i in group] for group in groups]
             buffer = replace(stage.buffer, shape=tuple(n for part in parts for n in part))
             moved[stage.buffer] = buffer, parts
             stage = replace(stage, buffer=buffer, store=tuple(i for each in groups for i in each))
         result.append(stage)
     return result
-
-
-def _digits(index: Dim, extent: Dim) -> list[Dim]:
-    """Return the axes, outermost first, that count through a dimension together, if any do."""
-    terms = ix.linear(index)[0]
-    digits = sorted((a for a in terms if isinstance(a, Axis)), key=lambda axis: -terms[axis])
-    extents = [axis.extent for axis in digits]
-    is_dense = ix.flatten(digits, extents) == index and ix.product(extents) == extent
-    return [*digits] or [0] if is_dense else []

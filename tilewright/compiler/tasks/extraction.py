@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.backend import Backend
-from tilewright.compiler.tasks.bands import Bands
+from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.features import Features, features_of
 from tilewright.compiler.tasks.names import kernel_name
 from tilewright.database.records import Machine, TaskEntry
 from tilewright.errors import TilewrightError, listed, nearest
-from tilewright.ir import IRModule, PrimFunc, structural_hash
+from tilewright.ir import IRModule, PrimFunc
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Block, Call, While, device_of
 from tilewright.ir.loops import LoopFunc
@@ -107,14 +107,12 @@ def extract_tasks(
     A kernel that runs on two devices is two tasks.
     """
     tasks: dict[tuple[str, str], Task] = {}
-    keys: dict[PrimFunc, str] = {}
     functions: set[str] = set()
-    bands = Bands(module)
+    bands = bands_of(module)
     for binding, times in _counted(module.main.body):
         for band in bands[whole] if (whole := module.kernel(binding.node)) else ():
             assert isinstance(binding.node, Call)
-            func = band.func
-            key = keys[func] = keys.get(func) or structural_hash(func)
+            func, key = band.func, band.key
             if (device := device_of(binding.var)) not in backends:
                 raise TilewrightError(NO_SUCH_DEVICE.format(device))
             if (key, device) not in tasks:

@@ -127,10 +127,7 @@ def _scatter(
     if reduce != "mean":
         return totals
     counts = put(emit.expand(emit.tensor(int(include_self)), shape_of(x)), 1, "add")
-    counts = emit(ew.maximum(counts, emit.tensor(1)))
-    if "int" in emit.dtype:  # rounded down
-        totals = emit(ew.subtract(totals, emit(ew.modulo(totals, counts))))
-    return emit(ew.divide(totals, counts))
+    return selecting.mean_of(emit, totals, emit(ew.maximum(counts, emit.tensor(1))))
 
 
 translates("scatter_add")(partial(_scatter, reduce="sum"))

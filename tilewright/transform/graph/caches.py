@@ -5,7 +5,6 @@ copy to its end and cutting it back only changes a length. The rest of the graph
 a transpose, which fusion folds into the reader.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -50,20 +49,17 @@ class _Path:
 
 class _Graph:
     def __init__(self, body: Block) -> None:
-        self.nodes = {binding.var: binding.node for binding in bindings(body)}
-        self._uses: Counter[Value] = count_uses(body)
-
-    def node(self, value: Value) -> object:
-        return self.nodes.get(value) if isinstance(value, Var) else None
+        self._nodes: dict[Value, object] = {each.var: each.node for each in bindings(body)}
+        self._uses = count_uses(body)
 
     def paths(self, block: Block, field: int) -> Iterator[_Path]:
         """Yield the paths to one field of a block's result."""
-        whole = self.node(block.result)
+        whole = self._nodes.get(block.result)
         assert isinstance(whole, Tuple)
         value, here = self._before_renaming(whole.fields[field], block), (block.result, field)
-        match self.node(value):
+        match self._nodes.get(value):
             case TupleGetItem(branch, index) if self._uses[value] == 1:
-                if isinstance(node := self.node(branch), If):
+                if isinstance(node := self._nodes.get(branch), If):
                     inner = (path for arm in blocks(node) for path in self.paths(arm, index))
                     yield from (replace(path, fields=(here, *path.fields)) for path in inner)
                     return
@@ -78,14 +74,14 @@ class _Graph:
             match binding.node:
                 case Call(Intrinsic.BIND_DIM, (Constant(size),), {"symbol": symbol}):
                     sizes[symbol] = size.item()
-        match self.node(value):
+        match self._nodes.get(value):
             case Call(movement.window, (x,), {"starts": starts, "shape": shape, "steps": steps}):
                 is_whole = tuple(ix.substitute(n, sizes) for n in shape) == tensor_type(x).shape
                 return x if is_whole and not any(starts) and set(steps) == {1} else value
         return value
 
     def appended_axis(self, path: _Path, past: Var) -> int | None:
-        match self.node(path.value):
+        match self._nodes.get(path.value):
             case Call(movement.concat | caches.written_at, (first, _, *_), {"axis": axis}):
                 return axis_number(axis, len(tensor_type(past).shape)) if first is past else None
         return None

@@ -16,11 +16,6 @@ def _has_effects(node: Node) -> bool:
     return binds_trips or any(map(_has_effects, nested))
 
 
-def _is_pin(node: Node) -> bool:
-    """Return whether a node is an `on_device`, which constrains its argument even if unused."""
-    return isinstance(node, Call) and node.op is Intrinsic.ON_DEVICE
-
-
 def remove_dead_code(module: IRModule) -> IRModule:
     live: set[Value] = set()
     wanted = ["main"]
@@ -30,7 +25,9 @@ def remove_dead_code(module: IRModule) -> IRModule:
         kept = []
         for binding in reversed(block.bindings):
             node = binding.node
-            if binding.var in live or _has_effects(node) or _is_pin(node):
+            # An `on_device` constrains its argument even if its own result is unused.
+            is_pin = isinstance(node, Call) and node.op is Intrinsic.ON_DEVICE
+            if binding.var in live or _has_effects(node) or is_pin:
                 live.update(arguments(node))
                 kept.append(replace(binding, node=map_node(node, lambda value: value, prune)))
                 if isinstance(node, Call):

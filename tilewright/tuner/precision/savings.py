@@ -12,7 +12,7 @@ from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.samples import Feed
 from tilewright.bench.timing import time_undisturbed
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.tasks.bands import Bands
+from tilewright.compiler.tasks.bands import bands_of
 from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.runtime.model import Model, profile
@@ -55,7 +55,7 @@ def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, fl
         layer.prepared[variants[layer]].codes if layer in variants else layer.source: layer
         for layer in compilation.layers
     }
-    bands, nodes = Bands(fused), (binding.node for binding in bindings(fused.main.body))
+    bands, nodes = bands_of(fused), (binding.node for binding in bindings(fused.main.body))
     launches = (node for node in nodes if (func := fused.kernel(node)) for _ in bands[func])
     seconds, pending = defaultdict[Layer, float](float), 0.0
     for node, own in zip(launches, calls, strict=True):
