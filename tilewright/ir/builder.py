@@ -5,20 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import TilewrightError
-from tilewright.ir.graph import (
-    Binding,
-    Block,
-    Function,
-    GlobalVar,
-    IRModule,
-    Node,
-    Source,
-    Tuple,
-    TupleGetItem,
-    Value,
-    Var,
-    call_tir,
-)
+from tilewright.ir import graph
+from tilewright.ir.graph import Binding, Block, Function, GlobalVar, IRModule, Node, Value, Var
 from tilewright.ir.infer import infer_type, instantiate, result_type
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.te import Definition
@@ -61,7 +49,7 @@ class BlockBuilder:
         self._functions[name] = Function(tuple(params), body, names, device)
 
     def output(self, result: Value | Sequence[Value], names: Sequence[str] = ()) -> None:
-        value = self.emit(Tuple(tuple(result))) if isinstance(result, Sequence) else result
+        value = self.emit(graph.Tuple(tuple(result))) if isinstance(result, Sequence) else result
         self._output = value, tuple(names)
 
     def block(self, build: Callable[[], Value]) -> Block:
@@ -72,7 +60,7 @@ class BlockBuilder:
 
     def emit(self, node: Node, name: str = "v") -> Var:
         kind = infer_type(node, self._functions)
-        is_alias = isinstance(node, Tuple | TupleGetItem)
+        is_alias = isinstance(node, graph.Tuple | graph.TupleGetItem)
         return self.bind(Var(name, kind if is_alias else located(kind, self.device)), node)
 
     def bind(self, var: Var, node: Node) -> Var:
@@ -89,15 +77,15 @@ class BlockBuilder:
         return self.emit_kernel(instantiate(define, args, attrs), args, name)
 
     def emit_kernel(self, func: PrimFunc, args: Sequence[Value], name: str) -> Var:
-        return self.emit(call_tir(self.add_func(func, name), args, result_type(func.outputs)))
+        return self.emit(graph.call_tir(self.add_func(func, name), args, result_type(func.outputs)))
 
     def fields(self, value: Value) -> list[Value]:
         """Return the fields of a tuple, or a list of one tensor."""
         if not isinstance(value.type, TupleType):
             return [value]
-        if isinstance(node := self.node_of(value), Tuple):
+        if isinstance(node := self.node_of(value), graph.Tuple):
             return list(node.fields)
-        return [self.emit(TupleGetItem(value, i)) for i in range(len(value.type.fields))]
+        return [self.emit(graph.TupleGetItem(value, i)) for i in range(len(value.type.fields))]
 
     def add_func(self, func: PrimFunc | Function, name: str) -> GlobalVar:
         """Add a function under `name`, or under a numbered variant if that is taken."""
@@ -114,7 +102,7 @@ class BlockBuilder:
     def origin_of(self, value: Value) -> tuple[str, ...]:
         return self._bound[value].origin if value in self._bound else ()
 
-    def module(self, source: Source | None = None) -> IRModule:
+    def module(self, source: graph.Source | None = None) -> IRModule:
         functions = dict(self._functions)
         return IRModule(functions, source or self._source, self.operators, state=self._state)
 

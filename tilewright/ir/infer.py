@@ -5,22 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import TilewrightError
-from tilewright.ir import te
+from tilewright.ir import graph, te
 from tilewright.ir.expr import Buffer
-from tilewright.ir.graph import (
-    Call,
-    Function,
-    GlobalVar,
-    If,
-    Intrinsic,
-    Node,
-    Operator,
-    Tuple,
-    TupleGetItem,
-    Value,
-    While,
-    tensor_type,
-)
+from tilewright.ir.graph import Function, GlobalVar, Node, Operator, Value, tensor_type
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.te import Definition
 from tilewright.ir.types import TensorType, TupleType, Type
@@ -48,17 +35,17 @@ def result_type(outputs: Sequence[Buffer]) -> Type:
 
 def infer_type(node: Node, functions: Functions) -> Type:
     match node:
-        case Tuple(fields):
+        case graph.Tuple(fields):
             return TupleType(tuple(field.type for field in fields))
-        case TupleGetItem(value, index):
+        case graph.TupleGetItem(value, index):
             if not (isinstance(value.type, TupleType) and 0 <= index < len(value.type.fields)):
                 raise TilewrightError(f"{value.type} has no field {index}.")
             return value.type.fields[index]
-        case If(condition, then, otherwise):
+        case graph.If(condition, then, otherwise):
             _expect(condition.type, TensorType((), "bool"), "The condition of If")
             _expect(otherwise.result.type, then.result.type, "The second branch of If")
             return _unplaced(then.result.type)
-        case While(state, initial, condition, body, trips):
+        case graph.While(state, initial, condition, body, trips):
             _expect(condition.result.type, TensorType((), "bool"), "The condition of While")
             _expect(initial.type, state.type, "The first state of While")
             match body.result.type:
@@ -71,7 +58,7 @@ def infer_type(node: Node, functions: Functions) -> Type:
     return _call_type(node, functions)
 
 
-def _call_type(call: Call, functions: Functions) -> Type:
+def _call_type(call: graph.Call, functions: Functions) -> Type:
     args, attrs = call.args, call.attrs
     match call.op:
         case Operator(_, define):
@@ -82,7 +69,7 @@ def _call_type(call: Call, functions: Functions) -> Type:
                 raise TilewrightError(f"There is no graph function {name!r}. Define it first.")
             _expect_arguments(args, [param.type for param in function.params], name)
             return _unplaced(function.body.result.type)
-        case Intrinsic.CALL_TIR:
+        case graph.Intrinsic.CALL_TIR:
             name = attrs["func"].name
             func = functions.get(name)
             if not isinstance(func, PrimFunc):
@@ -90,14 +77,14 @@ def _call_type(call: Call, functions: Functions) -> Type:
             _expect_arguments(args, [TensorType(b.shape, b.dtype) for b in func.inputs], name)
             _expect(attrs["out_type"], result_type(func.outputs), f"The result of {name}")
             return result_type(func.outputs)
-        case Intrinsic.ON_DEVICE:
+        case graph.Intrinsic.ON_DEVICE:
             pinned = tensor_type(args[0])
             return replace(pinned, device=pinned.device.unify(attrs["device"]))
-        case Intrinsic.DEVICE_COPY:
+        case graph.Intrinsic.DEVICE_COPY:
             return replace(tensor_type(args[0]), device=attrs["device"])
-        case Intrinsic.DRAW_KEY:
+        case graph.Intrinsic.DRAW_KEY:
             return TensorType((), "uint64")
-        case Intrinsic.APPEND:
+        case graph.Intrinsic.APPEND:
             cache, rows = map(tensor_type, args)
             _expect(
                 rows, replace(cache, shape=(rows.shape[0], *cache.shape[1:])), "What is appended"

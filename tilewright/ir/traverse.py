@@ -4,53 +4,39 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tilewright.ir import graph
 from tilewright.ir.builder import BlockBuilder
-from tilewright.ir.graph import (
-    Binding,
-    Block,
-    Call,
-    Function,
-    GlobalVar,
-    If,
-    Intrinsic,
-    IRModule,
-    Node,
-    Tuple,
-    TupleGetItem,
-    Value,
-    Var,
-    While,
-)
+from tilewright.ir.graph import Binding, Block, Function, GlobalVar, IRModule, Node, Value, Var
 from tilewright.ir.types import ANY_DEVICE, VirtualDevice
 
 
 def arguments(node: Node) -> tuple[Value, ...]:
     match node:
-        case Call(_, values) | Tuple(values):
+        case graph.Call(_, values) | graph.Tuple(values):
             return values
-        case TupleGetItem(value) | If(value) | While(_, value):
+        case graph.TupleGetItem(value) | graph.If(value) | graph.While(_, value):
             return (value,)
 
 
 def blocks(node: Node) -> tuple[Block, ...]:
-    if isinstance(node, If):
+    if isinstance(node, graph.If):
         return node.then, node.otherwise
-    return (node.condition, node.body) if isinstance(node, While) else ()
+    return (node.condition, node.body) if isinstance(node, graph.While) else ()
 
 
 def map_node(node: Node, value: Callable[[Value], Value], block: Callable[[Block], Block]) -> Node:
     match node:
-        case Call():
+        case graph.Call():
             return replace(node, args=tuple(map(value, node.args)))
-        case Tuple():
-            return Tuple(tuple(map(value, node.fields)))
-        case TupleGetItem():
-            return TupleGetItem(value(node.value), node.index)
-        case If():
-            return If(value(node.condition), block(node.then), block(node.otherwise))
-        case While():
+        case graph.Tuple():
+            return graph.Tuple(tuple(map(value, node.fields)))
+        case graph.TupleGetItem():
+            return graph.TupleGetItem(value(node.value), node.index)
+        case graph.If():
+            return graph.If(value(node.condition), block(node.then), block(node.otherwise))
+        case graph.While():
             initial, condition = value(node.initial), block(node.condition)
-            return While(node.state, initial, condition, block(node.body), node.trips)
+            return graph.While(node.state, initial, condition, block(node.body), node.trips)
 
 
 def bindings(block: Block) -> Iterator[Binding]:
@@ -66,8 +52,8 @@ def placed(function: Function) -> Iterator[tuple[Binding, VirtualDevice]]:
 
     That is its type's, else an `on_device` of it, else the enclosing `If`, `While` or function's.
     """
-    calls = (b.node for b in bindings(function.body) if isinstance(b.node, Call))
-    pins = {c.args[0]: c.attrs["device"] for c in calls if c.op is Intrinsic.ON_DEVICE}
+    calls = (b.node for b in bindings(function.body) if isinstance(b.node, graph.Call))
+    pins = {c.args[0]: c.attrs["device"] for c in calls if c.op is graph.Intrinsic.ON_DEVICE}
 
     def visit(block: Block, scope: VirtualDevice) -> Iterator[tuple[Binding, VirtualDevice]]:
         for binding in block.bindings:
@@ -89,9 +75,9 @@ def device_map(module: IRModule) -> dict[Var | GlobalVar, VirtualDevice]:
         devices |= {p: p.type.device.filled(function.device) for p in function.params}
         for binding, device in placed(function):
             match binding.node:
-                case While(state):
+                case graph.While(state):
                     devices[state] = state.type.device.filled(device)
-                case Call(GlobalVar() as callee):
+                case graph.Call(GlobalVar() as callee):
                     device = binding.var.type.device.filled(devices[callee]).filled(device)
             devices[binding.var] = device
     return devices

@@ -20,21 +20,9 @@ from tilewright.codegen.instructions import (
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
-from tilewright.ir import IRModule, PrimFunc, Symbol, Var
+from tilewright.ir import IRModule, PrimFunc, Symbol, Var, graph
 from tilewright.ir import index as ix
-from tilewright.ir.graph import (
-    Binding,
-    Block,
-    Call,
-    If,
-    Intrinsic,
-    Tuple,
-    TupleGetItem,
-    Value,
-    While,
-    device_of,
-    tensor_type,
-)
+from tilewright.ir.graph import Binding, Block, Value, device_of, tensor_type
 from tilewright.ir.index import Dim
 from tilewright.ir.traverse import device_map
 from tilewright.ir.types import ANY_DEVICE, HOST, TupleType, Type, VirtualDevice
@@ -102,31 +90,31 @@ class Program:
 
     def _binding(self, binding: Binding) -> Any:
         match node := binding.node:
-            case Call(Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
+            case graph.Call(graph.Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
                 return self._call(func, list(map(self._resolve, args)), binding)
-            case Call(Intrinsic.APPEND, (cache, rows)):
+            case graph.Call(graph.Intrinsic.APPEND, (cache, rows)):
                 end = tensor_type(cache).nbytes
                 self.instructions.append(Copy(self._resolve(rows), cache, end))
                 self.grown[binding.var] = cache
                 return binding.var
-            case Call(Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
+            case graph.Call(graph.Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
                 outside = f"The size {symbol.name!r} is outside {symbol.low}:{symbol.high}"
                 values = self._values(node.attrs.get("sizes", ()))
                 error = _failure(node.attrs.get("problem") or outside, binding.origin, values)
                 self.instructions.append(Bind(symbol, self._resolve(value), error))
                 return self._resolve(value)
-            case Call(Intrinsic.DRAW_KEY, (), {"stream": stream}):
+            case graph.Call(graph.Intrinsic.DRAW_KEY, (), {"stream": stream}):
                 self.instructions.append(Draw(stream, binding.var))
                 return binding.var
-            case Call(Intrinsic.DEVICE_COPY, (value,)):
+            case graph.Call(graph.Intrinsic.DEVICE_COPY, (value,)):
                 return self._copied(self._resolve(value), _fresh(binding.var.type))
-            case Tuple(fields):
+            case graph.Tuple(fields):
                 return list(map(self._resolve, fields))
-            case TupleGetItem(value, index):
+            case graph.TupleGetItem(value, index):
                 return self._resolve(value)[index]
-            case If():
+            case graph.If():
                 return self._branch(node, binding.var.type)
-        assert isinstance(node, While)
+        assert isinstance(node, graph.While)
         return self._loop(node, binding)
 
     def _call(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
@@ -186,7 +174,7 @@ class Program:
         safe = [self._copied(b, _fresh(b.type)) if b in old else b for _, b in pairs]
         self.instructions += map(Copy, safe, (target for target, _ in pairs))
 
-    def _branch(self, node: If, kind: Type) -> Any:
+    def _branch(self, node: graph.If, kind: Type) -> Any:
         result, otherwise, end = _fresh(kind), Label(), Label()
         self.instructions.append(Jump(otherwise, unless=self._resolve(node.condition)))
         self._assign(result, self._block(node.then))
@@ -195,7 +183,7 @@ class Program:
         self.instructions.append(end)
         return result
 
-    def _loop(self, node: While, binding: Binding) -> Any:
+    def _loop(self, node: graph.While, binding: Binding) -> Any:
         state, stacks = result = _fresh(binding.var.type)
         self._aliases[node.state] = state
         top, end = Label(), Label()
