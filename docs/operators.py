@@ -76,7 +76,7 @@ all their attributes, inputs and outputs, unless noted.
   [limits of their own](generation.md#limits).
 - `QLinearAveragePool` ignores `ceil_mode` under `auto_pad=VALID`, as its specification does and
   ONNX Runtime does not.
-- An 8-bit result that lies next to a tie may be one step from ONNX Runtime's.
+- An 8-bit result that lies next to a tie may differ by 1 from ONNX Runtime's.
 
 ### Not supported
 

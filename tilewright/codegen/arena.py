@@ -1,6 +1,6 @@
 """This module plans memory. Two tensors share it only if their live ranges do not overlap.
 
-Tensors of a fixed size lie in one arena. The others take turns in slots, which grow at run time.
+Tensors of a fixed size lie in one arena. The others reuse slots, which grow at run time.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -16,22 +16,22 @@ Key = TypeVar("Key", bound=Hashable)
 @dataclass(frozen=True)
 class LiveRange:
     size: int
-    first: int  # the step that writes it
-    last: int  # the last step that reads it
+    first: int  # the position of the instruction that writes the tensor
+    last: int  # the position of the last instruction that reads it
 
 
 def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
-    """Return the live range of each tensor: the first and the last step at which it holds data."""
+    """Return the live range of each tensor: the first and last instruction that need its data."""
     found: dict[Tensor, tuple[int, int]] = {}
     labels: dict[Label, int] = {}
     loops = []
-    for step, instruction in enumerate(instructions):
+    for position, instruction in enumerate(instructions):
         for tensor in touched(instruction):
-            found[tensor] = found.get(tensor, (step,))[0], step
+            found[tensor] = found.get(tensor, (position,))[0], position
         if isinstance(instruction, Label):
-            labels[instruction] = step
+            labels[instruction] = position
         elif isinstance(instruction, Jump) and instruction.to in labels:
-            loops.append((labels[instruction.to], step))
+            loops.append((labels[instruction.to], position))
     for top, bottom in loops:  # what enters or leaves a loop is live in all its iterations
         for tensor in {t for each in instructions[top:bottom] for t in touched(each)}:
             first, last = found[tensor]
@@ -43,7 +43,7 @@ def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
 def plan_arena(ranges: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     """Return the offset of each tensor, and the arena's size.
 
-    Each takes the lowest gap that fits, which also reuses what is most likely still in the cache.
+    A tensor takes the lowest gap that fits, which is also the likeliest to be in the cache.
     """
     offsets: dict[Key, int] = {}
     held: dict[Key, tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""Emits kernels that check themselves. The tests run those, since they are too slow to ship.
+"""Emits kernels that check themselves. They are too slow to ship, so only the tests run them.
 
 Memory is poisoned before a kernel gets it, so an element that was never written reads as a NaN.
 Before an access outside its buffer, or a counter outside its range, a kernel prints a line and
@@ -26,7 +26,7 @@ _ALWAYS = Value.of(True, "bool")
 
 
 def poison(code: Function, pointer: str, size: Value) -> None:
-    """Emit code that fills so many bytes with poison."""
+    """Emit code that fills `size` bytes with poison."""
     code.call("void", "llvm.memset.p0.i64", f"ptr {pointer}", _POISON, size, "i1 false")
 
 
@@ -51,7 +51,7 @@ def _require(indices: Indices, active: Value, first: Value, end: Value, size: Va
 
 @dataclass(eq=False)
 class _Span:
-    """A span is a global pair of offsets. It grows until the module's text is taken."""
+    """The offsets that one check covers, as an LLVM global. Later accesses widen the span."""
 
     name: str
     first: int
@@ -69,7 +69,7 @@ class CheckedMemory(Memory):
 
     def __init__(self, code: Function, indices: Indices) -> None:
         super().__init__(code, indices)
-        # The buffer and offset behind each pointer, and the condition under which it points there.
+        # The buffer and offset behind each pointer, and the condition under which they apply.
         self._places: dict[str, tuple[Buffer, Dim, Value]] = {}
 
     def address(self, buffer: Buffer, offset: Dim) -> str:

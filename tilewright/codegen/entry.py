@@ -2,11 +2,11 @@
 
     status tw_infer(pool, slots, tensors, dims, weights, clocks)
 
-`slots` is the context: the arena, scratch memory, the address of a GPU's queue, then tensors of
-other sizes. That queue has slots for the GPU's memory in the same order. `tensors` has a
+`slots` is the context: the arena, scratch memory, the address of a GPU's queue, then the tensors
+whose sizes vary. The queue has slots for the GPU's memory in the same order. `tensors` has a
 slot for each input, output and cache. `dims` has the free dimensions, and room for the sizes
-that the run finds. The status is 0, or one more than the position of an error's message. Unless
-`clocks` is null, its first word is spare and each later one gains the nanoseconds of one call.
+that the run finds. The status is 0, or one more than the position of an error's message. `clocks`
+may be null. Else word 0 holds the last reading, and word N gains the nanoseconds of call N.
 
 A run that needs entropy asks the system itself, so no caller has to supply or guard any.
 """
@@ -56,7 +56,7 @@ class Entry:
     ) -> None:
         names = ["pool", "slots", "tensors", "dims", "weights", "clocks"]
         params = ", ".join(f"ptr %{name}" for name in names)
-        # Optimising this gains nothing, and takes time that grows faster than the number of calls.
+        # Optimising the entry gains nothing, and its time grows faster than the number of calls.
         self._code = Function(module, f"i32 @tw_infer{suffix}({params}) noinline optnone")
         self._positions = {symbol: n for n, symbol in enumerate(symbols)}
         self._place = place

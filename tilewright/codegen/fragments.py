@@ -19,7 +19,7 @@ _PALETTE, _WIDTHS_AT, _HEIGHTS_AT = 1, 16, 48
 
 
 class Fragments:
-    """A fragment is a tile register, or else an array on the stack that LLVM lifts to a vector."""
+    """A fragment is a tile register, or else a stack array that LLVM turns into a vector."""
 
     def __init__(self, memory: Memory, emit: Callable[[Body], None]) -> None:
         self._memory, self._code, self._emit = memory, memory.code, emit

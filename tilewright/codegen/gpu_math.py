@@ -1,7 +1,7 @@
 """This module expands float32 sin, cos, tan and pow for a GPU, which has no C library.
 
-Each is within 1e-6 of the true value, relative, for any argument. The steps that float32 is too
-short for are taken in float64.
+Each is within 1e-6 of the true value, relative, for any argument. Where float32 has too few bits,
+the work is done in float64.
 """
 
 import math

@@ -11,7 +11,7 @@ from tilewright.ir.index import Apply, Dim, Index, Product, Symbol
 
 
 class Indices:
-    """This holds the value of each symbol in scope. Counters of unrolled loops are `fixed`."""
+    """Holds the value of each symbol in scope. Counters of unrolled loops are `fixed`."""
 
     def __init__(self, code: Function, checked: Callable[[Checked], Value] | None = None) -> None:
         self.math = Arithmetic(code)

@@ -8,7 +8,7 @@ from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim, Index, Symbol
 from tilewright.ir.streams import Stream
 
-Tensor: TypeAlias = Value  # one that is no tuple, and no other's alias
+Tensor: TypeAlias = Value  # a value that is neither a tuple nor an alias of another value
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,19 @@ class Launch:
     inputs: Sequence[Tensor | Place]
     outputs: Sequence[Tensor]
     symbols: Sequence[Symbol]
-    error: str | None = None  # what it means if the kernel fails
+    error: str | None = None  # the message if the kernel fails
 
 
 @dataclass(frozen=True)
 class Copy:
     source: Tensor
     target: Tensor
-    at: Dim = 0  # the bytes of the target that come before, and stay
+    at: Dim = 0  # the offset in the target; the bytes before it are kept
 
 
 @dataclass(frozen=True)
 class Bind:
-    """This sets a symbol to a size or an int64 scalar. Outside its range, the run fails."""
+    """Sets a symbol to a size or an int64 scalar. Outside its range, the run fails."""
 
     symbol: Symbol
     value: Tensor | Dim
@@ -47,7 +47,7 @@ class Bind:
 
 @dataclass(frozen=True)
 class Draw:
-    """This writes a stream's next key to a uint64 scalar on the host."""
+    """Writes a stream's next key to a uint64 scalar on the host."""
 
     stream: Stream
     target: Tensor
@@ -65,7 +65,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Jump:
-    """This jumps, unless a boolean tensor is true or a size is zero."""
+    """Jumps to a label, unless a boolean tensor is true or a size is zero."""
 
     to: Label
     unless: Tensor | Index | None = None

@@ -86,7 +86,7 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
 
 
 def _start_checking(code: Function, func: LoopFunc, indices: Indices, scratch: Scratch) -> None:
-    """Poison the shared scratch memory, and the outputs, which are what the arena holds."""
+    """Poison the shared scratch memory and the outputs, which may hold stale data."""
     define_report(code.module)
     poison(code, "%scratch", indices.emit(scratch.shared))
     written = loops.stored_buffers(func.body)

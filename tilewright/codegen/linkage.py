@@ -9,7 +9,7 @@ from tilewright.codegen.text import Function, Value
 SLOT_TYPE = "{ptr, i64}"  # an address, and the bytes that it has room for
 ARENA_SLOT, SCRATCH_SLOT, QUEUE_SLOT, FIRST_FREE_SLOT = range(4)
 NO_MEMORY = "There is not enough memory to run the model. Use smaller inputs."
-# Requests to a GPU's queue. Those for copies are by the devices of the source and the target.
+# Requests to a GPU's queue. A copy's request depends on its source and target devices.
 _WAIT, _COPIES = 0, {("cpu", "cuda"): 2, ("cuda", "cpu"): 3, ("cuda", "cuda"): 4}
 
 
@@ -26,7 +26,7 @@ class Linkage:
         return "%weights"
 
     def reserve(self, place: Place, size: Value, kept: str) -> None:
-        """Make room in a slot, and keep so many bytes of what it holds."""
+        """Make room in a slot, and keep its first `kept` bytes."""
         grow = "tw_reserve" if place.region == "slots" else "tw_supply"
         done = self._code.call("i1", grow, f"ptr {self.slot(place)}", size, kept, pure=False)
         self.fail_if(f"xor i1 {done}, true", NO_MEMORY)
@@ -66,7 +66,7 @@ class QueueLinkage(Linkage):
         self._request("tw_queue_ask", f"i64 {_COPIES[devices]}", *ends, str(size))
 
     def call(self, kernel: str, args: list[str], error: str | None) -> None:
-        if error:  # it is found only when the host next waits for the GPU
+        if error:  # a failure is seen only when the host next waits for the GPU
             self._code.do(f"store i64 {self._status(error)}, ptr {self._word(STATUS_AT)}")
         self._request(kernel, *args)
         with self._code.when(self._code.pure("icmp ne ptr %clocks, null")):

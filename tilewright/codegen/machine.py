@@ -31,7 +31,7 @@ def _start_llvm() -> None:
 
 @functools.cache
 def _machine(target: Target, is_checked: bool) -> Any:
-    """Return LLVM's code generator. With a branch for every check, optimising can take minutes."""
+    """Return LLVM's code generator. It does not optimise checked kernels, which takes minutes."""
     _start_llvm()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.level, opt=0 if is_checked else 3, reloc="pic", codemodel="small"

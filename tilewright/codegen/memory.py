@@ -16,14 +16,14 @@ SPARE_LANES = 16  # a stack buffer has room for one more vector
 
 @dataclass(frozen=True)
 class Lanes:
-    """This says which lanes of a vector loop are active. Outside such a loop, `lane` is None."""
+    """Says which lanes of a vector loop are active. Outside such a loop, `lane` is None."""
 
     lane: Symbol | None = None
     width: int = 0
-    count: int = 0  # the lanes from this one on are known to be idle
-    tail: Value | None = None  # idle lanes that are known only at run time; never all of them
+    count: int = 0  # lanes from this number on are known to be idle
+    tail: Value | None = None  # a run-time mask of the lanes within the extent; never empty
     uniform: Value | None = None  # a condition on all lanes alike
-    varying: Value | None = None  # a condition on each
+    varying: Value | None = None  # a condition for each lane
     fill: Const | None = None  # what a load must give where a condition fails
 
     def varies(self, index: Dim) -> bool:
@@ -38,10 +38,10 @@ class Memory:
     def __init__(self, code: Function, indices: Indices) -> None:
         self.code, self.indices, self.math = code, indices, indices.math
         self.pointers: dict[Buffer, str] = {}
-        self.padded: dict[Buffer, int] = {}  # as `LoopFunc` has them
-        self.stacked: set[Buffer] = set()  # spare lanes may be read, and written back
+        self.padded: dict[Buffer, int] = {}  # see `LoopFunc.padded`
+        self.stacked: set[Buffer] = set()  # on the stack, with spare lanes at the end
         self.read_only: set[Buffer] = set()
-        # Only a GPU needs to know: it moves a vector at once only if that is aligned.
+        # Kept only for a GPU, which moves a vector in one instruction only if it is aligned.
         self._alignments: dict[str, int] = {}
 
     def restrict(self, lanes: Lanes, condition: Value, fill: Const | None = None) -> Lanes:
@@ -79,7 +79,7 @@ class Memory:
         return pointer
 
     def touch(self, pointer: str, count: int) -> None:
-        """Announce an access to so many elements from an address on, for checked kernels."""
+        """Announce an access to `count` elements from an address on, for checked kernels."""
 
     def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
         value = self._load(buffer, offset, lanes, in_memory(buffer.dtype))
@@ -153,7 +153,7 @@ class Memory:
         return self.padded.get(buffer, 1) % lanes.width == 0
 
     def _diverted(self, pointer: str, condition: Value, fill: Sequence[float], dtype: str) -> str:
-        """Return the pointer, or one to the fill where the condition fails, with no branch."""
+        """Select, with no branch, `pointer` if the condition holds and else a pointer to `fill`."""
         spare = self.code.module.constant(fill, dtype)
         either = self.code.pure(f"select {condition}, ptr {pointer}, ptr {spare}")
         self._alignments[either] = self._alignment(pointer, dtype)

@@ -2,8 +2,8 @@
 
 That function is called as any kernel is, but with the device's queue in the place of the pool.
 A launch takes a pointer for each buffer that it uses, the free dimensions, the address of a flag,
-and the status to leave there if a check fails. All of these are 64 bits wide. Those that PTX has no
-room for go through a table in scratch memory, which small launches fill just before.
+and the status to leave there if a check fails. All of these are 64 bits wide. Arguments beyond
+PTX's limit go through a table in scratch memory, which small launches fill just before.
 """
 
 import hashlib
@@ -96,7 +96,7 @@ def _emit_filler(module: Module, name: str, count: int) -> None:
 
 
 def _shared_memory(code: Function, launch: str, buffers: list[Buffer]) -> dict[Buffer, str]:
-    """Declare a block's buffers. A launch must ask for a large size, so the name states it."""
+    """Declare a block's buffers. A size that the launch must request is put in their name."""
     gpu, sizes = code.module.target, (ix.upper(b.shape[0]) * itemsize(b.dtype) for b in buffers)
     assert isinstance(gpu, Gpu)
     *starts, size = accumulate((aligned(n, gpu.vector_bytes) for n in sizes), initial=0)

@@ -1,10 +1,10 @@
 ; A model's entry point drives a GPU through this queue. `runtime/queue.py` serves it.
 ;
-; Launches only add words to it, and are sent on together when something must wait for them.
-; A launch is its number, its blocks, its threads, the count of its arguments, and those.
+; Launches only add words to the queue, and are sent together when something must wait for them.
+; A launch is its number, its blocks, its threads, the count of its arguments, and the arguments.
 ;
 ; The words of a queue: 0 the server, 1 the launches' words, 2 how many are used, 3 how many fit,
-; 4 the weights, 5 the flag of failed checks, 6 the status of the call being queued, 8 on the slots.
+; 4 the weights, 5 the flag of failed checks, 6 the status of the call being queued, 8 the slots.
 ; The server takes a request and three words, and gives a status, which is negative for a fault.
 ; The requests: 0 wait, 1 reserve, 2 upload, 3 download, 4 copy on the device.
 

@@ -77,7 +77,7 @@ class Emitter:
                     self.fragments.statement(s)
 
     def _allocate(self, buffer: Buffer, scope: Scope) -> None:
-        """Give a buffer its place on the stack. Those of other scopes have theirs already."""
+        """Give a buffer its place on the stack. Other scopes' buffers are placed already."""
         if scope is Scope.REGISTER and buffer not in self.memory.stacked:
             size = ix.upper(buffer.shape[0]) + SPARE_LANES
             kind = f"[{size} x {scalar_type(in_memory(buffer.dtype))}]"
@@ -90,7 +90,7 @@ class Emitter:
         return known
 
     def _known(self, e: Expr) -> Value | None:
-        """Return an earlier value of `e`. One from outside a select serves unless a fill is due."""
+        """Return an earlier value of `e`. A load with a fill reuses none from outside."""
         scopes = [self.lanes, *(self._enclosing if self.lanes.fill is None else ())]
         return next(filter(None, (self._values.get((e, lanes)) for lanes in scopes)), None)
 
@@ -228,7 +228,7 @@ class Emitter:
         return self.math.select(condition, side(then, True), side(otherwise, False))
 
     def _is_harmless(self, e: Expr) -> bool:
-        """Return whether all that an expression reads was already read, under no other guard."""
+        """Return whether `e` needs no guard, because all that it loads has been loaded already."""
         unread: dict[Expr, bool] = {}
         for n in expr.nodes(e):
             reads = isinstance(n, Load) or bool(n.checked_values)

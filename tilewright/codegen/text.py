@@ -96,12 +96,12 @@ class Module:
     def __init__(self, target: Target, is_checked: bool = False) -> None:
         self.target, self.is_checked = target, is_checked
         self.needs_optimizing = True
-        self.extensions: set[str] = set()  # those that its code uses
+        self.extensions: set[str] = set()  # the CPU extensions that the code uses
         self.parts: dict[object, None] = {}
         self._constants: dict[str, str] = {}
 
     def add(self, part: object) -> None:
-        """Add a definition, which is text, or prints as such once the module is complete."""
+        """Add a definition, as text or as an object that prints its text at the end."""
         self.parts[part] = None
 
     def constant(self, numbers: Sequence[float | int], dtype: str) -> str:
@@ -128,11 +128,11 @@ class _Scope:
     label: str
     is_loop: bool = False
     lines: list[str] = field(default_factory=list)
-    keys: list[Hashable] = field(default_factory=list)  # of the results that end with it
+    keys: list[Hashable] = field(default_factory=list)  # of the cached results that expire with it
 
 
 class Function:
-    """This writes one LLVM function. It emits an instruction without side effects only once."""
+    """Writes one LLVM function. A `pure` instruction is emitted once, and a `fresh` one always."""
 
     def __init__(self, module: Module, signature: str) -> None:
         self.module, self._signature = module, signature
@@ -162,7 +162,7 @@ class Function:
         return name
 
     def once(self, key: Hashable, emit: Callable[[], T]) -> T:
-        """Return `emit()`, or its earlier result if still in scope. It must have no effects."""
+        """Return `emit()`, or its earlier result if still in scope. `emit` must be pure."""
         if (known := self._known.get(key)) is None:
             known = self._known[key] = emit()
             self._scopes[-1].keys.append(key)

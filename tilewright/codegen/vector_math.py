@@ -97,7 +97,7 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 
 
 def expand_math(root: Expr, has_float16: bool = False) -> Expr:
-    """Expand those functions, and the conversions for which the target has no instruction."""
+    """Expand exp, log, erf and tanh, and the conversions that the target has no instruction for."""
 
     def expand(e: Expr) -> Expr:
         match e:

@@ -8,7 +8,7 @@ from tilewright.ir import loops
 from tilewright.ir.expr import Expr, Load
 
 _GLOBAL, _SHARED = 1, 3  # LLVM's address spaces
-_WORDS = 6  # of a product's operands; the addends follow
+_WORDS = 6  # a product's first operands are words of its factors, and the addends follow
 
 
 def emit_for_warp(s: loops.WarpStatement, memory: Memory, value: Callable[[Expr], Value]) -> None:

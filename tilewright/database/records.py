@@ -48,9 +48,9 @@ class TaskEntry:
 class Record:
     """Describes one trial.
 
-    `score` is its time over that of its task's baseline, the default schedule under strict math.
-    It comes from kernels that were timed in turn, so it holds as the machine's speed drifts. It is
-    None for a failure, and never changes. The `verdict` says how the schedule did inside a model.
+    `score` is the trial's time over the baseline's, which is the default schedule under strict
+    math. The two are timed in turn, so a score holds as the machine's speed drifts. It is None for
+    a failure, and never changes. `verdict` says how the schedule did inside a model.
     """
 
     task: str

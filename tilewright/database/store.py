@@ -15,14 +15,14 @@ from tilewright.database.tables import REVISED_AT, models, targets, tasks, trial
 
 _RECORD = [trials.c[field.name] for field in fields(Record)]
 _RANK = trials.c.score, trials.c.id  # equal scores are ranked alike in every copy
-_HEADING = 2000  # letters; a definition names its free sizes first
+_HEADING = 2000  # characters read of a definition, whose first line has its free sizes
 _MOST_COUNTED = 1000  # trials without progress; this is beyond any budget's patience
 
 
 class Database(Connection):
     def remember_model(self, model: ModelEntry) -> None:
         def work(connection: sa.Connection) -> None:
-            # Whatever the clock said when it was last tuned, this is the later time.
+            # Delete the old row, whose time may look later if the clock has been set back.
             connection.execute(models.delete().where(models.c.path == model.path))
             insert_new(connection, models, asdict(model) | {"tuned_at": datetime.now(UTC)})
 
@@ -33,7 +33,7 @@ class Database(Connection):
         return [ModelEntry(*row) for row in self.rows(query)]
 
     def register(self, machine: Machine, entries: Iterable[TaskEntry]) -> None:
-        """Make known a machine and tasks, ahead of their trials."""
+        """Store a machine and tasks, which their trials will refer to."""
         rows = [asdict(entry) for entry in entries]
 
         def work(connection: sa.Connection) -> None:
@@ -69,9 +69,9 @@ class Database(Connection):
     def best(
         self, task: str, machine: Machine, version: int | None, strict: bool, limit: int = 16
     ) -> list[Record]:
-        """Return the best trials that worked, and beside any rejected ones as many that are not.
+        """Return the `limit` best trials that worked, and the `limit` best that were not rejected.
 
-        A version of None admits those of older rules too.
+        A version of None admits trials of every version of the rule.
         """
         query = _of(task, machine, *_RECORD).where(trials.c.score.is_not(None))
         if version is not None:

@@ -1,4 +1,4 @@
-"""Defines the schema. Any change to it needs a migration, and a test holds the two together."""
+"""Defines the schema. Any change to it needs a migration, and a test checks that they agree."""
 
 from datetime import UTC, datetime
 
@@ -19,7 +19,7 @@ class Text(sa.TypeDecorator[str]):
         return value and value.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
 
-# Every key is the same in every copy of a database, and sorts the same in either kind.
+# Every key is the same in every copy of a database, and sorts alike in SQLite and PostgreSQL.
 Key = Text().with_variant(Text(collation="C"), "postgresql")
 
 
@@ -81,10 +81,10 @@ trials = sa.Table(
     sa.Column("failure", Text),
     sa.Column("detail", Text),
     sa.Column("measured_at", Timestamp, nullable=False),
-    sa.Column("scored_at", Timestamp, nullable=False),  # later than that if it has a verdict
+    sa.Column("scored_at", Timestamp, nullable=False),  # the time of the verdict, if there is one
     sa.Column("departures", sa.JSON(none_as_null=True)),
     sa.Column("verdict", sa.Text),
-    # They cover what a tuner asks as it starts, which then reads few rows.
+    # These indexes cover a tuner's first queries, so that it reads few rows as it starts.
     sa.Index("best_trials", "task", "target", "score", "rule_version", "strict"),
     sa.Index("history", "task", "target", "rule_version", "measured_at", "strict", "fingerprint"),
 )
@@ -108,7 +108,7 @@ nights = sa.Table(
 plans = sa.Table(
     "plans",
     metadata,
-    sa.Column("id", Key, primary_key=True),  # a hash of those three
+    sa.Column("id", Key, primary_key=True),  # a hash of the weights, signature and target
     sa.Column("path", Text, nullable=False),  # empty for a model that came from no file
     sa.Column("weights", Text, nullable=False),
     sa.Column("signature", Text, nullable=False),
@@ -117,5 +117,5 @@ plans = sa.Table(
     sa.Column("tuned_at", Timestamp, nullable=False),
 )
 
-# The only rows that change, and the column that tells which of two copies is the later.
+# The only tables whose rows change, and the column that tells which of two copies is the later.
 REVISED_AT = {models: "tuned_at", trials: "scored_at", plans: "tuned_at"}

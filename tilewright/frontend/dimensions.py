@@ -36,7 +36,7 @@ def read_dims(dims: Mapping[str, object]) -> tuple[dict[str, Dim], dict[str, For
 
 
 def implied_formulas(names: Collection[str]) -> dict[str, Formula]:
-    """Return the formulas among the names, since exporters name a derived dimension so."""
+    """Return the formulas that names imply. Exporters name a derived dimension by its formula."""
     parsed = ((name, Formula.parse(name)) for name in names if not name.isidentifier())
     usual = ((name, Formula.parse(text)) for name, text in _USUAL_FORMULAS.items() if name in names)
     found = (*parsed, *usual)

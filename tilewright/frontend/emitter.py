@@ -30,7 +30,7 @@ Known = Value | Sequence[Any] | float
 
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError)
 NODE_REMEDY = "Check the model, and fix any free size that is the cause with --dim."
-# A model that goes beyond either of these two is taken to be malformed.
+# A model that goes beyond this size or this rank is taken to be malformed.
 LARGEST_TENSOR = 1 << 36  # bytes
 HIGHEST_RANK = 16
 LARGEST_FOUND = 1 << 20  # a size that comes from data, where nothing else bounds it
@@ -38,14 +38,14 @@ LARGEST_FOUND = 1 << 20  # a size that comes from data, where nothing else bound
 
 @contextlib.contextmanager
 def blaming(place: str, remedy: str = "") -> Iterator[None]:
-    """Put a place before an error's message, and a remedy after one that has only its cause."""
+    """Prefix an error's message with `place`, and append `remedy` if it gives only a cause."""
     try:
         yield
     except TilewrightError as error:
         ending = f" {remedy}" if remedy and ". " not in str(error) else ""
         error.args = (f"{place}: {error}{ending}",)
         raise
-    except _MALFORMED as error:  # its text speaks of our code, so it stays only as the cause
+    except _MALFORMED as error:  # its message is about our code, so it is only chained
         raise TilewrightError(
             f"{place}: Its arguments are malformed, or of a form that is not supported. "
             "Check the model, or export it again."
@@ -72,7 +72,7 @@ def like(known: Value | float, other: Value) -> Value:
 
 
 class Found(Symbol):
-    """Stands for a size that the run finds. One that is made later has a higher `serial`.
+    """Stands for a size that the run finds. Later symbols have a higher `serial`.
 
     Messages and the shapes of outputs show its name, which says at what node it is found.
     """
@@ -88,9 +88,9 @@ class Found(Symbol):
 @dataclass(frozen=True)
 class Emitter:
     builder: BlockBuilder
-    # It is called with each value that decides a shape and is not known yet.
+    # A hook, called with each value that decides a shape and is not known yet.
     on_unknown_size: Callable[[Value], None] = lambda value: None
-    found: ChainMap[object, Any] = field(default_factory=ChainMap)  # and checked, in this scope
+    found: ChainMap[object, Any] = field(default_factory=ChainMap)  # sizes and checks in scope
     serial: Iterator[int] = field(default_factory=itertools.count)
 
     def __call__(self, call: Call) -> Value:
@@ -167,7 +167,7 @@ class Emitter:
         return self(movement.slice_(x, axis=d, start=start, size=size, step=step))
 
     def pick(self, x: Value, axis: int, position: Dim) -> Value:
-        """Select one position along an axis, and drop it. A negative one counts from the end."""
+        """Index an axis at one position, and drop the axis. Negative positions count back."""
         n = shape_of(x)[axis_number(axis, rank_of(x))]
         start = position + n if ix.upper(position) < 0 else position
         if ix.non_negative(start) and ix.non_negative(n - 1 - start):
@@ -202,12 +202,12 @@ class Emitter:
         return self(linear.matmul(a, b, **attrs))
 
     def aligned(self, *args: Value) -> tuple[Value, ...]:
-        """Return the same tensors, with shapes that can be seen to broadcast."""
+        """Return the same tensors, with shapes that provably broadcast."""
         shape = broadcast(list(map(shape_of, args)))
         return tuple(self.stretched(x, shape) for x in args)
 
     def conformed(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """Return `x` with a shape that the run checks is its own. A static mismatch stays."""
+        """Give `x` a shape, which the run checks. If fixed sizes differ, return `x` unchanged."""
         gaps = [a - b for a, b in zip(shape_of(x), shape, strict=False) if a != b]
         if not gaps or len(shape) != rank_of(x) or any(isinstance(gap, int) for gap in gaps):
             return x
@@ -217,14 +217,14 @@ class Emitter:
         return self.relabelled(x, shape)
 
     def relabelled(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """Return the corner of `x` that has this shape."""
+        """Return the part of `x` that starts at its origin and has this shape."""
         if shape_of(x) == tuple(shape):
             return x
         rank = len(shape)
         return self(movement.window(x, shape=tuple(shape), starts=(0,) * rank, steps=(1,) * rank))
 
     def settled(self, x: Value) -> Value:
-        """Return an integer tensor as a constant, if it follows from shapes. Else return it."""
+        """Return an integer tensor as a constant, if it follows from shapes, else unchanged."""
         return shape_arithmetic.settled(self.builder, x)
 
     def elements(self, known: Known) -> list[Any]:
@@ -306,7 +306,7 @@ class Emitter:
         self.check((n - m) * (n - 1), f"The sizes {n} and {m} do not broadcast", n, m)
 
     def stretched(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """Broadcast each symbolic size that differs from the wanted one, if it is that or 1."""
+        """Broadcast to `shape` along free sizes. The run checks that each size matches or is 1."""
         own = shape_of(x)
         wanted = shape[len(shape) - len(own) :]
         pairs = list(zip(own, wanted, strict=True))

@@ -35,11 +35,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OpenDim:
-    places: Sequence[tuple[str, int]]  # the input and the axis of each
+    places: Sequence[tuple[str, int]]  # each input that has the dimension, and its axis there
     rank: int  # of the first of those inputs
     is_float: bool
-    is_past: bool = False  # it seems to be the length of a cache
-    is_state_batch: bool = False  # it has no name, and is of a state that does not grow
+    is_past: bool = False  # the dimension seems to be the length of a cache
+    is_state_batch: bool = False  # it is an unnamed dimension of a state that does not grow
     seen: Sequence[int] = ()  # its size in each sample
 
     @property
@@ -98,7 +98,7 @@ def _first_choice(dim: OpenDim, widens: bool) -> Span | Formula:
 
 
 def _ties(dims: Mapping[str, OpenDim]) -> dict[str, Formula]:
-    """Return formulas for the unnamed dimensions that seem to be those of other inputs."""
+    """Return formulas that equate unnamed dimensions with those of other inputs that look alike."""
     firsts: dict[object, str] = {}
     for name, dim in dims.items():
         (owner, axis), *_ = dim.places
@@ -211,7 +211,7 @@ def _valid_span(span: Span, symbol: Symbol, checks: Sequence[Dim]) -> Span:
 
 
 def _are_tied(symbols: Sequence[Symbol], checks: Sequence[Dim]) -> bool:
-    """Return whether the checks pass for equal sizes alone. A size of 1 may also broadcast."""
+    """Return whether the checks pass only for equal sizes, leaving aside 1, which broadcasts."""
     first, second = symbols
     low = max(first.low, second.low, 2)
     sizes = range(low, min(first.high + 1, second.high + 1, low + 4))

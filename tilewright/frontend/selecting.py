@@ -101,7 +101,7 @@ def padding(emit: Emitter, n: Dim, before: Dim | Var, after: Dim | Var) -> tuple
 
 
 def likely_size(n: Dim) -> list[int]:
-    """Return what to tune for, for a size that the run finds and that should be near `n`."""
+    """Return the likely sizes of a dimension that the run finds, and that should be near `n`."""
     return [max(typical(n), 1)]
 
 
@@ -165,7 +165,7 @@ def true_positions(emit: Emitter, mask: Value) -> Value:
 
 
 def counted(emit: Emitter, found: Value) -> Value:
-    """Return the numbers that follow the first, which says how many they are."""
+    """Return the valid entries of a list whose first element is their count."""
     count = emit.size(emit.pick(found, 0, 0), shape_of(found)[0] - 1)
     return emit(movement.window(found, starts=(1,), shape=(count,), steps=(1,)))
 
@@ -193,7 +193,7 @@ def nonzero(emit: Emitter, x: Value) -> Value:
 def scatter(
     emit: Emitter, op: Operator, x: Value, *rest: Value, how: str | None, **attrs: int
 ) -> Value:
-    """Scatter, given the indices and the updates as `rest`. A mean counts the old element too."""
+    """Scatter into `x`. `rest` is the indices and updates. A mean counts the old element too."""
     if how != "mean":
         return emit(op(x, *rest, combine=how, **attrs))
     indices, updates = rest

@@ -15,17 +15,17 @@ from tilewright.ir.prim import Stage, reads
 from tilewright.ir.structure import contraction
 
 _LOWEST = float(np.finfo("float32").min)
-# These scalars stand for what a schedule computes: the sum of a query times a key, the exponential
-# of a score less its row's peak, the sum of those, and the sum of the weighted values.
+# Placeholders for what a schedule computes: a query's dot product with a key, the exponential of a
+# score less its row's maximum, a row's sum of exponentials, and the sum of the weighted values.
 DOT, POWER, POWERS, TOTAL = (Buffer(name, ()) for name in ("dot", "power", "powers", "total"))
 
 
 @dataclass(frozen=True)
 class Attention:
-    """All expressions are over the axes of `result`, and `key` and `depth`."""
+    """The parts of one attention, as expressions over the axes of `result`, `key` and `depth`."""
 
-    earlier: Sequence[Stage]  # those that it reads
-    result: Stage  # of TOTAL
+    earlier: Sequence[Stage]  # the stages that the expressions read
+    result: Stage  # in terms of TOTAL
     rows: tuple[Axis, ...]  # the axes that share keys and values
     column: Axis
     key: Axis
@@ -33,9 +33,9 @@ class Attention:
     queries: Expr
     keys: Expr
     values: Expr
-    score: Expr  # of DOT, with any mask
-    scale: Expr  # of POWERS
-    # It is of POWER and POWERS, or None if it is just POWER times the scale.
+    score: Expr  # in terms of DOT, with any mask
+    scale: Expr  # in terms of POWERS
+    # A value's weight in terms of POWER and POWERS, or None if it is just POWER times `scale`.
     weight: Expr | None
 
 
@@ -111,7 +111,7 @@ def _sole_axis(e: Expr | None, combine: str) -> Axis:
 
 
 def _term(e: Expr, combine: str, key: Axis) -> Expr:
-    """Return what a reduction over all keys takes from one."""
+    """Return the term that `key` contributes to a reduction over all keys."""
     axis = _sole_axis(e, combine)
     _require(axis.extent == key.extent)
     return expr.rewrite(expr.children(e)[0], {axis: key})
@@ -144,7 +144,7 @@ def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def _inverse(stage: Stage, indices: Sequence[Dim]) -> dict[Any, Dim] | None:
-    """Return the point at which a stage stores an element, if its axes only split dimensions."""
+    """Return the axes' values at which a stage stores an element, if they only split dimensions."""
     at: dict[Any, Dim] = {}
     for store, index, size in zip(stage.store, indices, stage.buffer.shape, strict=True):
         if (axes := digits(store, size)) is None:

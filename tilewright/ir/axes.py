@@ -23,7 +23,7 @@ def divides(load: expr.Load) -> bool:
 
 
 def split_divisions(stage: Stage) -> Stage:
-    """Split axes until no load divides one, as far as extents allow."""
+    """Split axes until no load's index divides an axis, as far as the extents allow."""
     while split := _next_split(stage):
         axis, inner = split
         outer = Axis(axis.name, axis.extent // inner)
@@ -53,13 +53,13 @@ def merge(stage: Stage, axes: Sequence[Axis]) -> tuple[Stage, Axis]:
 
 
 def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
-    """Return whether every access steps over `outer` exactly where `inner` ends."""
+    """Return whether, in every access, the stride of `outer` spans the whole of `inner`."""
     offsets = [stage.offset]
     for e in expr.nodes(stage.value):
         offsets += [e.offset] if isinstance(e, expr.Load) else expr.indices_of(e)
     for offset in offsets:
-        step = ix.stride(offset, inner)
-        if step is None or ix.stride(offset, outer) != step * inner.extent:
+        stride = ix.stride(offset, inner)
+        if stride is None or ix.stride(offset, outer) != stride * inner.extent:
             return False
     return True
 

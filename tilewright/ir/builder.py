@@ -31,7 +31,7 @@ class BlockBuilder:
         self._bound: dict[Value, Binding] = {}
         self._next_suffix: dict[str, int] = {}
         self.origin: tuple[str, ...] = ()  # given to each binding emitted
-        self.device = ANY_DEVICE  # likewise, unless it has its own
+        self.device = ANY_DEVICE  # given to each binding whose type names no device
         self.operators = dict(module.operators) if module else {}
 
     @contextlib.contextmanager
@@ -64,7 +64,7 @@ class BlockBuilder:
         return self.bind(Var(name, kind if is_alias else located(kind, self.device)), node)
 
     def bind(self, var: Var, node: Node) -> Var:
-        """Emit a node whose type is already known, as a pass does with one that it keeps."""
+        """Emit a node whose type is already known, such as one that a pass leaves unchanged."""
         if not self._scopes:
             raise TilewrightError("Nothing can be emitted outside `with builder.function(...)`.")
         self._bound[var] = Binding(var, node, self.origin)

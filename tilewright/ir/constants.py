@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.ir.graph import Constant
 
-_SAMPLED = 64  # elements, by which unequal constants are nearly always told apart
+_SAMPLED = 64  # a sample of so many elements nearly always tells unequal constants apart
 
 
 class DistinctConstants(dict[Constant, Constant]):

@@ -167,18 +167,18 @@ class _Evaluator:
         where = [self.index(index, active) for index in load.indices]
         if not array.size:
             return np.zeros((), array.dtype)
-        # What falls outside is on the side of a select that is not taken.
+        # An index can be out of bounds only on the side of a select that is not taken.
         return array[tuple(np.clip(i, 0, n - 1) for i, n in zip(where, array.shape, strict=True))]
 
     def view(self, array: np.ndarray, indices: Sequence[Dim]) -> np.ndarray | None:
         """Return an access as a view that copies nothing, if it is affine and within bounds."""
         if array.dtype == object or not array.size:
             return None
-        steps = dict.fromkeys(self.grid, 0)
+        strides = dict.fromkeys(self.grid, 0)
         starts: list[Any] = []
-        for index, size, step in zip(indices, array.shape, array.strides, strict=True):
+        for index, size, stride in zip(indices, array.shape, array.strides, strict=True):
             terms, start = ix.linear(index)
-            if not terms.keys() <= steps.keys():
+            if not terms.keys() <= strides.keys():
                 return None
             reach = [terms.get(a, 0) * (self.values[a].size - 1) for a in self.grid]
             low, high = (start + sum(pick(r, 0) for r in reach) for pick in (min, max))
@@ -186,9 +186,9 @@ class _Evaluator:
                 return None
             starts.append(slice(start, None))
             for axis in self.grid:
-                steps[axis] += terms.get(axis, 0) * step
-        shape = [self.values[axis].size if step else 1 for axis, step in steps.items()]
-        return as_strided(array[(*starts, ...)], shape, list(steps.values()))
+                strides[axis] += terms.get(axis, 0) * stride
+        shape = [self.values[axis].size if stride else 1 for axis, stride in strides.items()]
+        return as_strided(array[(*starts, ...)], shape, list(strides.values()))
 
     def _reduce(self, e: Reduce, active: Any) -> Any:
         start = self.value(expr.identity(e.combine, e.dtype), True)
@@ -236,7 +236,7 @@ class _Evaluator:
 
 
 def _is_exact_in_float64(e: Reduce, lengths: Sequence[int]) -> bool:
-    """Return whether a sum of products of widened integers is small enough for BLAS to take."""
+    """Return whether a sum of products of widened integers fits in the mantissa of a float64."""
     own = [unwidened(factor).dtype for factor in _factors(e.body)]
     bits = sum(8 * itemsize(dtype) for dtype in own) + math.prod(lengths).bit_length()
     return e.dtype in INTEGERS and set(own) <= set(INTEGERS) and bits <= np.finfo(np.float64).nmant

@@ -42,7 +42,7 @@ class Buffer:
 
 
 class Table(Buffer):
-    """A table is a literal buffer. At an index that unrolling fixes, factors 0 and ±1 are free."""
+    """A table is a buffer of literals. In unrolled loops, products by its 0s and ±1s are free."""
 
     values: np.ndarray
 
@@ -73,7 +73,7 @@ class Expr:
 
     @cached_property
     def checked_values(self) -> tuple[Expr, ...]:
-        """These are the values from data that its own indices hold. Every walk asks for them."""
+        """Return the values from data in this node's indices. Every walk needs them."""
         return tuple(s.value for s in ix.leaves(*indices_of(self)) if isinstance(s, Checked))
 
     def __neg__(self) -> Expr:
@@ -124,7 +124,7 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """This is a scalar operation. `select` is lazy: the side not taken reads and checks nothing."""
+    """A scalar operation. `select` is lazy: the side not taken reads and checks nothing."""
 
     name: str
     args: tuple[Expr, ...]
@@ -144,7 +144,7 @@ class Reduce(Expr):
 
 
 class Checked(Symbol):
-    """A checked index comes from data. Outside `range(extent)`, the run fails with no access."""
+    """A checked index comes from data. Outside `range(extent)`, it fails the run safely."""
 
     def __init__(self, value: Expr, extent: Dim) -> None:
         super().__init__("checked", 0, max(ix.upper(extent) - 1, 0))
@@ -159,7 +159,7 @@ FROM_LIBRARY = frozenset(
 )
 # Operations on floats alone, each many times the cost of an addition.
 TRANSCENDENTAL = FROM_LIBRARY | {"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"}
-_SLOW_COST = 12  # roughly the instructions in one of those, or in an operation on half floats
+_SLOW_COST = 12  # roughly the instructions in such an operation, or in one on half floats
 _COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
 
 

@@ -14,7 +14,7 @@ from tilewright.ir.prim import Opaque
 # A broadcast of more elements than this is cheaper to compute in a kernel than to store.
 _LARGEST_EXPANSION = 1 << 20
 LARGEST_FOLD = 1 << 28  # a result of more elements is folded only if an argument is as large
-_LARGEST_SCRIPTED = 1 << 12  # the evaluator takes an opaque stage one element at a time
+_LARGEST_SCRIPTED = 1 << 12  # elements; the evaluator is slow on opaque stages
 
 
 def dimension_array(dims: object) -> np.ndarray:
@@ -57,7 +57,7 @@ def fold(node: Node, expansion: int = _LARGEST_EXPANSION) -> list[Constant] | No
 
 
 def _settled(call: Call, args: list[Constant]) -> bool:
-    """Return whether comparing dimensions as written gives the answer for all their sizes."""
+    """Return whether a call is an `equal` of dimensions whose answer is the same at all sizes."""
     if not (isinstance(call.op, Operator) and call.op.name == "equal"):
         return False
     gaps = np.ravel(args[0].data - args[1].data)

@@ -152,7 +152,7 @@ class Source:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Return those choices as a config file would give them."""
+        """Return the shapes, dimensions and state as a config file would give them."""
         state = {"state": self.state} if self.state else {}
         return {"shapes": self.shapes, "dims": self.dims, **state}
 
@@ -166,12 +166,12 @@ class Tie:
     # A cache grows in place along this axis, by `new_rows`, and is no longer among the outputs.
     axis: int | None = None
     new_rows: Dim = 0
-    is_set_once: bool = False  # an output with no elements leaves it as it was
+    is_set_once: bool = False  # an output with no elements leaves the state unchanged
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """Defaults are the inputs that were imported as constants, as the model has values for them."""
+    """Defaults are the inputs that were imported as constants, since the file has their values."""
 
     names: tuple[str, ...]
     # Imports the model again, with some of them as parameters of these shapes.
@@ -184,10 +184,10 @@ class IRModule:
 
     functions: Mapping[str, Function | PrimFunc]
     source: Source | None = None
-    operators: Mapping[str, str] = field(default_factory=dict)  # of the imported nodes, by name
+    operators: Mapping[str, str] = field(default_factory=dict)  # each imported node's type, by name
     defaults: Defaults | None = None
     state: tuple[Tie, ...] = ()
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # what its file says of itself
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # from the model's file
 
     @property
     def main(self) -> Function:
@@ -214,12 +214,12 @@ def call_tir(func: GlobalVar, args: Sequence[Value], out_type: Type) -> Call:
 
 
 def on_device(value: Value, device: VirtualDevice) -> Call:
-    """Pin a value to a device. What is computed with it follows, as far as other pins allow."""
+    """Pin a value to a device. Computations on it go there too, as far as other pins allow."""
     return Call(Intrinsic.ON_DEVICE, (value,), {"device": device})
 
 
 def device_copy(value: Value, device: VirtualDevice) -> Call:
-    """Move a value to a device. No pin reaches across a copy, and a needless one is dropped."""
+    """Move a value to a device. No pin reaches across a copy. A needless copy is dropped."""
     return Call(Intrinsic.DEVICE_COPY, (value,), {"device": device})
 
 
@@ -234,7 +234,7 @@ def bind_dim(symbol: Symbol, scalar: Value, problem: str = "", sizes: Sequence[D
 
 
 def append(cache: Value, rows: Value) -> Call:
-    """Write rows after the last of a cache, which is a parameter, and give the longer tensor."""
+    """Append rows in place to a cache, which must be a parameter, and give the longer tensor."""
     return Call(Intrinsic.APPEND, (cache, rows))
 
 

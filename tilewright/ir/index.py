@@ -67,7 +67,7 @@ class Symbol(Index):
     """A symbol is an integer within `low..high` that is known at run time. It equals only itself.
 
     `likely` has the sizes that matter for speed, the primary one first. A free dimension whose
-    sizes are multiples of `step` is that many times its symbol, which is named like `height/32`.
+    range has a `step` is `step * symbol`, and the symbol is named like `height/32`.
     """
 
     def __init__(
@@ -163,7 +163,7 @@ def leaves(*es: Dim) -> tuple[Symbol, ...]:
 
 
 def symbol_of(dim: Dim) -> Symbol | None:
-    """Return the symbol of a dimension that is free, and neither fixed nor a formula."""
+    """Return the symbol of a free dimension, or None for a fixed size or a formula."""
     return next((symbol for symbol in leaves(dim) if dim == symbol.step * symbol), None)
 
 
@@ -236,7 +236,7 @@ def assume(e: Dim, facts: Iterable[Dim]) -> Dim:
 
 
 def stride(e: Dim, symbol: Symbol) -> Dim | None:
-    """Return how far `e` moves for each step of `symbol`, or None if it is not linear in it."""
+    """Return how far `e` moves when `symbol` grows by 1, or None if it is not linear in it."""
     parts: list[Dim] = []
     for atom, k in linear(e)[0].items():
         if symbol in atom.leaves:

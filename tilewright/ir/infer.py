@@ -1,4 +1,4 @@
-"""This module infers the type of a graph node. An operator's is read off its own definition."""
+"""This module infers the type of a graph node. An operator's type comes from its definition."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -95,7 +95,7 @@ def _call_type(call: graph.Call, functions: Functions) -> Type:
 
 
 def _unplaced(kind: Type) -> Type:
-    """Return the type without devices. They are pins, which only the planner may propagate."""
+    """Return the type without devices. Only the device planner may propagate them."""
     if isinstance(kind, TupleType):
         return TupleType(tuple(map(_unplaced, kind.fields)))
     return TensorType(kind.shape, kind.dtype)

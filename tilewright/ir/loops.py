@@ -15,14 +15,14 @@ from tilewright.ir.matrix import WORD, Instruction
 class Kind(enum.Enum):
     SERIAL = "range"
     PARALLEL = "parallel"
-    UNROLLED = "unrolled"  # up to its counter's bound, and left early if its extent is less
+    UNROLLED = "unrolled"  # written out up to its counter's bound; a shorter extent leaves early
     VECTOR = "vector"
     BLOCK = "blocks"  # of a GPU's grid
-    THREAD = "threads"  # of one such block
+    THREAD = "threads"  # of one block of that grid
 
 
 class Scope(enum.Enum):
-    REGISTER = "register"  # small, and on the stack until LLVM lifts it
+    REGISTER = "register"  # small, and on the stack until LLVM moves it to registers
     THREAD = "thread"  # scratch memory of the running thread
     SHARED = "shared"  # scratch memory that all threads see
     BLOCK = "block"  # what a GPU calls shared memory
@@ -89,7 +89,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class AsyncCopy:
-    """This starts a copy of 16 bytes to a GPU's shared memory, or of zeros unless `condition`."""
+    """Starts to copy 16 bytes to a GPU's shared memory. Where `condition` fails, they are zeros."""
 
     target: Load
     source: Load
@@ -103,7 +103,7 @@ class CommitCopies:
 
 @dataclass(frozen=True)
 class AwaitCopies:
-    """A thread waits until no more than so many of its latest groups are pending."""
+    """A thread waits until at most `pending` of its latest groups of copies are unfinished."""
 
     pending: int
 
@@ -134,7 +134,7 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Fragment:
-    """A fragment is one operand of a matrix instruction, in a register that only those touch."""
+    """A fragment is one operand of a matrix instruction, held in a register of its own."""
 
     instruction: Instruction
     role: Role
@@ -162,7 +162,7 @@ class FragmentZero:
 
 @dataclass(frozen=True)
 class FragmentCopy:
-    """This loads or stores a fragment, whose rows lie `stride` elements apart from `place` on."""
+    """Loads or stores a fragment, whose rows lie `stride` elements apart from `place` on."""
 
     fragment: Fragment
     place: Load
@@ -172,7 +172,7 @@ class FragmentCopy:
 
 @dataclass(frozen=True)
 class FragmentMultiply:
-    """This adds the product of `left` and `right` to `fragment`."""
+    """Adds the product of `left` and `right` to `fragment`."""
 
     fragment: Fragment
     left: Fragment
@@ -188,12 +188,12 @@ Body: TypeAlias = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class LoopFunc:
-    """This is a lowered kernel. Its buffers are flat, and parallel loops stand only at the top."""
+    """A lowered kernel. Its buffers are flat, and parallel loops stand only at the top."""
 
     params: tuple[Buffer, ...]
     symbols: tuple[Symbol, ...]
     body: Body
-    # These have room for a whole vector in the place of a partial one, if its width divides this.
+    # A partial vector of these buffers may be accessed whole, if its width divides the number.
     padded: Mapping[Buffer, int] = field(default_factory=dict)
 
 

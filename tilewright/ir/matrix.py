@@ -18,35 +18,35 @@ CODES_SUMMED = 32  # products of bytes and 4-bit codes that two sums of 16 bits 
 
 @dataclass(frozen=True, repr=False)
 class Instruction:
-    name: str  # records hold it
+    name: str  # stored in tuning records
     left: str
     right: str
     shape: tuple[int, int, int]  # rows, words and columns
-    features: str  # any of these provides it; the first reaches the most registers
+    features: str  # CPU features that each provide it; the first gives the most registers
     intrinsic: str
     rate: int  # the multiply-adds that a common core or multiprocessor sustains in a cycle
-    # One that has run neither on real hardware nor under QEMU is no default.
+    # Only an instruction that has run on real hardware or under QEMU may be a default.
     is_proven: bool = True
     accumulates: bool = True  # else it gives only the products, and an addition follows
     is_transposed: bool = False  # the right operand holds one column after another
-    tiles: int = 0  # its operands are in so many registers of their own, and not in vectors
-    # Its totals are pairs of 16-bit sums until this intrinsic adds them, so it is only for codes.
+    tiles: int = 0  # the number of tile registers, if the operands are in tiles and not vectors
+    # If totals are pairs of 16-bit sums, which suit only 4-bit codes, this intrinsic adds a pair.
     widening: str = ""
-    zen_rate: int = 0  # on AMD's cores, if that differs
+    zen_rate: int = 0  # the rate on AMD's cores, if it differs
 
     @property
     def is_for_codes(self) -> bool:
-        """Return whether it serves only products by packed weights."""
+        """Return whether the instruction serves only products by packed weights."""
         return self.right == "uint8" and not self.is_for_warps
 
     @property
     def is_for_warps(self) -> bool:
-        """Return whether a GPU's warp runs it, with a share of each operand in every thread."""
+        """Return whether a GPU's warp runs the instruction, each thread holding a share."""
         return self.features == TENSOR_CORES
 
     @property
     def takes_codes(self) -> bool:
-        """Return whether it can multiply signed bytes by a vector of codes of up to 4 bits."""
+        """Return whether the instruction can multiply signed bytes by codes of up to 4 bits."""
         return self.left == "int8" and self.shape[:2] == (1, 1)
 
     @property
@@ -55,7 +55,7 @@ class Instruction:
 
     @property
     def is_exact(self) -> bool:
-        """Those for floats flush denormals, and may be given operands that were split."""
+        """Only integer instructions are exact. Others flush denormals, or take split operands."""
         return self.total == "int32"
 
     @property
@@ -103,7 +103,7 @@ def _element(word: Expr, number: int, dtype: str) -> Expr:
     if dtype in HALVES:
         bits = cast(word >> (number * width), "uint16")
         return cast(bitcast(bits, dtype), "float32")
-    # The element goes to the top, and comes down with its sign if it has one.
+    # Shift the element to the top bits and back down, which extends its sign if it has one.
     top = cast(word * 2 ** (32 - (number + 1) * width), WORD if dtype[0] == "u" else "int32")
     return cast(top >> (32 - width), "int32")
 
@@ -139,7 +139,7 @@ _ROWS = (
         "avx512_bfloat16", _BF16, _BF16, (1, 1, 16), "avx512bf16", "x86.avx512bf16.dpbf16ps.512",
         16, zen_rate=64,
     ),
-    # Loads bound these, at about half of their peaks.
+    # Loads limit AMX to about half of its peak rates.
     _amx("amx_uint8", _U8, _I8, _TILE, "amx-int8", "x86.tdpbusd", 512),
     _amx("amx_int8", _I8, _I8, _TILE, "amx-int8", "x86.tdpbssd", 512),
     _amx("amx_bfloat16", _BF16, _BF16, _TILE, "amx-bf16", "x86.tdpbf16ps", 256),

@@ -45,7 +45,7 @@ class Stage:
 
     @property
     def read(self) -> Load:
-        """This is the element that the stage stores, as another stage on the same axes loads it."""
+        """Return a load of the element that the stage stores, for a stage on the same axes."""
         return self.buffer[self.store]
 
     @cached_property
@@ -66,7 +66,7 @@ class Stage:
         return expr.rewrite(self.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
 
     def reindex(self, values: Mapping[Any, Dim]) -> Stage:
-        """Return the stage over new axes. `values` gives the present axes in terms of those."""
+        """Return the stage over new axes. `values` gives each old axis in terms of the new."""
         new = ix.leaves(*(ix.substitute(axis, values) for axis in self.axes))
         axes = tuple(axis for axis in new if isinstance(axis, Axis))
         store = tuple(ix.substitute(i, values) for i in self.store)
@@ -89,7 +89,7 @@ class Opaque:
     writes: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     body: loops.Body
-    is_sparse: bool = False  # it reads few elements of its inputs, as a rule
+    is_sparse: bool = False  # the body usually reads few elements of its inputs
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -135,8 +135,8 @@ class PrimFunc:
     outputs: tuple[Buffer, ...]
     stages: tuple[AnyStage, ...]
     exact: bool = False  # admits no algorithm that rounds unlike the definition
-    is_band: bool = False  # it is a kernel's form for one band of a free size
-    shares_layout: bool = False  # other kernels read its weights, so no knob lays them out
+    is_band: bool = False  # a kernel's form for one band of a free size
+    shares_layout: bool = False  # other kernels read its weights, so their layout is fixed
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -147,7 +147,7 @@ class PrimFunc:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """These are the free dimensions, which the kernel takes at run time in this order."""
+        """Return the free dimensions, in the order in which the kernel takes them at run time."""
         buffers = (*self.inputs, *(buffer for stage in self.stages for buffer in stage.writes))
         dims = [dim for buffer in buffers for dim in buffer.shape]
         for e in self.nodes:
@@ -174,14 +174,14 @@ class PrimFunc:
 
     @property
     def flops(self) -> Dim:
-        """This counts the arithmetic operations in the definition, with a multiply-add as two."""
+        """Count the arithmetic operations in the definition, with a multiply-add as two."""
         counts: list[Dim] = []
         for stage in self.stages:
             each: Dim = 0
             if isinstance(stage, Stage) and stage.reduction is not None:
-                steps = ix.product(axis.extent for axis in stage.reduce_axes)
+                terms = ix.product(axis.extent for axis in stage.reduce_axes)
                 body = stage.reduction.body
-                each = steps * (1 + expr.cost(body) - sum(map(_decoding, expr.children(body))))
+                each = terms * (1 + expr.cost(body) - sum(map(_decoding, expr.children(body))))
             elif isinstance(stage, Stage) and not expr.is_movement(stage.value):
                 each = expr.cost(stage.value)
             counts.append(ix.product(axis.extent for axis in stage.axes) * each)

@@ -249,7 +249,7 @@ def format_loops(func: loops.LoopFunc, name: str = "kernel") -> str:
 
 
 def hashes_at_ranges(func: PrimFunc, others: Iterable[Sequence[Symbol]]) -> Iterator[str]:
-    """Yield the hash that a kernel would have if its symbols had the ranges of some others."""
+    """Yield the hash that a kernel would have with each list of symbols in place of its own."""
     text = "\n".join(Printer(canonical=True).prim_func(func, ""))
     own = Printer(canonical=True).symbols(func.symbols)
     for symbols in others:

@@ -48,7 +48,7 @@ MEANING: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    # It may round once or twice.
+    # Generated code may round once or twice.
     "fma": lambda a, b, c: a * b + c,
     "div": _divide,
     "rem": np.fmod,

@@ -124,7 +124,7 @@ class Script:
     def each_where(
         self, start: Expr, stop: Expr, size: Dim, condition: Callable[[Dim], Expr]
     ) -> Iterator[Dim]:
-        """Loop as `between` does, where a condition holds. The body may only make it stricter."""
+        """Loop as `between` does, where a condition holds. The body must not turn it true."""
         first = self.variable(start)
         with self.as_long_as(first < stop):
             last = self.variable(te.apply("min", first + _TEST_WIDTH, stop))

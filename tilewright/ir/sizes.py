@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim, Symbol
 
-# By what a dimension counts, with the primary size first. Each is in its kernels' canonical text,
-# except for those of the first row.
+# Likely sizes by what a dimension counts, the primary one first. All but the "unknown" ones appear
+# in kernels' canonical text, so a change to them orphans tuning records.
 LIKELY = {
     "unknown": (128, 1, 13, 512),  # a usual sequence, a single token, a short and a long sequence
     "batch": (1, 8),
@@ -37,7 +37,7 @@ def likely_sizes(symbol: Symbol) -> tuple[int, ...]:
 
 
 def sample_points(symbols: Sequence[Symbol]) -> list[dict[Symbol, int]]:
-    """Return the point with all symbols at their primary sizes, then those where one differs."""
+    """Return all symbols at their primary sizes, then each symbol's other likely sizes in turn."""
     primary = {symbol: likely_sizes(symbol)[0] for symbol in symbols}
     return [primary, *(primary | {s: size} for s in symbols for size in likely_sizes(s)[1:])]
 

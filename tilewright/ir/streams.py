@@ -1,7 +1,7 @@
 """A stream gives one random operator its keys. A kernel hashes a key into random numbers.
 
 The first key of a run is the stream's `start`, plus that run's entropy unless the stream is seeded.
-Each later one, as in the next turn of a loop, is `KEY_STEP` further on. Keys wrap at 64 bits.
+Each later key, as in the next turn of a loop, is `KEY_STEP` further on. Keys wrap at 64 bits.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ KEY_STEP = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose multiples 
 
 @dataclass(frozen=True)
 class Stream:
-    number: int  # tells it from the module's other streams
+    number: int  # unique among the module's streams
     seed: float | None = None
 
     @property
@@ -22,5 +22,5 @@ class Stream:
         return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
 
     def key(self, draws: int, entropy: int) -> int:
-        """Return the key that follows so many draws in a run with this entropy."""
+        """Return the next key of a run with this entropy, after `draws` earlier keys."""
         return (self.start + draws * KEY_STEP + (entropy if self.seed is None else 0)) % (1 << 64)

@@ -34,7 +34,7 @@ def is_constant(e: Expr) -> bool:
 
 
 def is_packed(right: Expr) -> bool:
-    """Return whether an operand picks fields out of words, which the graph has laid out."""
+    """Return whether an operand unpacks codes by shifting the words that it loads."""
     shifts = (e.args for e in expr.nodes(right) if isinstance(e, Op) and e.name == "shr")
     return any(isinstance(word, Load) and not expr.loads(amount) for word, amount in shifts)
 

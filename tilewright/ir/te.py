@@ -85,7 +85,7 @@ def grid(shape: Sequence[Dim]) -> tuple[tuple[Axis, ...], tuple[Dim, ...]]:
 
 
 def _may_be_negative(size: Dim) -> bool:
-    """Bound a size with each factor counted from its least value, so that (h - 2)(w - 2) passes."""
+    """Test a size with each factor counted from its least value, so that (h - 2)(w - 2) passes."""
     if ix.lower(size) >= 0:
         return False
     terms, constant = ix.linear(size)

@@ -50,7 +50,8 @@ def bindings(block: Block) -> Iterator[Binding]:
 def placed(function: Function) -> Iterator[tuple[Binding, VirtualDevice]]:
     """Yield every binding with the device that its scope gives it, which may be partly open.
 
-    That is its type's, else an `on_device` of it, else the enclosing `If`, `While` or function's.
+    The device comes from the binding's type, else from an `on_device` of its variable, else from
+    the enclosing `If`, `While` or function.
     """
     calls = (b.node for b in bindings(function.body) if isinstance(b.node, graph.Call))
     pins = {c.args[0]: c.attrs["device"] for c in calls if c.op is graph.Intrinsic.ON_DEVICE}

@@ -87,7 +87,7 @@ class TupleType:
 
     @property
     def device(self) -> VirtualDevice:
-        """A tuple's device is the one that all its fields are on, if there is one."""
+        """Return the device of the fields, or an unconstrained one if they differ."""
         devices = {field.device for field in self.fields}
         return devices.pop() if len(devices) == 1 else ANY_DEVICE
 

@@ -50,7 +50,7 @@ ON_OPERATORS: tuple[Pass, ...] = (
     remove_repeated_code,
     remove_dead_code,
 )
-# Layers get their precision between these two, and devices are planned after the second.
+# Layers get their precision before these passes, and devices are planned after them.
 TO_KERNELS: tuple[Pass, ...] = (scales_as_data, share_tables, legalize, delay_kernels)
 ON_KERNELS: tuple[Pass, ...] = (
     channels_last,

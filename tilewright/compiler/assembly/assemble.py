@@ -85,10 +85,10 @@ class Assembly:
         beside: Sequence["Assembly"] = (),
         portable: bool = True,
     ) -> None:
-        """Builds of one module that share `transformed` compute each such weight only once.
+        """Assemblies that share the dict `transformed` compute each transformed weight once.
 
-        One that is made `beside` those for other CPUs adds its weights to theirs. A `portable` one
-        also runs, slowly, on a CPU that lacks its extensions.
+        `beside` has the model's assemblies for other CPUs, with which this one shares its weights.
+        A `portable` assembly also runs, slowly, on a CPU that lacks its extensions.
         """
         self.code, backends = Module(settings.target), backends_for(settings)
         self._weights: dict[str, _Weights] = (
@@ -170,7 +170,7 @@ class Assembly:
         )
 
     def artifact(self, *others: "Assembly") -> Artifact:
-        """Return the build, with those that were made beside it."""
+        """Return the build, which also holds the code of the `others` that were made beside it."""
         size = sum(weights.size for weights in self._weights.values())
         memory = allocate(aligned(size, CHECKSUM_BLOCK))
         for device, start in self._weight_starts().items():

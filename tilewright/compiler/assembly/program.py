@@ -28,7 +28,7 @@ from tilewright.ir.traverse import device_map
 from tilewright.ir.types import ANY_DEVICE, HOST, TupleType, Type, VirtualDevice
 from tilewright.runtime.context import SIZE_MARK
 
-# Given a task and the tensors of one call, what its scheduled kernel takes.
+# Maps a task and the tensors of one call to the arguments of its scheduled kernel.
 Arguments = Callable[[Task, Sequence[Tensor]], Sequence[Tensor | Place]]
 
 
@@ -55,7 +55,7 @@ class Program:
         self.inputs = [p if device_of(p) == HOST.kind else _on_host(p) for p in params]
         pairs = zip(self.inputs, params, strict=True)
         self.instructions += [Copy(given, param) for given, param in pairs if given is not param]
-        self.outputs: list[Tensor] = []  # each its own, even where the graph's repeat
+        self.outputs: list[Tensor] = []  # distinct, even if the graph returns one value twice
         written: set[Tensor] = set(self.inputs)
         for tensor in _tensors(self._block(module.main.body)):
             on_host = isinstance(tensor, Var) and device_of(tensor) == HOST.kind
@@ -69,7 +69,7 @@ class Program:
         self.output_names = [names[n] for n in order]
 
     def ends_for(self, device: str) -> list[int]:
-        """Return the positions of the inputs and outputs that are only copied to or from there."""
+        """Return the positions of inputs and outputs that are only copied to or from `device`."""
 
         def is_transfer(s: Instruction) -> bool:
             is_whole = isinstance(s, Copy) and s.at == 0
@@ -118,7 +118,7 @@ class Program:
         return self._loop(node, binding)
 
     def _call(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
-        """Launch the band of a kernel that serves the run's sizes."""
+        """Launch the form of a kernel whose band holds the run's size."""
         result, end = _fresh(binding.var.type), Label()
         outputs, bands = _tensors(result), bands_of(self._module)[func]
         numbers = [self._numbers[band.key, device_of(binding.var)] for band in bands]

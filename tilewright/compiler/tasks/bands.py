@@ -22,14 +22,14 @@ from tilewright.schedule.rules import Structure, structure_of
 
 # The bands of small sizes. One more band serves all the other sizes.
 _SMALL_BANDS = (range(1, 2),)
-_FEW_ROWS = 16  # a product of so few rows waits for its weights, and one of more rows does not
+_FEW_ROWS = 16  # up to so many rows, a product's time goes to reading its weights
 
 
 @dataclass(frozen=True)
 class Band:
     func: PrimFunc
-    symbols: Sequence[Symbol]  # the model's, for each that the kernel takes
-    unless: Dim = 0  # it serves the runs in which this is zero, if no earlier band does
+    symbols: Sequence[Symbol]  # the model's symbol for each of `func.symbols`
+    unless: Dim = 0  # the band serves a run in which this is zero, if no earlier band does
     suffix: str = ""  # of its task's name
     is_primary: bool = True  # whether the band holds the primary likely size
 
@@ -134,7 +134,7 @@ def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
 def _with_plain_stores(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> list[Stage]:
     """Split the dimensions of private buffers as their stages' axes are split.
 
-    Heads that share keys split into groups, and then every stage of attention follows them.
+    For example, heads that share keys split into groups, and all stages of attention then do too.
     """
     moved: dict[Buffer, tuple[Buffer, list[list[Dim]]]] = {}
 

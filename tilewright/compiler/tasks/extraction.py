@@ -30,7 +30,7 @@ _LONGEST_SIZE = 40  # in letters; a size that comes from data can fill many line
 @dataclass(eq=False)
 class Task:
     name: str  # as users see it
-    function: str  # its name in the fused module, which commands take too
+    function: str  # the kernel's name in the fused module, which commands accept too
     key: str  # the structural hash, which records are stored under
     func: PrimFunc
     backend: Backend
@@ -133,7 +133,7 @@ def extract_tasks(
 
 
 def _number_duplicates(tasks: Sequence[Task]) -> None:
-    """Give numbers to tasks that share a name, with one another or with another's function."""
+    """Give numbers to tasks that have the name of another task, or of another task's function."""
     counts, numbers = Counter(n for t in tasks for n in {t.name, t.function}), Counter[str]()
     for task in (task for task in tasks if counts[task.name] > 1):
         numbers[task.name] += 1

@@ -13,7 +13,7 @@ from tilewright.schedule.cpu.simple import innermost, work
 
 Features: TypeAlias = Mapping[str, int | str]  # the rule, and sizes
 
-# How much a doubling of each counts.
+# How much a doubling of each size adds to the distance.
 _WEIGHTS = {"rows": 0.7, "columns": 0.5, "depth": 0.5, "window": 1, "inputs": 0.3, "epilogue": 0.2}
 
 
@@ -38,7 +38,7 @@ def features_of(func: PrimFunc, rule: str) -> Features:
 
 
 def distance(ours: Features, theirs: Features) -> float:
-    """Return about 1 for a layer and one with a quarter of its pixels and more channels."""
+    """Return how unlike two kernels are. A quarter of the pixels with more channels is about 1."""
     pairs = [(ours.get(name), theirs.get(name), weight) for name, weight in _WEIGHTS.items()]
     gaps = [w * math.log2(a / b) for a, b, w in pairs if isinstance(a, int) and isinstance(b, int)]
     comparable = ours.get("rule") == theirs.get("rule") and len(gaps) == len(_WEIGHTS)

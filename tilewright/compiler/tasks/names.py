@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.ir import PrimFunc, expr
 from tilewright.ir.prim import Stage
 
-# A fused function is called after its reductions. These are the layers that they come to.
+# A fused function is named after its reductions. This table maps such names to usual layers.
 _LAYERS = {
     r"(matmul_)?(peak_scale|max_add)_matmul": "attention",
     r"peak_scale|max_add": "softmax",

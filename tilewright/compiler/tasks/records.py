@@ -63,7 +63,8 @@ def best_records(database: "Database", tasks: Sequence[Task]) -> dict[Task, tupl
 def _other_ranges(task: Task, stored: Sequence[Ranges]) -> Iterator[tuple[str, str]]:
     """Yield a task's key under each stored range that serves it, with the sizes that were timed.
 
-    A range serves if the task's holds all those sizes, and the task would choose the same there.
+    A stored range serves if the task's range holds all the sizes that were timed, and the task's
+    likely sizes, clipped to the stored range, are those same sizes.
     """
 
     def serves(old: Symbol, own: Symbol) -> bool:
@@ -83,7 +84,7 @@ def recorded_knobs(database: "Database", tasks: Sequence[Task]) -> dict[Task, Kn
 
 
 def _usable_winner(task: Task, records: list[Record]) -> Record | None:
-    """Return the best record whose knobs the rule offers. One from a later release may not be."""
+    """Return the best record whose knobs the rule offers. A later release may have others."""
     while record := winner(records):
         knobs = measured_knobs(task, record)
         if not (unknown := [f"{k}={v}" for k, v in record.knobs.items() if knobs.get(k) != v]):
@@ -97,7 +98,7 @@ def _usable_winner(task: Task, records: list[Record]) -> Record | None:
 
 
 def measured_knobs(task: Task, record: Record) -> Knobs:
-    """Return a record's knobs. Those that it lacks get the values that give its fingerprint."""
+    """Return a record's knobs. Missing knobs get the values that reproduce its fingerprint."""
 
     def completions(knobs: Knobs) -> Iterator[Knobs]:
         schedule, space = task.replay(knobs)

@@ -1,8 +1,8 @@
 """Computes the sizes that `Resize` gives, and where in the input each of its outputs lies.
 
 ONNX Runtime works both out in float32, and the rounding decides: 10 × 0.7 is 7 there, and 6 if
-computed exactly. Sizes and nearest pixels follow it. Where that rounding changes nothing in the
-whole range of a free dimension, the exact formula is emitted instead, so its records keep serving.
+computed exactly. Our sizes and nearest pixels round alike. Where that rounding changes nothing in
+a free dimension's whole range, the exact formula is emitted, so that stored records still apply.
 """
 
 import math
@@ -25,7 +25,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops.shapes import require
 
 BY_SCALE = "by_scale"  # the rounding before opset 11: up when shrinking, and else down
-_MOST_COMPARED = 1 << 22  # sizes or pixels; beyond it, the rounding is taken to matter
+_MOST_COMPARED = 1 << 22  # sizes or pixels; with more, the rounding is taken to matter
 _TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two pixels for a tie
 # Where output i lies in the input, from the sizes before and after, and the scale.
 _SOURCES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {
@@ -113,7 +113,7 @@ def _exact(mode: str, scale: object, i: Expr, n: Expr, m: Expr, *given: Expr) ->
 def _nearest(mode: str, rounding: str, i: Expr, n: Expr, m: Expr, k: Expr) -> Expr:
     """Return the pixel that ONNX Runtime picks. The arguments are float32."""
     at = _SOURCES[mode](i, n, m, k)
-    if mode == "half_pixel_symmetric":  # of which only the offset is computed in float32
+    if mode == "half_pixel_symmetric":  # only its offset is computed in float32
         offset, i, k = (te.cast(e, "float64") for e in (n / 2 * (1 - m / (k * n)), i, k))
         at = te.cast(offset + (i + 0.5) / k - 0.5, "float32")
     if rounding == BY_SCALE:
@@ -163,12 +163,11 @@ def cropped(
 ) -> tuple[Value, Value]:
     """Return the places for `tf_crop_and_resize`, and which of them are beyond the input."""
 
-    def place(i: Expr, last: Expr, steps: Expr, start: Expr, end: Expr) -> Expr:
+    def place(i: Expr, last: Expr, gaps: Expr, start: Expr, end: Expr) -> Expr:
         # Widened, so that the product is rounded before it is added.
-        first, rest = (
-            te.cast(e, "float64") for e in (start * last, i * (end - start) * last / steps)
-        )
-        return select(steps > 0, te.cast(first + rest, "float32"), (start + end) / 2 * last)
+        offset = i * (end - start) * last / gaps
+        at = te.cast(start * last, "float64") + te.cast(offset, "float64")
+        return select(gaps > 0, te.cast(at, "float32"), (start + end) / 2 * last)
 
     args: list[Dim | Value] = [emit.arange(plan.after), plan.before - 1, plan.after - 1, *ends]
     at = emit.map(place, *(emit.number(arg, "float32") for arg in args))
@@ -180,7 +179,7 @@ def cropped(
 
 
 def antialias_scale(emit: Emitter, plan: Plan) -> float | Value:
-    """Return the scale, but at most 1. It is a scalar if only the run can tell it."""
+    """Return the scale, but at most 1. A scale that only the run knows is a scalar tensor."""
     if isinstance(plan.scale, float):
         return min(plan.scale, 1)
     if plan.scale is None and isinstance(plan.before, int) and isinstance(plan.after, int):
@@ -196,7 +195,7 @@ def _scale(emit: Emitter, plan: Plan, before: Value, after: Value) -> Value:
 
 
 def _all_pixels(plan: Plan, mode: str) -> list[Constant] | None:
-    """List every output of a free axis at every size, as i, n and m, unless they are too many."""
+    """List every output of a free axis at every size, as i, n and m, or None if too many."""
     symbols = ix.leaves(plan.before, plan.after)
     count = math.prod(symbol.high - symbol.low + 1 for symbol in symbols)
     if not symbols or isinstance(plan.scale, Var) or count > _MOST_COMPARED:
@@ -211,7 +210,7 @@ def _all_pixels(plan: Plan, mode: str) -> list[Constant] | None:
         order = np.argsort(-m, kind="stable")
         firsts = np.unique((m / n if plan.scale is None else m * 0)[order], return_index=True)[1]
         n, m = n[order[firsts]], m[order[firsts]]
-    # Far along so long an axis, float32 misses even the pixels of a whole scale. We stay exact.
+    # Far along an axis, float32 errs even for an integer scale. Those pixels are not compared.
     listed = np.minimum(m, _MOST_COMPARED) if plan.scale and plan.scale % 1 == 0 else m
     if not 0 < listed.sum() <= _MOST_COMPARED:
         return None

@@ -43,8 +43,10 @@ _RAGGED = "A state appends after its last row, so its rows must be of one length
 class _Path:
     """A path is one way through the branches to an output."""
 
-    value: Value  # what is computed at its end
-    fields: tuple[tuple[Value, int], ...]  # the tuples that hand it on, the outermost first
+    value: Value  # the output's value on this path
+    fields: tuple[
+        tuple[Value, int], ...
+    ]  # the tuple fields that pass the value out, the outermost first
 
 
 class _Graph:
@@ -87,7 +89,7 @@ class _Graph:
         return None
 
     def as_cache(self, tie: Tie, past: Var, paths: Sequence[_Path], free: set[Dim]) -> Tie | None:
-        """Return the tie as a cache, if every path appends alike or else starts it anew."""
+        """Return the tie as a cache, if every path appends equally many rows or restarts it."""
         shape, axes = tensor_type(past).shape, [self.appended_axis(path, past) for path in paths]
         if len(found := {axis for axis in axes if axis is not None}) != 1:
             return None
@@ -118,7 +120,7 @@ def append_in_place(module: IRModule) -> IRModule:
         if cache and length and growth.setdefault(length, cache.new_rows) == cache.new_rows:
             found[past] = cache, paths
         else:
-            # Merged decoders give an empty constant for what they leave as it is.
+            # Merged decoders give an empty constant for a state that they leave unchanged.
             empties = (isinstance(p.value, Constant) and not p.value.data.size for p in paths)
             cache = replace(tie, is_set_once=len(paths) > 1 and any(empties))
         ties.append(cache)

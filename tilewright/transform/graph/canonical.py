@@ -1,4 +1,4 @@
-"""This pass gives one form to what exporters write differently, so one record serves them all."""
+"""This pass gives one form to what exporters write differently, so that they share records."""
 
 import math
 from dataclasses import replace

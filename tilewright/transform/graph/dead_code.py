@@ -8,7 +8,7 @@ from tilewright.ir.traverse import arguments, blocks, map_node
 
 
 def _has_effects(node: Node) -> bool:
-    """Return whether a node gives a symbol its size or appends, which nothing need refer to."""
+    """Return whether a node binds a symbol or appends, and so is needed even if unused."""
     if isinstance(node, Call):
         return node.op in (Intrinsic.BIND_DIM, Intrinsic.APPEND)
     binds_trips = isinstance(node, While) and isinstance(node.trips, Symbol)

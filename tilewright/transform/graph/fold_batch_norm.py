@@ -16,7 +16,7 @@ from tilewright.ops import linear
 
 @dataclass(frozen=True)
 class _Affine:
-    """This is a convolution with constant weights, plus a bias of shape (channels, 1, ...)."""
+    """A convolution with constant weights, plus a bias of shape (channels, 1, ...)."""
 
     conv: Call
     weight: np.ndarray

@@ -1,7 +1,7 @@
 """This pass merges products that share an input, as those for Q, K and V do, into a wider one.
 
-Only products that are next reshaped are merged. Others have an activation to fuse, which is
-worth more.
+Only products that are next reshaped are merged. The others usually have an activation, and
+fusing that gains more.
 """
 
 from collections import defaultdict
@@ -21,29 +21,29 @@ from tilewright.ops import linear, movement
 class _Projection:
     weight: np.ndarray
     bias: np.ndarray
-    steps: tuple[Binding, ...]  # the matmul, then the addition of its bias if it has one
+    bindings: tuple[Binding, ...]  # the matmul, then the addition of its bias if it has one
 
 
 def merge_matmuls(module: IRModule) -> IRModule:
     merged = (group for group in _groups(module) if len(group) > 1)
-    group_of = {member.steps[0].var: group for group in merged for member in group}
+    group_of = {member.bindings[0].var: group for group in merged for member in group}
     slices: dict[Value, Value] = {}
 
     def merge(builder: BlockBuilder, binding: Binding) -> Value | None:
         group = group_of.get(binding.var)
-        if group and binding.var is group[0].steps[0].var:
-            builder.origin = tuple(o for p in group for step in p.steps for o in step.origin)
+        if group and binding.var is group[0].bindings[0].var:
+            builder.origin = tuple(o for p in group for b in p.bindings for o in b.origin)
             weight = Constant(np.concatenate([p.weight for p in group], axis=1))
             first = binding.node
             assert isinstance(first, Call)
             whole = builder.emit(replace(first, args=(first.args[0], weight)))
-            if any(len(p.steps) > 1 for p in group):
+            if any(len(p.bindings) > 1 for p in group):
                 bias = Constant(np.concatenate([p.bias for p in group]))
                 whole = builder.emit(ew.add(whole, bias))
             builder.origin, start, last = (), 0, len(tensor_type(whole).shape) - 1
             for p in group:
                 part = movement.slice_(whole, axis=last, start=start, size=len(p.bias))
-                slices[p.steps[-1].var] = builder.emit(part)
+                slices[p.bindings[-1].var] = builder.emit(part)
                 start += len(p.bias)
         return slices.get(binding.var)
 
@@ -76,6 +76,6 @@ def _groups(module: IRModule) -> list[list[_Projection]]:
                         user and bias.shape == found.bias.shape
                     ):
                         found = _Projection(weight, bias, (binding, user))
-                if is_reshaped(found.steps[-1].var):
+                if is_reshaped(found.bindings[-1].var):
                     groups[x, weight.dtype].append(found)
     return list(groups.values())

@@ -18,7 +18,7 @@ from tilewright.ir.types import TensorType, VirtualDevice
 class Dataflow:
     stages: list[AnyStage] = field(default_factory=list)
     sources: dict[Buffer, Value] = field(default_factory=dict)  # what the run reads from outside
-    results: dict[Value, Buffer] = field(default_factory=dict)  # what is needed after it
+    results: dict[Value, Buffer] = field(default_factory=dict)  # what is needed after the run
     origins: dict[Buffer, tuple[str, ...]] = field(default_factory=dict)
     titles: dict[Buffer, str] = field(default_factory=dict)  # the reduction fused into each stage
 

@@ -1,7 +1,7 @@
 """This pass keeps Winograd and Strassen out of the product that makes a softmax's logits.
 
-A softmax turns an absolute error into a relative one, so the error budget does not carry through
-it. Large logits that tie by the definition must tie in the build too.
+A softmax turns an absolute error into a relative one, so the error budget does not hold after
+a softmax. Large logits that tie by the definition must tie in the build too.
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """This pass fuses by structure alone. It inlines stages, and then groups them into kernels.
 
-Both steps go from the last stage to the first, so a stage's consumers have their final form when
+Both phases go from the last stage to the first, so a stage's consumers have their final form when
 its turn comes.
 """
 
@@ -43,7 +43,7 @@ class _Inliner:
                 self.readers[buffer].add(n)
 
     def run(self) -> list[AnyStage]:
-        # Chains of maps collapse first, so that each is then judged by what it amounts to.
+        # Chains of maps collapse first, so that each chain is then placed as a whole.
         for attempt in (self._chain, self._place):
             for n in sorted(self.stages, reverse=True):
                 stage = self.stages[n]
@@ -82,7 +82,7 @@ class _Inliner:
     def _place(self, stage: Stage, users: _Users) -> _Users | None:
         if stage.reduction is not None:
             return _with_epilogue(stage, users)
-        # Arithmetic, and a reshape that merges axes, are free in the reduction before them.
+        # Arithmetic, or a reshape that merges axes, is best as the epilogue of a reduction.
         awkward = not _is_free(stage) or any(map(axes.divides, stage.loads))
         return None if awkward and self._can_be_epilogue(stage) else _inlined(stage, users)
 

@@ -1,7 +1,7 @@
 """This pass moves each kernel of a model with a state down to where its result is first needed.
 
-Fusion stops at anything that is no kernel, such as an append. Afterwards no such step stands
-between a view of a cache and the attention that reads it, which would make the view a copy.
+Fusion stops at any node that is not a kernel, such as an append. If such a node stood between a
+view of a cache and the attention that reads the view, the view would become a copy.
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """This pass inlines into opaque stages the kernels that only prepare an input for them.
 
-It takes whole kernels after fusion has formed them, so it changes no kernel that has a schedule.
+The pass takes whole kernels after fusion, so it changes no kernel that has a schedule.
 """
 
 from collections import defaultdict
