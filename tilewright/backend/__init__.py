@@ -1,4 +1,4 @@
-"""Puts what differs by device behind one interface: rules, code generation, timing and peaks."""
+"""A back end holds what differs by device: rules, code generation, timing and peaks."""
 
 from tilewright.backend.cpu import CpuBackend
 from tilewright.backend.cuda import CudaBackend

@@ -1,4 +1,4 @@
-"""Implements the back end for x86-64 and AArch64 CPUs."""
+"""This module is the back end for x86-64 and AArch64 CPUs."""
 
 import functools
 import time
@@ -23,8 +23,8 @@ from tilewright.schedule.cpu.rules import RULES
 from tilewright.schedule.lowering.nests import lower
 from tilewright.schedule.weights import Weight
 
-_WEIGHTS_SHARE = 0.25  # of the last cache; activations and other cores take the rest
-_COLD_CACHES = 3  # times the last cache, so that a weight is evicted before it is read again
+_WEIGHTS_SHARE = 0.25  # of the last-level cache; activations and other cores take the rest
+_COLD_CACHES = 3  # times the last-level cache, so that a weight is evicted before it is read again
 _COLD_BYTES = 64 << 20, 512 << 20  # the least and the most memory that stands in for cold weights
 
 
@@ -72,12 +72,12 @@ class CpuBackend(Backend):
 
 
 class _ColdWeights:
-    """Holds more plausible floats than fit in the cache, and hands out the least recently used."""
+    """A pool of made-up weights, larger than the cache, hands out its least recently used part."""
 
     def __init__(self, cache_bytes: int) -> None:
         self.memory = allocate(int(np.clip(_COLD_CACHES * cache_bytes, *_COLD_BYTES)))
         floats = self.memory.view(np.float32).reshape(-1, 1024)
-        # They are plausible as pairs of bfloat16 too, so that no type of weight meets denormals.
+        # Each half of a float is a normal bfloat16 too, so that no type of weight meets denormals.
         halves = np.random.default_rng(0).normal(0, 0.03, 2 * floats.shape[1]).astype(np.float32)
         floats[:] = (halves.view(np.uint32) >> 16).astype(np.uint16).view(np.float32)
         self._next = 0

@@ -1,4 +1,4 @@
-"""Implements the back end for NVIDIA GPUs."""
+"""This module is the back end for NVIDIA GPUs."""
 
 import contextlib
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ class CudaBackend(Backend):
         return Machine(self.settings.target.cpu, " ".join(self.settings.target.features), 1)
 
     def serving(self, machines: Sequence[Machine]) -> list[Machine]:
-        """Return the GPU that is named, or else all of the architecture, the one here first."""
+        """Return the named GPU, or else every GPU of the architecture, the local model first."""
         own = self.machine
         alike = [m for m in machines if m.cpu == own.cpu and own.features in ("", m.features)]
         if len(alike) > 1:
@@ -79,7 +79,7 @@ class CudaBackend(Backend):
 
 
 class _Runner:
-    """Runs a kernel on the GPU, and times its calls as one CUDA graph between two events."""
+    """A GPU's runner times a kernel's calls as one CUDA graph between two events."""
 
     def __init__(self, kernel: Kernel, call: Call, target: Target) -> None:
         arrays, outputs, dims, _ = call

@@ -1,4 +1,4 @@
-"""Defines the interface of a back end. Nothing outside this package asks which one it has."""
+"""This module defines a back end. No code outside this package asks which kind it is using."""
 
 import abc
 import copy
@@ -28,7 +28,7 @@ from tilewright.schedule.weights import arguments
 
 
 class DeviceMemory(NamedTuple):
-    """This says how a build uses the memory of one device."""
+    """A build lays out the memory of each device in this way."""
 
     weights_at: int  # where the device's weights begin among those of the build
     arena_bytes: int
@@ -37,7 +37,7 @@ class DeviceMemory(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call has what a kernel is timed on."""
+    """A call holds the arrays and the free sizes on which a kernel is run and timed."""
 
     arrays: Sequence[np.ndarray]  # the kernel's arguments
     outputs: Sequence[np.ndarray]  # what the outputs hold at first
@@ -57,18 +57,18 @@ class Runner(Protocol):
         """Return the outputs of one call, or None if the kernel reports a failure."""
 
     def time(self, repeats: int) -> float:
-        """Return the seconds of one call, as the mean of so many."""
+        """Return the seconds of one call, as the mean of `repeats` calls."""
 
 
 @dataclass(frozen=True)
 class Backend(abc.ABC):
-    settings: Settings  # of this device alone
+    settings: Settings  # their target is this device
 
     rules: ClassVar[Mapping[Structure, Rule]]
     linkage: ClassVar[type[Linkage]]
     # Whether the host's clock can time a kernel inside a running model.
     is_synchronous: ClassVar[bool]
-    caveat: ClassVar[str] = ""  # a note for every user
+    caveat: ClassVar[str] = ""  # a warning that every compilation for this device gives
 
     # Rules
 
@@ -103,14 +103,14 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, loops: LoopFunc, symbol: str) -> tuple[list[Module], Scratch]:
-        """Return the host's LLVM module for a kernel, then any that is for the device."""
+        """Return a kernel's LLVM modules, the host's first, and the scratch memory it needs."""
 
     @abc.abstractmethod
     def manifest_fields(self, kernels: Sequence[Kernel], memory: DeviceMemory) -> dict[str, Any]:
         """Return what a build's manifest says of this device, given its kernels and memory."""
 
     def symbol(self, func: PrimFunc) -> str:
-        """Return a kernel's name, which tells it from its code for other targets in one library."""
+        """Return a kernel's symbol. It names the target, since a library may hold several."""
         target = self.settings.target
         return re.sub(r"\W", "_", f"{target.device}_{structural_hash(func)[:16]}_{target.name}")
 
@@ -124,7 +124,7 @@ class Backend(abc.ABC):
         return Kernel(*code, symbol, arguments(schedule), scratch, traffic, may_fail, *needs)
 
     def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
-        """Compile the same loops with no extension, behind a function that picks either form."""
+        """Compile a form with no CPU extension, and a function that picks it or the native form."""
         schedule, native = self.replay(func, knobs)[0], self.symbol(func)
         loops, target = self.lower(schedule), self.settings.target
         instruction = instruction_of(loops.body)
@@ -146,7 +146,7 @@ class Backend(abc.ABC):
         """Copy the arrays of a call to the device, and return a runner of the kernel on them."""
 
     def peaks(self, instructions: Collection[str]) -> Peaks | None:
-        """Measure the device's bandwidth and arithmetic, with these instructions too, if it can."""
+        """Measure the peak bandwidth and arithmetic, also of `instructions`, or return None."""
         return None
 
     # Records

@@ -27,7 +27,7 @@ class Kernel:
     traffic: int = 0  # the bytes that one call reads and writes, at least
     may_fail: bool = False
     instruction: str = ""  # the matrix instruction that it runs on
-    extension: str = ""  # what that needs beyond the target's level
+    extension: str = ""  # the CPU extension that the instruction needs, if any
 
     @property
     def weight_bytes(self) -> int:
@@ -48,13 +48,13 @@ def thread_pool(threads: int) -> Pool:
 
 
 class Linked:
-    """Links a kernel into this process. `context` is the address of a thread pool or GPU queue."""
+    """A linked kernel is loaded in this process. `context` points to a thread pool or GPU queue."""
 
     def __init__(self, kernel: Kernel, context: int, *objects: bytes) -> None:
         self._library = Library([kernel.code, *objects], {kernel.symbol: (INT32, *[POINTER] * 4)})
         self._function, self._context = self._library[kernel.symbol], context
 
     def bind(self, buffers: Sequence[int], dims: Sequence[int], scratch: int) -> Callable[[], int]:
-        """Return a call with these addresses, which gives the kernel's status."""
+        """Return a function that calls the kernel on these addresses, and returns its status."""
         arrays = (POINTER * len(buffers))(*buffers), (ctypes.c_int64 * len(dims))(*dims)
         return functools.partial(self._function, self._context, *arrays, scratch)

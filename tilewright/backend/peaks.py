@@ -1,4 +1,4 @@
-"""Measures this machine's peak arithmetic and memory bandwidth with generated loops."""
+"""This module measures the host's peak arithmetic and memory bandwidth with generated loops."""
 
 import functools
 import itertools
@@ -35,15 +35,15 @@ from tilewright.runtime.native import allocate
 
 _CHAINS = 12  # independent sums, enough to hide the latency of an FMA
 _TURNS = 1 << 21  # a few milliseconds of arithmetic
-_CACHES_STREAMED = 8  # times the last cache, so that nearly all comes from memory
-_REPEATS = 9  # the quickest is the one that nothing disturbed
+_CACHES_STREAMED = 8  # times the last-level cache, so that nearly all comes from memory
+_REPEATS = 9  # the quickest of so many timings is the least disturbed
 
 
 @dataclass(frozen=True)
 class Peaks:
-    flops: float  # each second
+    flops: float  # all figures are per second
     bytes: float
-    instructions: Mapping[str, float] = field(default_factory=dict)  # the operations of each
+    instructions: Mapping[str, float] = field(default_factory=dict)  # operations, by instruction
 
 
 def measure_peaks(threads: int, instructions: Collection[str] = ()) -> Peaks:
@@ -62,7 +62,7 @@ def _vector_peaks(threads: int) -> tuple[float, float]:
 
 
 def _vector_seconds(threads: int, turns: int, streams: bool) -> float:
-    """Time so many turns of multiply-adds in each thread, on new data or old."""
+    """Time a loop of multiply-adds in each thread, which reads new data if it `streams`."""
     lanes = host().vector_bytes // 4
     width, share = _CHAINS * lanes, turns if streams else 1
     data, sums = Buffer("data", (threads * share * width,)), Buffer("sums", (threads * width,))
@@ -85,7 +85,7 @@ def _vector_seconds(threads: int, turns: int, streams: bool) -> float:
 
 @functools.cache
 def _instruction_peak(threads: int, instruction: Instruction) -> float:
-    """Return the operations in a second of a register tile, with its operands in the cache."""
+    """Return an instruction's operations per second, in a tile whose operands are cached."""
     down, across = (2, 2) if instruction.tiles else (_CHAINS // 2, 2)
     numbers = itertools.count()
     totals, lefts, rights = (

@@ -14,14 +14,14 @@ from tilewright.schedule.plan import Nest, Schedule
 
 
 def define(name: str, axes: Sequence[Axis], value: Expr, at_run_time: bool = False) -> Stage:
-    """Return a stage with one dimension for each axis. By default it is constant if it can be."""
+    """Return a stage over `axes`. Its buffer is constant if its value is, unless `at_run_time`."""
     constant = is_constant(value) and not at_run_time
     buffer = Buffer(name, tuple(a.extent for a in axes), value.dtype, constant)
     return Stage(buffer, tuple(axes), tuple(axes), value)
 
 
 def inlined(e: Expr, producers: Sequence[Stage]) -> Expr:
-    """Return the expression with the elementwise producers that it reads inlined into it."""
+    """Return the expression with its loads of elementwise producers replaced by their values."""
     maps = {s.buffer: s for s in producers if s.reduction is None and s.is_plain}
 
     def expand(load: expr.Load) -> Expr:
@@ -77,7 +77,7 @@ class ScheduleBuilder:
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
 
     def pack(self, copy: Stage, layout: Layout) -> list[Stage]:
-        """Store a stage's result in a layout. Return it, unless it can run at build time."""
+        """Give a stage's result a layout. Return `[copy]`, or `[]` if it runs at build time."""
         self.layouts[copy.buffer] = layout
         if not copy.buffer.constant:
             return [copy]

@@ -20,10 +20,10 @@ K = TypeVar("K", bound=Knob)
 T = TypeVar("T")
 
 ALGORITHM, DIRECT = "algorithm", "direct"
-# Knobs that were tuned for another range bring its likely sizes, as JSON under this name.
+# Knobs that were tuned for another range of sizes hold the sizes timed, as JSON under this name.
 TIMED_AT = "timed_at"
-_FEWEST_TO_HALVE = 8  # from so many lanes, half width is offered where it leaves fewer lanes idle
-_WIDE_LANES = 16  # from so many, it is always offered
+_FEWEST_TO_HALVE = 8  # with this many lanes or more, half width is offered if lanes would idle
+_WIDE_LANES = 16  # with this many or more, half width is always offered
 
 
 def replaying(knobs: Knobs) -> Chooser:
@@ -40,7 +40,7 @@ DEFAULTS = replaying({})
 
 @dataclass(frozen=True)
 class Space:
-    """A space gives a rule the target and records its choices. Options are fixed for each task."""
+    """A space gives a rule its target, and records its choices. A knob's options never vary."""
 
     settings: Settings
     chooser: Chooser = DEFAULTS
@@ -63,7 +63,7 @@ class Space:
 
     @property
     def cache_budget(self) -> int:
-        """The budget for one block of a product is half the L2 cache, in float32 elements."""
+        """One block of a product may take this many float32 elements, which is half of L2."""
         return self.target.l2_bytes // 2 // itemsize("float32")
 
     def choose(self, name: str, options: Sequence[K], default: K) -> K:

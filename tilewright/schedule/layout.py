@@ -11,22 +11,22 @@ from tilewright.ir.index import Dim
 
 LINE_BYTES = 64
 LINE = 16  # float32 elements in a cache line
-_SHORTEST_PADDED = 2  # strides of up to so many lines stay, since padding would waste much
+_SHORTEST_PADDED = 2  # a stride of up to so many lines is not padded, which would waste much
 _CONFLICT = 8  # strides that are multiples of so many lines fall into few sets of the cache
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout lists levels, outermost first. Each is a dimension and the block that a step covers.
+    """A layout lists levels, outermost first. Each is a dimension and the step taken along it.
 
     `((1, 16), (0, 1), (1, 1))` stores a matrix as panels of 16 columns. `skewed` pads strides so
-    that rows start on cache lines and do not evict one another, and `spare` says for
-    some levels how many steps past their end may be read.
+    that rows start on cache lines and do not evict one another. `spare` maps a level to the number
+    of its strides that may be read past the end of the buffer.
     """
 
     levels: tuple[tuple[int, int], ...]
     skewed: bool = False
-    # Fingerprints hold a layout's text, and this follows from the rest of a schedule.
+    # Fingerprints hold a layout's repr. `spare` stays out, since the rest of a schedule implies it.
     spare: Mapping[int, int] = field(default_factory=dict, repr=False, hash=False)
 
     @staticmethod
@@ -39,13 +39,13 @@ class Layout:
 
     @property
     def inner_block(self) -> int:
-        """The innermost dimension is padded to a multiple of this."""
+        """The innermost dimension is padded to a multiple of this many elements."""
         blocks = (block for d, block in self.levels if d == self.levels[-1][0] and block > 1)
         return min(blocks, default=1)
 
     def size(self, shape: Sequence[Dim]) -> Dim:
         size, *strides = self._strides(shape)
-        return size + ix.total(strides[level] * steps for level, steps in self.spare.items())
+        return size + ix.total(strides[level] * count for level, count in self.spare.items())
 
     def offset(self, indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
         left, parts = list(indices), []

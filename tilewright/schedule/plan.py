@@ -50,9 +50,9 @@ class Loop:
 
     `Loop(i, 64), Loop(i, 6)` tiles `i` twice. A step need not divide what it steps through: the
     last piece is shorter. `producers` run first in each iteration, over just the region that the
-    iteration reads. `partition` cuts the range where guards change, so most pieces have none.
-    `companions` run first too, over the same range of `axis`, and are stored whole.
-    A loop with a `fallback` takes one element at a time.
+    iteration reads. `companions` run before them, over the iteration's range of `axis`, into
+    buffers that all threads see. `partition` cuts the range where the stage's guards change, so
+    that most pieces need no guard. A loop with a `fallback` must have a step of 1.
     """
 
     axis: Axis
@@ -65,14 +65,14 @@ class Loop:
 
 
 class Fallback(NamedTuple):
-    """Where the condition holds, this nest runs in the place of an iteration, on its ranges."""
+    """Where `condition` holds, `nest` replaces an iteration of a loop, over the same ranges."""
 
     condition: Expr
     nest: Nest
 
 
 class Tensorized(NamedTuple):
-    """This says that a reduction sums `dot(left, right)` terms, which an instruction computes.
+    """A tensorized nest sums `dot(left, right)` terms with a matrix instruction.
 
     The instruction covers the last reduction axis, which has no loop, and some of `row` and of
     the nest's vector axis.
@@ -94,7 +94,7 @@ class Nest:
     loops: tuple[Loop, ...]
     vector: Axis | None = None
     lanes: int = 1
-    # These offsets, in terms of the axes, are prefetched in each innermost reduction step.
+    # Each turn of the innermost reduction loop prefetches these offsets, given in the axes.
     prefetch: tuple[tuple[Buffer, Dim], ...] = ()
     # These accesses are prefetched for a whole register tile, before it begins.
     warm: tuple[Load, ...] = ()
@@ -104,7 +104,7 @@ class Nest:
         return replace(self, loops=(*outer, *self.loops))
 
     def walk(self) -> Iterator[Nest]:
-        """Yield the nests that are computed inside this one, producers first, and then itself."""
+        """Yield every nest that runs inside this nest, producers first, and then this nest."""
         for loop in self.loops:
             for inner in (*loop.companions, *loop.producers):
                 yield from inner.walk()
@@ -130,7 +130,7 @@ class Schedule(AnySchedule):
 
     @property
     def writes(self) -> list[Buffer]:
-        """These are the buffers that all threads see: of outermost nests, and of companions."""
+        """All threads see these buffers: the results of outermost nests and of companions."""
         loops = (loop for root in self.nests for nest in root.walk() for loop in nest.loops)
         whole = *self.nests, *(nest for loop in loops for nest in loop.companions)
         return [buffer for nest in whole for buffer in nest.stage.writes]

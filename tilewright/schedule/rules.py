@@ -23,10 +23,10 @@ class Structure(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule makes a schedule from a kernel and its knobs. Tuning and building both use it.
+    """A rule makes a schedule from a kernel and its knobs, for both tuning and building.
 
-    Raise `version` whenever the same knobs come to mean other code. Do so too if the defaults
-    change speed, because stored scores are ratios to it. A new knob needs no new version.
+    Raise `version` whenever the same knobs come to mean other code, or the default schedule changes
+    speed, since stored scores are ratios to its time. A new knob needs no new version.
     """
 
     name: str

@@ -52,7 +52,7 @@ def arguments(schedule: AnySchedule) -> list[int | Weight]:
     inputs, prepared = schedule.func.inputs, {stage.buffer: stage for stage in schedule.prepared}
 
     def weight(stage: Stage) -> Weight:
-        # A packed copy may be of something that is itself prepared.
+        # A packed copy of another prepared stage is computed in one go with that stage.
         if isinstance(stage.value, Load) and stage.value.buffer in prepared:
             stage = stage.inline(prepared[stage.value.buffer])
         stages = (*still_read(schedule.prepared, stage), stage)

@@ -3,8 +3,8 @@
 Winograd and Strassen have one shape: encode tiles of the input, multiply each encoded point by
 its own matrix of weights (encoded at build time), and decode the products into the output.
 
-Encoding adds up values that the definition keeps apart. So each tile is measured first, and one in
-which a value could spoil an output that does not depend on it is computed by the definition.
+Encoding adds up values that the definition keeps apart. So each tile's values are measured first.
+If a value could spoil an output that does not depend on it, the definition computes that tile.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,17 +20,17 @@ from tilewright.ir.sizes import sampled, weighted_mean
 from tilewright.ir.structure import Contraction, is_constant
 from tilewright.schedule.builder import inlined, reindexed, substituted, sum_of_products
 
-# With fewer rows than both of these give, fetching a weight from memory outlasts its use.
+# With fewer rows than the larger of these bounds, a weight takes longer to fetch than to use.
 _FEWEST_ROWS, _ROWS_PER_VECTOR_BYTE = 10, 5 / 16
-_WORST_COST = 3  # at the smallest sizes the direct method waits for its weights too
+_WORST_COST = 3  # a cap, since at the smallest sizes the direct method waits for its weights too
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A pass is one step of a transform, over the tile or the depth, small axes and the channel."""
+    """A pass is one stage of a transform, over (tile or depth, small axes..., channel)."""
 
     stage: Stage
-    rolled: tuple[Axis, ...] = ()  # the small axes that no table depends on
+    rolled: tuple[Axis, ...] = ()  # the small axes that index no table, and so need no unrolling
 
 
 @dataclass(frozen=True)

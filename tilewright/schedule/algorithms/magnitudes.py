@@ -1,4 +1,4 @@
-"""Measures the data that a bilinear algorithm mixes, so that no value spoils another's result.
+"""This module finds the tiles in which a bilinear algorithm would mix values of unlike size.
 
 A magnitude is the bit pattern of a float32's absolute value, as an int32. Magnitudes order as their
 floats do, with NaN above infinity, and a ratio of floats is about a difference of magnitudes.
@@ -13,7 +13,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import define
 
-_OCTAVE, _BIAS = 1 << 23, 127  # the step between magnitudes of powers of two, and the exponent of 1
+_OCTAVE, _BIAS = 1 << 23, 127  # what doubling adds to a magnitude, and the exponent's bias
 INFINITE = 255 * _OCTAVE
 
 
@@ -41,16 +41,16 @@ def scale(size: Expr) -> Expr:
 
 
 def inverse(scale: Expr) -> Expr:
-    """Return the factor that undoes a scale. That of 0 is 0, which leaves zeros as they are."""
+    """Return the factor that undoes a scale. A scale of 0 gives 0, so that zeros stay zeros."""
     return select(apply("eq", scale, 0), 0, 1 / scale)
 
 
 def hazards(own: Stage, limit: int, ratio: float | None = None) -> list[Stage]:
     """Return stages whose last says, for each tile, whether mixing could spoil one of its outputs.
 
-    `own` has the size of what each output of each tile depends on. An output is at risk if the
-    tile reaches the magnitude `limit`, or is more than `ratio` times its own size. An output that
-    depends on a NaN has nothing to lose, and one that depends only on zeros is to be set to 0.
+    `own` has the largest input of each output of each tile. An output is at risk if its tile's
+    largest input reaches the magnitude `limit`, or is over `ratio` times the output's own. An
+    output with a NaN input is never at risk. The caller must zero any whose inputs are all zero.
     """
     tile, *outputs = own.axes
     size = magnitude(own.buffer[own.axes])

@@ -1,8 +1,8 @@
 """One level of Strassen's algorithm takes seven products of halves in the place of eight.
 
-It adds up pairs of neighbouring rows, and the halves of the depth and of the columns. All three are
-first scaled to one size by powers of two, which is exact, so each result errs in proportion to its
-own row and column. Rows are never paired across the leading axis, which is taken for the batch.
+The halves are pairs of neighbouring rows, and halves of the depth and of the columns. Powers of two
+first scale them to one size, which is exact, so each result errs in proportion to its own row and
+column. Rows are never paired across the leading axis, which is taken for the batch.
 """
 
 import math
@@ -40,9 +40,9 @@ _RECOVERY = np.array(
     [(0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 1, 0, 0), (0, 1, 0, 1, 0, 0, 0), (0, 0, 0, 0, 1, 0, 0)],
     float,
 )
-_SMALLEST = 128  # in depth and in columns; below it the additions outweigh what is saved
+_SMALLEST = 128  # with less depth or fewer columns, the additions outweigh what is saved
 _ADDITIONS = 12  # the measured cost of encoding or decoding one point, in multiply-adds
-_MOST_COST = 1.05  # it is offered to the search unless it is expected to be slower than this
+_MOST_COST = 1.05  # the search is offered Strassen only below this relative cost
 
 
 def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:

@@ -35,8 +35,8 @@ _TILES: dict[int, list[tuple[int, ...]]] = {
 }
 _FEWEST_CHANNELS = 8  # with fewer, the transforms outweigh the multiplications that they save
 _ADDITIONS = 2.5  # the measured cost of a transform per point of each side, in multiply-adds
-_MOST_COST = 1.2  # a tile is offered to the search unless it is expected to be slower than this
-# A tile may be so many times the size of one of its windows, over the growth of rounding errors.
+_MOST_COST = 1.2  # the search is offered a size of tile only below this relative cost
+# A tile's largest value may be 512 / `growth` times that of any of its windows, or 16 at least.
 _RATIO_TIMES_GROWTH, _LEAST_RATIO = 512, 16
 _LIMIT = magnitudes.magnitude_of(2.0**96)  # transforms of larger values might overflow
 
@@ -62,7 +62,7 @@ class Transforms(NamedTuple):
     decode: np.ndarray
     weigh: np.ndarray
     encode: np.ndarray
-    recover: np.ndarray  # it undoes `weigh`
+    recover: np.ndarray  # a left inverse of `weigh`
 
     @property
     def growth(self) -> float:
@@ -83,7 +83,7 @@ def strided_matrices(outputs: int, taps: int, stride: int) -> Transforms:
         a.append(decode)
         g.append(weigh @ own)
         b.append(encode @ pick_inputs[phase::stride][: len(encode)])
-        # As many points as taps give the filter back, and those nearest to 0 and 1 round least.
+        # One point for each tap gives the filter back. The first points and infinity round least.
         enough = np.eye(len(weigh))[[*range(len(own) - 1), -1]]
         r.append(own.T @ np.linalg.solve(enough @ weigh, enough).round(12))
     return Transforms(np.hstack(a), np.vstack(g), np.vstack(b), np.hstack(r))
@@ -91,7 +91,7 @@ def strided_matrices(outputs: int, taps: int, stride: int) -> Transforms:
 
 @dataclass(frozen=True)
 class _Slide:
-    """A sliding window reads this dimension at `stride * position + tap`."""
+    """A slide is a dimension that a window reads at `stride * position + tap`."""
 
     position: Axis
     tap: Axis

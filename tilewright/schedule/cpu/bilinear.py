@@ -21,7 +21,7 @@ from tilewright.schedule.plan import Fallback, Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _UNCACHED = 4  # weights or products of more than so many cache budgets come from memory
-_STRIP_FOR_LARGE_WEIGHTS = 64  # so many tiles share each read of such weights
+_STRIP_FOR_LARGE_WEIGHTS = 64  # a strip has so many tiles if the weights come from memory
 _SMALLEST_STRIP, _SMALLEST_PART = 24, 4  # a strip's fewest tiles: by default, and among the options
 _LONG_TRANSFORM = 12  # a costlier transform takes several vectors at once, to hide its latency
 
@@ -88,10 +88,10 @@ def schedule_bilinear(
 
 
 def _peaks_nest(stage: Stage, space: Space) -> Nest:
-    """Return the nest that reduces a tile along the depth, a line of pixels or rows at a time."""
+    """Return the nest that finds a tile's largest values along the depth, one line at a time."""
     *outer, depth = stage.reduce_axes
     lanes = space.lanes(stage.buffer.dtype, depth.extent)
-    # Several vectors in a step share the tests for padding, if the registers can hold them.
+    # Several vectors in one turn share the tests for padding, if the registers can hold them.
     fitting = space.target.registers // typical(stage.axes[-1].extent)
     vectors = space.count("vectors", (1, 2, 4), fitting)
     loops = *map(Loop, (*stage.axes[:-1], *outer)), Loop(depth, lanes * vectors)
@@ -106,7 +106,7 @@ def _across_tiles(stage: Stage, space: Space) -> Nest:
 
 
 def _fallback(algorithm: Bilinear, panels: Buffer, tile: RegisterTile) -> Fallback:
-    """Return the direct method for one tile. It seldom runs, so its code is kept short."""
+    """Return the direct method for one tile, in short code, since it seldom runs."""
     direct, moved = algorithm.direct, {algorithm.prepare[-1].buffer: panels}
     *outputs, column = direct.axes
     nests = (_pass_nest(each, tile.lanes, 1) for each in algorithm.recover)

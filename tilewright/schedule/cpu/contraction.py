@@ -39,8 +39,8 @@ from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
-_FEW_ROWS = 8  # so few rows reuse a weight too little for blocking to help
-_MANY_ROWS = 512  # with so many, weights that fill the whole cache budget may stay in the cache
+_FEW_ROWS = 8  # up to this many rows reuse a weight too little for blocking to help
+_MANY_ROWS = 512  # with this many rows, weights may take the whole cache budget, not just half
 _SHORT_ROW = 48  # image rows shorter than this are merged, so that fewer tiles are partial
 _SMALLEST_ROW_BLOCK = 6  # no smaller block of rows is offered, since it would not fill a tile
 _MOST_ROWS_CACHED = 128  # a block of the sum is sized to keep up to so many rows in the cache
@@ -49,11 +49,11 @@ _SMALLEST_DEPTH_BLOCK = 128  # no shorter block of a sum is offered, since each 
 _USUAL_DEPTH_BLOCK = 384  # the default aims at blocks of the sum that are no shorter than this
 _OVERCOMMIT = 1.5  # rows and two panels together may take so many cache budgets
 _STREAMED_BLOCKS = 4  # so many blocks of streamed rows fit in the cache budget
-_STREAMED_TASKS = 8  # each thread gets at least so many of those blocks, to even out the loads
-_DECODING_TASKS = 1  # or so many, if the weights are narrow
+_STREAMED_TASKS = 8  # each thread gets at least so many blocks of streamed rows, for even loads
+_DECODING_TASKS = 1  # the same number for narrow weights, which each block must decode
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
-_WORTH_A_COPY = 0.8  # a method gets its own copy of shared weights if its cost is at most this
+_WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
 
@@ -71,11 +71,11 @@ def schedule_contraction(
     if not (group := _narrow_group(stage, form, space)):
         costs |= instruction_costs([stage], space, builder.func.exact)
     usual = None
-    if builder.func.shares_layout:  # any other method needs a copy of the weights for itself
+    if builder.func.shares_layout:  # only the usual algorithm can read the shared weights
         usual = usual_instruction(stage, space, builder.func.exact)
         shared = costs.get(usual.name, 1) if usual else 1
         costs = {name: c / shared for name, c in costs.items() if c / shared <= _WORTH_A_COPY}
-    # Transformed weights are float32, and more numerous.
+    # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
         rewritten = algorithms[name].rewrite(producers)
@@ -176,7 +176,7 @@ def _blocked(
 def _merge_rows(
     stage: Stage, form: Contraction, has_producers: bool, space: Space
 ) -> tuple[Stage, Contraction, Space]:
-    """Merge the row axes so that a tile can span image rows, unless those are long anyway."""
+    """Merge the row axes so that a tile can span image rows. Long image rows stay apart."""
     if len(form.rows) < 2:
         return stage, form, space
     dense = not has_producers and all(axes.contiguous(stage, *pair) for pair in pairwise(form.rows))

@@ -1,7 +1,7 @@
 """This rule schedules the attention of a few queries to a long cache.
 
-So few queries repay no packing. Keys and values are read once where they lie, in blocks of
-positions that the threads share, and every head that shares them is served in that one pass.
+So few queries do not repay a packed copy. Keys and values are read once where they lie, in blocks
+of positions that the threads divide. That one pass serves every head that shares them.
 """
 
 from collections.abc import Sequence
@@ -23,22 +23,22 @@ from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import LINE_BYTES
 from tilewright.schedule.plan import Loop, Nest, Schedule
 
-_FEW_QUERIES = 16  # that read one head of the cache
-_AHEAD = 1024  # elements; keys are fetched so far ahead of their use
+_FEW_QUERIES = 16  # the most queries for each head of the cache that this rule takes
+_AHEAD = 1024  # keys are prefetched this many elements ahead of their use
 _SUMS = 4  # independent sums that a tile of scores aims at, to hide the latency of a multiply-add
-_MOST_SHARING = 8  # queries in one tile
+_MOST_SHARING = 8  # the most queries in one tile
 
 
 @dataclass(frozen=True)
 class _Reader:
-    """A reader is a product of which one operand is elementwise in a cache."""
+    """A reader sums `other * operand`, where `operand` is a function of one load from a cache."""
 
     stage: Stage
     other: Expr
     operand: Expr
     cache: Load
     position: Axis
-    depth: Axis  # along which the cache is contiguous
+    depth: Axis  # the axis along which the cache is contiguous
 
     @property
     def queries(self) -> list[Axis]:
@@ -55,7 +55,7 @@ class _Reader:
         return [axis for axis in self.stage.axes if axis not in others]
 
     def fetch(self, offset: ix.Dim, width: int) -> tuple[tuple[expr.Buffer, ix.Dim], ...]:
-        """Return a prefetch for each line in so many elements of the cache."""
+        """Return prefetches that cover `width` elements of keys or values, from `offset` on."""
         line = LINE_BYTES // itemsize(self.cache.dtype)
         return tuple((self.cache.buffer, offset + at) for at in range(0, width, line))
 
@@ -129,27 +129,27 @@ def _mixing(
     """Return the nests that sum the values within each block of positions, and then the blocks."""
     stage, length, depth = reader.stage, reader.position.extent, reader.depth
     assert stage.reduction is not None
-    block, step = Axis("block", ix.ceil_div(length, size)), Axis("position", size)
-    at = block * size + step
+    block, inner = Axis("block", ix.ceil_div(length, size)), Axis("position", size)
+    at = block * size + inner
     # Past the end, the last value is read again, with no weight.
     weight = expr.select(
         expr.guard(length - 1 - at), expr.rewrite(reader.other, {reader.position: at}), 0
     )
     value = expr.rewrite(reader.operand, {reader.position: ix.minimum(at, length - 1)})
     grid = [block, *reader.heads, *reader.queries, depth]
-    parts = define("parts", grid, Reduce("add", (step,), weight * value), at_run_time=True)
+    parts = define("parts", grid, Reduce("add", (inner,), weight * value), at_run_time=True)
     query = reader.queries[-1] if reader.queries else None
     lanes, sharing = space.fixed().lanes("float32", depth.extent), reader.sharing
     room = space.target.registers * 3 // 4 // sharing
     widths = [n for n in (8, 4, 2, 1) if n <= room and (n == 1 or n * lanes <= depth.high + 1)]
     width = lanes * space.choose("vectors", widths, widths[0])
     rows = (Loop(axis, sharing if axis is query else 1) for axis in grid[1:-1])
-    loops = Loop(block, 1, kind), *rows, Loop(depth, width), Loop(step)
-    # A block takes several passes, which together fetch the next one from its start to its end.
+    loops = Loop(block, 1, kind), *rows, Loop(depth, width), Loop(inner)
+    # A block takes several passes, which together prefetch all of the next block, in order.
     row = ix.stride(reader.cache.offset, reader.position) or 0
     start = ix.substitute(reader.cache.offset, {reader.position: 0})
     within = sum(a * k for a, k in ix.linear(start)[0].items() if k < typical(row))
-    ahead = start + (block + 1) * size * row + within * (size - 1) + step * width
+    ahead = start + (block + 1) * size * row + within * (size - 1) + inner * width
     nest = Nest(parts, loops, depth, lanes, reader.fetch(ahead, width))
     whole = swapped(stage, stage.reduction, Reduce("add", (block,), parts.buffer[grid]))
     return [nest, stencil_nest(whole, space.fixed(), builder)]

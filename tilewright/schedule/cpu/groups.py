@@ -24,7 +24,7 @@ from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Loop, Nest, Schedule, Tensorized
 
 _FEW_ROWS = 4  # up to so many rows form one tile, which reads each word once
-_AHEAD = 1024  # words; a stream of weights is fetched so far ahead of its use
+_AHEAD = 1024  # weights are prefetched this many words ahead of their use
 
 
 def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
@@ -81,7 +81,7 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
 
 
 def _tile(space: Space, rows: int, vectors: int) -> tuple[int, int]:
-    """Choose the rows and vectors of a tile. The floats may spill, since they are seldom used."""
+    """Choose a tile's rows and vectors. Its float totals may spill, being used once in a group."""
     most = space.target.registers // 2
     widths = [n for n in (4, 2, 1) if n <= max(vectors, 1)]
     if rows <= _FEW_ROWS:
@@ -92,7 +92,7 @@ def _tile(space: Space, rows: int, vectors: int) -> tuple[int, int]:
 
 
 def _on_words(sums: Stage, form: Contraction) -> tuple[Stage, Stage]:
-    """Return a stage that unpacks four codes to a word, and the sums as `dot` terms of those."""
+    """Return a stage that unpacks four codes to a word, and the sums as `dot` terms of words."""
     assert sums.reduction is not None
     byte = unwidened(form.right)
     assert isinstance(byte, Op) and isinstance(byte.args[0], Op)

@@ -1,7 +1,7 @@
 """This module says which matrix instructions can take a contraction, and what each would cost.
 
-An instruction takes an operand in planes of its own element type. Most operands need one. Floats
-that are wider than bfloat16 need two, a high and a low part.
+A plane is an array in an instruction's element type, and an operand is the sum of its planes. Most
+operands need one plane. Floats that are more precise than bfloat16 need two, a high and a low part.
 """
 
 import math
@@ -17,7 +17,7 @@ from tilewright.ir.types import is_float
 from tilewright.schedule.builder import sum_of_products
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, Space
 
-# These estimates only rank the options, in cycles for each vector.
+# The cycles for one vector of terms, or of packing. These estimates only rank the options.
 _FLOAT_TERM, _INTEGER_TERM, _PACKING = 0.5, 1.5, 1.5
 _SLOWEST_OFFER = 2.5  # an instruction is offered up to this multiple of the default's cost
 
@@ -31,7 +31,7 @@ def planes(operand: Expr, dtype: str) -> int:
 
 
 def changes_sign(form: Contraction, instruction: Instruction) -> bool:
-    """Return whether the left bytes are moved by 128, which sums of the weights then undo."""
+    """Return whether the left bytes must be offset by 128, and the sums corrected for that."""
     return {unwidened(form.left).dtype, instruction.left} == set(BYTES) and is_constant(form.right)
 
 
@@ -41,9 +41,9 @@ def plane_counts(form: Contraction, instruction: Instruction) -> tuple[int, int]
 
 
 def terms(form: Contraction, instruction: Instruction) -> int:
-    """Return how many products of planes stand for one. That of two low parts is usually left out.
+    """Return how many products of planes replace one product. Low times low is usually left out.
 
-    A result in float16 keeps it, or else one element in fifty would round the other way.
+    Operands in float16 keep that product, or else one result in fifty would round the other way.
     """
     left, right = plane_counts(form, instruction)
     are_halves = {unwidened(form.left).dtype, unwidened(form.right).dtype} == {"float16"}
@@ -81,7 +81,7 @@ def instruction_costs(stages: Sequence[Stage], space: Space, exact: bool) -> dic
 
 
 def usual_instruction(stage: Stage, space: Space, exact: bool) -> Instruction | None:
-    """Return the fastest proven instruction that takes a product as it is, for any rows."""
+    """Return the fastest proven one-row instruction that takes a product without splitting it."""
     form = contraction(stage)
     assert form is not None
     plain = (row for row in INSTRUCTIONS.values() if row.is_proven and row.rows == 1)
@@ -91,7 +91,7 @@ def usual_instruction(stage: Stage, space: Space, exact: bool) -> Instruction | 
 
 
 def choose_algorithm(space: Space, costs: Mapping[str, float], shunned: Sequence[str] = ()) -> str:
-    """Choose among the direct method and others. No unproven or `shunned` one is the default."""
+    """Choose an algorithm, by default the cheapest that is proven and not `shunned`."""
     costs = {DIRECT: 1.0, **costs}
     ranked = sorted(costs, key=costs.__getitem__)
     proven = (name for name in ranked if name not in INSTRUCTIONS or INSTRUCTIONS[name].is_proven)

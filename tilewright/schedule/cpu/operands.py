@@ -1,8 +1,7 @@
-"""This module rewrites a contraction to read copies of its operands, in the form it multiplies.
+"""This module rewrites a contraction to read copies of its operands, in the multiplied types.
 
-The right operand goes into panels. Weights that are narrower than that form are stored as they
-are, and a panel is decoded just before its use. The left operand is read where it lies, unless
-it has to be converted.
+The right operand goes into panels. Weights of a narrower type are stored as they are, and a panel
+is decoded just before its use. The left operand is read where it lies, unless it must be converted.
 """
 
 import functools
@@ -27,7 +26,7 @@ from tilewright.schedule.layout import Layout
 class Operands:
     stage: Stage  # the contraction, which now reads the copies
     left: Sequence[Stage] = ()
-    # The panels' dimensions are the batch, the reduction and the column. The stage reads them `at`.
+    # The panels' dimensions are the batch, the reduction and the column. `at` indexes them.
     panels: Sequence[Stage] = ()
     decoded: Sequence[Stage] = ()
     at: tuple[Dim, ...] = ()
@@ -53,7 +52,7 @@ class Packer:
     def for_vectors(self, packs_right: bool, decodes_panels: bool) -> Operands:
         """Return the operands of a product that multiplies one element by a vector."""
         form, stage, left = self.form, self.stage, []
-        if unwidened(form.left) is not form.left:  # a conversion would cost more than its product
+        if unwidened(form.left) is not form.left:  # in the tile, a cast would outweigh the multiply
             grid, at, value = self._left_grid(self.stage.reduce_axes[-1], keeps_window=True)
             left = [define("widened", grid, self._inlined_once(value), at_run_time=True)]
             stage = swapped(stage, form.left, left[0].buffer[at])
@@ -80,8 +79,8 @@ class Packer:
         word = Axis("word", turn.extent * instruction.words)
         number = turn * instruction.words + within // instruction.per_word
         is_in_place = self._is_in_place(instruction)
-        # A word may hold any elements of the sum, if both operands agree. Elements that lie far
-        # apart are packed by whole vectors.
+        # A word may hold any terms of the sum, if both operands agree. Terms that lie far apart can
+        # be packed a whole vector at a time, with no shuffles.
         apart, next_word = (1, instruction.per_word) if is_in_place else (word.extent, 1)
 
         def elements(operand: Expr) -> list[Expr]:
@@ -89,13 +88,13 @@ class Packer:
             each = ((expr.guard(depth.extent - 1 - k), {depth: k}) for k in places)
             return [expr.select(fits, expr.rewrite(operand, at), 0) for fits, at in each]
 
-        # Where the product of the low parts is left out, it is unbiased if one side is rounded.
+        # Leaving out the product of the low parts adds no bias if one side is rounded to nearest.
         count = terms(form, instruction)
         roundings = (words.BELOW, words.BELOW) if count == 4 else (words.DOWN, words.NEAREST)
         copies: list[Stage] = []
         lefts = [expr.rewrite(unwidened(form.left), {depth: turn * instruction.depth + within})]
         if not is_in_place:
-            # A fragment's rows must be evenly spaced, which rows that span an image's are not.
+            # A fragment's rows must be evenly spaced, which pixels of several image rows are not.
             is_even = instruction.rows == 1 or self._has_even_rows()
             grid, at, value = self._left_grid(depth, is_even, depth_last=instruction.words > 1)
             value = unwidened(value)
@@ -119,7 +118,7 @@ class Packer:
             planes = words.in_planes(elements(own), instruction.right, roundings[1])
             panels, decoded = [define("packed", axes, plane) for plane in planes], []
         rights = [copy.buffer[place] for copy in decoded or panels]
-        # In this order, each term keeps one of the operands that the last one loaded.
+        # In this order, each term reuses one operand of the term before it.
         pairs = [(lefts[0], e) for e in rights[::-1]] + [(lefts[-1], e) for e in rights]
         dots: list[Expr] = [Op("dot", pair, total.dtype) for pair in pairs[:count]]
         sums: Expr = Reduce("add", (*taps, turn, within), functools.reduce(Expr.__add__, dots))
@@ -154,7 +153,7 @@ class Packer:
     ) -> tuple[list[Axis], list[Dim], Expr]:
         """Return the axes of a copy of the left operand, where it is read, and its value.
 
-        A copy that keeps the window has its source's dimensions, so it holds each element once.
+        With `keeps_window`, a convolution's copy has its source's dimensions, and so no repeats.
         """
         form, value, source = self.form, self.form.left, unwidened(self.form.left)
         order = *form.batch, *form.rows, *self.stage.reduce_axes

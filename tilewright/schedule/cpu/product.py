@@ -27,8 +27,8 @@ from tilewright.schedule.lowering.summation import TILE_CHUNK
 from tilewright.schedule.plan import Loop, Nest, Tensorized
 
 # The cost model of a tile, and the bounds on the defaults, were found by measurement.
-_PANEL_VECTORS = 3  # the best tiles for many rows are so wide, on every CPU
-_MOST_PADDING = 1 / 16  # a shared panel is one vector wide if that many would pad more than this
+_PANEL_VECTORS = 3  # the best tiles for many rows are this many vectors wide, on every CPU
+_MOST_PADDING = 1 / 16  # the share of padding above which a shared panel is only one vector wide
 _FMA_LATENCY = 4  # in cycles
 _PORTS = 2  # a core starts so many multiply-adds, and so many loads, in each cycle
 _L2_VECTOR_CYCLES = 1.4  # to stream one vector of a panel from the L2 cache
@@ -36,7 +36,7 @@ _LOADS_PER_STALL = 24  # so many loads cost one more cycle, even where the ports
 _MOST_ROWS, _MOST_VECTORS = 14, 8  # the largest tiles that are ranked
 _FEWEST_LANES = 4  # an epilogue fills a vector, however narrow an instruction's fragments are
 _MOST_TILES, _SLOWEST_TILE = 7, 1.2  # the search gets the best few, within this ratio of the best
-_HOISTED_LOADS = 2  # with over 16 registers LLVM hoists loads, and spills a tile without room
+_HOISTED_LOADS = 2  # with over 16 registers LLVM hoists loads, so this many are kept free
 _LARGE_TILE = 20  # a tile of so many accumulators is unrolled less, which runs and compiles faster
 _UNROLL_SLACK = 1.5  # an axis up to this multiple of the unroll factor is unrolled whole
 _ROWS_WORTH_PACKING = 32  # so many rows reuse a panel enough to pay for packing it at run time
@@ -54,7 +54,7 @@ class RegisterTile:
         return self.vectors * self.lanes
 
     def cycles(self, rows: int, columns: int) -> float:
-        """Estimate the cycles of one reduction step over a matrix, with its panels in L2."""
+        """Estimate the cycles to add one term to every sum of a matrix, with its panels in L2."""
 
         def pieces(extent: int, step: int) -> list[tuple[int, int]]:
             return [(extent // step, step), (int(extent % step > 0), extent % step)]
@@ -78,11 +78,11 @@ def choose_tile(
     instruction: Instruction | None = None,
     panel: int | None = None,
 ) -> RegisterTile:
-    """Choose a tile. If a `panel` has a fixed width, one of the two widths divides the other."""
+    """Choose a tile. With full vectors, its width divides any fixed `panel` or is a multiple."""
     unit = instruction.rows if instruction else 1
     heights = tuple(max(-(-height // unit), 1) for (height,) in sampled(rows))
     registers = space.target.registers - _HOISTED_LOADS * (space.target.registers > 16)
-    # A product that is added in a second step needs a register until then.
+    # Without a fused multiply-add, each product needs a register until it is added.
     registers -= not (instruction.accumulates if instruction else is_float(dtype))
     if instruction:
         lanes = widest = max(instruction.columns, _FEWEST_LANES)
@@ -130,7 +130,7 @@ def streamed(stage: Stage) -> list[Load]:
 def block(extent: Dim, parts: int, unit: int) -> int:
     """Return the smallest multiple of `unit` that covers an extent in so many parts.
 
-    A free extent gets more parts as it grows, since blocks are sized for the cache.
+    A free extent is planned at its primary size, so a larger size takes more blocks.
     """
     size = typical(extent)
     if parts == 1:
@@ -147,7 +147,7 @@ def shared_panel(space: Space, columns: Dim) -> int:
 def keeps_narrow(
     space: Space, form: Contraction, instruction: Instruction | None, panel: int | None
 ) -> bool:
-    """Choose whether narrow weights are stored as they are, and decoded in every call."""
+    """Choose whether narrow weights stay narrow, and so are decoded in every call."""
     is_narrow = has_narrow_weights(form, instruction)
     return is_narrow and (panel is not None or not space.flag("wide_weights", False))
 
@@ -161,7 +161,7 @@ class Product:
     tile: RegisterTile
     blocks: Mapping[Axis, int]
     instruction: Instruction | None = None
-    panel: int | None = None  # the width of the weights' panels, if that is not the tile's
+    panel: int | None = None  # the width of shared panels; other panels are as wide as the tile
 
     def nest(
         self,
@@ -190,7 +190,7 @@ class Product:
         for copy in operands.panels:
             layout = self._panels(copy)
             copies += builder.pack(copy, layout)
-            # A panel that is used once is streamed, which the hardware fetches ahead best.
+            # A panel that is used only once is a plain stream, which the hardware prefetches best.
             if copy.buffer.constant and panels_outside and space.flag("prefetch", self._is_reused):
                 unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
                 offsets = self._next_panel(copy.buffer[operands.at], layout, unrolled)
@@ -212,11 +212,11 @@ class Product:
 
     @property
     def _looped(self) -> tuple[Axis, ...]:
-        """These are the reduction axes that have loops. An instruction covers the last axis."""
+        """These reduction axes have loops. A matrix instruction needs none for the last axis."""
         return self.stage.reduce_axes[:-1] if self.instruction else self.stage.reduce_axes
 
     def _blocks_of_instructions(self, stage: Stage, instruction: Instruction) -> Mapping[Axis, int]:
-        """Return the rewritten stage's blocks. A long sum of floats needs them for accuracy."""
+        """Return the blocks of a stage of `dot` terms. Long sums of floats are cut for accuracy."""
         (first, *inner, _), blocks = stage.reduce_axes, dict(self.blocks)
         if size := blocks.pop(self.stage.reduce_axes[-1], None):
             blocks[first] = -(-size // instruction.depth)
@@ -247,7 +247,7 @@ class Product:
         usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
         default = usual if is_float(self.form.right.dtype) and not self.instruction else 1
         options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
-        if is_packed(self.form.right):  # a word's fields, so that each shift is a constant
+        if is_packed(self.form.right):  # unroll a word's fields, so that each shift is a constant
             default = max(n for n in options if n <= self._looped[-1].high + 1)
         budget = space.choose("unroll", options, default)
         loops: list[Loop] = []
@@ -276,7 +276,7 @@ class Product:
         return Layout(tuple(levels))
 
     def _next_panel(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
-        """Return prefetch offsets that cover the next panel evenly while the rows use this one."""
+        """Return prefetch offsets that cover the next panel evenly while one panel is in use."""
         words = self.instruction.words if self.instruction else 1
         width = (self.panel or self.tile.columns) * words
         depths = [axis for axis in self._looped if axis in expr.symbols(load)]

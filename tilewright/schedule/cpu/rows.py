@@ -76,7 +76,7 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
 def choose_instruction(
     builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
 ) -> Instruction | None:
-    """Choose one matrix instruction, or none, for all of a kernel's products that it can take."""
+    """Choose one matrix instruction, or none, to share among the products of a kernel."""
     costs = instruction_costs(stages, space, builder.func.exact)
     return INSTRUCTIONS.get(choose_algorithm(space, costs)) if costs else None
 

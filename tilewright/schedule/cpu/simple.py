@@ -16,12 +16,12 @@ from tilewright.schedule.plan import Loop, Nest
 # Less work than this, in operations on elements, is done sooner than another thread can join in.
 _PARALLEL_WORK = 16384
 # The bounds that follow were found by measurement.
-_PARALLEL_KNOB = range(_PARALLEL_WORK // 4, _PARALLEL_WORK * 16 + 1)  # the search tries both here
+_PARALLEL_KNOB = range(_PARALLEL_WORK // 4, _PARALLEL_WORK * 16 + 1)  # where a knob decides
 _COST_PER_UNIT = 4  # so many instructions count as one more operation on an element
 TASKS_PER_THREAD = 4  # enough tasks to even out the threads' loads
 _ENOUGH_TASKS = 64  # no further loop is made parallel once there are so many tasks
 _TASK_ELEMENTS = 2048  # a task of a map takes so many contiguous elements, to outweigh its overhead
-_FAR_STRIDE, _ROWS_AHEAD = 256, 16  # rows so many elements apart are prefetched, so many ahead
+_FAR_STRIDE, _ROWS_AHEAD = 256, 16  # the least stride that is prefetched, and the lead in rows
 
 
 def innermost(stage: Stage) -> Axis | None:
@@ -44,7 +44,7 @@ def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
     vector = innermost(stage)
     lanes = space.lanes(stage.buffer.dtype, vector.extent) if vector else 1
     order = sorted(stage.axes, key=lambda axis: axis is vector)
-    # A transpose stays on the few lines that one vector reads until it has used them up.
+    # A transpose loops innermost along its source's rows, to use up the cache lines it has read.
     strided = [e for e in stage.loads if vector and ix.stride(e.offset, vector) not in (0, 1, None)]
     along = [a for a in order if any(ix.stride(e.offset, a) == 1 for e in strided)]
     order.sort(key=lambda axis: axis in along)
@@ -60,7 +60,7 @@ def pack_nest(copy: Stage, space: Space) -> Nest:
     if len(nest.loops) < 2:
         return nest
     row, along = (loop.axis for loop in nest.loops[-2:])
-    # In a transpose the rows are the lanes, so the steps along them take turns to fetch.
+    # In a transpose each lane reads its own row, so successive iterations prefetch different rows.
     turn = along % nest.lanes if row is nest.vector else 0
     ahead = {row: row + _ROWS_AHEAD + turn, along: along - turn}
     direct = (e for e in copy.loads if not expr.children(e))
@@ -85,7 +85,7 @@ def work(*stages: Stage) -> int:
 
 
 def loop_kind(space: Space, *stages: Stage) -> Kind:
-    """Return the kind of these stages' outer loops: parallel if they hold enough work."""
+    """Return the kind of the outer loops of some stages, which is parallel for enough work."""
     amount = work(*stages)
     parallel = amount >= _PARALLEL_WORK
     if space.threads > 1 and amount in _PARALLEL_KNOB:

@@ -22,7 +22,7 @@ from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds the code's size
 _ACCUMULATORS = 4  # so many independent sums hide the latency of a multiply-add
-_STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # about so many strips of input fit in the L2 cache
+_STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
 
 
@@ -66,9 +66,9 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
         enough = _ACCUMULATORS
         even = max(widths, key=lambda n: (extent % n == 0 and n >= enough, n == enough, n))
         # With a stride, neighbours share few loads, and whole cache lines matter more.
-        steps = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
-        width = space.choose("width", widths, even if max(steps, default=1) == 1 else 1)
-    # Two vectors are narrowed to bytes in as few steps as one.
+        strides = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
+        width = space.choose("width", widths, even if max(strides, default=1) == 1 else 1)
+    # Two vectors are narrowed to bytes in as few instructions as one.
     fewest = 2 if stage.buffer.dtype in BYTES else 1
     vectors = space.choose("vectors", (1, 2, 4), max(_ACCUMULATORS // width, fewest))
 

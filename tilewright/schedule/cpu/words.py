@@ -9,8 +9,8 @@ from tilewright.ir.matrix import WORD
 from tilewright.ir.types import itemsize
 
 _HIGH_HALF, _FINITE_HIGH_HALF = 0xFFFF0000, 0xBFFF0000  # the second clears a bit of the exponent
-# A number is multiplied by one of these and then cut to bfloat16. The first adds half a step on
-# average, and the last leaves a low part that is never zero.
+# A number is multiplied by one of these factors and then truncated to bfloat16. NEAREST adds half a
+# unit in the last place on average, and BELOW leaves a low part that is never zero.
 NEAREST, DOWN, BELOW = 1 + 2**-8.5, 1.0, 1 - 2**-12
 
 
@@ -24,7 +24,7 @@ def word_of(elements: Sequence[Expr]) -> Expr:
 
 
 def in_planes(elements: Sequence[Expr], dtype: str, rounding: float) -> list[Expr]:
-    """Return a word for each plane that these elements take in another element type."""
+    """Convert elements to `dtype`, and return one word of them for each plane."""
     if dtype == "bfloat16" and elements[0].dtype in ("float16", "float32"):
         parts = zip(*(_split(cast(e, "float32"), rounding) for e in elements), strict=True)
         return [apply("or", apply("shr", first, 16), second) for first, second in parts]
@@ -45,8 +45,8 @@ def decoded(stored: Expr, own: str, dtype: str, rounding: float) -> list[Expr]:
 def _split(x: Expr, rounding: float) -> tuple[Expr, Expr]:
     """Return the bits of a high and a low part of `x`, each a bfloat16 in the top of a word.
 
-    An infinity or NaN goes into the low part, beside a high part of about ±1. So it meets only
-    parts of the other operand that have its sign, and are zero only where it is.
+    An infinity or NaN goes into the low part, beside a high part of about ±1. Then it is multiplied
+    only by parts that have the other operand's sign, and are zero only if that operand is.
     """
     near = x if rounding == DOWN else x * rounding
     mask = select(abs(near) < math.inf, const(_HIGH_HALF, WORD), _FINITE_HIGH_HALF)

@@ -1,7 +1,7 @@
 """This module runs attention as one launch on the tensor cores, with an online softmax.
 
-Each warp takes 16 queries past all keys, a tile at a time. Scores and weights stay in registers:
-the totals of the first product are laid out as the left operand of the second.
+Each warp scores 16 queries against all keys, a tile at a time. Scores and weights stay in
+registers: the totals of the first product are laid out as the left operand of the second.
 """
 
 import math
@@ -38,7 +38,7 @@ from tilewright.schedule.gpu.tiles import LONGEST_SUM, tensor_instruction
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.lowering.storage import Storage, allocated
 
-_QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # of a block's tile, the likeliest first
+_QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # the options for a tile, the default first
 _MOST_TOTALS = {2: 192, 4: 144}  # the keys and columns that fit in registers, by an element's bytes
 _ROW_THREADS = 4  # so many neighbouring threads share a row of a fragment
 _LOWEST = Const(float(np.finfo("float32").min), "float32")
@@ -138,7 +138,7 @@ class _Block:
         return self._own[-1]
 
     def _sweep(self, *work: Statement, reads_values: bool = True) -> Body:
-        """Score each tile of keys and work on it, while the next is on its way."""
+        """Return a loop that scores each tile of keys and runs `work`, while the next is copied."""
         tile, keys = self._tile, self._k.size
 
         def copy(number: Dim) -> Body:
@@ -152,14 +152,14 @@ class _Block:
 
     def _scored(self) -> Body:
         instruction, scores = self._instruction, self._scores
-        step, n = Axis("step", self._q.depth // instruction.depth), Axis("n", scores.shape[0])
-        k, top = step * instruction.depth, self._thread // WARP * SIDE
+        part, n = Axis("part", self._q.depth // instruction.depth), Axis("n", scores.shape[0])
+        k, top = part * instruction.depth, self._thread // WARP * SIDE
         queries = planes(registers(self._left[0], 4), instruction)
         score = self._of_score(substituted(self._form.score, {DOT: scores[n]}), n)
         return (
             unrolled(n, Store(scores[n], Const(0, "float32"))),
             unrolled(
-                step,
+                part,
                 self._q.load(self._left[0], 0, top, k, is_left=True),
                 self._times(queries, self._k, k, scores),
             ),
@@ -182,7 +182,7 @@ class _Block:
         return self._top + self._thread % WARP // 4 + 8 * half
 
     def _of_score(self, e: Expr, n: Dim) -> Expr:
-        """Return an expression at a thread's nth score. Those past an edge repeat it."""
+        """Return an expression at a thread's nth score. Positions past the end are clamped."""
         row, key = self._row, self._form.key
         at = {row: ix.minimum(self._query(n // 2 % 2), row.extent - 1)}
         at[key] = ix.minimum(self._key(n), key.extent - 1)
@@ -196,7 +196,7 @@ class _Block:
         return Op("exp2", ((score - self._peak[half]) * math.log2(math.e),), "float32")
 
     def _softmax(self) -> Body:
-        """Turn the scores into powers below the peak so far, and scale all earlier sums to it."""
+        """Turn scores into exp(score - running maximum), and rescale earlier sums to match."""
         half, scores, totals = self._half, self._scores, self._totals
         n, m = Axis("n", scores.shape[0]), Axis("m", totals.shape[0])
         peak, before = self._peak[half], self._before[half]
@@ -226,22 +226,23 @@ class _Block:
 
     def _weighted_values(self) -> Body:
         instruction = self._instruction
-        step = Axis("step", self._k.size // instruction.depth)
+        part = Axis("part", self._k.size // instruction.depth)
         if instruction.left == "float32":
-            words = [bitcast(self._scores[4 * step + n], WORD) for n in (0, 2, 1, 3)]
+            words = [bitcast(self._scores[4 * part + n], WORD) for n in (0, 2, 1, 3)]
             weights = planes(words, instruction)
         else:
-            exact = [self._scores[8 * step + n] * self._lift for n in range(8)]
+            exact = [self._scores[8 * part + n] * self._lift for n in range(8)]
             high = [cast(x, instruction.left) for x in exact]
             low = [cast(x - cast(y, "float32"), y.dtype) for x, y in zip(exact, high, strict=True)]
-            weights = [_words(high), *[_words(low)] * (self._form.weight is None)]
+            split = (high, low) if self._form.weight is None else (high,)
+            weights = [[word_of(each[n : n + 2]) for n in range(0, 8, 2)] for each in split]
         kept = [self._registers(4, WORD) for _ in weights]
         stores = (
             Store(b[n], x) for b, p in zip(kept, weights, strict=True) for n, x in enumerate(p)
         )
         left = [registers(buffer[0], 4) for buffer in kept]
-        products = self._times(left, self._v, step * instruction.depth, self._totals)
-        return (unrolled(step, *stores, products),)
+        products = self._times(left, self._v, part * instruction.depth, self._totals)
+        return (unrolled(part, *stores, products),)
 
     def _finish(self) -> Body:
         form, half, j = self._form, self._half, Axis("j", self._v.size // 8)
@@ -258,7 +259,3 @@ class _Block:
             unrolled(half, Store(self._powers[half], factor)),
             unrolled(j, stored_totals(result, TOTAL, total, corner, self._thread, self._storage)),
         )
-
-
-def _words(halves: list[Expr]) -> list[Expr]:
-    return [word_of(halves[n : n + 2]) for n in range(0, len(halves), 2)]

@@ -43,12 +43,12 @@ from tilewright.schedule.gpu.tiles import (
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import Layout
 
-_DEPTHS = (8, 16, 32)  # the steps of the sum that one slice in shared memory may hold
+_DEPTHS = (8, 16, 32)  # the terms of the sum that one slice in shared memory may hold
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the options for splitting the sum (split-K)
 _SHORTEST_PART = 64  # a part of a split sum holds two of the deepest slices at least
 _MOST_TILES = 12  # the search gets so many of the tiles that the cost model ranks best
 _WIDE_TILE = 8  # a thread with so many columns has few registers left for deep slices
-_STEPS, _STAGES = (2, 4), (2, 3, 4, 6)  # instructions along one slice, and slices in the pipeline
+_PER_SLICE, _STAGES = (2, 4), (2, 3, 4, 6)  # instructions along one slice, and slices in the ring
 T = TypeVar("T", Tiles, WarpTiles)
 
 
@@ -90,7 +90,7 @@ def contraction_launches(
     depth = typical(product.k.extent)
     if instruction:
         warps, parts = _choose_tiles(warp_tiles(instruction, depth), product, space)
-        steps, stages = space.choose("steps", _STEPS, 4), space.choose("stages", _STAGES, 3)
+        steps, stages = space.choose("steps", _PER_SLICE, 4), space.choose("stages", _STAGES, 3)
         warps = replace(warps, steps=steps, stages=stages).within(gpu)
         left, right = map(expr.unwidened, (product.left, product.right))
         product = _packed(replace(product, left=left, right=right), [(1, 1), (0, 1)], builder)
@@ -153,7 +153,7 @@ def _packed(product: Matmul, levels: Sequence[tuple[int, int]], builder: Schedul
 
 
 def _split_k(product: Matmul, parts: int) -> tuple[Matmul, Stage]:
-    """Split the sum, for when tiles are too few to fill a GPU. Return the parts and their total."""
+    """Split the sum, to fill a GPU with few tiles. Return the parts' product and their total."""
     result, (batch, row, column), total = product.result, product.result.axes, product.holes[-1]
     item, k = Axis("batch", batch.extent * parts), Axis("k", product.k.extent // parts)
     at = {batch: item // parts, product.k: item % parts * k.extent + k}

@@ -1,7 +1,8 @@
 """This module brings operands to the tensor cores, and multiplies their fragments.
 
-In words, every `mma.sync` multiplies 16×8 by 8×8. Thread 4g + t of a warp holds words t and t + 4
-of the left rows g and g + 8, and of the right column g. It gets those rows' columns 2t and 2t + 1.
+Every `mma.sync` multiplies 16×8 32-bit words by 8×8. Thread 4g + t of a warp holds words t and
+t + 4 of the left rows g and g + 8, and of the right column g. Its totals are columns 2t and 2t + 1
+of rows g and g + 8.
 """
 
 import math
@@ -51,7 +52,7 @@ class SharedTiles:
 
     @cached_property
     def _is_transposed(self) -> bool:
-        """Lines run along `outer`. No instruction can then gather bytes into words."""
+        """Lines may run along `outer`, but not for bytes, which `ldmatrix` cannot transpose."""
         along = (ix.stride(load.offset, self.outer) == 1 for load in expr.loads(self.value))
         return itemsize(self.value.dtype) > 1 and any(along)
 
@@ -68,7 +69,7 @@ class SharedTiles:
         return self._is_transposed and itemsize(self.value.dtype) == itemsize(WORD)
 
     def copy(self, stage: Dim, outer: Dim, k: Dim) -> Body:
-        """Have the block's threads copy the tile that starts here, with zeros past the edges."""
+        """Return the block's copy of the tile at (`outer`, `k`), with zeros past the edges."""
         slow, fast = (self.k, self.outer) if self._is_transposed else (self.outer, self.k)
         first_line, start = (k, outer) if self._is_transposed else (outer, k)
         count, threads = self.size * self.depth // self._chunk, self.thread.high + 1
@@ -82,7 +83,7 @@ class SharedTiles:
         is_own = expr.guard(count - 1 - number)
         if copy := _asynchronous(target, value, lane):
             return (plan.unrolled(turn, *when(is_own, copy)),)
-        # Unrolled, the addresses of all elements would stay in registers.
+        # The outer loop is not unrolled, or the addresses of all elements would stay in registers.
         gather = plan.unrolled(lane, Store(target, value))
         return (loops.For(turn, turn.extent, when(is_own, gather)),)
 
@@ -91,7 +92,7 @@ class SharedTiles:
     ) -> Statement:
         """Load a left fragment, or two right ones, into four words.
 
-        With `in_pairs`, a thread gets the 32-bit elements 2t and 2t + 1, as it holds totals.
+        With `in_pairs`, a thread gets the 32-bit elements 2t and 2t + 1, the order of its totals.
         """
         lane, word = self.thread % WARP, Axis("word", 4)
         by_words = self._is_read_by_words or in_pairs
@@ -130,9 +131,8 @@ def _asynchronous(target: Load, value: Expr, lane: Axis) -> Statement | None:
     if lane in ix.leaves(start) or start % size != 0:
         return None
     condition = expr.rewrite(condition, None, lambda e: _for_whole_chunks(e, lane))
-    if any(
-        s is lane or isinstance(s, Checked) for s in expr.symbols(condition, value.buffer[start])
-    ):
+    used = expr.symbols(condition, value.buffer[start])
+    if any(symbol is lane or isinstance(symbol, Checked) for symbol in used):
         return None
     first = target.buffer[ix.substitute(target.offset, {lane: 0})]
     return loops.AsyncCopy(first, value.buffer[start], condition)
@@ -167,20 +167,20 @@ def planes(words: Sequence[Expr], instruction: Instruction) -> Planes:
 
 
 def multiply(instruction: Instruction, total: Load, left: Planes, right: Planes) -> Body:
-    """Add a product to four totals. That of two low parts is too small to matter."""
+    """Add a product to four totals. Low times low is left out, being too small to matter."""
     small = [(low, right[0]) for low in left[1:]] + [(left[0], low) for low in right[1:]]
     if instruction.left != "float32":
         terms, sums = [*small, (left[0], right[0])], registers(total, 4)
         return tuple(WarpMultiply(instruction, total, (*a, *b, *sums)) for a, b in terms)
-    # Tensor cores round sums toward zero, too coarse for float32. So the ordinary cores add up.
-    step, n = Buffer("step", (4,), total.dtype), Axis("n", 4)
-    sums = registers(step[0], 4)
-    # An infinite operand makes the small terms NaN, and the large one then decides alone.
+    # Tensor cores round sums toward zero, too coarsely for float32, so ordinary cores add them.
+    part, n = Buffer("part", (4,), total.dtype), Axis("n", 4)
+    sums = registers(part[0], 4)
+    # An infinite operand makes the small terms NaN. Clearing that leaves high times high to decide.
     finite = [Op("maxnum", (each, _LOWEST), total.dtype) for each in sums]
     body: Body = (
-        plan.unrolled(n, Store(step[n], Const(0, total.dtype))),
-        *(WarpMultiply(instruction, step[0], (*a, *b, *sums)) for a, b in small),
-        WarpMultiply(instruction, step[0], (*left[0], *right[0], *finite)),
-        plan.unrolled(n, Store(after(total, n), step[n], "add")),
+        plan.unrolled(n, Store(part[n], Const(0, total.dtype))),
+        *(WarpMultiply(instruction, part[0], (*a, *b, *sums)) for a, b in small),
+        WarpMultiply(instruction, part[0], (*left[0], *right[0], *finite)),
+        plan.unrolled(n, Store(after(total, n), part[n], "add")),
     )
-    return allocated([step], loops.Scope.REGISTER, body)
+    return allocated([part], loops.Scope.REGISTER, body)

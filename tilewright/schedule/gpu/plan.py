@@ -20,7 +20,7 @@ VECTOR = 4  # elements in the widest load
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch is one grid of thread blocks. `lower` returns its loops, as `grid` makes them."""
+    """A launch is one grid of thread blocks. `lower` returns its loops, which `grid` builds."""
 
     kind: str  # the kind and the shape enter the fingerprint, so their text must not change
     shape: object  # what the launch's knobs decided
@@ -61,7 +61,7 @@ def gpu_of(space: Space) -> Gpu:
 
 
 def grid(blocks: Sequence[Axis], thread: Axis, body: Body) -> For:
-    """Return a loop over a block for each point of `blocks`, around a loop over its threads."""
+    """Return the loops of a launch that has one thread block for each point of `blocks`."""
     block, places = merged("block", blocks) if len(blocks) > 1 else (blocks[0], {})
     for axis, value in places.items():
         body = (Let(axis, value, body),)
@@ -79,7 +79,7 @@ def unrolled(axis: Axis, *body: loops.Statement) -> For:
 
 
 def vectorized(lane: Axis, *body: loops.Statement) -> For:
-    """Return a vector loop over a few neighbours, or an unrolled one if its lanes may diverge."""
+    """Return a vector loop over a few neighbours, or an unrolled loop if lanes may diverge."""
     nodes = expr.nodes(*loops.expressions(body))
     tests = [s.condition for s in loops.statements(body) if isinstance(s, If)]
     selects = (e.args for e in nodes if isinstance(e, Op) and e.name == "select")
@@ -98,7 +98,7 @@ def shuffled(own: Load, combine: str, threads: int) -> Body:
 
 
 def merged(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Dim]]:
-    """Return one axis that fuses several, and each of those in terms of it."""
+    """Return one axis that fuses several, and the old axes in terms of the new one."""
     extents = [axis.extent for axis in axes]
     one = Axis(name, ix.product(extents))
     return one, dict(zip(axes, ix.unflatten(one, extents), strict=True))

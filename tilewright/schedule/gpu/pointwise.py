@@ -25,7 +25,7 @@ from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.lowering.storage import Storage, allocated
 from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 
-_MOST_UNROLLED = 32  # a reduction of more steps keeps its outer loops, which bounds the code's size
+_MOST_UNROLLED = 32  # a reduction of more terms keeps its outer loops, which bounds the code's size
 _FILLS_GPU = 1 << 17  # so many elements fill a large GPU, even at four to a thread
 
 

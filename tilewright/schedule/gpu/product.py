@@ -1,7 +1,7 @@
 """This module writes the loops of a tiled matrix product on a GPU.
 
 A block stages slices of both operands in shared memory, and each thread keeps a small tile of sums
-in registers. The next slice is fetched while this one is multiplied, so each needs one barrier.
+in registers. Each slice is fetched while the one before is multiplied, and needs one barrier.
 """
 
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from tilewright.schedule.lowering.storage import Storage, allocated, when
 from tilewright.schedule.lowering.summation import initial_value, summed_in_chunks
 
 _WARP_ROWS, _WARP_COLUMNS = 4, 8  # in threads; a squarer warp reads less shared memory
-# Summing in chunks doubles the registers of a tile, so only a longer sum than this does it.
+# Summing in chunks doubles the registers of a tile, so only sums longer than this are chunked.
 _LONGEST_SUM = 4096
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """This is a contraction as a batch of matrix products, which both kinds of core compute."""
+    """A matmul is a contraction as a batch of matrix products, for either kind of core."""
 
     result: Stage  # over batch, row and column
     k: Axis
@@ -62,12 +62,12 @@ def tiled_product(product: Matmul, tiles: Tiles, storage: Storage) -> For:
         return plan.unrolled(i, plan.unrolled(j, plan.vectorized(lane, *body)))
 
     slices = ix.ceil_div(product.k.extent, tiles.depth)
-    now, coming, step = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
+    now, coming, term = Axis("slice", slices), Axis("next", slices), Axis("k", tiles.depth)
     parts = {product.holes[0]: a.fragment[i], product.holes[1]: b.fragment[j * VECTOR + lane]}
     multiply = each(Store(sum_at, substituted(product.term, parts), product.combine))
     turn = (
         Let(coming, ix.minimum(now + 1, slices - 1), (a.fetch(coming), b.fetch(coming))),
-        plan.unrolled(step, a.pick(now % 2, step), b.pick(now % 2, step), multiply),
+        plan.unrolled(term, a.pick(now % 2, term), b.pick(now % 2, term), multiply),
         a.stage((now + 1) % 2),
         b.stage((now + 1) % 2),
         Barrier(),
@@ -106,7 +106,7 @@ def _finish(product: Matmul, total: Load, i: Dim, j: Dim, lane: Axis, storage: S
 class _Operand:
     """An operand moves from global memory to registers, to shared memory, and to registers again.
 
-    Shared memory has a row for each step of the sum. A thread's elements come in runs of up to
+    Shared memory has a row for each term of the sum. A thread's elements come in runs of up to
     four that lie far apart, so that a warp reads each run as one vector and without conflicts.
     """
 
@@ -134,7 +134,7 @@ class _Operand:
         vectors = size * tiles.depth // VECTOR
         self._turn, self._lane = Axis("turn", -(-vectors // tiles.threads)), Axis("lane", VECTOR)
         self.fetched = Buffer("fetched", ((self._turn.high + 1) * VECTOR,), dtype)
-        # With more threads than vectors, some do the same work twice.
+        # With more threads than vectors, several threads fetch the same vector.
         vector = (self._turn * tiles.threads + thread) % vectors
         self._along_k = not any(ix.stride(e.indices[0], axis) == 1 for e in expr.loads(value))
         in_line = (tiles.depth if self._along_k else size) // VECTOR
@@ -145,9 +145,9 @@ class _Operand:
         return self._start + self._within(run, lane)
 
     def fetch(self, number: Dim) -> For:
-        """Load a slice into registers. Rows past the edge repeat it, and extra steps are 0."""
-        (i, step), lane, extent = self._corner, self._lane, self._axis.extent
-        i, k = self._start + i, number * self._depth + step
+        """Load a slice into registers. Rows past the edge are clamped, and extra terms are 0."""
+        (i, term), lane, extent = self._corner, self._lane, self._axis.extent
+        i, k = self._start + i, number * self._depth + term
         if self._along_k:
             last = k + (VECTOR - 1 if self._k.extent % VECTOR == 0 else lane)
             i, k = i if self._padded else ix.minimum(i, extent - 1), k + lane
@@ -162,12 +162,12 @@ class _Operand:
         return self._each(Store(self._register, value))
 
     def stage(self, half: Dim) -> For:
-        i, step = self._corner
-        i, step = (i, step + self._lane) if self._along_k else (i + self._lane, step)
-        return self._each(Store(self._shared_at(half, step, i), self._register))
+        i, term = self._corner
+        i, term = (i, term + self._lane) if self._along_k else (i + self._lane, term)
+        return self._each(Store(self._shared_at(half, term, i), self._register))
 
-    def pick(self, half: Dim, step: Dim) -> For:
-        source = self._shared_at(half, step, self._within(self.run, self.lane))
+    def pick(self, half: Dim, term: Dim) -> For:
+        source = self._shared_at(half, term, self._within(self.run, self.lane))
         copy = Store(self.fragment[self.run * VECTOR + self.lane], source)
         return plan.unrolled(self.run, plan.vectorized(self.lane, copy))
 
@@ -181,5 +181,5 @@ class _Operand:
     def _within(self, run: Dim, lane: Dim) -> Dim:
         return run * self._gap + self._coordinate * self.lane.extent + lane
 
-    def _shared_at(self, half: Dim, step: Dim, i: Dim) -> Load:
-        return self.shared[(half * self._depth + step) * self._pitch + i]
+    def _shared_at(self, half: Dim, term: Dim, i: Dim) -> Load:
+        return self.shared[(half * self._depth + term) * self._pitch + i]

@@ -1,6 +1,6 @@
 """For norms and softmax, a team of threads takes one row through several stages in one launch.
 
-Each thread owns a strided share of the row, and keeps those in registers from stage to stage.
+Each thread owns a strided share of the row, and keeps that share in registers from stage to stage.
 The team combines its partial results by warp shuffles.
 """
 
@@ -22,14 +22,14 @@ from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.lowering.storage import Storage, allocated, when
 from tilewright.schedule.lowering.summation import PLAIN_CHUNK, initial_value, summed_in_chunks
 
-_MOST_OWNED = 16  # elements of a row that a thread keeps in registers
+_MOST_OWNED = 16  # the most elements of a row that a thread keeps in registers
 _SHORTEST_ROW = 8  # a shorter row would leave threads of the smallest team idle
 _MANY_ROWS = 1024  # fewer rows need large teams to fill the GPU; more are better off in a warp each
-_OWNED_OF_FEW, _OWNED_OF_MANY = 2, 8  # the elements for each thread, by default, in those two cases
+_OWNED_OF_FEW, _OWNED_OF_MANY = 2, 8  # a thread's elements by default, with few rows and with many
 
 
 def is_row_reduction(stage: Stage) -> bool:
-    """Return whether a stage reduces rows that are worth a team, in the 32 bits a shuffle moves."""
+    """Return whether a stage reduces rows that are long enough for a team, in a 32-bit type."""
     if stage.reduction is None or not reduces_rows(stage):
         return False
     length = typical_points(stage.reduce_axes)
@@ -45,7 +45,7 @@ class RowGroup:
         self._columns: dict[Dim, Axis] = {}
 
     def admit(self, stage: Stage) -> bool:
-        """Add a stage if it reads only its own elements of the members, and say if it was added."""
+        """Add a stage if each thread would read only what it computed. Say if it was added."""
         extents = [axis.extent for axis in stage.axes]
         cuts = (n for n in range(len(extents) + 1) if ix.product(extents[:n]) == self.row.extent)
         cut = next(cuts, None)
@@ -66,7 +66,7 @@ class RowGroup:
 
 
 class _Team:
-    """A team of `size` threads computes one row of a group. Later launches read the `wanted`."""
+    """A team of `size` threads computes one row of a group, and stores the `wanted` buffers."""
 
     def __init__(self, group: RowGroup, wanted: Collection[Buffer], size: int, teams: int) -> None:
         self._group, self._wanted, self._size, self._teams = group, wanted, size, teams
@@ -81,7 +81,7 @@ class _Team:
 
     def lower(self, storage: Storage) -> For:
         row, thread = self._group.row, self._thread
-        # The registers that hold each member's result, and all that must be allocated.
+        # These collect the register with each member's result, and the buffers to allocate.
         self._kept, self._own, self._shared = dict[Buffer, Expr](), list[Buffer](), list[Buffer]()
         body = tuple(s for member in self._group.members for s in self._compute(*member, storage))
         body = allocated(self._shared, Scope.BLOCK, allocated(self._own, Scope.REGISTER, body))

@@ -26,7 +26,7 @@ from tilewright.schedule.rules import Rule, Structure
 
 def schedule_on_gpu(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> GpuSchedule:
     func = builder.func
-    # Tensor cores take operands as they are stored, so for them no stage may widen one.
+    # Tensor cores take operands as they are stored, so stages that widen are inlined for them too.
     narrow = _folded(stages, func, lambda e: expr.is_movement(expr.unwidened(e)))
     attention = None if space.settings.is_strict else attention_of(narrow, func.outputs)
     fused = attention and attention_instruction(attention, space)
@@ -66,7 +66,7 @@ def _launches(
     return launches
 
 
-# One function serves every structure, but each has its own name and version.
+# One function serves every structure, but each structure has its own name and version.
 RULES = {structure: Rule(f"gpu-{structure}", 1, schedule_on_gpu) for structure in Structure}
 
 
@@ -83,7 +83,7 @@ def _folded(
 
 
 def _row_group(stages: Sequence[Stage]) -> RowGroup | None:
-    """Group the leading stages that share the next reduction's rows, if they include it."""
+    """Group the leading stages on the next reduction's rows. Return None if it cannot join them."""
     first = next((n for n, stage in enumerate(stages) if stage.reduction is not None), None)
     if first is None or not is_row_reduction(stages[first]):
         return None

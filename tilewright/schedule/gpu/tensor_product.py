@@ -1,7 +1,7 @@
 """This module writes the loops of a matrix product on a GPU's tensor cores.
 
 Slices of both operands pass through a ring of stages in shared memory, and the copies run several
-slices ahead. Each warp loads the next step's fragments before it multiplies this step's.
+slices ahead. Each warp loads the next instruction's fragments before it runs the current one.
 """
 
 from collections.abc import Callable
@@ -48,19 +48,19 @@ def tensor_product(product: Matmul, tiles: WarpTiles, storage: Storage) -> For:
         )
         return (*plan.at(own, number, both), CommitCopies())
 
-    def load(number: Dim, step: int) -> Body:
-        stage, k = number % stages, step * instruction.depth
-        ours = a.load(lefts[step % 2][4 * i], stage, top + SIDE * i, k, is_left=True)
-        theirs = b.load(rights[step % 2][4 * pair], stage, side + SIDE * pair, k, is_left=False)
-        arrival = (AwaitCopies(stages - 2), Barrier()) if step == 0 else ()
+    def load(number: Dim, part: int) -> Body:
+        stage, k = number % stages, part * instruction.depth
+        ours = a.load(lefts[part % 2][4 * i], stage, top + SIDE * i, k, is_left=True)
+        theirs = b.load(rights[part % 2][4 * pair], stage, side + SIDE * pair, k, is_left=False)
+        arrival = (AwaitCopies(stages - 2), Barrier()) if part == 0 else ()
         return (*arrival, plan.unrolled(i, ours), plan.unrolled(pair, theirs))
 
     now, turn = Axis("now", slices), Body()
-    for step in range(tiles.steps):
-        turn += load(now + (step + 1) // tiles.steps, (step + 1) % tiles.steps)
-        turn += copy(now + stages - 1) if step == 0 else ()
-        ours = planes(registers(lefts[step % 2][4 * i], 4), instruction)
-        theirs = planes(registers(rights[step % 2][2 * j], 2), instruction)
+    for part in range(tiles.steps):
+        turn += load(now + (part + 1) // tiles.steps, (part + 1) % tiles.steps)
+        turn += copy(now + stages - 1) if part == 0 else ()
+        ours = planes(registers(lefts[part % 2][4 * i], 4), instruction)
+        theirs = planes(registers(rights[part % 2][2 * j], 2), instruction)
         products = multiply(instruction, acc[4 * (i * j.extent + j)], ours, theirs)
         turn += (plan.unrolled(i, plan.unrolled(j, *products)),)
 
@@ -94,7 +94,7 @@ def stored_totals(
     at = {row: i, column: j + lane}
     value = storage.lower(substituted(result.value, {hole: total(2 * half + lane)}), at)
     store = storage.store(result, value, at)
-    # Neighbours under one condition become one store.
+    # With an even width, both neighbours share one condition, so they can become one store.
     second = expr.guard(column.extent - 1 - j - lane) if column.extent % 2 != 0 else expr.TRUE
     inside = expr.guard(row.extent - 1 - i, column.extent - 1 - j)
     return plan.unrolled(half, *when(inside, plan.unrolled(lane, *when(second, *store))))

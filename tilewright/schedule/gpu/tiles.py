@@ -10,17 +10,18 @@ from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.schedule.gpu.plan import VECTOR, WARP
 
 _SIDES = (4, 16, 32, 64, 128)  # the rows or the columns that one thread block may compute
-_THREAD_TILES = ((8, 8), (8, 4), (4, 4), (2, 4), (1, 4))  # those that one thread may compute
-_BLOCK_SIDES = (16, 32, 64, 128, 256)  # of a block on the tensor cores
+_THREAD_TILES = ((8, 8), (8, 4), (4, 4), (2, 4), (1, 4))  # the tiles that a thread may compute
+_BLOCK_SIDES = (16, 32, 64, 128, 256)  # the rows or the columns of a block on the tensor cores
 _WARP_TILES = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
-# The largest tile of a warp that `ptxas` keeps in registers, by the warps in a block. With few,
-# each has many addresses to copy from. Operands that are split or gathered take more room.
+# The largest tile of a warp that `ptxas` keeps in registers, by the warps in a block. With few
+# warps, each needs many registers for addresses. Operands that are split or gathered need more.
 _MOST_TOTALS = {2: 32 * 32, 4: 64 * 64, 8: 64 * 64}
 _MOST_SPLIT_TOTALS = {2: 32 * 32, 4: 32 * 32, 8: 64 * 32}
 # Tensor cores round sums toward zero. Over more terms, that could use up the error budget.
 LONGEST_SUM = 16384
 _OTHER_REGISTERS = 40  # for addresses and counters
-_LAUNCH_CYCLES = 4000  # this and the rest are the cost model's estimates for a typical GPU
+# The constants that follow are the cost model's estimates for a typical GPU.
+_LAUNCH_CYCLES = 4000
 _WORDS_PER_CYCLE = 6  # that one multiprocessor gets from the L2 cache
 _LOAD_COST = 1.5  # the cost of reading one operand from shared memory, in multiply-adds
 _BUSY_WARPS = 8  # it takes about so many warps to hide latencies
@@ -69,14 +70,14 @@ class Tiles:
 
 @dataclass(frozen=True)
 class WarpTiles:
-    """These are the tiles of a product on the tensor cores."""
+    """Warp tiles say how a product on the tensor cores is divided among blocks and warps."""
 
     instruction: Instruction
     rows: int  # of a thread block
     columns: int
     own_rows: int  # of a warp
     own_columns: int
-    steps: int = 4  # of the instruction along one slice
+    steps: int = 4  # instructions along one slice; knobs and fingerprints hold this name
     stages: int = 3  # the slices in shared memory
 
     @property
@@ -84,7 +85,7 @@ class WarpTiles:
         return self.rows // self.own_rows * self.columns // self.own_columns
 
     def within(self, gpu: Gpu) -> "WarpTiles":
-        """Return these tiles with a pipeline that fits. Slices shrink before its length does."""
+        """Return tiles whose slices fit in shared memory, by making them thinner and then fewer."""
         words = self.stages * self.steps * self.instruction.words * (self.rows + self.columns)
         if 4 * words <= gpu.most_shared_bytes:
             return self

@@ -60,13 +60,13 @@ class FragmentTile(Tile):
         return (*map(FragmentZero, totals.values()), *reducer(turn), *starmap(stored, totals))
 
     def _finish(self, acc: Buffer) -> Body:
-        """Return the epilogue. The sums are in memory already, so a long one needs no copy."""
+        """Return the epilogue, which needs no copy of the sums, since they are in memory."""
         return self._stores(acc, wide=self._has_long_epilogue or self._instruction.tiles > 0)
 
     def _multiplied(
         self, reduction: Reduce, totals: dict[tuple[int, int], Fragment], at: Point, rows: Range
     ) -> Iterator[Statement]:
-        """Yield one step's products. An operand is loaded just before its first use."""
+        """Yield one turn's products. An operand is loaded just before its first use."""
         instruction, row, column = self._instruction, self._row, self.axes[-1]
         held: dict[Fragment, Buffer] = {}
 
@@ -75,7 +75,7 @@ class FragmentTile(Tile):
             return self.storage.address(load, at | moved)
 
         def from_row(dot: Op, i: int) -> Iterator[Statement]:
-            """Yield the products of one row of fragments, and of the rest if the tile has more."""
+            """Yield the products of row `i` of the fragments, and of later rows in the tile."""
             left = Fragment(instruction, Role.LEFT, len(totals) + i)
             for j in range(self._across):
                 right = Fragment(instruction, Role.RIGHT, len(totals) + self._down + j)
@@ -84,7 +84,7 @@ class FragmentTile(Tile):
                     assert isinstance(load, Load)
                     if held.get(fragment) is not load.buffer:
                         held[fragment] = load.buffer
-                        stride: Dim = fragment.shape[1]  # a right operand is packed as it is loaded
+                        stride: Dim = fragment.shape[1]  # a right fragment is contiguous
                         if fragment is left and instruction.rows > 1:
                             stride = place(load, 1, 0).offset - place(load, 0, 0).offset
                         yield FragmentCopy(fragment, place(load, *corner), stride)

@@ -69,7 +69,7 @@ class _Cursor:
     ranges: Ranges
     storage: Storage
     carry: Carry | None = None
-    in_remainder: bool = False  # within a tile that has fewer rows than it has room for
+    in_remainder: bool = False  # whether the cursor is inside the form for partial tiles
 
     def lower(self) -> Body:
         if all(loop.axis in self.stage.reduce_axes for loop in self.loops):
@@ -108,10 +108,10 @@ class _Cursor:
     def _reduction(self, turn: Callable[[Ranges], Body]) -> Body:
         """Return a tile's reduction loops. A tile whose rows are counted at run time has two forms.
 
-        A full tile has no test in its loops. All remainders share a form that is not unrolled, and
-        in which each step ends after the last row.
+        A full tile has no test in its loops. All partial tiles share a form whose loops are not
+        unrolled, and in which each turn ends after the last row.
         """
-        cut = {a: self.ranges[a] for a in self.stage.axes if self._is_cut(a)}
+        cut = {a: self.ranges[a] for a in self.stage.axes if self._may_be_partial(a)}
         if self.in_remainder or not cut:
             return self._reduction_loops(turn)
         full = {axis: Range.of(r.start, r.cap) for axis, r in cut.items()}
@@ -124,7 +124,7 @@ class _Cursor:
         is_full = expr.guard(*(r.size - r.cap for r in cut.values()))
         return (If(is_full, *(form._reduction_loops(turn) for form in forms)),)
 
-    def _is_cut(self, axis: Axis) -> bool:
+    def _may_be_partial(self, axis: Axis) -> bool:
         return axis is not self.nest.vector and self.ranges[axis].sizes is None
 
     def _rolled(self, loop: Loop) -> Loop:
@@ -142,7 +142,7 @@ class _Cursor:
         )
 
     def _serial(self, inside: Callable[["_Cursor"], Body]) -> Body:
-        """Lower the next loop. The last one on an axis also deals with the remainder."""
+        """Lower the next loop. The last loop over an axis also takes what its step leaves over."""
         (loop, *rest), r = self.loops, self.ranges[self.loops[0].axis]
         axis, step, inner = loop.axis, loop.step, replace(self, loops=self.loops[1:])
 
@@ -155,7 +155,7 @@ class _Cursor:
             return ()
         if any(later.axis is axis for later in rest):
             return inside(inner) if r.cap <= step else in_pieces(r, step)
-        if self._is_cut(axis) and axis in self.stage.axes and step > 1:
+        if self._may_be_partial(axis) and axis in self.stage.axes and step > 1:
             return in_pieces(r, step)
 
         full, body = r.size // step, list[loops.Statement]()
@@ -188,7 +188,7 @@ class _Cursor:
         return _fused(counters, replace(cursor, loops=self.loops[len(run) :])._produce(producers))
 
     def _produce(self, producers: Sequence[Nest], rest: Callable[[], Body] | None = None) -> Body:
-        """Compute producers over the regions that the rest of this nest reads, then go on."""
+        """Compute producers over the regions that the remaining loops read, and then `rest`."""
         rest = rest or self.lower
         if not producers:
             return rest()

@@ -15,7 +15,7 @@ from tilewright.schedule.plan import Loop
 
 @dataclass(frozen=True)
 class Range:
-    """A range has `size` elements from `start`. That is at most `cap`, and in `sizes` if given."""
+    """A range has `size` elements from `start`. `size` is at most `cap`, and among any `sizes`."""
 
     start: Dim
     size: Dim
@@ -58,7 +58,7 @@ def ranges_for(stage: Stage, region: Region) -> dict[Axis, Range]:
 
 
 def regions(reads: list[Load], ranges: Ranges, producers: Sequence[Stage]) -> dict[Buffer, Region]:
-    """Return the region of each producer that reads over these ranges need. They come in order."""
+    """Return the region of each producer that `reads` need, directly or through later producers."""
     readers = [(reads, ranges)]
     found: dict[Buffer, Region] = {}
     for stage in reversed(producers):

@@ -22,7 +22,7 @@ class Window:
     flat: Buffer
     region: Region
     layout: Layout
-    extents: Sequence[Dim]  # the extents that it is laid out for
+    extents: Sequence[Dim]  # the largest that the region may have
 
     @staticmethod
     def over(
@@ -56,7 +56,7 @@ class Storage:
         return window.flat
 
     def flat(self, buffer: Buffer) -> Buffer:
-        """Return the flat form of a buffer. One that was never placed is dense and row-major."""
+        """Return the flat form of a buffer, which is dense and row-major unless it was placed."""
         if buffer in self._windows:
             return self._windows[buffer].flat
         if len(buffer.shape) == 1:
@@ -75,7 +75,7 @@ class Storage:
 
     def lower(self, e: Expr, values: Mapping[Any, Dim]) -> Expr:
         """Return the expression over flat buffers, at the given values of its axes."""
-        # Flattened first, since that is where the divisions of merged axes cancel.
+        # Indices are flattened before values go in, so that the divisions of merged axes cancel.
         return expr.rewrite(expr.rewrite_loads(e, self._access), values)
 
     def address(self, load: Load, values: Mapping[Any, Dim]) -> Load:

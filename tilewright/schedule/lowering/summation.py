@@ -1,7 +1,7 @@
 """This module splits long float32 sums into chunks, in the loops of any rule and device.
 
 An accumulator that has taken n nearly equal terms errs by up to n/3 roundings, all in one
-direction. So it is emptied into a total, and begins again, before it has taken too many.
+direction. So each accumulator is added to a total and cleared after every chunk of terms.
 """
 
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from tilewright.ir.index import Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, Scope, Statement, Store
 from tilewright.ir.types import is_float
 
-# The most terms that one accumulator takes. Emptying it costs about as much as four terms of a
-# register tile, whose speed is at its peak. Other sums wait for memory, and hardly notice.
+# The most terms that one accumulator takes. Emptying costs about as much as four terms, so a
+# product's tile, which is bound by arithmetic, gets long chunks. Other sums are bound by memory.
 PLAIN_CHUNK, TILE_CHUNK = 128, 1024
 
 
@@ -46,7 +46,7 @@ def summed_in_chunks(
     own, kept = (buffer[vector * lanes + lane] for buffer in (acc, total))
 
     def each(*stores: Store) -> Body:
-        """Loop over all the accumulators. A sum of free length does so only when it is long."""
+        """Return a loop over all accumulators, which runs only if the sum exceeds a chunk."""
         inner = For(lane, lanes, stores, Kind.VECTOR if lanes > 1 else Kind.UNROLLED, lanes)
         outer = For(vector, vector.high + 1, (inner,), Kind.UNROLLED)
         return (If(expr.guard(terms - chunk - 1), (outer,)),)
@@ -60,7 +60,7 @@ def summed_in_chunks(
 
 
 def _terms(body: Body, acc: Buffer) -> Dim:
-    """Return a bound on the terms that one accumulator takes, in terms of what is known outside."""
+    """Bound the terms that a body adds to one accumulator, using only symbols from outside it."""
 
     def count(s: Statement) -> Dim:
         if isinstance(s, Store):
@@ -90,7 +90,7 @@ class _Chunker:
     def body(self, body: Body) -> Body:
         """Return the same statements with their long loops in chunks."""
         chunked = tuple(self._statement(s) if self._is_long(s) else s for s in body)
-        # A long loop with a free extent may not run at all, and the others must not pile up.
+        # Short statements add terms too, and a long loop of free extent may never empty those.
         return chunked if all(map(self._is_long, body)) else (*chunked, *self.empty)
 
     def _is_long(self, s: Statement) -> bool:
@@ -103,11 +103,11 @@ class _Chunker:
         each = ix.upper(_terms(s.body, self.acc))
         if each > self.chunk or not isinstance(s, For) or s.kind is not Kind.SERIAL:
             return replace(s, body=self.body(s.body))
-        steps = self.chunk // each
-        chunks = -(-ix.upper(s.extent) // steps)
+        turns = self.chunk // each
+        chunks = -(-ix.upper(s.extent) // turns)
         if isinstance(s.extent, int):  # chunks of one size, where they can be
-            steps = -(-s.extent // chunks)
-        outer, inner = Symbol("block", 0, chunks - 1), Symbol("step", 0, steps - 1)
-        length = ix.minimum(steps, s.extent - outer * steps)
-        part = For(inner, length, (Let(s.var, outer * steps + inner, s.body),))
-        return For(outer, ix.ceil_div(s.extent, steps), (part, *self.empty))
+            turns = -(-s.extent // chunks)
+        outer, inner = Symbol("block", 0, chunks - 1), Symbol("turn", 0, turns - 1)
+        length = ix.minimum(turns, s.extent - outer * turns)
+        part = For(inner, length, (Let(s.var, outer * turns + inner, s.body),))
+        return For(outer, ix.ceil_div(s.extent, turns), (part, *self.empty))

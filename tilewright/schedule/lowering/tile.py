@@ -23,12 +23,12 @@ from tilewright.schedule.lowering.summation import (
 from tilewright.schedule.plan import Nest
 
 Point = dict[Axis, Dim]
-# A reducer wraps the reduction loops around the body that it is given for one step's ranges.
+# A reducer wraps the reduction loops around a body, which it asks for with one turn's ranges.
 Reducer = Callable[[Callable[[Ranges], Body]], Body]
 
-# An epilogue that costs more would spill the register tile, so it loops over a copy instead.
+# An epilogue that costs more than this would spill registers, so it loops over a copy of the tile.
 _LONG_EPILOGUE = 8
-# A long expression takes so many vectors at once. LLVM would keep three as scalars across a loop.
+# A long expression may take so many vectors at once. LLVM would turn three into scalars in a loop.
 _INTERLEAVED = 1, 2, 4
 
 
@@ -46,7 +46,7 @@ class Tile:
     def __init__(self, nest: Nest, stage: Stage, ranges: Ranges, storage: Storage) -> None:
         self.nest, self.stage, self.ranges, self.storage = nest, stage, ranges, storage
         self.axes = sorted(stage.axes, key=lambda axis: axis is nest.vector)
-        # Every row has accumulators, also in a remainder, so moving them needs no test.
+        # A partial tile has accumulators for all rows, so clearing or copying them needs no test.
         rows = (axis for axis in stage.axes if axis is not nest.vector)
         self._all_rows = {**ranges, **{a: Range.of(ranges[a].start, ranges[a].cap) for a in rows}}
         self._has_long_epilogue = expr.cost(stage.value) > _LONG_EPILOGUE
@@ -85,7 +85,7 @@ class Tile:
     def _accumulate(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
         start = initial_value(reduction.combine, reduction.dtype)
         clear = self._each(self.axes, self._all_rows, lambda _, slot: (Store(acc[slot], start),))
-        return (*clear, *self._reduction(reduction, reducer, acc, self.axes))
+        return (*clear, *self._reduction(reduction, reducer, acc))
 
     def _accumulators(self, reduction: Reduce) -> Buffer:
         size = ix.product(self._padded_size(self.ranges[axis], axis) for axis in self.axes)
@@ -122,15 +122,14 @@ class Tile:
 
         body = (
             *over(acc.shape[0], lambda slot: Store(acc[slot], start)),
-            *self._reduction(reduction, reducer, acc, [*self.axes, axis]),
+            *self._reduction(reduction, reducer, acc),
             *self._each(self.axes, self.ranges, finish),
         )
         return (Alloc(acc, Scope.REGISTER, (Alloc(total, Scope.REGISTER, body),)),)
 
-    def _reduction(
-        self, reduction: Reduce, reducer: Reducer, acc: Buffer, kept: Sequence[Axis]
-    ) -> Body:
+    def _reduction(self, reduction: Reduce, reducer: Reducer, acc: Buffer) -> Body:
         """Return the reduction loops. Each point of the axes `kept` has an accumulator."""
+        kept = [*self.axes, *(axis for axis in reduction.axes if axis is self.nest.vector)]
         spread, terms = self._spread(reduction), [a for a in reduction.axes if a not in kept]
 
         def update(at: Point, slot: Dim) -> Body:
@@ -141,7 +140,7 @@ class Tile:
             return (*self._fetch_ahead(ranges), *updates)
 
         chunk = TILE_CHUNK if contraction(self.stage) else PLAIN_CHUNK
-        # In memory, the totals take no register from the loop.
+        # The totals stay in memory, so that they take no registers from the loop.
         return summed_in_chunks(reducer(turn), acc, self.nest.lanes, chunk, Scope.THREAD)
 
     def _fetch_ahead(self, ranges: Ranges) -> Body:
@@ -152,7 +151,7 @@ class Tile:
         )
 
     def _prefetch(self) -> Body:
-        """Start fetching lines that will be needed once this tile is computed."""
+        """Return prefetches of the nest's `warm` accesses, for each cache line of the tile."""
         vector, warm = self.nest.vector, self.nest.warm
         if vector is None or not warm:
             return ()
@@ -203,7 +202,8 @@ class Tile:
 
         The loops over `terms` stand outside the others, and do not count in the slot.
         `wide` suits long expressions: rows are not unrolled, and the vectors of a row are taken as
-        one, so that their instructions interleave and hide each other's latency.
+        one, so that their instructions interleave and hide each other's latency. `vector_room`, if
+        given, is the number of slots that the vector axis spans.
         """
         loops: list[tuple[Symbol, Dim, Kind]] = []
 
