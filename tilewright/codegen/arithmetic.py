@@ -31,7 +31,7 @@ class Arithmetic:
 
     def shuffle(self, value: Value, picks: list[int]) -> Value:
         """Return the lanes that `picks` numbers. A number past the last lane gives zero."""
-        order = Value.vector(picks, "int32")
+        order = Value.vector(tuple(picks), "int32")
         name = self.code.pure(f"shufflevector {value}, {value.type} zeroinitializer, {order}")
         return Value(name, value.dtype, len(picks))
 

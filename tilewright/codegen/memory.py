@@ -53,7 +53,7 @@ class Memory:
     def mask(self, lanes: Lanes) -> Value:
         mask = None
         if lanes.count < lanes.width:
-            mask = Value.vector([n < lanes.count for n in range(lanes.width)], "bool")
+            mask = Value.vector(tuple(n < lanes.count for n in range(lanes.width)), "bool")
         for condition in (lanes.tail, lanes.varying, lanes.uniform):
             mask = mask if condition is None else self._both(mask, condition)
         return self.math.widen(mask or Value.of(True, "bool"), lanes.width)

@@ -69,8 +69,10 @@ class Value(NamedTuple):
         return Value(literal(number, dtype), dtype, 0, number)
 
     @staticmethod
-    def vector(numbers: Sequence[int], dtype: str) -> "Value":
-        return Value(_vector_literal(tuple(numbers), dtype), dtype, len(numbers))
+    @functools.lru_cache(1024)
+    def vector(numbers: tuple[int, ...] | range, dtype: str) -> "Value":
+        elements = ", ".join(str(Value.of(n, dtype)) for n in numbers)
+        return Value(f"<{elements}>", dtype, len(numbers))
 
     @property
     def type(self) -> str:
@@ -85,11 +87,6 @@ class Value(NamedTuple):
 
     def __str__(self) -> str:
         return f"{llvm_type(self.dtype, self.lanes)} {self.name}"
-
-
-@functools.lru_cache(1024)
-def _vector_literal(numbers: tuple[int, ...], dtype: str) -> str:
-    return f"<{', '.join(str(Value.of(n, dtype)) for n in numbers)}>"
 
 
 class Module:

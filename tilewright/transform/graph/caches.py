@@ -10,23 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, Var
+from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, Var, graph
 from tilewright.ir import index as ix
 from tilewright.ir.folding import dimension_array
-from tilewright.ir.graph import (
-    Binding,
-    Block,
-    Call,
-    If,
-    Intrinsic,
-    Tie,
-    Tuple,
-    TupleGetItem,
-    Value,
-    append,
-    bind_dim,
-    tensor_type,
-)
+from tilewright.ir.graph import Binding, Block, Call, Tie, Value, append, bind_dim, tensor_type
 from tilewright.ir.index import Dim
 from tilewright.ir.sizes import LIKELY, nearest
 from tilewright.ir.traverse import bindings, blocks, count_uses, replay
@@ -49,7 +36,9 @@ class _Path:
     ]  # the tuple fields that pass the value out, the outermost first
 
 
-class _Graph:
+class _Finder:
+    """Follows a state's output back through the branches, to tell whether it is a cache."""
+
     def __init__(self, body: Block) -> None:
         self._nodes: dict[Value, object] = {each.var: each.node for each in bindings(body)}
         self._uses = count_uses(body)
@@ -57,11 +46,11 @@ class _Graph:
     def paths(self, block: Block, field: int) -> Iterator[_Path]:
         """Yield the paths to one field of a block's result."""
         whole = self._nodes.get(block.result)
-        assert isinstance(whole, Tuple)
+        assert isinstance(whole, graph.Tuple)
         value, here = self._before_renaming(whole.fields[field], block), (block.result, field)
         match self._nodes.get(value):
-            case TupleGetItem(branch, index) if self._uses[value] == 1:
-                if isinstance(node := self._nodes.get(branch), If):
+            case graph.TupleGetItem(branch, index) if self._uses[value] == 1:
+                if isinstance(node := self._nodes.get(branch), graph.If):
                     inner = (path for arm in blocks(node) for path in self.paths(arm, index))
                     yield from (replace(path, fields=(here, *path.fields)) for path in inner)
                     return
@@ -74,7 +63,7 @@ class _Graph:
         sizes: dict[Symbol, Dim] = {}
         for binding in block.bindings:
             match binding.node:
-                case Call(Intrinsic.BIND_DIM, (Constant(size),), {"symbol": symbol}):
+                case Call(graph.Intrinsic.BIND_DIM, (Constant(size),), {"symbol": symbol}):
                     sizes[symbol] = size.item()
         match self._nodes.get(value):
             case Call(movement.window, (x,), {"starts": starts, "shape": shape, "steps": steps}):
@@ -108,14 +97,14 @@ class _Graph:
 def append_in_place(module: IRModule) -> IRModule:
     if not module.state:
         return module
-    main, graph = module.main, _Graph(module.main.body)
+    main, finder = module.main, _Finder(module.main.body)
     params = {param.name: param for param in main.params}
     free: set[Dim] = {n for p in main.params for n in tensor_type(p).shape if isinstance(n, Symbol)}
     ties, found, growth = list[Tie](), dict[Var, tuple[Tie, list[_Path]]](), dict[Dim, Dim]()
     for tie in module.state:
         past = params[tie.input]
-        paths = list(graph.paths(main.body, main.output_names.index(tie.output)))
-        cache = graph.as_cache(tie, past, paths, free)
+        paths = list(finder.paths(main.body, main.output_names.index(tie.output)))
+        cache = finder.as_cache(tie, past, paths, free)
         length = cache and tensor_type(past).shape[cache.axis or 0]
         if cache and length and growth.setdefault(length, cache.new_rows) == cache.new_rows:
             found[past] = cache, paths
@@ -128,12 +117,12 @@ def append_in_place(module: IRModule) -> IRModule:
         for size, kind in ((length, "cached tokens"), (new_rows, "new tokens")):
             if isinstance(size, Symbol) and not size.likely:
                 size.likely = nearest(LIKELY[kind], size)
-    return replace(_Rewriter(module, graph, found).module(), state=tuple(ties))
+    return replace(_Rewriter(module, finder, found).module(), state=tuple(ties))
 
 
 class _Rewriter:
     def __init__(
-        self, module: IRModule, graph: _Graph, found: dict[Var, tuple[Tie, list[_Path]]]
+        self, module: IRModule, finder: _Finder, found: dict[Var, tuple[Tie, list[_Path]]]
     ) -> None:
         self._module, self._builder = module, BlockBuilder(module)
         self._axes = {past: tie.axis or 0 for past, (tie, _) in found.items()}
@@ -146,7 +135,7 @@ class _Rewriter:
         for past, (_, paths) in found.items():
             for path in paths:
                 self._dropped.update(path.fields)
-                if graph.appended_axis(path, past) is None:
+                if finder.appended_axis(path, past) is None:
                     self._restarts.setdefault(path.fields[-1][0], []).append((past, path.value))
                 else:
                     self._appends[path.value] = past
@@ -195,11 +184,11 @@ class _Rewriter:
             elif rest:
                 rows = emit(replace(node, args=(rows, *rest)))
             return self._view(past, self._append(past, rows))
-        if isinstance(node, Tuple):
+        if isinstance(node, graph.Tuple):
             for past, rows in self._restarts.get(binding.var, ()):
                 emit(bind_dim(self._zero, self._length(past), _NOT_EMPTY))
                 self._append(past, rows)
             fields = enumerate(node.fields)
             kept = (_NOTHING if (binding.var, n) in self._dropped else x for n, x in fields)
-            return emit(Tuple(tuple(kept)))
-        return emit(node) if isinstance(node, If) else None  # its type may have changed
+            return emit(graph.Tuple(tuple(kept)))
+        return emit(node) if isinstance(node, graph.If) else None  # its type may have changed
