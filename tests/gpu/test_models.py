@@ -137,3 +137,11 @@ def test_running_out_of_memory_is_an_error_that_passes(gpu):
         built.run(feeds(model, n=400_000))
     small = feeds(model, n=5)
     assert_close(built.run(small), networks.onnxruntime_outputs(model, small))
+
+
+def test_each_band_of_a_size_is_launched_for_its_own_sizes(gpu):
+    model = networks.encoder(1, "tokens")
+    built = tw.build(tw.from_onnx(model, dims={"tokens": "1:40@1,32"}), target=gpu)
+    assert any(kernel.name.endswith(".many") for kernel in manifest_of(built).kernels)
+    for inputs in (feeds(model, tokens=n) for n in (1, 5, 1)):
+        assert_close(built.run(inputs), onnxruntime_outputs(model, inputs))
