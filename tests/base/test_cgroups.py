@@ -38,7 +38,7 @@ def in_c(tmp_path_factory):
     library = tmp_path_factory.mktemp("cores") / "libcores.so"
     names = "limits", "sched", "stdio", "stdlib", "string"
     headers = "".join(f"#include <{name}.h>\n" for name in names)
-    code = (resources.files("tilewright.compiler") / "c/cores.inc").read_text()
+    code = (resources.files("tilewright.compiler.library") / "c/cores.inc").read_text()
     flags = "-D_GNU_SOURCE", "-Dstatic=", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"
     command = [program("cc"), *flags, "-xc", "-", "-o", library]
     subprocess.run(command, input=headers + code, text=True, check=True)

@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tests import networks
 from tests.gpu.device import tally
-from tests.networks import Net, assert_close, feeds
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.transform.test_devices import X, with_a_function_on_the_gpu
 from tests.transform.test_pipeline import GRAPH_SEEDS, on_random_schedules, random_graph
 from tilewright.options.settings import Settings

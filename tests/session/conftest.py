@@ -9,5 +9,7 @@ def compiled(monkeypatch, tmp_path):
     """The builds that are compiled. Their cache starts empty, and that of kernels stays."""
     built, build = [], Compilation.build
     monkeypatch.setattr(cache, "_builds", lambda: tmp_path / "builds")
-    monkeypatch.setattr(Compilation, "build", lambda *args: built.append(build(*args)) or built[-1])
+    monkeypatch.setattr(
+        Compilation, "build", lambda *a, **k: built.append(build(*a, **k)) or built[-1]
+    )
     return built

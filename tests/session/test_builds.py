@@ -155,7 +155,7 @@ def test_forked_workers_make_their_first_runs_at_once(monkeypatch):
 def test_a_fork_in_the_middle_of_a_compilation_can_compile(monkeypatch):
     session, build = tw.InferenceSession(saved("a", product(OLD))), Compilation.build
     began = threading.Event()
-    monkeypatch.setattr(Compilation, "build", lambda *args: began.set() or build(*args))
+    monkeypatch.setattr(Compilation, "build", lambda *a, **k: began.set() or build(*a, **k))
     (thread := threading.Thread(target=assert_multiplies_by, args=(session, OLD))).start()
     assert began.wait(60)
     run_in_forks(lambda: assert_multiplies_by(session, OLD, rows=2000), 1)
