@@ -111,7 +111,7 @@ def test_threads_share_one_compilation_and_are_served_during_the_next(compiled, 
         list(pool.map(lambda n: agrees(session, model, feeds(model, b=1, n=n)), range(1, 9)))
         assert len(compiled) == 1
         began, go_on, build = threading.Event(), threading.Event(), Compilation.build
-        waiting = lambda *args: began.set() or (go_on.wait(60) and build(*args))  # noqa: E731
+        waiting = lambda *a, **k: began.set() or (go_on.wait(60) and build(*a, **k))  # noqa: E731
         monkeypatch.setattr(Compilation, "build", waiting)
         slow = pool.submit(agrees, session, model, feeds(model, b=1, n=9000))
         assert began.wait(60)
