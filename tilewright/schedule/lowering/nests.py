@@ -10,6 +10,7 @@ from tilewright.ir.expr import Buffer, Expr, Guard, IndexValue
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
 from tilewright.ir.prim import Opaque, Stage
+from tilewright.ir.sizes import sampled
 from tilewright.ir.types import itemsize
 from tilewright.schedule.lowering.fragments import FragmentTile
 from tilewright.schedule.lowering.region import Range, Ranges, ranges_for, regions, whole_ranges
@@ -106,23 +107,28 @@ class _Cursor:
         return replace(self, ranges={**self.ranges, axis: r})
 
     def _reduction(self, turn: Callable[[Ranges], Body]) -> Body:
-        """Return a tile's reduction loops. A tile whose rows are counted at run time has two forms.
+        """Return a tile's reduction loops, in several forms if its rows are counted at run time.
 
-        A full tile has no test in its loops. All partial tiles share a form whose loops are not
-        unrolled, and in which each turn ends after the last row.
+        A full tile has no test in its loops, and nor has a single row where that is likely. Other
+        tiles share a form that is not unrolled, and in which each turn ends after the last row.
         """
         cut = {a: self.ranges[a] for a in self.stage.axes if self._may_be_partial(a)}
         if self.in_remainder or not cut:
             return self._reduction_loops(turn)
-        full = {axis: Range.of(r.start, r.cap) for axis, r in cut.items()}
-        fewer = {axis: replace(r, cap=r.cap - (len(cut) == 1)) for axis, r in cut.items()}
-        rolled = tuple(map(self._rolled, self.loops))
-        forms = (
-            replace(self, ranges={**self.ranges, **full}),
-            replace(self, ranges={**self.ranges, **fewer}, loops=rolled, in_remainder=True),
-        )
+
+        def form(rows: Callable[[Range], Range], cursor: _Cursor = self) -> Body:
+            ranges = {**self.ranges, **{axis: rows(r) for axis, r in cut.items()}}
+            return replace(cursor, ranges=ranges)._reduction_loops(turn)
+
+        rolled = replace(self, loops=tuple(map(self._rolled, self.loops)), in_remainder=True)
+        rest = form(lambda r: replace(r, cap=r.cap - (len(cut) == 1)), rolled)
+        if (1,) * len(cut) in sampled(*(axis.extent for axis in cut)):
+            is_single = expr.guard(
+                *(edge for r in cut.values() for edge in (r.size - 1, 1 - r.size))
+            )
+            rest = (If(is_single, form(lambda r: Range.of(r.start, 1)), rest),)
         is_full = expr.guard(*(r.size - r.cap for r in cut.values()))
-        return (If(is_full, *(form._reduction_loops(turn) for form in forms)),)
+        return (If(is_full, form(lambda r: Range.of(r.start, r.cap)), rest),)
 
     def _may_be_partial(self, axis: Axis) -> bool:
         return axis is not self.nest.vector and self.ranges[axis].sizes is None

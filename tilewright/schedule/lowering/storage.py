@@ -84,8 +84,22 @@ class Storage:
 
     def store(self, stage: Stage, value: Expr, at: Mapping[Any, Dim]) -> Body:
         """Return the store of a lowered value as a stage's result at one point, if in bounds."""
-        within = expr.rewrite(expr.inside(stage.store, stage.buffer.shape), at)
-        return when(within, Store(self.address(stage.read, at), value))
+        pairs = zip(stage.store, stage.buffer.shape, strict=True)
+        doubtful = [(index, size) for index, size in pairs if _count(index) != size]
+        within = expr.inside([index for index, _ in doubtful], [size for _, size in doubtful])
+        return when(expr.rewrite(within, at), Store(self.address(stage.read, at), value))
+
+
+def _count(index: Dim) -> Dim | None:
+    """Return how many values a digit of a merged axis takes. Bounds cannot tell for free sizes."""
+    match index:
+        case ix.Axis():
+            return index.extent
+        case ix.Apply("%", _, divisor):
+            return divisor
+        case ix.Apply("//", inner, divisor) if (count := _count(inner)) and count % divisor == 0:
+            return count // divisor
+    return None
 
 
 def allocated(buffers: Sequence[Buffer], scope: Scope, body: Body) -> Body:
