@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -10,6 +11,7 @@ from tests.decoders import DIMS, STATE, WIDTH, WORDS, decoder, feed
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.base.target import resolve_target
+from tilewright.compiler.compilation import Compilation
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import blank_state, manifest_of
 
@@ -64,6 +66,17 @@ def test_a_band_gets_its_own_weights_only_for_a_method_that_gains_much():
     one, many = (algorithms(task)[1] for task in tasks_of(model, with_amx, dims=dims))
     assert one == ["direct"]
     assert any(name.startswith("amx") for name in many)
+
+
+def test_a_fragment_lies_in_one_shared_panel_however_narrow_the_vectors_are():
+    net, random = Net(), np.random.default_rng(0)
+    weights = random.integers(-99, 99, (32, 40), "int8")
+    model = net.model(net.MatMulInteger(net.input("n", 32, dtype="uint8"), weights))
+    settings = Settings.of(threads=1)
+    narrow = settings.with_targets(replace(settings.target, vector_bytes=16))
+    built = Compilation(tw.from_onnx(model, dims={"n": "1:40@1,40"}), narrow).build({})
+    for x in (random.integers(0, 255, (n, 32), "uint8") for n in (1, 7)):
+        np.testing.assert_array_equal(built(x)[0], x.astype("int32") @ weights)
 
 
 def test_a_tied_table_is_stored_once_where_no_size_has_bands():

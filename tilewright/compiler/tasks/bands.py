@@ -7,6 +7,7 @@ at its own sizes. A run launches the first form whose band holds its size.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 from weakref import WeakKeyDictionary
 
 from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes, structural_hash
@@ -121,14 +122,15 @@ def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
 
     written = (buffer for stage in func.stages for buffer in stage.writes)
     buffers = {buffer: resized(buffer) for buffer in (*func.inputs, *written)}
-    stages = []
+    stages = list[Stage]()
     for stage in func.stages:
         assert isinstance(stage, Stage)
         grid = {axis: narrowed(axis) for axis in (*stage.axes, *stage.reduce_axes)}
-        stages.append(rebind(stage.reindex({**sizes, **grid}), buffers))
+        stages.append(cast(Stage, rebind(stage.reindex({**sizes, **grid}), buffers)))
     inputs, outputs = (tuple(map(buffers.__getitem__, b)) for b in (func.inputs, func.outputs))
-    plain = _with_plain_stores([stage for stage in stages if isinstance(stage, Stage)], outputs)
-    return replace(func, inputs=inputs, outputs=outputs, stages=tuple(plain), is_band=True)
+    if structure_of(func) is not Structure.CONTRACTION:  # which would divide in its inner loop
+        stages = _with_plain_stores(stages, outputs)
+    return replace(func, inputs=inputs, outputs=outputs, stages=tuple(stages), is_band=True)
 
 
 def _with_plain_stores(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> list[Stage]:

@@ -81,7 +81,7 @@ def schedule_contraction(
         rewritten = algorithms[name].rewrite(producers)
         return schedule_bilinear(builder, producers, rewritten, space.within(name))
     if builder.func.shares_layout and name == DIRECT:
-        panel = shared_panel(space, form.column.extent)
+        panel = shared_panel(space, form.column.extent, usual)
         return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
     if group and space.flag("across_groups", True):
         merged = axes.merge(stage, [group, form.column])[0]

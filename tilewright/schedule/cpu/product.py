@@ -138,10 +138,11 @@ def block(extent: Dim, parts: int, unit: int) -> int:
     return max(math.ceil(size / (parts * unit)), 1) * unit
 
 
-def shared_panel(space: Space, columns: Dim) -> int:
+def shared_panel(space: Space, columns: Dim, instruction: Instruction | None = None) -> int:
     """Return the columns in a panel that several kernels read, whatever their tiles."""
-    wide, count = _PANEL_VECTORS * space.float_lanes, ix.upper(columns)
-    return wide if -count % wide <= count * _MOST_PADDING else space.float_lanes
+    lanes = max(space.float_lanes, instruction.columns if instruction else 1)  # whole fragments
+    wide, count = _PANEL_VECTORS * lanes, ix.upper(columns)
+    return wide if -count % wide <= count * _MOST_PADDING else lanes
 
 
 def keeps_narrow(
