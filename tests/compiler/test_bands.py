@@ -79,6 +79,14 @@ def test_a_fragment_lies_in_one_shared_panel_however_narrow_the_vectors_are():
         np.testing.assert_array_equal(built(x)[0], x.astype("int32") @ weights)
 
 
+@pytest.mark.parametrize("form", ["plain", "grouped"])
+def test_a_prompt_s_attention_is_tiled_along_tokens_where_heads_share_keys(form):
+    tasks = tasks_of(decoder(form), AVX512, dims=DIMS, state=STATE)
+    task = next(task for task in tasks if task.name.startswith("attention.prompt"))
+    blocks = [loop for loop in task.schedule()[0].nests[-1].loops if loop.producers]
+    assert str(blocks[-1].axis.extent) == "sequence_length"
+
+
 def test_a_tied_table_is_stored_once_where_no_size_has_bands():
     source, dims = decoder(), DIMS | {"sequence_length": 1}
     module = tw.from_onnx(source, dims=dims, state=STATE)

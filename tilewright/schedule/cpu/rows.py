@@ -5,6 +5,7 @@ reads. So the scores of attention exist only for a few rows at a time.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -12,6 +13,7 @@ from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import column_lookups, contraction, reduces_rows
 from tilewright.schedule.builder import (
     ScheduleBuilder,
@@ -36,7 +38,7 @@ _MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as pac
 
 
 def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
-    kind = loop_kind(space, *stages)
+    kind, stages = loop_kind(space, *stages), list(map(_longest_row_last, stages))
     if len(stages) == 1 and stages[0].reduction is None:
         stages = [simple.merge_contiguous(stages[0])]
     instruction = choose_instruction(builder, stages, space)
@@ -79,6 +81,16 @@ def choose_instruction(
     """Choose one matrix instruction, or none, to share among the products of a kernel."""
     costs = instruction_costs(stages, space, builder.func.exact)
     return INSTRUCTIONS.get(choose_algorithm(space, costs)) if costs else None
+
+
+def _longest_row_last(stage: Stage) -> Stage:
+    """Order a product's axes so that its tiles span queries, and not the heads that share keys."""
+    if (form := contraction(stage)) is None or len(form.rows) < 2:
+        return stage
+    longest = max(reversed(form.rows), key=lambda axis: typical(axis.extent))
+    order = [axis for axis in stage.axes if axis is not longest]
+    order.insert(stage.axes.index(form.rows[-1]), longest)
+    return replace(stage, axes=tuple(order))
 
 
 def _usual_rows(instruction: Instruction | None) -> int:
