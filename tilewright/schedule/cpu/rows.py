@@ -44,10 +44,11 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     instruction = choose_instruction(builder, stages, space)
     space = space.within(instruction.name) if instruction else space
     *producers, root = serial_nests(builder, stages, space, instruction)
-    follows = _followed_axes(root, producers)
+    follows, form = _followed_axes(root, producers), contraction(stages[-1])
+    tiled = form.rows[-1:] if form else ()  # innermost, so that its rows share the packed operands
     shared = sorted(
         (axis for axis in root.stage.axes if any(axis in f for f in follows)),
-        key=lambda axis: -sum(axis in f for f in follows),
+        key=lambda axis: (axis in tiled, -sum(axis in f for f in follows)),
     )
     if not shared:
         return builder.finish(*(parallelize(nest, kind) for nest in (*producers, root)))
