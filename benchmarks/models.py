@@ -35,11 +35,12 @@ class Published:
 
 @dataclass(frozen=True)
 class Exported:
-    """This is a `transformers` model, exported with fixed shapes."""
+    """This is a `transformers` model, exported with fixed shapes unless `free` names its axes."""
 
     load: Callable[[], Any]
     inputs: dict[str, tuple[int, ...]]
     output: str
+    free: tuple[str, ...] = ()
 
     def module(self) -> Any:
         """Return the model as a function of positional inputs with one result."""
@@ -62,7 +63,9 @@ class Exported:
 
         examples = tuple(torch.from_numpy(example(*item)) for item in self.inputs.items())
         names = {"input_names": list(self.inputs), "output_names": [self.output]}
-        torch.onnx.export(self.module(), examples, path, **names, opset_version=18, verbose=False)
+        axes = ((dict(enumerate(self.free)),) * len(examples),) if self.free else None
+        options = {"dynamic_shapes": axes, "opset_version": 18, "verbose": False}
+        torch.onnx.export(self.module(), examples, path, **names, **options)
 
 
 @dataclass(frozen=True)
@@ -182,7 +185,7 @@ def _untrained(family: str, shape: tuple[int, ...] = IMAGE, **config: Any) -> Ex
 
 
 _BASIC = {"layer_type": "basic", "depths": [2, 2, 2, 2]}
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM, MS_MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 
 HEADLINE = (
@@ -191,7 +194,7 @@ HEADLINE = (
     Benchmark("mobilenetv2", _untrained("MobileNetV2")),
     Benchmark(
         "minilm",
-        _text(_MINILM, 128),
+        _text(MINILM, 128),
         Published("Xenova/all-MiniLM-L6-v2"),
         {"batch_size": 1, "sequence_length": 128},
     ),
@@ -234,7 +237,7 @@ OTHERS = (
         ),
     ),
     Benchmark("resnet50-batch8", _image("microsoft/resnet-50", batch=8)),
-    Benchmark("minilm-batch8", _text(_MINILM, 45, batch=8)),
+    Benchmark("minilm-batch8", _text(MINILM, 45, batch=8)),
     Benchmark("roberta-short", _text("FacebookAI/roberta-base", 11)),
     Benchmark(
         "t5-encoder",
@@ -267,7 +270,18 @@ QUANTIZED = tuple(
     for form in _FORMS.get(model.name, ())
 )
 
-MODELS = {model.name: model for model in HEADLINE + QUANTIZED + OTHERS}
+RERANKER = Benchmark(
+    "reranker",
+    Exported(
+        _pretrained("AutoModelForSequenceClassification", MS_MARCO),
+        dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (2, 128)),
+        "logits",
+        free=("batch_size", "sequence_length"),
+    ),
+    dims={"batch_size": 2, "sequence_length": 128},
+)
+
+MODELS = {model.name: model for model in (*HEADLINE, *QUANTIZED, *OTHERS, RERANKER)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:

@@ -18,12 +18,12 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.models import IMAGE
+from benchmarks.models import IMAGE, MINILM
 
 Feed = dict[str, np.ndarray]
 # The tokeniser, the tokens and the inputs of each model of text.
 _TEXT = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 128, ("attention_mask", "token_type_ids")),
+    "minilm": (MINILM, 128, ("attention_mask", "token_type_ids")),
     "bert": ("google-bert/bert-base-uncased", 128, ("attention_mask",)),
     "distilgpt2": ("distilbert/distilgpt2", 64, ("attention_mask",)),
 }
@@ -35,9 +35,14 @@ _PHOTOGRAPHS = (
 )
 
 
+def blocks(text: str) -> list[str]:
+    """Return the headings, paragraphs and examples of a topic, each on one line."""
+    return [" ".join(block.split()) for block in re.split(r"\n\s*\n", text)]
+
+
 def paragraphs(fresh: bool = False) -> list[str]:
     """Return distinct paragraphs of prose, in a seeded order."""
-    parts = (" ".join(p.split()) for text in topics.values() for p in re.split(r"\n\s*\n", text))
+    parts = (block for text in topics.values() for block in blocks(text))
     prose = [p for p in dict.fromkeys(parts) if re.fullmatch(r"[A-Z][^=>|]{150,}\.", p)]
     half = prose[len(prose) // 2 :] if fresh else prose[: len(prose) // 2]
     return [half[n] for n in np.random.default_rng(0).permutation(len(half))]
