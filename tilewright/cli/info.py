@@ -109,6 +109,8 @@ def _say_build(facts: Facts, manifests: list[Manifest]) -> None:
     for name, size in imported.get("dims", {}).items():
         flags += [("--dim", f"{name}={':'.join(map(str, size)) if type(size) is list else size}")]
     flags += [("--state", "=".join(pair)) for pair in imported.get("state", {}).items()]
+    flags += [("--read", text) for text in imported.get("read", ())]
+    flags += [("--padding", imported["padding"])] if "padding" in imported else []
     say(
         f"\n{format_size(facts['bytes'])}, built{by * bool(facts['version'])} from "
         f"{one_line(facts['source'] or 'a model in memory')} with: {shell_line(flags)}"

@@ -53,6 +53,12 @@ _FLAGS = {
     "state": _flag(
         list[str], "--state", "Keep an output as the next run's input.", "'past.*=present.*'"
     ),
+    "read": _flag(
+        list[str], "--read", "Return only this output, or this part of it.", "'logits[:, -1:]'"
+    ),
+    "padding": _flag(
+        str, "--padding", "The input whose zeros mark positions that are not read.", "MASK"
+    ),
     "plugins": _flag(list[str], "--plugin", "Run a Python file that registers operators.", "FILE"),
     "threads": _flag(int, "--threads", "Default: the usable cores.", "N", min=1),
     "target": _flag(

@@ -39,7 +39,8 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
 
 def _model_options(options: dict[str, Any]) -> dict[str, Any]:
     """Admit only options that describe the model, so that no row points a build at a server."""
-    known = {"shapes", "dims", "state", "threads", "target", "math", "place", "error", "precision"}
+    known = {"shapes", "dims", "state", "read", "padding"}
+    known |= {"threads", "target", "math", "place", "error", "precision"}
     if others := options.keys() - known:
         raise ValueError(f"there is no option {listed(sorted(others))}")
     return Options.model_validate(options).model_dump(exclude_unset=True)

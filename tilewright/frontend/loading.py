@@ -10,6 +10,7 @@ from tilewright.base.files import PathLike
 from tilewright.errors import TilewrightError
 from tilewright.frontend.onnx.opening import SampleShapes, import_open, open_dims
 from tilewright.frontend.onnx.reader import ModelFile
+from tilewright.frontend.reading import Read, as_read
 from tilewright.frontend.ties import offer_state, with_ties
 from tilewright.ir import IRModule
 from tilewright.options.config import Options
@@ -23,9 +24,12 @@ def from_torch(
     dynamic_shapes: Any = None,
     dims: Mapping[str, int | Sequence[int] | str] | None = None,
     state: Mapping[str, str] | None = None,
+    read: Read = None,
+    padding: str | None = None,
 ) -> IRModule:
     """Import an `nn.Module` or `fx.GraphModule` with example inputs, an `ExportedProgram`, or a
-    `.pt2` file, which runs code as it is loaded. `dynamic_shapes` is `torch.export`'s.
+    `.pt2` file, which runs code as it is loaded. `dynamic_shapes` is `torch.export`'s. The
+    other keywords are as in `from_onnx`.
     """
     try:
         from tilewright.frontend.torch.importer import import_model
@@ -33,7 +37,8 @@ def from_torch(
         raise TilewrightError(
             f"This model needs PyTorch ({error}). Install it: pip install 'tilewright[torch]'"
         ) from error
-    return with_ties(import_model(model, args, kwargs, dynamic_shapes, dims or {}), state)
+    module = with_ties(import_model(model, args, kwargs, dynamic_shapes, dims or {}), state)
+    return as_read(module, read, padding)
 
 
 def import_model(
@@ -52,10 +57,11 @@ def import_model(
             options = tuned_for.updated(options)
         module = import_open(file, options.shapes, options.dims, options.state, samples)
         offer_state(module)
-        return module
-    if options.shapes:
+    elif options.shapes:
         raise TilewrightError("A .pt2 file has its shapes. Fix a free one with --dim INPUT.AXIS=N.")
-    return from_torch(path, dims=options.dims, state=options.state)
+    else:
+        module = from_torch(path, dims=options.dims, state=options.state)
+    return as_read(module, options.read, options.padding)
 
 
 def load_plugins(options: Options) -> None:

@@ -235,6 +235,11 @@ class Walk(Generic[N]):
         return flat | {("shape", name): shape_constant(x) for name, x in tensors.items()}
 
 
+def shape_name(output: str) -> str:
+    """Return the name of the extra output that holds the shape of a model's output."""
+    return f"the shape of {output}"
+
+
 def shape_constant(x: Value) -> Constant:
     return Constant(dimension_array(shape_of(x)))
 

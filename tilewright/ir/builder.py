@@ -26,6 +26,7 @@ class BlockBuilder:
         self._functions = dict(module.functions) if module else {}
         self._source = module.source if module else None
         self._state = module.state if module else ()
+        self._padding = module.padding if module else None
         self._scopes: list[list[Binding]] = []
         self._output: tuple[Value, tuple[str, ...]] | None = None
         self._bound: dict[Value, Binding] = {}
@@ -103,8 +104,8 @@ class BlockBuilder:
         return self._bound[value].origin if value in self._bound else ()
 
     def module(self, source: graph.Source | None = None) -> IRModule:
-        functions = dict(self._functions)
-        return IRModule(functions, source or self._source, self.operators, state=self._state)
+        functions, source = dict(self._functions), source or self._source
+        return IRModule(functions, source, self.operators, state=self._state, padding=self._padding)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[Binding]]:

@@ -142,19 +142,21 @@ class Function:
 
 @dataclass(frozen=True)
 class Source:
-    """A source is the file that a module came from, and the choices that fixed its shapes."""
+    """A source is the file that a module came from, and the choices that it was imported with."""
 
     path: str
     digest: str
     shapes: Mapping[str, Sequence[int]]
     dims: Mapping[str, int | Sequence[int] | str]
     state: Mapping[str, str] = field(default_factory=dict)
+    read: Sequence[str] = ()
+    padding: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        """Return the shapes, dimensions and state as a config file would give them."""
-        state = {"state": self.state} if self.state else {}
-        return {"shapes": self.shapes, "dims": self.dims, **state}
+        """Return the choices as a config file would give them."""
+        more = {"state": self.state, "read": list(self.read), "padding": self.padding}
+        return {"shapes": self.shapes, "dims": self.dims} | {k: v for k, v in more.items() if v}
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,7 @@ class IRModule:
     defaults: Defaults | None = None
     state: tuple[Tie, ...] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)  # from the model's file
+    padding: str | None = None  # the input whose zeros mark positions that the caller does not read
 
     @property
     def main(self) -> Function:

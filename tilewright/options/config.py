@@ -98,6 +98,8 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     shapes: dict[str, Annotated[list[Size], from_text(parse_shape)]] = {}
     dims: dict[str, Annotated[Size | list[Size] | str, from_text(parse_dim)]] = {}
     state: Annotated[dict[str, str], BeforeValidator(_as_ties)] = {}
+    read: Annotated[list[str], from_text(lambda text: [text])] = []
+    padding: str | None = None
     threads: Count | None = None
     target: str | list[str] = "host"
     math: Annotated[Literal["fast", "strict"], _AnyCase] = "fast"

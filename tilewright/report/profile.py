@@ -61,7 +61,7 @@ class Profile:
 def recipe(options: Options) -> dict[str, Any]:
     """Return the options that decide what is built, with this machine's defaults spelled out."""
     own = options.model_dump(include={"shapes", "dims", "error", "precision"}, exclude_none=True)
-    own |= {"state": options.state} if options.state else {}
+    own |= options.model_dump(include={"state", "read", "padding"}, exclude_defaults=True)
     return own | options.settings.options
 
 

@@ -37,7 +37,8 @@ class SessionBuilds:
         # ONNX's function bodies may use any standard operator, so all of those count.
         used = source.description.operators
         operators = [name for name in registered_operators() if name in used or "." not in name]
-        key = cache.key_of("builds", source.key(), settings, operators, sizes)
+        asked = sizes, source.read, source.padding
+        key = cache.key_of("builds", source.key(), settings, operators, *asked)
         if build := cached_build(key, shapes, self._records):
             source.release()
             return build

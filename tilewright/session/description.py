@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
+from tilewright.options.cuts import Cut, parse_cuts, require_mask, require_mask_shape
 from tilewright.runtime.artifact import Manifest
 
 _SPELLINGS = {"float32": "float", "float64": "double"}
+_HUGE = 1 << 62  # larger than any size
 
 
 @dataclass(frozen=True)
@@ -77,3 +79,27 @@ class Description:
         ]
         outputs = [replace(y, shape=[named.get(d, d) for d in y.shape]) for y in self.outputs]
         return replace(self, inputs=inputs, outputs=outputs)
+
+    def as_read(self, read: Sequence[str], padding: str | None) -> "Description":
+        """Describe only the outputs that are read, as they are cut. Refuse a wrong mask."""
+        if padding is not None:
+            require_mask(padding, shapes := {x.name: x.shape for x in self.inputs})
+            if shapes[padding]:  # a model may declare no shape
+                require_mask_shape(padding, shapes[padding])
+        if not (cuts := parse_cuts(read, [y.name for y in self.outputs])):
+            return self
+        return replace(
+            self, outputs=[_cut(y, cuts[y.name]) for y in self.outputs if y.name in cuts]
+        )
+
+
+def _cut(output: NodeArg, cut: Cut) -> NodeArg:
+    def length(dim: int | str | None, item: slice) -> int | str | None:
+        if isinstance(dim, int):
+            return len(range(dim)[item])
+        # An open dimension is taken not to be empty.
+        least, most = (len(range(n)[item]) for n in (1, _HUGE))
+        return dim if most == _HUGE else least if least == most and least else None
+
+    pairs = zip(output.shape, cut.by_axis(output.shape), strict=True) if output.shape else ()
+    return replace(output, shape=[length(n, item) for n, item in pairs if isinstance(item, slice)])

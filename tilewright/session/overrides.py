@@ -27,7 +27,7 @@ _REFUSED_ENTRIES = {
 if platform.machine() == "aarch64":
     _REFUSED_ENTRIES["mlas.enable_gemm_fastmath_arm64_bfloat16"] = "0"
 # Unknown keywords are ignored, as in ONNX Runtime. These are refused, as a user expects an effect.
-_BUILD_KEYWORDS = "dims error math padding place plugins precision read shapes state strict target"
+_BUILD_KEYWORDS = "dims error math place plugins precision shapes state strict target"
 
 
 def refuse_unsupported(options: Any, keywords: Iterable[str]) -> None:

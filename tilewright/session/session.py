@@ -15,6 +15,7 @@ from tilewright.base.files import PathLike
 from tilewright.base.host import resolve_threads
 from tilewright.base.platforms import needing_the_compiler
 from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.options.cuts import read_texts
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import MAGIC, TensorInfo, is_artifact, parse_artifact
 from tilewright.runtime.model import Model, load, loaded, manifest_of, restored
@@ -33,7 +34,7 @@ class InferenceSession:
 
     It keeps the model and the weights that it was opened on. Builds are kept in the cache, and use
     the records of `db` or else of the default database. Providers are accepted and ignored. Any
-    number of threads may share a session.
+    number of threads may share a session. `read` and `padding` are as in `from_onnx`.
     """
 
     def __init__(
@@ -42,6 +43,9 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Any = None,
         db: PathLike | None = None,
+        *,
+        read: str | Sequence[str] | None = None,
+        padding: str | None = None,
         **others: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
@@ -53,7 +57,9 @@ class InferenceSession:
         db = None if isinstance(db, list | tuple | dict) else db  # ONNX Runtime's provider_options
         self._options = sess_options or SessionOptions()
         refuse_unsupported(self._options, others)
-        self._description, self._builds = _opened(model, self._options, db)
+        self._description, self._builds = _opened(
+            model, self._options, db, read_texts(read), padding
+        )
         inputs = (*self._description.inputs, *self._description.defaults)
         self._inputs = {x.name: TensorInfo(x.name, x._dtype, _sized(x.shape)) for x in inputs}
         self._places = {output.name: n for n, output in enumerate(self._description.outputs)}
@@ -122,7 +128,7 @@ class InferenceSession:
 
 
 def _opened(
-    model: Path | bytes, options: Any, db: PathLike | None
+    model: Path | bytes, options: Any, db: PathLike | None, read: Sequence[str], padding: str | None
 ) -> tuple[Description, "Model | SessionBuilds"]:
     threads = resolve_threads(given) if (given := options.intra_op_num_threads) else None
     if isinstance(model, Path) and is_artifact(model):
@@ -133,10 +139,19 @@ def _opened(
         with needing_the_compiler("A session on an ONNX model"):
             from tilewright.session.builds import SessionBuilds
             from tilewright.session.source import Source
-        source = Source(model, options)
+        source = Source(model, options, read, padding)
         is_quiet = getattr(options, "log_severity_level", 0) in _QUIET_LEVELS
         return source.description, SessionBuilds(source, threads, db, is_quiet)
     description = Description.of(manifest := manifest_of(built))
+    imported = manifest.imported or {}
+    if (read and list(read) != imported.get("read")) or padding not in (
+        None,
+        imported.get("padding"),
+    ):
+        raise TilewrightError(
+            "A built model's outputs are fixed, so read= and padding= cannot change them. Build it "
+            "with --read and --padding, or open the session on the ONNX model."
+        )
     overrides = overrides_of(options, replace(description, weights=manifest.defaults))
     if overrides.initializers or overrides.files:
         raise TilewrightError(

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,10 @@ _MODEL = "the model"
 
 
 class Source:
-    def __init__(self, model: Path | bytes, options: Any) -> None:
+    def __init__(
+        self, model: Path | bytes, options: Any, read: Sequence[str], padding: str | None
+    ) -> None:
+        self.read, self.padding = read, padding
         self.path = model if isinstance(model, Path) else None
         self._model, self._weights = Snapshot({_MODEL: model}), Snapshot({})
         self._replaced: dict[str, np.ndarray] = {}
@@ -36,7 +39,7 @@ class Source:
         key = cache.key_of("description", self.file_digest, _libraries(), registered_operators())
         declared = cache.memoized(key, self._described)
         overrides = overrides_of(options, declared)
-        self.description = declared.with_sizes(overrides.size_of)
+        self.description = declared.with_sizes(overrides.size_of).as_read(read, padding)
         self._weights = Snapshot(self._weight_files(overrides))
         self._replaced = {n: x for n, x in overrides.initializers.items() if n in declared.weights}
         if self._replaced:
@@ -68,11 +71,12 @@ class Source:
         return cache.key_of(self.file_digest, self._weights.digests, replaced, _libraries())
 
     def imported(self, shapes: Shapes, sizes: Mapping[str, Any] | None) -> "IRModule":
+        from tilewright.frontend.reading import as_read
         from tilewright.session.reading import imported
 
         file = self._parsed()
         self.release()
-        return imported(file, shapes, sizes)
+        return as_read(imported(file, shapes, sizes), self.read, self.padding)
 
     def signature(self, sizes: Mapping[str, Any]) -> Signature | None:
         from tilewright.session.reading import signature

@@ -77,11 +77,12 @@ def import_file(
                 )
         builder.origin = ()
         outputs = [output.name for output in graph.output]
-        outputs += [f"the shape of {name}" for name in outputs if len(results) > len(outputs)]
+        outputs += [ranks.shape_name(name) for name in outputs if len(results) > len(outputs)]
         builder.output(results, outputs)
     # The database stores these choices as plain lists and integers.
-    choices = ({k: np.asarray(v).tolist() for k, v in given.items()} for given in (shapes, dims))
-    module = builder.module(Source(str(file.path), file.digest, *choices) if file.path else None)
+    fixed, sized = ({k: np.asarray(v).tolist() for k, v in x.items()} for x in (shapes, dims))
+    source = Source(str(file.path), file.digest, fixed, sized) if file.path else None
+    module = builder.module(source)
     module = replace(with_ties(module, state), metadata=file.metadata)
     if names := inputs.defaults(graph, shapes):
         kept = file if file.path else ModelFile(deepcopy(file.proto))  # callers may edit theirs

@@ -15,6 +15,7 @@ from tilewright.frontend.onnx.importer import import_file, surveyed
 from tilewright.frontend.onnx.operators import unsupported
 from tilewright.frontend.onnx.reader import ModelFile
 from tilewright.frontend.ranges import OpenDim, import_with_choices
+from tilewright.frontend.reading import Read, as_read
 from tilewright.frontend.ties import tied_inputs, usual_patterns
 from tilewright.ir import IRModule
 
@@ -28,13 +29,18 @@ def from_onnx(
     shapes: inputs.Shapes | None = None,
     dims: inputs.Dims | None = None,
     state: Mapping[str, str] | None = None,
+    read: Read = None,
+    padding: str | None = None,
 ) -> IRModule:
     """Import a model. `shapes` fixes inputs by name; `dims` gives sizes or (low, high) ranges.
 
     An input that has an initializer is a constant, unless `shapes` names it. `state` ties inputs
     to the outputs that feed them in the next run, as in {"past_key_values.*": "present.*"}.
+    `read` keeps only some outputs, or parts of them, as in ["logits[:, -1:]"]. `padding` names an
+    input of [batch, tokens]; outputs with those axes are zero where it is.
     """
-    return import_open(ModelFile(model), dict(shapes or {}), dict(dims or {}), state)
+    module = import_open(ModelFile(model), dict(shapes or {}), dict(dims or {}), state)
+    return as_read(module, read, padding)
 
 
 def import_open(

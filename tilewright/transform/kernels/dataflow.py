@@ -29,7 +29,7 @@ Grouping = Callable[[Dataflow], list[list[AnyStage]]]
 
 def regroup(module: IRModule, group: Grouping) -> IRModule:
     """Replace each run of `call_tir`s by one kernel for each group of stages that `group` gives."""
-    builder = BlockBuilder(IRModule({}, module.source, state=module.state))
+    builder = BlockBuilder(IRModule({}, module.source, state=module.state, padding=module.padding))
     uses = module_uses(module)
     values: dict[Value, Value] = {}
     added: dict[object, GlobalVar] = {}

@@ -1,0 +1,91 @@
+"""Finds the axes of a model's outputs that run along the batch and the tokens of a mask."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tilewright.frontend.emitter import dtype_of, shape_of
+from tilewright.frontend.lineage import Lineage, Place, Trace
+from tilewright.ir import IRModule
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Call, Value, Var
+from tilewright.ir.index import Dim
+from tilewright.ir.traverse import arguments, bindings
+from tilewright.ops import movement
+
+
+@dataclass(frozen=True)
+class TokenAxis:
+    axis: int
+    batch: int | None  # the axis of the batch, unless the mask has just one row
+    start: Dim  # the mask's column for the axis's first position
+
+
+def token_axes(
+    module: IRModule, mask: Var, outputs: Mapping[str, Value]
+) -> Iterator[tuple[str, TokenAxis]]:
+    """Yield each output's name with each of its axes that may end at the mask's last column."""
+    lineage, (rows, columns) = Lineage(module), shape_of(mask)
+    seeds = {mask: Place.of(shape_of(mask), 1)}
+    tokens = lineage.trace(seeds, columns)
+    others = [param for param in module.main.params if param is not mask]
+    if not any(param in tokens for param in others) and not _holds_ids(module, tokens):
+        seeds |= _masked_inputs(module, lineage, mask)
+        tokens = lineage.trace(seeds, columns)
+    batches = lineage.trace({x: Place.of(shape_of(x), 0) for x in seeds}, rows)
+    starts = {0, *(place.start for x in others for place in tokens.get(x, {}).values())}
+    takes_one = any(shape_of(x) == (rows, 1) and "int" in dtype_of(x) for x in others)
+    is_step = takes_one and (columns == 1 or _is_past(module, columns - 1))
+    for name, x in outputs.items():
+        shape = shape_of(x)
+        whole = [d for d, start in _axes(batches, x) if start == 0 and _may_equal(shape[d], rows)]
+        if rows != 1 and len(whole) != 1:
+            continue
+        found = [(d, start) for d, start in _axes(tokens, x) if start in starts]
+        if is_step and len(shape) == 3 and shape[:2] == (rows, 1):  # one token leaves no trace
+            found = [(1, columns - 1)]
+        for d, start in found:
+            if _may_equal(start + shape[d], columns) and d not in whole:
+                yield name, TokenAxis(d, None if rows == 1 else whole[0], start)
+
+
+def _axes(trace: Trace, x: Value) -> list[tuple[int, Dim]]:
+    """Return each axis of a tensor that runs along the traced one, and where on that it starts."""
+    found = ((place.axis_in(shape_of(x)), place.start) for place in trace.get(x, {}).values())
+    return [(axis, start) for axis, start in found if axis is not None]
+
+
+def _may_equal(a: Dim, b: Dim) -> bool:
+    return ix.lower(a - b) <= 0 <= ix.upper(a - b)
+
+
+def _is_past(module: IRModule, size: Dim) -> bool:
+    """Return whether some input could be a cache of this many tokens."""
+    return any(size in shape[1:] for shape in map(shape_of, module.main.params) if len(shape) > 2)
+
+
+def _holds_ids(module: IRModule, tokens: Trace) -> bool:
+    """Return whether the mask is looked up in a table, and so is the text itself."""
+    calls = (b.node for b in bindings(module.main.body) if isinstance(b.node, Call))
+    return any(call.op is movement.gather and call.args[1] in tokens for call in calls)
+
+
+def _masked_inputs(module: IRModule, lineage: Lineage, mask: Var) -> dict[Var, Place]:
+    """Return the inputs that a mask belongs to, where no index shows it.
+
+    A model may only sum its mask, gather from it, or ignore it. The mask then belongs to those
+    inputs of its shape whose tokens it meets first.
+    """
+    (rows, columns), alike = shape_of(mask), {}
+    for x in (x for x in module.main.params if x is not mask and len(shape_of(x)) in (2, 3)):
+        batch, tokens = shape_of(x)[:2]
+        start = columns - tokens if _is_past(module, columns - tokens) else 0
+        if _may_equal(batch, rows) and _may_equal(start + tokens, columns):
+            alike[x] = Place.of(shape_of(x), 1, start)
+    traces = {x: lineage.trace({x: place}, columns) for x, place in alike.items()}
+    for binding in module.main.body.bindings:
+        if mask in lineage.inputs_of.get(binding.var, ()):
+            values = binding.var, *arguments(binding.node)
+            if met := [x for x in alike if any(value in traces[x] for value in values)]:
+                return {x: alike[x] for x in met}
+    used = [x for x in alike if len(traces[x]) > 1]
+    return {x: alike[x] for x in used} if all(x in traces[used[0]] for x in used) else {}
