@@ -42,7 +42,7 @@ class Job:
     def answer(self, output: np.ndarray, feed: Feed) -> np.ndarray:
         """Return what the user wants of a batch's output, which for embeddings is a masked mean."""
         if not self.is_pooled:
-            return output
+            return output.copy()  # An engine may write the next output in its place.
         mask = feed["attention_mask"].astype(np.float32)
         # Unlike a matrix product, `einsum` wakes no pool of threads.
         return np.einsum("btc,bt->bc", output, mask / mask.sum(axis=1, keepdims=True))
