@@ -32,6 +32,7 @@ from benchmarks.workloads import JOBS, PROMPTS, Job, prompt
 from tilewright.bench.peers import output_error
 from tilewright.bench.timing import time_in_turn
 
+Opener = Callable[[Job, int], engines.Engine]
 Turn = Callable[[], tuple[float, list[np.ndarray]]]  # gives the seconds and the answers of a job
 _OURS, _REFERENCE, _OTHER = "Tilewright", "ONNX Runtime", "The other checkout"
 _PEERS = {
@@ -43,53 +44,50 @@ _PAUSE = 0.25  # seconds, after which the last engine's threads have stopped spi
 _TOLERANCE = 1e-4  # of the largest answer
 _LENGTHS = 1000, 2000, 4000
 _ROOM = 4096
-# It imports the other checkout's Tilewright first, and then these benchmarks.
+_HERE = Path(__file__).resolve().parents[1]
+# It imports a checkout's Tilewright first, and then these benchmarks.
 _SERVE = f"""
 import sys, tilewright
-sys.path.insert(0, {str(Path(__file__).resolve().parents[1])!r})
+sys.path.insert(0, {str(_HERE)!r})
 from benchmarks.jobs import serve
 serve()
 """
 
 
-def _warmed(job: Job, engine: engines.Engine) -> Turn:
-    """Run the largest batch, so that the engine compiles and allocates, and return its turn."""
-    engine(max(job.batches, key=lambda feed: feed["input_ids"].size))
-
-    def turn() -> tuple[float, list[np.ndarray]]:
+def serve() -> None:
+    """Open the engine that the standard input names, and take a turn for each byte that follows."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What an engine prints must not mix with the replies.
+    opener, job, threads = pickle.load(requests)
+    engine = opener(job, threads)
+    engine(max(job.batches, key=lambda feed: feed["input_ids"].size))  # It compiles and allocates.
+    pickle.dump("ready", replies)
+    replies.flush()
+    while requests.read(1):
         time.sleep(_PAUSE)
         start = time.perf_counter()
         answers = [job.answer(engine(feed), feed) for feed in job.batches]
-        return time.perf_counter() - start, answers
-
-    return turn
-
-
-def serve() -> None:
-    """Read a job from the standard input, and take a turn at it for each byte that follows."""
-    job, threads = pickle.load(sys.stdin.buffer)
-    turn = None
-    while sys.stdin.buffer.read(1):
-        # It compiles in its own first turn, which disturbs no other engine's.
-        turn = turn or _warmed(job, engines.tilewright_untold(job, threads))
-        pickle.dump(turn(), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        pickle.dump((time.perf_counter() - start, answers), replies)
+        replies.flush()
 
 
 @contextmanager
-def _in_checkout(checkout: Path, job: Job, threads: int) -> Iterator[Turn]:
-    """Give a turn that another checkout takes, and times, in a process of its own."""
+def _served(opener: Opener, job: Job, threads: int, checkout: Path = _HERE) -> Iterator[Turn]:
+    """Give an engine's turn. Each has its own process, so none shares another's heap or threads."""
     env, pipe = os.environ | {"PYTHONPATH": str(checkout.resolve())}, subprocess.PIPE
     command = sys.executable, "-P", "-c", _SERVE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as other:
-        pickle.dump((job, threads), other.stdin)
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as server:
 
-        def turn() -> tuple[float, list[np.ndarray]]:
-            other.stdin.write(b"\n")
-            other.stdin.flush()
-            return pickle.load(other.stdout)
+        def ask(request: bytes) -> Any:
+            server.stdin.write(request)
+            server.stdin.flush()
+            try:
+                return pickle.load(server.stdout)
+            except EOFError:
+                sys.exit(f"The process of {opener.__name__} ended with status {server.wait()}.")
 
-        yield turn
+        ask(pickle.dumps((opener, job, threads)))
+        yield partial(ask, b"\n")
 
 
 def _check(who: str, answers: list[np.ndarray], expected: list[np.ndarray]) -> None:
@@ -116,10 +114,11 @@ def _speed(name: str, args: argparse.Namespace) -> list[str]:
     job, openers = JOBS[name](), _PEERS | {_OURS: engines.tilewright}
     if name in PROMPTS:
         del openers["CTranslate2"]
-    turns = {who: _warmed(job, start(job, args.threads)) for who, start in openers.items()}
+    servers = {who: _served(opener, job, args.threads) for who, opener in openers.items()}
+    if args.against:
+        servers[_OTHER] = _served(engines.tilewright_untold, job, args.threads, args.against)
     with ExitStack() as stack:
-        if args.against:
-            turns[_OTHER] = stack.enter_context(_in_checkout(args.against, job, args.threads))
+        turns = {who: stack.enter_context(server) for who, server in servers.items()}
         seconds = _medians(turns, args.rounds)
     fastest = min(seconds[who] for who in _PEERS if who in seconds)
     cells = [f"{seconds[who]:.3f}" if who in seconds else "" for who in (_OURS, *_PEERS)]
@@ -157,7 +156,7 @@ def _memory(name: str, args: argparse.Namespace) -> list[str]:
 
 
 def _alone(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function in a new process, so that no engine's threads or memory linger."""
+    """Call a function in a new process, so that no earlier memory lingers."""
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         return fresh.submit(function, *args).result()
 
@@ -187,7 +186,7 @@ def main() -> None:
         headings = [f"{tokens:,} tokens, MB" for tokens in _LENGTHS]
     print(f"| Job | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}", flush=True)
     for name in args.names or known:
-        cells = _alone(_memory if args.memory else _speed, name, args)
+        cells = (_memory if args.memory else _speed)(name, args)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
