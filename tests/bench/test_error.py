@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from tilewright.bench.error import PooledError
+import tilewright as tw
+from tests.networks import Net
+from tilewright.bench.error import PooledError, error_on
+from tilewright.bench.samples import Samples
 
 LOWEST = np.finfo("float32").min
 # Each row has a mean of 0, as has each row of the difference. The error is 0.125.
@@ -68,3 +71,20 @@ def test_the_corners_of_the_measure(found, expected, value):
 
 def test_a_large_output_hides_no_other():
     assert PooledError().add([ROWS * 1e9, NEAR], [ROWS * 1e9, ROWS]) == pytest.approx(0.125)
+
+
+@pytest.mark.parametrize("offset", [0, 50, -1000])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_padded_positions_count_in_no_error(dtype, offset):
+    def error(tokens, **keywords):
+        def built(factor):
+            net = Net()
+            x, _ = net.input(1, tokens), net.input(1, tokens, name="mask", dtype="int64")
+            y = net.Cast(net.Add(net.Mul(x, factor), float(offset)), to=1 if "f" in dtype else 7)
+            return tw.build(module := tw.from_onnx(net.model(y), **keywords)), module.reading
+
+        x, mask = np.arange(tokens, dtype="float32")[None], np.arange(tokens)[None] < 6
+        with Samples([{"x": x, "mask": mask.astype(np.int64)}], *built(1.0)) as samples:
+            return error_on(built(1.3)[0], samples, [0]).value
+
+    assert error(32, padding="mask") == pytest.approx(error(6)) != 0

@@ -10,6 +10,7 @@ import tilewright as tw
 from tests import decoders
 from tests.networks import Net, assert_close, encoder, feeds
 from tests.runtimes import plain_outputs
+from tilewright.bench.reading import as_returned
 from tilewright.ir import evaluate
 
 N = 4  # the batch, the tokens and every width, so that no size tells them apart
@@ -112,13 +113,15 @@ def test_a_state_stays_whole():
         assert_close(cut.run(feed, state=states[1]), [logits[:, -1]])
 
 
-def test_an_input_that_nothing_reads_is_still_taken_and_a_default_still_replaced():
+def test_an_input_that_nothing_reads_is_still_taken_and_a_default_can_still_be_fed():
     net = Net()
     x, unread, scale = net.input(2, 3), net.input(2), net.input(name="scale")
     net.constants.append(onnx.numpy_helper.from_array(np.float32(2), scale))
     model = named(net, a=net.Mul(x, scale), b=net.Neg(unread))
     built, inputs = tw.build(tw.from_onnx(model, read="a[1]")), feeds(model)
     assert_close(built.run(inputs), [inputs["x"][1] * inputs["scale"]])
+    del inputs["scale"]
+    assert_close(built.run(inputs), [inputs["x"][1] * 2])
 
 
 def tower(net, shape, prefix="", masking="broadcast", dtype="int64", mask_shape=None):
@@ -142,12 +145,15 @@ def assert_zeroed(model, axes, padding="mask", batch=N, dims=None):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         own = MASK[:batch] if "mask" in value.name else random.integers(1, 50, (batch, N))
         inputs[value.name] = (own * MASK[:batch] if value.name == padding else own).astype(dtype)
-    found = results(tw.from_onnx(model, padding=padding, dims=dims), inputs)
-    for (name, ours), theirs in zip(found.items(), plain_outputs(model, inputs), strict=True):
+    found = results(module := tw.from_onnx(model, padding=padding, dims=dims), inputs)
+    whole = dict(zip(found, plain_outputs(model, inputs), strict=True))
+    compared = as_returned(module.reading, inputs, whole)
+    for (name, ours), theirs, peer in zip(found.items(), whole.values(), compared, strict=True):
         first, *others = axes.get(name, [None])
         for axis in others:
             np.moveaxis(theirs, (first, axis), (0, 1))[MASK[:batch] == 0] = 0
         np.testing.assert_allclose(ours, theirs, atol=2e-3, err_msg=name)
+        np.testing.assert_array_equal(peer, theirs, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -252,3 +258,35 @@ def test_a_build_zeroes_before_it_cuts():
     inputs = feeds(model, batch=N, tokens=N) | {"mask": MASK}
     (states,) = plain_outputs(model, inputs)
     assert_close(tw.build(module).run(inputs), [(states * MASK[..., None].astype("f"))[:, -2:]])
+
+
+@pytest.mark.parametrize("cut", ["[1]", "[:, ::-1, 2]", "[1:, -1, 1:3]", "[..., 0]", "[2, 1, 0]"])
+def test_a_peers_outputs_are_cut_and_zeroed_alike(cut):
+    net = Net()
+    model = named(net, y=net.Transpose(tower(net, (N, N)), perm=[1, 0, 2]))
+    module, inputs = tw.from_onnx(model, read=f"y{cut}", padding="mask"), feeds(model)
+    inputs["mask"] = np.maximum(MASK, [0, 1, 0, 0])
+    compared = as_returned(module.reading, inputs, {"y": plain_outputs(model, inputs)[0]})
+    assert_close(list(results(module, inputs).values()), compared)
+
+
+def test_a_pytorch_module_is_read_by_the_names_of_its_inputs_and_outputs():
+    import torch
+
+    class Tagger(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(50, N)
+
+        def forward(self, ids, attention_mask):
+            x = self.table(ids)[:, None]
+            keys = attention_mask.bool()[:, None, None]
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, keys)[:, 0]
+            return {"states": x, "pooled": x[:, 0], "unread": -x}
+
+    model, args = Tagger().eval(), (torch.arange(12).reshape(3, N), torch.tensor(MASK[:3]))
+    module = tw.from_torch(model, args, read=["pooled", "states[:, 1:]"], padding="attention_mask")
+    with torch.no_grad():
+        whole = model(*args)
+    expected = (whole["states"] * args[1][..., None])[:, 1:], whole["pooled"]
+    assert_close(tw.build(module)(*(x.numpy() for x in args)), [x.numpy() for x in expected])

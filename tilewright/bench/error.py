@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.bench.reading import without_padding
 from tilewright.bench.samples import Samples, results
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
@@ -40,8 +41,12 @@ class PooledError:
         self._sums: np.ndarray | float = 0.0  # for each output, what `_sums` gives
         self._are_floats: list[bool] = []
 
-    def add(self, found: Outputs, expected: Outputs) -> float:
-        """Add a sample, and return its own error."""
+    def add(
+        self, found: Outputs, expected: Outputs, read: Sequence[np.ndarray | None] = ()
+    ) -> float:
+        """Add a sample, and return its own error. `read` marks the positions that count."""
+        if read and [x.shape for x in found] == [x.shape for x in expected]:
+            found, expected = without_padding(found, read), without_padding(expected, read)
         self._are_floats = ["float" in array.dtype.name for array in expected]
         with np.errstate(all="ignore"):
             own = np.array([_sums(*pair) for pair in zip(found, expected, strict=True)])
@@ -129,7 +134,7 @@ def error_on(
         if metric:
             values.append(_as_error(metric(found[:count], expected[:count])))
         else:
-            values.append(pooled.add(found, expected))
+            values.append(pooled.add(found, expected, samples.positions_read(feed)))
     value = statistics.fmean(values) if metric else pooled.value
     if len(finite := list(filter(math.isfinite, values))) < 2:
         return Estimate(value, value)

@@ -1,7 +1,10 @@
 """Makes up inputs for a built model, to time it on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from tilewright.bench.samples import Feed
 from tilewright.errors import DeviceFault, TilewrightError
 from tilewright.runtime.model import Model, blank_state, manifest_of, shapes_at
 
@@ -19,6 +22,17 @@ def sample_inputs(model: Model, point: int = 0) -> dict[str, np.ndarray]:
         else:
             feeds[info.name] = np.full(shape, "mask" in info.name.lower(), info.dtype)
     return feeds | blank_state(model, sizes)
+
+
+def feeds_to_time(model: Model, real: Sequence[Feed] = ()) -> list[Feed]:
+    """Return the feeds to time a model on, the typical one first: real ones, or else made-up ones.
+
+    A decoder's samples are prompts, but most of its time goes to single tokens. So with a cache,
+    the first made-up feed leads the real ones.
+    """
+    manifest = manifest_of(model)
+    count = len(manifest.samples) if not real else 1 if manifest.caches else 0
+    return [*(sample_inputs(model, n) for n in range(count) if runs_on_samples(model, n)), *real]
 
 
 def runs_on_samples(model: Model, point: int = 0) -> bool:

@@ -9,8 +9,10 @@ import numpy as np
 
 from tilewright.backend.peaks import Peaks
 from tilewright.bench.peers import Feeds, Runner, open_peer, output_error
+from tilewright.bench.reading import as_returned
 from tilewright.bench.timing import latencies, time_in_turn
 from tilewright.errors import TilewrightError
+from tilewright.ir.graph import Reading
 from tilewright.runtime.model import Model, manifest_of, profile, repeatable
 
 OURS = "tilewright"
@@ -39,13 +41,22 @@ class KernelTime:
     instruction: str = ""  # the one whose peak applies, if that is not float32 FMA
 
 
-def compare(model: Model, feeds: Feeds, peers: Sequence[str]) -> list[Latency]:
+def compare(
+    model: Model, feeds: Feeds, peers: Sequence[str], reading: Reading | None = None
+) -> list[Latency]:
+    """Time a model and its peers. They compute whole outputs, which are cut only to compare."""
     source = manifest_of(model).source
     if peers and source is None:
         raise TilewrightError("This model was not built from an ONNX file, so no peer can run it.")
-    names = [info.name for info in model.outputs] if manifest_of(model).state else None
-    runners = {name: open_peer(name, str(source), feeds, model.threads, names) for name in peers}
-    errors = {name: _error(partial(model.run, feeds), run) for name, run in runners.items()}
+    names, reading = [info.name for info in model.outputs], reading or Reading()
+    some = names if manifest_of(model).state or reading.cuts else None
+    runners = {name: open_peer(name, str(source), feeds, model.threads, some) for name in peers}
+
+    def like_ours(run: Runner) -> Runner:
+        return lambda: as_returned(reading, feeds, dict(zip(names, run(), strict=True)))
+
+    ours = partial(model.run, feeds)
+    errors = {name: _error(ours, like_ours(run)) for name, run in runners.items()}
     times = latencies({OURS: repeatable(model, feeds), **runners})
     return [Latency(name, 1e3 * t, t / times[OURS], errors.get(name)) for name, t in times.items()]
 

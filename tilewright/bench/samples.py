@@ -16,6 +16,8 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.base.files import PathLike
 from tilewright.bench.draws import with_fixed_draws
 from tilewright.errors import TilewrightError
+from tilewright.ir.graph import Reading
+from tilewright.ir.sizes import LIKELY
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import TensorInfo
 from tilewright.runtime.model import Model, manifest_of, with_state
@@ -24,22 +26,28 @@ from tilewright.runtime.npz import members, native, opened, read_arrays, write_a
 Feed = dict[str, np.ndarray]
 Given = PathLike | Iterable[Mapping[str, Any]]
 
+# Timings weigh the first of their sizes by a half, and the others by a quarter each.
+_QUANTILES = 1 / 2, 1 / 8, 7 / 8
+
 
 class Samples:
     """Holds distinct, checked samples on disk, each with the results of a reference model."""
 
-    def __init__(self, given: Given, reference: Model) -> None:
+    def __init__(
+        self, given: Given, reference: Model, reading: Reading | None = None, runs: bool = True
+    ) -> None:
+        """Without `runs`, the samples have no results, and only a few of them are ever run."""
+        self._reference, self._reading = reference, reading or Reading()
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-")
         self._inputs = _with_state(reference)
         self._outputs = [*reference.outputs, *manifest_of(reference).state]
-        self.sizes: list[int] = []  # of each sample's inputs, in bytes
+        self._places: list[str] = []  # each sample's name in errors
+        self._work: list[int] = []
         seen = set[bytes]()
         for place, arrays in each_feed(given, self._inputs, len(reference.inputs)):
-            try:
+            with _blaming(place):
                 feed = checked(arrays, reference)
-                outputs = results(reference, feed)
-            except TilewrightError as error:
-                raise TilewrightError(f"{place} does not suit the model. {error}") from error
+                outputs = results(reference, feed) if runs else []
             digest = hashlib.sha256(repr([x.shape for x in feed.values()]).encode())
             for array in feed.values():
                 digest.update(array.tobytes())
@@ -47,15 +55,16 @@ class Samples:
                 seen.add(digest.digest())
                 stored = enumerate((*feed.values(), *outputs))
                 write_arrays(self._path(len(self)), {str(n): array for n, array in stored})
-                self.sizes.append(sum(array.nbytes for array in feed.values()))
+                self._places.append(place)
+                self._work.append(sum(map(_work, feed.values())))
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self._places)
 
     def __getitem__(self, number: int) -> tuple[Feed, list[np.ndarray]]:
         """Return one sample's inputs, and the reference's results."""
         stored = zip(
-            read_arrays(self._path(number)).values(), self._inputs + self._outputs, strict=True
+            read_arrays(self._path(number)).values(), self._inputs + self._outputs, strict=False
         )
         arrays = [array.view(numpy_type(info.dtype)) for array, info in stored]
         names = [info.name for info in self._inputs]
@@ -64,7 +73,29 @@ class Samples:
     @property
     def typical(self) -> Feed:
         """Return the inputs of the sample of median size."""
-        return self[int(np.argsort(self.sizes)[len(self) // 2])][0]
+        return self[self._at_quantile(_QUANTILES[0])][0]
+
+    def representative(self) -> list[Feed]:
+        """Return the inputs of the median sample, and of a light and a heavy one if those differ.
+
+        Single items say nothing of the batches that will be run, so a batch of copies joins them.
+        """
+        if not self:
+            raise TilewrightError("There is no sample. Give .npz files, or feeds, one for each.")
+        numbers = {self._work[n]: n for n in map(self._at_quantile, _QUANTILES)}.values()
+        feeds = [self[number][0] for number in numbers]
+        for number, feed in zip(numbers, feeds, strict=True):
+            with _blaming(self._places[number]):
+                results(self._reference, feed)
+        return feeds + _batch_of_copies(self._reference, feeds)
+
+    def _at_quantile(self, share: float) -> int:
+        return int(np.argsort(self._work)[int(share * len(self))])
+
+    def positions_read(self, feed: Feed) -> list[np.ndarray | None]:
+        """Return for each of a sample's results where it is read, or None if that is everywhere."""
+        positions, count = self._reading.positions(feed), len(self._reference.outputs)
+        return [positions.get(x.name) if n < count else None for n, x in enumerate(self._outputs)]
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +105,35 @@ class Samples:
 
     def _path(self, number: int) -> Path:
         return Path(self._folder.name, f"{number}.npz")
+
+
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except TilewrightError as error:
+        raise TilewrightError(f"{place} does not suit the model. {error}") from error
+
+
+def _work(array: np.ndarray) -> int:
+    """Count an input's elements. Of one that could be a mask, count only those that are not 0."""
+    return int(np.count_nonzero(array)) if array.ndim == 2 else array.size
+
+
+def _batch_of_copies(model: Model, feeds: Sequence[Feed]) -> list[Feed]:
+    """Return one batch of the first feed's copies, if the batch is free and is 1 in all feeds."""
+    manifest, leading = manifest_of(model), {x.shape[0] for x in model.inputs if len(x.shape) > 1}
+    if manifest.state or len(leading) != 1 or (batch := str(leading.pop())) not in manifest.dims:
+        return []
+    names = [info.name for info in model.inputs if info.shape[:1] == [batch]]
+    if any(len(feed[name]) != 1 for feed in feeds for name in names):
+        return []
+    count = min(max(LIKELY["batch"]), manifest.dims[batch][1])
+    copies = feeds[0] | {name: np.repeat(feeds[0][name], count, 0) for name in names}
+    with contextlib.suppress(TilewrightError):
+        results(model, copies)
+        return [copies]
+    return []
 
 
 def _with_state(model: Model) -> list[TensorInfo]:
@@ -98,14 +158,21 @@ def checked(arrays: Mapping[str, Any], model: Model) -> Feed:
     """
     infos = _with_state(model)
     names = [info.name for info in infos]
-    only_outputs = {info.name for info in model.outputs} - set(names)
-    given = {name: value for name, value in arrays.items() if name not in only_outputs}
+    given = without_outputs(arrays, model)
     given |= {x.name: feeds.dense(x, given[x.name]) for x in infos if x.name in given}
     feed = dict(zip(names, feeds.by_position(names, with_state(model, given)), strict=True))
     for name, array in feed.items():
         if "float" in array.dtype.name and np.isnan(array).any():
             raise TilewrightError(f"The input {name!r} holds NaN. Mend or drop that sample.")
     return feed
+
+
+def without_outputs(arrays: Mapping[str, Any], model: Model) -> dict[str, Any]:
+    """Return a sample without its outputs. With `read`, any unknown name is taken for one."""
+    is_cut = "read" in (manifest_of(model).imported or {})
+    outputs = set(arrays) if is_cut else {info.name for info in model.outputs}
+    outputs -= {*(info.name for info in _with_state(model)), *manifest_of(model).defaults}
+    return {name: value for name, value in arrays.items() if name not in outputs}
 
 
 def first_feed(path: Path, model: Model) -> Feed:

@@ -84,14 +84,15 @@ def bench(
         load_plugins(options)
         built = building.with_source(built, model, source)
     feeds = first_feed(inputs, built) if inputs else sample_inputs(built)
-    latencies = report.compare(built, feeds, against.replace(",", " ").split())
+    reading = building.reading_of(manifest_of(built)) if against or measures_error else None
+    latencies = report.compare(built, feeds, against.replace(",", " ").split(), reading)
     result: dict[str, Any] = {"threads": built.threads, "ms": latencies[0].ms}
     result["against"] = list(map(asdict, latencies[1:]))
     if not json:
         headings = "runtime", ">ms", ">its time / ours", ">our error against it"
         say_table(headings, map(_latency_row, latencies))
     if inputs and measures_error:
-        with Samples(inputs, building.reference_build(manifest_of(built))) as samples:
+        with Samples(inputs, building.reference_build(manifest_of(built)), reading) as samples:
             count = len(samples)
             error = error_on(built, samples, range(count)).value
         result |= {"error": error, "samples": count}

@@ -53,7 +53,7 @@ def show(
 
     db = opt.records(options, from_db)
     if stage != "graph":
-        text = listing(load_compilation(model, options), stage, task, db)
+        text = listing(load_compilation(model, options, db), stage, task, db)
     elif task is None:
         text = str(import_model(model, options))
     else:

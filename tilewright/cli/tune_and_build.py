@@ -31,7 +31,7 @@ def tune(options: Options, model: opt.ModelPath, json: opt.Json = False) -> None
     from tilewright.tuner.tuning import Tuning
 
     budget = Budget.of(options.trials, options.time)
-    fleet = building.load_fleet(model, options, None, shapes_in(options.inputs))
+    fleet = building.load_fleet(model, options, None, shapes_in(options.inputs), frees_batch=True)
     with watching() as watch:
         tuning = Tuning(budget, options.db, options.seed, options.scheduler, watch)
         results = tune_fleet(tuning, fleet, options.inputs, options.budget)

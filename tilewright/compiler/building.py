@@ -1,5 +1,6 @@
 """Defines `build`, which compiles a model with the best knobs that the database has."""
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,12 @@ from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import with_plan, with_precision
 from tilewright.compiler.sources import find_source
 from tilewright.compiler.tasks.extraction import Task
-from tilewright.compiler.tasks.records import NoRecords, best_knobs
+from tilewright.compiler.tasks.records import NoRecords, best_knobs, recorded_knobs
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.frontend.loading import import_model
 from tilewright.frontend.onnx.opening import SampleShapes
 from tilewright.ir import IRModule
+from tilewright.ir.graph import Reading
 from tilewright.options.config import Options, checked_budget
 from tilewright.options.settings import Settings, target_names
 from tilewright.runtime.artifact import Manifest
@@ -105,13 +107,45 @@ def load_fleet(
     options: Options,
     db: PathLike | None = None,
     samples: SampleShapes = lambda declared: (),
-    last: Options | None = None,
+    frees_batch: bool = False,
 ) -> list[Compilation]:
-    """Import a model's file for each target, at the level of its CPU that `db` has records for."""
-    names = (_target_for(db, name) for name in options.targets)
+    """Import a file for each target, at the sizes and the CPU level that `db` has records for."""
+    names, last = (_target_for(db, name) for name in options.targets), last_tuned(path, db)
     settings = [options.model_copy(update={"target": name}).settings for name in names]
-    fleet = for_targets(import_model(path, options, samples, last), settings)
+    fleet = for_targets(import_model(path, options, samples, last, frees_batch), settings)
+    # Samples may have sized the last tuning's open dimensions, and a build is given none.
+    sized = last and _sized_as(last, options, fleet[0].module)
+    if db and sized and (share := _recorded_share(fleet, db)) < 1:
+        with contextlib.suppress(TilewrightError):  # the file may have changed since
+            other = for_targets(import_model(path, sized), settings)
+            fleet = other if _recorded_share(other, db) > share else fleet
     return [_as_asked(compilation, options.precision, options.error, db) for compilation in fleet]
+
+
+def _sized_as(last: Options, options: Options, module: IRModule) -> Options | None:
+    """Return the options with a tuning's sizes, unless they contradict it or already give them."""
+    given = (options.shapes, last.shapes), (options.dims, last.dims)
+    if any(tuned.get(name) != size for own, tuned in given for name, size in own.items()):
+        return None
+    if module.source is None or Options(**module.source.options).dims == last.dims:
+        return None
+    return Options(dims=last.dims).updated(options)
+
+
+def _recorded_share(fleet: Sequence[Compilation], db: PathLike) -> float:
+    tasks = [task for compilation in fleet for task in compilation.tasks]
+    with _open(db) as database:
+        return len(recorded_knobs(database, tasks)) / max(len(tasks), 1)
+
+
+def last_tuned(path: PathLike, db: PathLike | None) -> Options | None:
+    """Return the options that a file was last tuned with, if the database knows it."""
+    if db is None:
+        return None
+    with _open(db) as database:
+        known = {entry.path: entry.options for entry in database.models()}
+    options = known.get(str(Path(path).expanduser().absolute()))
+    return None if options is None else Options(**options)
 
 
 def load_compilation(path: PathLike, options: Options, db: PathLike | None = None) -> Compilation:
@@ -123,7 +157,6 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
     """Import a tuned model. Without a path, take the database's only model and its options."""
     with _open(db) as database:
         known = {entry.path: entry for entry in database.models()}
-    last = None
     if path is None:
         if len(known) != 1:
             held = "".join(f"\n  {name}" for name in known)
@@ -133,11 +166,10 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
             )
         (only,) = known.values()
         path, options = Path(only.path), Options(**only.options).updated(options)
-    elif entry := known.get(str(path.expanduser().absolute())):
-        last = Options(**entry.options)
+    elif last := last_tuned(path, db):
         narrowing = last.model_dump(include={"error", "precision"}, exclude_unset=True)
         options = Options(**narrowing).updated(options)
-    fleet = load_fleet(path, options, db, last=last)
+    fleet = load_fleet(path, options, db)
     source = fleet[0].module.source
     if source and source.path in known and known[source.path].digest != source.digest:
         warnings.warn(
@@ -168,6 +200,14 @@ def with_source(model: Model, build: Path, given: Path | None = None) -> Model:
 def _import_options(manifest: Manifest) -> Options:
     sizes = {key: value for key, value in (manifest.imported or {}).items() if key != "digest"}
     return Options(math="strict", **sizes)
+
+
+def reading_of(manifest: Manifest) -> Reading:
+    """Return how a build's outputs differ from its source file's."""
+    options = _import_options(manifest)
+    if manifest.source and (options.read or options.padding):
+        return import_model(manifest.source, options).reading
+    return Reading()
 
 
 def reference_build(manifest: Manifest) -> Model:

@@ -15,7 +15,6 @@ from tilewright.ir.graph import tensor_type
 from tilewright.ir.matrix import INSTRUCTIONS
 from tilewright.ir.sizes import likely_sizes, typical
 from tilewright.options.config import PRECISIONS
-from tilewright.options.cuts import parse_cuts
 from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.variants import VARIANTS, Variant
 
@@ -140,8 +139,7 @@ def plan_key(compilation: Compilation) -> "PlanKey":
     ties = [(tie.input, tie.output) for tie in module.state]
     facts: tuple[object, ...]
     facts = inputs, module.main.output_names, ties, settings.math, sorted(settings.place)
-    if (source := module.source) and (source.read or source.padding):  # the error counts only that
-        cuts = parse_cuts(source.read, module.main.output_names)
-        facts += [cuts[name].items for name in sorted(cuts)], source.padding
+    if (cuts := module.reading.cuts) or module.padding:  # the error counts only what is read
+        facts += [(name, cuts[name].items) for name in sorted(cuts)], module.padding
     weights = module.source.digest if module.source else structural_hash(module)
     return PlanKey(weights, hashlib.sha256(repr(facts).encode()).hexdigest())

@@ -1,11 +1,14 @@
 """Turns the options for a model's named dimensions into sizes and symbols."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
+import numpy as np
+
 from tilewright.errors import TilewrightError, listed, nearest
-from tilewright.ir import Symbol
+from tilewright.ir import Symbol, Var
 from tilewright.ir import index as ix
+from tilewright.ir.graph import tensor_type
 from tilewright.ir.index import Dim
 from tilewright.options.dims import Formula, Span, read_dim
 
@@ -67,6 +70,12 @@ def derive(formulas: Mapping[str, Formula], sizes: Mapping[str, Dim]) -> dict[st
         if ix.lower(known[name]) < 0:
             raise TilewrightError(f"The dimension {name!r} could be negative. Narrow the ranges.")
     return {name: known[name] for name in formulas}
+
+
+def sizes_in(params: Sequence[Var], feed: Mapping[str, np.ndarray]) -> dict[Symbol, int]:
+    """Return the value of each free dimension of some parameters, in a feed that fits them."""
+    shapes = (zip(tensor_type(p).shape, feed[p.name].shape, strict=True) for p in params)
+    return {s: n // s.step for pairs in shapes for dim, n in pairs if (s := ix.symbol_of(dim))}
 
 
 def require_known(given: Collection[str], known: Collection[str], what: str) -> None:

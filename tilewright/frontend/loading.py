@@ -46,6 +46,7 @@ def import_model(
     options: Options,
     samples: SampleShapes = lambda declared: (),
     last: Options | None = None,
+    frees_batch: bool = False,
 ) -> IRModule:
     """Import a file. Open dimensions get their sizes from the `last` tuning, or from `samples`."""
     load_plugins(options)
@@ -55,7 +56,8 @@ def import_model(
         if last and is_unsized and not all(d.is_leading for d in open_dims(file, {}, {}).values()):
             tuned_for = Options(**last.model_dump(include={"shapes", "dims", "state"}))
             options = tuned_for.updated(options)
-        module = import_open(file, options.shapes, options.dims, options.state, samples)
+        sizes = options.shapes, options.dims
+        module = import_open(file, *sizes, options.state, samples, frees_batch=frees_batch)
         offer_state(module)
     elif options.shapes:
         raise TilewrightError("A .pt2 file has its shapes. Fix a free one with --dim INPUT.AXIS=N.")

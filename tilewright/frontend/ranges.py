@@ -56,13 +56,15 @@ class OpenDim:
 
 
 def import_with_choices(
-    importer: Importer, dims: Mapping[str, OpenDim], widens: bool = False
+    importer: Importer, dims: Mapping[str, OpenDim], widens: bool = False, frees_batch: bool = False
 ) -> IRModule:
     """Import a model for its samples' sizes or, without any, for wide ranges and a batch of 1.
 
-    With `widens`, a dimension stays free even if the samples give it only one size.
+    With `widens`, a dimension stays free even if the samples give it only one size. With
+    `frees_batch`, a batch does so if it is 1 in all of them.
     """
-    wide = {name: _first_choice(dim, widens) for name, dim in dims.items()} | _ties(dims)
+    wide = {name: _first_choice(dim, widens, frees_batch) for name, dim in dims.items()}
+    wide |= _ties(dims)
     module, choices = _first_import(importer, wide, dims)
     for name, dim in dims.items():
         if not dim.seen and choices[name] != wide[name]:
@@ -81,7 +83,7 @@ def import_with_choices(
     return module
 
 
-def _first_choice(dim: OpenDim, widens: bool) -> Span | Formula:
+def _first_choice(dim: OpenDim, widens: bool, frees_batch: bool) -> Span | Formula:
     wide = dim.widest
     if not dim.seen:
         return Span(1, 1) if dim.is_leading else wide
@@ -90,6 +92,8 @@ def _first_choice(dim: OpenDim, widens: bool) -> Span | Formula:
     if widens:
         likely = (usual,) if dim.is_float and wide is not _BATCH and usual else wide.likely
         return Span(min(wide.low, low), max(wide.high, 2 * roomy), likely)
+    if frees_batch and wide is _BATCH and low == high == 1:
+        return wide
     if low == high and not dim.is_past:
         return Span(low, high)
     if dim.is_past:

@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tilewright.errors import TilewrightError
+from tilewright.frontend.dimensions import sizes_in
 from tilewright.frontend.emitter import Emitter, like, shape_of
 from tilewright.frontend.ranks import shape_constant, shape_name
 from tilewright.frontend.tokens import TokenAxis, token_axes
 from tilewright.ir import BlockBuilder, Constant, IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Value
-from tilewright.ir.index import Dim
+from tilewright.ir.graph import Reading, Value, Var
+from tilewright.ir.index import Dim, Shape
 from tilewright.ir.traverse import replay
 from tilewright.ops import elementwise as ew
 from tilewright.ops import movement
@@ -47,11 +50,14 @@ def as_read(module: IRModule, read: Read, padding: str | None) -> IRModule:
         cuts = parse_cuts(texts, outputs)
         outputs = {n: x for n, x in outputs.items() if n in cuts or n in tied or not cuts}
         builder.origin = ()
+        reading = Reading(cuts)
         if padding is not None:
             require_mask(padding, inputs)
             require_mask_shape(padding, shape_of(mask := inputs[padding]))
             own = {name: x for name, x in outputs.items() if name not in tied | flat}
-            for name, axis in token_axes(module, mask, own):
+            found = [(n, shape_of(own[n]), axis) for n, axis in token_axes(module, mask, own)]
+            reading = Reading(cuts, partial(_positions, main.params, padding, found, cuts))
+            for name, _, axis in found:
                 outputs[name] = _zeroed(emit, outputs[name], mask, axis)
         for name, cut in ((name, cut) for name, cut in cuts.items() if cut.items):
             if name in tied | flat:
@@ -65,8 +71,8 @@ def as_read(module: IRModule, read: Read, padding: str | None) -> IRModule:
     if defaults := module.defaults:
         defaults = replace(defaults, reimport=partial(_again, defaults.reimport, texts, padding))
     source = module.source and replace(module.source, read=texts, padding=padding)
-    functions = builder.module().functions
-    return replace(module, functions=functions, source=source, defaults=defaults, padding=padding)
+    module = replace(module, functions=builder.module().functions, source=source, defaults=defaults)
+    return replace(module, padding=padding, reading=reading)
 
 
 def _again(
@@ -97,6 +103,33 @@ def _zeroed(emit: Emitter, x: Value, mask: Value, along: TokenAxis) -> Value:
         is_token = emit.transpose(is_token, (1, 0))
     spread = [n if d in (along.batch, along.axis) else 1 for d, n in enumerate(shape)]
     return emit(ew.where(emit.reshape(is_token, spread), x, like(0, x)))
+
+
+def _positions(
+    params: Sequence[Var],
+    padding: str,
+    found: Sequence[tuple[str, Shape, TokenAxis]],
+    cuts: Mapping[str, Cut],
+    feed: Mapping[str, np.ndarray],
+) -> dict[str, np.ndarray]:
+    """Return booleans that broadcast to each zeroed output, and are true where it is read."""
+    sizes, positions = sizes_in(params, feed), dict[str, np.ndarray]()
+    for name, shape, along in found:
+        start, tokens = (ix.substitute(n, sizes) for n in (along.start, shape[along.axis]))
+        if not isinstance(start, int):
+            continue
+        is_read = feed[padding][:, start:] != 0
+        if isinstance(tokens, int) and tokens != is_read.shape[1]:
+            continue
+        axes = [along.axis] if along.batch is None else [along.batch, along.axis]
+        is_read = is_read.reshape(is_read.shape[-len(axes) :] + (1,) * (len(shape) - len(axes)))
+        is_read = np.moveaxis(is_read, range(len(axes)), axes)
+        if name in cuts:  # an axis along which it is broadcast keeps its one element, or is dropped
+            items = cuts[name].by_axis(list(map(ix.upper, shape)))
+            spread = [slice(None) if isinstance(item, slice) else 0 for item in items]
+            is_read = is_read[tuple((items if d in axes else spread)[d] for d in range(len(shape)))]
+        positions[name] = is_read & positions.get(name, True)
+    return positions
 
 
 def _cut(emit: Emitter, x: Value, cut: Cut) -> Value:

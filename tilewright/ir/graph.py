@@ -21,6 +21,7 @@ from tilewright.ir.prim import PrimFunc
 from tilewright.ir.streams import Stream
 from tilewright.ir.text import as_text
 from tilewright.ir.types import ANY_DEVICE, TensorType, Type, VirtualDevice
+from tilewright.options.cuts import Cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +181,19 @@ class Defaults:
     reimport: Callable[[Mapping[str, Sequence[int]]], IRModule]
 
 
+def _nowhere(feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A reading says how an import has changed the outputs, so that others can be compared."""
+
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    # For a feed, this marks the positions that are read in each output that is zeroed elsewhere.
+    positions: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] = _nowhere
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class IRModule:
     """A module holds graph functions and `PrimFunc`s by name. A model starts at `main`."""
@@ -191,6 +205,7 @@ class IRModule:
     state: tuple[Tie, ...] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)  # from the model's file
     padding: str | None = None  # the input whose zeros mark positions that the caller does not read
+    reading: Reading = field(default_factory=Reading)  # passes need not keep it
 
     @property
     def main(self) -> Function:

@@ -3,6 +3,7 @@
 The worker that runs them may be replaced between any two, so each recomputes what it finds missing.
 """
 
+import contextlib
 import logging
 import time
 import warnings
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 
 from tilewright.base.target import missing_on_host
 from tilewright.base.workers import Failure
-from tilewright.bench.samples import shapes_in
+from tilewright.bench.samples import checked, shapes_in
 from tilewright.compiler.building import load_fleet
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import at_point, stored_curve
@@ -72,9 +73,15 @@ class Phases:
         here = [s for s in self._others if not missing_on_host(s.target.arch, s.target.features)]
         fleet = [s.target_name for s in (self.compilation.settings, *self._others) if self._others]
 
+        feeds = []
+        if entry.inputs:
+            model = self.compilation.build({})
+            with contextlib.suppress(TilewrightError):  # the check also takes NaN, and defaults
+                feeds = [checked(self._reference_for(model).feeds, model)]
+
         def tuning() -> Tuning:
             share = budget.renewed(parts=1 + len(here)) if here else budget
-            return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet)
+            return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet, feeds=feeds)
 
         if entry.budget is None:
             results = [tuning().run(self.compilation, times_the_model=False)]

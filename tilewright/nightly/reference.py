@@ -9,7 +9,8 @@ import numpy as np
 from tilewright.bench.draws import FIXED_ENTROPY, with_fixed_draws
 from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.peers import Feeds, open_peer, output_error
-from tilewright.bench.samples import first_feed
+from tilewright.bench.reading import as_returned
+from tilewright.bench.samples import first_feed, without_outputs
 from tilewright.errors import TilewrightError, listed
 from tilewright.ir import IRModule, evaluate
 from tilewright.ir.graph import Call, Intrinsic
@@ -29,12 +30,20 @@ class Reference:
     def of(entry: Entry, module: IRModule, model: Model) -> "Reference":
         """Return the reference for an imported module. `model` names its inputs and outputs."""
         feeds, recorded = _samples(entry.inputs, model)
+        names, reading = [info.name for info in model.outputs], module.reading
         if recorded:
-            return Reference("the sample outputs", feeds, recorded, entry.tolerance)
-        names = [info.name for info in model.outputs]
+            try:
+                outputs = as_returned(reading, feeds, dict(zip(names, recorded, strict=True)))
+            except (IndexError, ValueError) as error:
+                raise TilewrightError(
+                    f"The outputs in {entry.inputs} do not have the shapes of the model's own. "
+                    "Give them whole: they are cut for the check."
+                ) from error
+            return Reference("the sample outputs", feeds, outputs, entry.tolerance)
         if not _is_random(module):  # only the evaluator draws the numbers that a build does
             with contextlib.suppress(TilewrightError):  # it is not installed, or cannot run this
                 outputs = open_peer("onnxruntime", entry.path, feeds, model.threads, names)()
+                outputs = as_returned(reading, feeds, dict(zip(names, outputs, strict=True)))
                 return Reference("ONNX Runtime", feeds, outputs, entry.tolerance)
         inputs = (feeds[info.name] for info in module.main.params)
         result = evaluate(module, *inputs, entropy=FIXED_ENTROPY)
@@ -76,13 +85,12 @@ def _samples(path: str | None, model: Model) -> tuple[Feeds, list[np.ndarray]]:
         return sample_inputs(model), []
     arrays = first_feed(Path(path), model)
     names = [info.name for info in model.outputs]
-    only_outputs = set(names) - {info.name for info in model.inputs}
-    feeds = {name: array for name, array in arrays.items() if name not in only_outputs}
+    feeds = without_outputs(arrays, model)
     try:
         model.run(feeds)
     except TilewrightError as error:
         raise TilewrightError(f"{path} does not suit the model. {error}") from error
-    if len(feeds) == len(arrays):
+    if (arrays.keys() - feeds.keys()).isdisjoint(names):
         return feeds, []
     if missing := [name for name in names if name not in arrays]:
         raise TilewrightError(f"{path} lacks the outputs {listed(missing)}. Give all, or none.")

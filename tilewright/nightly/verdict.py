@@ -91,6 +91,9 @@ def _why_unusable(old: Model, new: Model, reference: Reference) -> str:
     ours, theirs = manifest_of(new), manifest_of(old)
     if other := [key for key in keys if getattr(ours, key) != getattr(theirs, key)]:
         return f"was made for other {' and '.join(other)}"
+    asked = [[(m.imported or {}).get(key) for key in ("read", "padding")] for m in (ours, theirs)]
+    if asked[0] != asked[1]:
+        return "was made for another read or padding"
     cpus = [{each.manifest.cpu for each in artifact_of(model).targets} for model in (old, new)]
     if cpus[0] != cpus[1]:
         return "was made for other targets"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
 
+import numpy as np
+
 from tilewright.errors import TilewrightError, listed, nearest
 
 Item: TypeAlias = "int | slice[int | None, int | None, int | None]"
@@ -38,6 +40,9 @@ class Cut:
                     f"{size}. Give an index within that."
                 )
         return items
+
+    def of(self, array: np.ndarray) -> np.ndarray:
+        return np.asarray(array[self.items])
 
 
 def read_texts(read: object) -> tuple[str, ...]:

@@ -13,7 +13,6 @@ from tilewright.compiler.assembly.kernels import COMPILE_TIMEOUT, compile_job
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record
 from tilewright.errors import TilewrightError
-from tilewright.ir.sizes import sampled
 from tilewright.schedule.cpu.instructions import is_exact
 from tilewright.schedule.knobs import ALGORITHM, DIRECT, replaying
 from tilewright.tuner.budget import Budget
@@ -126,10 +125,11 @@ class Trials:
         state, task, trial.measured_from = trial.state, trial.state.task, time.monotonic()
         assert state.reference is not None and trial.kernel is not None
         trial.reference_score = state.default_score or 1
-        work = Workload(task.key, task.func, task.backend, self._weight_bytes)
+        cases = state.usage.cases if state.usage else ()
+        work = Workload(task.key, task.func, task.backend, self._weight_bytes, cases)
         to_beat = state.best_score / trial.reference_score
         call = partial(measure, work, state.reference, trial.kernel, to_beat)
-        flops = sum(each for (each,) in sampled(task.func.flops))
+        flops = sum(case.operations(task.func) for case in (*work.timed, *work.only_checked))
         self._measuring[job := Job([call], MEASURE_TIMEOUT + flops / _SLOWEST_FLOPS, True)] = trial
         return job
 

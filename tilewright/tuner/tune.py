@@ -37,9 +37,10 @@ def tune(
 ) -> TuneResult:
     """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m".
 
-    With `inputs` and `error`, also find each layer's fastest precision within that error on those
-    samples. `metric(outputs, reference_outputs)` replaces the `l2` measure. Several targets
-    are tuned in turn, and the result is the first one's.
+    Kernels are timed at the sizes and the padding of the samples in `inputs`. With `error`, also
+    find each layer's fastest precision within that error on them, where `metric(outputs,
+    reference_outputs)` replaces the `l2` measure. Several targets are tuned in turn, and the
+    result is the first one's.
     """
     settings = [Settings.of(name, threads, math, place) for name in target_names(target)]
     budget = Budget.of(trials, time)
@@ -76,7 +77,7 @@ def tune_model(
     metric: Metric | None = None,
 ) -> TuneResult:
     if error is None:
-        return tuning.run(compilation)
+        return tuning.timed_on(inputs, compilation).run(compilation)
     if inputs is None:
         raise TilewrightError(
             "An error is measured on samples. Give 24 or more with --inputs, or pass inputs=."

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,8 +13,10 @@ import optuna
 import threadpoolctl
 
 from tilewright.base.files import PathLike, default_database
+from tilewright.base.target import host
 from tilewright.bench.draws import with_fixed_draws
-from tilewright.bench.inputs import runs_on_samples, sample_inputs
+from tilewright.bench.inputs import feeds_to_time, runs_on_samples, sample_inputs
+from tilewright.bench.samples import Feed, Given, Samples
 from tilewright.bench.timing import latencies
 from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.compilation import Compilation
@@ -23,6 +25,7 @@ from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.outbox import Outbox
 from tilewright.database.records import Machine, ModelEntry, Record, TaskEntry, winner
 from tilewright.database.store import Database
+from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import Model, repeatable
@@ -30,6 +33,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.executors.interface import Executor
+from tilewright.tuner.measure.cases import usages
 from tilewright.tuner.measure.validation import Build, shortlist, validate
 from tilewright.tuner.search.state import TaskState
 from tilewright.tuner.search.warm_start import start_tasks
@@ -66,9 +70,7 @@ class Progress:
     @property
     def kernel_sum(self) -> float | None:
         """Return the sum of the best times of all kernel calls, or None while one is untimed."""
-        times = [
-            (state.best_seconds, state.task.calls) for state in self.states if state.share == 1
-        ]
+        times = [(state.best_seconds, state.calls) for state in self.states if state.share == 1]
         known = [seconds * calls for seconds, calls in times if seconds is not None]
         return sum(known) if times and len(known) == len(times) else None
 
@@ -83,23 +85,51 @@ class Tuning:
     scheduler: str | None = None
     watch: Callable[[Progress], None] = lambda progress: None
     fleet: Sequence[str] = ()  # the targets to remember for the model, if it has several
+    feeds: Sequence[
+        Feed
+    ] = ()  # samples to time the kernels and the model on, the typical one first
 
     def database(self) -> Database:
         return Database(self.db or default_database(), create=True)
 
+    def runnable(self, compilation: Compilation) -> Compilation:
+        """Return the model for this machine, which runs the samples even if a cluster times it."""
+        try:
+            return compilation.attached()
+        except TilewrightError:
+            if not self.scheduler:
+                raise
+        return compilation.retargeted(replace(compilation.settings, target=host()))
+
+    def timed_on(self, given: Given | None, compilation: Compilation) -> "Tuning":
+        """Return this tuning with the samples that stand for all the given ones."""
+        if given is None:
+            return self
+        self.watch(Progress("reading the samples", self.budget, []))
+        if self.scheduler and compilation.settings.accelerator:  # this machine may have no GPU
+            compilation = Compilation(compilation.module)
+        with Samples(given, self.runnable(compilation).build({}), runs=False) as samples:
+            return replace(self, feeds=samples.representative())
+
     def run(
-        self, compilation: Compilation, others: Sequence[Task] = (), times_the_model: bool = True
+        self,
+        compilation: Compilation,
+        others: Sequence[Compilation] = (),
+        times_the_model: bool = True,
     ) -> TuneResult:
         """Search, validate the winners inside the model, and time it with and without them.
 
-        The `others` are tasks of the model at other precisions, which get a few of the trials.
+        The `others` are the model at other precisions, whose tasks get a few of the trials.
         """
         budget = self.budget
         compilation.warn_of_limits()
         with self._opened(compilation) as (executor, compilation, database):
-            states = self._started(database, compilation, [*compilation.tasks, *others])
+            states = self._started(database, compilation, others)
             own = states[: len(compilation.tasks)]
-            for state in (*states[len(own) :], *(s for s in own if not s.task.is_primary)):
+            # A decoder's samples are prompts, but most of its time goes to single tokens.
+            trusts_feeds = self.feeds and all(tie.axis is None for tie in compilation.fused.state)
+            usual = [s for s in own if (s.usage if trusts_feeds else s.task.is_primary)]
+            for state in (state for state in states if state not in usual):
                 state.share = _OTHERS_SHARE
             last_winners, used = {state: winner(state.records) for state in own}, budget.used
             progress = self._search(executor, database, compilation, states)
@@ -107,24 +137,26 @@ class Tuning:
             build = partial(_build, compilation.fused, compilation.tasks, compilation.settings, {})
             if budget.used > used:
                 self.watch(replace(progress, phase="validating the best in the model"))
-                _validate(last_winners, build, executor, database)
+                _validate(last_winners, build, self.feeds, executor, database)
             whole = []
             if times_the_model:
                 self.watch(replace(progress, phase="timing the whole model"))
                 knobs = recorded_knobs(database, compilation.tasks)
-                whole = executor.call(partial(_time_model, build, knobs))
+                whole = executor.call(partial(_time_model, build, knobs, self.feeds))
         if times_the_model and not whole:
             _log.info(
                 "The model does not run on made-up inputs, so its times are its kernels' sums."
             )
-        sums, counts = _kernel_sums(own), (len(states), budget.used, progress.failed)
+        sums, counts = _kernel_sums(usual), (len(states), budget.used, progress.failed)
         default, tuned = whole or sums
         return TuneResult(*counts, budget.elapsed, default, tuned, kernels_ms=sums[1])
 
-    def search_only(self, compilation: Compilation, tasks: Sequence[Task]) -> int:
-        """Spend the budget on some tasks of a model, and return how many trials failed."""
+    def search_only(
+        self, compilation: Compilation, others: Sequence[Compilation], tasks: Collection[Task]
+    ) -> int:
+        """Spend the budget on some tasks of these compilations. Return how many trials failed."""
         with self._opened(compilation) as (executor, compilation, database):
-            states = self._started(database, compilation, tasks)
+            states = self._started(database, compilation, others, {task.key for task in tasks})
             return self._search(executor, database, compilation, states).failed
 
     @contextlib.contextmanager
@@ -137,16 +169,26 @@ class Tuning:
             yield executor, attached, database
 
     def _started(
-        self, database: Database, compilation: Compilation, tasks: Sequence[Task]
+        self,
+        database: Database,
+        compilation: Compilation,
+        others: Sequence[Compilation],
+        keys: Collection[str] | None = None,
     ) -> list[TaskState]:
-        """Return a search state for each distinct task, bound to the compilation's back ends."""
+        """Return a search state for each distinct task, bound to the first one's back ends."""
         distinct: dict[tuple[str, str], Task] = {}
-        for task in tasks:
+        every = (task for each in (compilation, *others) for task in each.tasks)
+        for task in (task for task in every if keys is None or task.key in keys):
             backend = compilation.backends[task.device]
             own = task if task.backend is backend else replace(task, backend=backend)
             distinct.setdefault((task.key, task.device), own)
         seed = secrets.randbits(32) if self.seed is None else self.seed
-        return start_tasks(database, list(distinct.values()), seed)
+        states = start_tasks(database, list(distinct.values()), seed)
+        for each in (compilation, *others) if self.feeds else ():
+            found = usages(each, self.feeds)
+            for state in states:
+                state.usage = state.usage or found.get(state.task.key)
+        return states
 
     def _search(
         self,
@@ -174,6 +216,7 @@ def _entries(tasks: Sequence[Task]) -> dict[Machine, list[TaskEntry]]:
 def _validate(
     last_winners: Mapping[TaskState, Record | None],
     build: Build,
+    feeds: Sequence[Feed],
     executor: Executor,
     database: Database,
 ) -> None:
@@ -186,7 +229,7 @@ def _validate(
             records = database.best(*task.record_key, backend.settings.is_strict)
             shortlists[task] = shortlist(records, default, last)
     backends = {task.key: task.backend for task in shortlists}
-    for record in executor.call(partial(validate, shortlists, build)):
+    for record in executor.call(partial(validate, shortlists, build, feeds)):
         backend = backends[record.task]
         database.confirm(backend.machine, record, backend.settings.is_strict)
 
@@ -227,20 +270,19 @@ def remote_build(
     return partial(_build, there.fused, there.tasks, settings, {}, there.knobs_like(knobs))
 
 
-def _time_model(build: Build, knobs: Mapping[Task, Knobs]) -> list[float]:
+def _time_model(build: Build, knobs: Mapping[Task, Knobs], real: Sequence[Feed]) -> list[float]:
     """Return the untuned and the tuned model's milliseconds, or [] if it refuses made-up inputs."""
     models = {"default": build({}), "tuned": build(knobs)}
-    if not runs_on_samples(models["default"]):
+    if not (real or runs_on_samples(models["default"])):
         return []
-    feeds = sample_inputs(models["default"])
+    feeds = feeds_to_time(models["default"], real)[0] if real else sample_inputs(models["default"])
     runs = {name: repeatable(with_fixed_draws(model), feeds) for name, model in models.items()}
     return [1e3 * each for each in latencies(runs, seconds=_FINAL_TIMING, pauses=False).values()]
 
 
 def _kernel_sums(states: Sequence[TaskState]) -> tuple[float, float]:
     """Return the summed milliseconds of all kernel calls: by default, and at their best."""
-    usual = (state for state in states if state.task.is_primary)
-    timed = [(1e3 * s.task.calls * s.best_seconds, s) for s in usual if s.best_seconds]
+    timed = [(1e3 * s.calls * s.best_seconds, s) for s in states if s.best_seconds]
     defaults = (ms * (state.default_score or 1) / state.best_score for ms, state in timed)
     return sum(defaults), sum(ms for ms, _ in timed)
 

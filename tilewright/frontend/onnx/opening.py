@@ -51,6 +51,7 @@ def import_open(
     samples: SampleShapes = lambda declared: (),
     widens: bool = False,
     free_ranks: bool = False,
+    frees_batch: bool = False,
 ) -> IRModule:
     surveyed(file)
     with blaming(file.title):
@@ -61,7 +62,9 @@ def import_open(
             opens = open_dims(file, shapes, dims, state, loose)
         opens = dict(pair for item in opens.items() for pair in _as_seen(*item, seen))
     importer = partial(import_file, file, shapes, state=state, free_ranks=free_ranks)
-    return import_with_choices(lambda chosen: importer({**dims, **chosen}), opens, widens)
+    return import_with_choices(
+        lambda chosen: importer({**dims, **chosen}), opens, widens, frees_batch
+    )
 
 
 def open_dims(

@@ -1,7 +1,7 @@
 """Makes test data and expected outputs for a kernel, and measures a result's error."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -46,13 +46,21 @@ class Sample:
 
     @staticmethod
     def of(
-        func: PrimFunc, dims: Sizes | None = None, seed: int = 0, quick: bool = False
+        func: PrimFunc,
+        dims: Sizes | None = None,
+        seed: int = 0,
+        quick: bool = False,
+        tables: Mapping[int, np.ndarray] | None = None,
     ) -> "Sample":
-        """Draw data for a kernel. With `quick`, an opaque kernel gets no expected outputs."""
+        """Draw data for a kernel. With `quick`, an opaque kernel gets no expected outputs.
+
+        `tables` gives some inputs by their positions, in place of drawn ones.
+        """
         dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
         random = np.random.default_rng(seed)
         outputs = [TensorType(ix.concrete(b.shape, dims), b.dtype) for b in func.outputs]
         inputs, leeway = typical_inputs(func, dims, random), any(map(_jumps, func.nodes))
+        inputs = [(tables or {}).get(n, drawn) for n, drawn in enumerate(inputs)]
         blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], _AT_A_JUMP * leeway)
         if quick and func.is_opaque:  # there is nothing to compare, and the evaluator would be slow
             return blank

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.sizes import sample_points, weighted_mean
 from tilewright.schedule.weights import Weight
+from tilewright.tuner.measure.cases import Case
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 # In seconds. Each turn begins with a warm-up: some cores stall when wide vectors follow narrow
@@ -26,6 +27,7 @@ from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 _WARM_UP, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
 _SECONDS = 0.04  # of timing for a candidate that is not pruned
 _PRUNING_MARGIN = 0.12  # a candidate is pruned once it trails the best by this / sqrt(rounds)
+_SMALL = 0.25  # of the typical sample's operations
 _CACHE_BYTES = 1 << 30  # bounds each of the two caches of a worker
 _Cache: TypeAlias = cachetools.LRUCache[Hashable, Any]
 _OUTLIER = 16  # activations are clipped to this for timing; their spread is about 1
@@ -41,6 +43,21 @@ class Workload:
     func: PrimFunc
     backend: Backend
     model_weight_bytes: int = 0
+    cases: Sequence[Case] = ()  # from samples. Without any, it is timed at its likely sizes
+
+    @property
+    def timed(self) -> Sequence[Case]:
+        return self.cases or self._likely
+
+    @property
+    def only_checked(self) -> list[Case]:
+        """Return the likely sizes that are small beside the samples', and may show other faults."""
+        most = _SMALL * self.cases[0].operations(self.func) if self.cases else 0
+        return [case for case in self._likely if case.operations(self.func) < most]
+
+    @property
+    def _likely(self) -> list[Case]:
+        return [Case(tuple(point.values())) for point in sample_points(self.func.symbols)]
 
 
 @dataclass(frozen=True)
@@ -54,10 +71,11 @@ class Timing:
 def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -> Timing | Failure:
     """Check and time a candidate at each of its sizes. `best` is the ratio that it has to beat."""
     timings = list[Timing]()
-    for point in sample_points(work.func.symbols):
-        key = work.key, *point.values()
+    for number, case in enumerate([*work.timed, *work.only_checked]):
+        key = work.key, *case.key
+        draw = partial(Sample.of, work.func, case.dims(work.func), quick=True, tables=case.tables)
         try:
-            sample = _cached(_samples, key, partial(Sample.of, work.func, point, quick=True))
+            sample = _cached(_samples, key, draw)
         except TilewrightError:  # sizes that come from data may contradict each other here
             if timings:
                 continue
@@ -65,6 +83,8 @@ def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -
         runner = runner_of(work, key, sample, candidate)
         if (error := worst_error(runner, key, sample, candidate)) > ERROR_BUDGET:
             return Failure("wrong", f"its error is {error:.3g}, above {ERROR_BUDGET:g}")
+        if number >= len(work.timed):
+            continue
         _clip_outliers(runner, work, sample, candidate)
         make_base = partial(_for_timing, work, key, sample, reference)
         base_key = key, work.backend, work.model_weight_bytes, reference.code

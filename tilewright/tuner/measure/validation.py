@@ -13,7 +13,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tilewright.bench.draws import with_fixed_draws
-from tilewright.bench.inputs import runs_on_samples, sample_inputs
+from tilewright.bench.inputs import feeds_to_time
+from tilewright.bench.samples import Feed
 from tilewright.bench.timing import SIGNIFICANT, STRETCHES, paired_ratio, time_undisturbed
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
@@ -50,7 +51,9 @@ def shortlist(
     return list(distinct.values())[:_MOST_BUILDS]
 
 
-def validate(shortlists: Mapping[Task, Sequence[Record]], build: Build) -> list[Record]:
+def validate(
+    shortlists: Mapping[Task, Sequence[Record]], build: Build, feeds: Sequence[Feed] = ()
+) -> list[Record]:
     """Return the winner of each task that has a choice. An incumbent must be clearly beaten."""
     shortlists = {task: records for task, records in shortlists.items() if records}
     count = max(map(len, shortlists.values()), default=0)
@@ -59,7 +62,7 @@ def validate(shortlists: Mapping[Task, Sequence[Record]], build: Build) -> list[
     picks = [{task: each[n % len(each)] for task, each in shortlists.items()} for n in range(count)]
     models = [build({task: record.knobs for task, record in each.items()}) for each in picks]
     manifest, incumbents = manifest_of(models[0]), picks[0]
-    if not (points := [p for p in range(len(manifest.samples)) if runs_on_samples(models[0], p)]):
+    if not (points := feeds_to_time(models[0], feeds)):
         return []
     calls = np.array([manifest.kernels[n].name for n in manifest.calls])
     times = _time_calls(models, points)
@@ -119,8 +122,8 @@ def _ratios(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[f
     return weighted_mean([paired_ratio(*each.T) for each in pairs]), weighted_mean(worst)
 
 
-def _time_calls(models: Sequence[Model], points: Sequence[int]) -> list[np.ndarray]:
-    """Return, for each of the models' sizes, the seconds by round, model and call."""
+def _time_calls(models: Sequence[Model], points: Sequence[Feed]) -> list[np.ndarray]:
+    """Return, for each feed, the seconds by round, model and call."""
 
     def turn(model: Model, inputs: list[np.ndarray]) -> np.ndarray:
         first = profile(model, inputs)
@@ -128,7 +131,7 @@ def _time_calls(models: Sequence[Model], points: Sequence[int]) -> list[np.ndarr
 
     times, models = [], list(map(with_fixed_draws, models))  # noise may decide sizes
     for point in points:
-        inputs = list(sample_inputs(models[0], point=point).values())
+        inputs = list(point.values())
         timers = [partial(turn, model, inputs) for model in models]
         for model in models:  # the first run takes memory, and BLAS's threads fall asleep meanwhile
             profile(model, inputs)

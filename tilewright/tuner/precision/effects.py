@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 
 from tilewright.bench.error import PooledError
-from tilewright.bench.samples import Feed, Samples, results
+from tilewright.bench.samples import Samples, results
 from tilewright.compiler.compilation import Compilation
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
@@ -22,14 +22,14 @@ _BROKEN = 10.0  # stands for an infinite error, which can be neither added up no
 class Probe:
     """Runs one sample through a model with an extra input, which selects the layer to change."""
 
-    def __init__(self, model: Model, feed: Feed) -> None:
-        self._model, self._feed = model, feed
-        self._expected = self._run(-1)
+    def __init__(self, model: Model, samples: Samples, number: int) -> None:
+        self._model, self._feed = model, samples[number][0]
+        self._expected, self._read = self._run(-1), samples.positions_read(self._feed)
 
     def error(self, position: int, pooled: PooledError) -> float:
         """Return the error of changing one layer, and pool it. A failed run gives infinity."""
         try:
-            return pooled.add(self._run(position), self._expected)
+            return pooled.add(self._run(position), self._expected, self._read)
         except TilewrightError:
             return math.inf
 
@@ -55,7 +55,7 @@ def layer_effects(
     for count, number in enumerate(numbers):
         has_time = count < _FEWEST_SAMPLES or time.monotonic() < end
         if positions := [n for n, x in enumerate(layers) if has_time or number in witnesses[x]]:
-            probe = Probe(model, samples[number][0])
+            probe = Probe(model, samples, number)
             broken |= {n for n in positions if math.isinf(probe.error(n, errors[n]))}
     values = (
         _BROKEN if n in broken else min(error.value, _BROKEN) for n, error in enumerate(errors)

@@ -10,7 +10,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tilewright.base.target import host
 from tilewright.bench.error import Metric
 from tilewright.bench.inputs import runs_on_samples
 from tilewright.bench.samples import Feed, Given
@@ -20,7 +19,7 @@ from tilewright.compiler.precision import plan_key, promising
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.plans import Curve, Point, store_curve
-from tilewright.errors import TilewrightError, listed
+from tilewright.errors import listed
 from tilewright.schedule.knobs import ALGORITHM, Knobs
 from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.variants import VARIANTS
@@ -51,6 +50,7 @@ class Planner:
         self.compilation = self.compilation.narrowed(Precision({}, budget=self.error))
         self._say("running the strict build on the samples")
         with enough_samples(given, self._here) as self._samples:
+            self.tuning = replace(self.tuning, feeds=self._samples.representative())
             return self._tune()
 
     def _tune(self) -> TuneResult:
@@ -73,7 +73,7 @@ class Planner:
             n: self.compilation.narrowed(Precision(moves.plan(n), budget=self.error))
             for n in counts
         }
-        others = [task for build in builds.values() for task in build.tasks]
+        others = [build for count, build in builds.items() if count != chosen]
         result = self.tuning.run(builds[chosen], others, times_the_model=False)
 
         self._say("confirming and timing the plans")
@@ -100,13 +100,7 @@ class Planner:
 
     @cached_property
     def _here(self) -> Compilation:
-        """Return the model for this machine, which measures errors even if a cluster times it."""
-        try:
-            return self.compilation.attached()
-        except TilewrightError:
-            if not self.tuning.scheduler:
-                raise
-            return self.compilation.retargeted(replace(self.compilation.settings, target=host()))
+        return self.tuning.runnable(self.compilation)
 
     @cached_property
     def _timed_feed(self) -> Feed | None:
@@ -122,7 +116,7 @@ class Planner:
                 "The model refuses a made-up token, so its plans are timed on a sample. To time "
                 "a token, give ranges that the model accepts, and none for the mask's length."
             )
-        return self._samples.typical
+        return self.tuning.feeds[0]
 
     def _say(self, phase: str) -> None:
         self.tuning.watch(Progress(phase, self.tuning.budget, []))
@@ -162,7 +156,7 @@ class Planner:
         part = Budget(
             trials, _SCREENING * whole.seconds, _SCREENING_PATIENCE, counts_earlier_runs=True
         )
-        failed = replace(self.tuning, budget=part).search_only(self.compilation, tasks)
+        failed = replace(self.tuning, budget=part).search_only(self.compilation, builds, tasks)
         whole.used += part.used
         return failed
 

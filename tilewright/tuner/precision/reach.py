@@ -40,7 +40,7 @@ def _witnesses(
     for number in numbers:
         if not (pending := [position for position, own in found.items() if len(own) < count]):
             break
-        probe = Probe(model, samples[number][0])
+        probe = Probe(model, samples, number)
         for position in pending:
             if probe.error(position, PooledError()) > 0:
                 found[position].append(number)

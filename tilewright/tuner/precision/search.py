@@ -95,7 +95,8 @@ class PlanSearch:
 
 def enough_samples(given: Given, compilation: Compilation) -> Samples:
     """Return the samples with the strict build's outputs, unless they are too few for a plan."""
-    if len(samples := Samples(given, compilation.strict().build({}))) < _FEWEST_SAMPLES:
+    samples = Samples(given, compilation.strict().build({}), compilation.module.reading)
+    if len(samples) < _FEWEST_SAMPLES:
         with samples:
             raise TilewrightError(
                 f"A plan needs at least {_FEWEST_SAMPLES} different samples, half to choose it and "

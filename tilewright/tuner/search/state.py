@@ -8,6 +8,7 @@ from tilewright.backend.kernel import Kernel
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.tuner.budget import Budget, expected_saving
+from tilewright.tuner.measure.cases import Usage
 from tilewright.tuner.search.descent import Search
 
 EXHAUSTED, CONVERGED = "with no new schedule", "no longer improving"
@@ -25,9 +26,15 @@ class TaskState:
     reference: Kernel | None = None
     ending: str | None = None  # why it gets no more trials
     share: float = 1  # the weight of its savings in its priority
+    usage: Usage | None = None  # how the samples use the task, if any reach it
     trials: int = 0  # in this run
     failures: list[Record] = field(default_factory=list)  # in this run
     costs: list[float] = field(default_factory=list)  # the seconds of its latest measurements
+
+    @property
+    def calls(self) -> float:
+        """Return how often a typical run calls the task."""
+        return self.usage.calls if self.usage else self.task.calls
 
     @property
     def best_score(self) -> float:
@@ -46,9 +53,9 @@ class TaskState:
         """Return the task's rank for the next trial. Unmeasured ones lead, the largest first."""
         task, search = self.task, self.search
         if not search.seen:
-            return True, task.flops * task.calls * self.share
+            return True, task.flops * self.calls * self.share
         cost = statistics.median(self.costs or [0]) + _COMPILING
-        seconds = (self.best_seconds or 0) * task.calls * self.share
+        seconds = (self.best_seconds or 0) * self.calls * self.share
         return False, expected_saving(seconds, len(search.seen), search.since_progress) / cost
 
     def has_converged(self, budget: Budget) -> bool:

@@ -1,0 +1,205 @@
+"""Finds the sizes, masks and tables with which a model's kernels run on real samples.
+
+The model's instructions are replayed, but only those kernels are run that decide a size, a branch
+or a small tensor of integers. A kernel's key never depends on what is found here.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.backend import backends_for
+from tilewright.backend.interface import Call
+from tilewright.base.dtypes import numpy_type
+from tilewright.bench.samples import Feed
+from tilewright.codegen.instructions import Bind, Copy, Instruction, Jump, Label, Launch, touched
+from tilewright.compiler.assembly.kernels import compile_kernels
+from tilewright.compiler.assembly.program import Program
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.tasks.extraction import Task
+from tilewright.errors import TilewrightError
+from tilewright.frontend.dimensions import sizes_in
+from tilewright.ir import Constant, PrimFunc, Symbol
+from tilewright.ir import index as ix
+from tilewright.ir.graph import Value, tensor_type
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import contraction
+from tilewright.options.settings import Settings
+
+_TABLE_TYPES = ("bool", "int32", "int64")
+_LARGEST_TABLE = 1 << 22  # bytes; each trial sends its tables to a worker
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A case is one call of a kernel: its sizes, and those of its inputs that steer its work."""
+
+    sizes: tuple[int, ...]  # of the kernel's symbols
+    tables: Mapping[int, np.ndarray] = field(default_factory=dict)  # by position
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        sums = ((n, zlib.crc32(_as_bytes(table).data)) for n, table in self.tables.items())
+        return *self.sizes, *sums
+
+    def dims(self, func: PrimFunc) -> dict[Symbol, int]:
+        return dict(zip(func.symbols, self.sizes, strict=True))
+
+    def operations(self, func: PrimFunc) -> int:
+        """Count the call's arithmetic and its stores."""
+        stores = (ix.product(buffer.shape) for buffer in func.outputs)
+        return int(ix.evaluate(ix.total([func.flops, *stores]), self.dims(func)))
+
+
+@dataclass
+class Usage:
+    """Says how the samples use one task."""
+
+    cases: list[Case] = field(default_factory=list)  # the typical sample's first
+    calls: float = 0  # in a run, on average
+
+
+def usages(compilation: Compilation, feeds: Sequence[Feed]) -> dict[str, Usage]:
+    """Return the usage of each task that the feeds reach, by its key."""
+    found, replay = defaultdict[str, Usage](Usage), _Replay(compilation)
+    for feed in feeds:
+        for key, cases in replay.calls(feed).items():
+            # The middle call stands for all, since sizes may grow from one to the next.
+            case, usage = cases[len(cases) // 2], found[key]
+            usage.calls += len(cases) / len(feeds)
+            if all(_work(case) != _work(other) for other in usage.cases):
+                usage.cases.append(case)
+    return dict(found)
+
+
+def _work(case: Case) -> object:
+    return case.sizes, [int(table.sum()) for table in case.tables.values()]
+
+
+class _Replay:
+    def __init__(self, compilation: Compilation) -> None:
+        self._params, self._tasks = compilation.module.main.params, compilation.tasks
+        self._program = Program(compilation.fused, self._tasks, lambda _, inputs: inputs)
+        self._needed, self._tables = _worth_computing(self._program.instructions, self._tasks)
+        # The kernels run on this CPU, whichever machine the tasks are for.
+        settings = Settings.of(threads=compilation.settings.threads, math=compilation.settings.math)
+        (self._backend,) = backends_for(settings).values()
+        launches = (s for s in self._program.instructions if isinstance(s, Launch))
+        numbers = {s.kernel for s in launches if not self._needed.isdisjoint(s.outputs)}
+        here = {n: replace(self._tasks[n], backend=self._backend) for n in numbers}
+        kernels = compile_kernels(list(here.values()), {})
+        self._kernels = {n: kernels[task] for n, task in here.items()}
+        self._sizes: dict[Symbol, int] = {}
+        self._bytes: dict[Value, np.ndarray] = {}
+
+    def calls(self, feed: Feed) -> dict[str, list[Case]]:
+        """Return every call of each task in one run."""
+        program, found = self._program, defaultdict[str, list[Case]](list)
+        self._sizes, self._bytes = sizes_in(self._params, feed), {}
+        for tensor in program.inputs:
+            self._bytes[tensor] = _as_bytes(feed[tensor.name])
+        labels = {s: n for n, s in enumerate(program.instructions) if isinstance(s, Label)}
+        position = 0
+        while position < len(program.instructions):
+            match step := program.instructions[position]:
+                case Launch():
+                    found[self._tasks[step.kernel].key].append(self._launched(step))
+                case Bind(symbol, value):
+                    self._sizes[symbol] = self._number(value)
+                case Copy(source, target, at) if target in self._needed:
+                    kept = np.resize(self._bytes.get(target, _NO_BYTES), self._number(at))
+                    self._bytes[target] = np.append(kept, _as_bytes(self._array(source)))
+                case Jump(label, unless):
+                    is_size = isinstance(unless, ix.Index)
+                    if unless is None or bool(self._number(unless)) == is_size:
+                        position = labels[label]
+            position += 1
+        return found
+
+    def _launched(self, launch: Launch) -> Case:
+        inputs = [x for x in launch.inputs if isinstance(x, Value)]
+        sizes = tuple(self._sizes[symbol] for symbol in launch.symbols)
+        if not self._needed.isdisjoint(launch.outputs):
+            kernel, given = self._kernels[launch.kernel], list(map(self._array, inputs))
+            arrays = [
+                given[need]
+                if isinstance(need, int)
+                else need.layout.arrange(need.compute([given[n] for n in need.sources]))
+                for need in kernel.arguments
+            ]
+            call = Call(arrays, list(map(self._blank, launch.outputs)), sizes)
+            if (results := self._backend.runner(kernel, call).run()) is None:
+                raise TilewrightError(f"A sample does not suit the model. {launch.error}")
+            self._bytes.update(zip(launch.outputs, map(_as_bytes, results), strict=True))
+        tables = {n: self._array(x) for n, x in enumerate(inputs) if x in self._tables}
+        return Case(sizes, {n: x for n, x in tables.items() if x.nbytes <= _LARGEST_TABLE})
+
+    def _number(self, value: Value | ix.Dim) -> int:
+        if isinstance(value, Value):
+            return int(self._array(value).item())
+        return int(ix.evaluate(value, self._sizes))
+
+    def _blank(self, tensor: Value) -> np.ndarray:
+        kind = tensor_type(tensor)
+        return np.zeros(ix.concrete(kind.shape, self._sizes), numpy_type(kind.dtype))
+
+    def _array(self, tensor: Value) -> np.ndarray:
+        """Return a tensor's value. A cache and a random key are taken to be zeros."""
+        if isinstance(tensor, Constant) and tensor.is_symbolic:
+            sizes = ix.concrete(list(tensor.data.flat), self._sizes)
+            return np.array(sizes, np.int64).reshape(tensor.data.shape)
+        if isinstance(tensor, Constant):
+            return tensor.data
+        blank = self._blank(tensor)
+        known = self._bytes.get(tensor)
+        return blank if known is None else known.view(blank.dtype).reshape(blank.shape)
+
+
+_NO_BYTES = np.zeros(0, np.uint8)
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.array(array, order="C").reshape(-1).view(np.uint8)
+
+
+def _flow(step: Instruction) -> tuple[list[Value], list[Value]]:
+    """Return the tensors that an instruction reads, and those that it writes."""
+    if isinstance(step, Launch):
+        return [x for x in step.inputs if isinstance(x, Value)], list(step.outputs)
+    return ([step.source], [step.target]) if isinstance(step, Copy) else ([], [])
+
+
+def _worth_computing(
+    instructions: Sequence[Instruction], tasks: Sequence[Task]
+) -> tuple[set[Value], set[Value]]:
+    """Return the tensors to compute, and the tables among them.
+
+    A table that follows from a product is left to be drawn, unless a size or a branch needs it.
+    """
+    flows = list(map(_flow, instructions))
+    launches = [step for step in instructions if isinstance(step, Launch)]
+    products = {x for s in launches if _is_heavy(tasks[s.kernel].func) for x in s.outputs}
+    heavy, backward = _closure(products, flows), [flow[::-1] for flow in reversed(flows)]
+    read = (x for launch in launches for x in _flow(launch)[0] if not isinstance(x, Constant))
+    integers: set[Value] = {x for x in read if tensor_type(x).dtype in _TABLE_TYPES}
+    deciding = {x for step in instructions if isinstance(step, Bind | Jump) for x in touched(step)}
+    needed = _closure(deciding | (integers - heavy), backward)
+    return needed, integers & needed
+
+
+def _closure(start: set[Value], edges: Sequence[tuple[list[Value], list[Value]]]) -> set[Value]:
+    found, count = set(start), -1
+    while count != len(found):  # a loop carries values backward, so one sweep is not enough
+        count = len(found)
+        for sources, targets in edges:
+            found.update(() if found.isdisjoint(sources) else targets)
+    return found
+
+
+def _is_heavy(func: PrimFunc) -> bool:
+    stages = (stage for stage in func.stages if isinstance(stage, Stage))
+    return any(contraction(stage) and stage.buffer.dtype != "bool" for stage in stages)
