@@ -25,7 +25,10 @@ _ENVIRONMENT = {
 TESTS = (
     "cuda_tensors models functions many_arguments schedules tensor_cores pytorch commands assembly"
 )
-TIMINGS = "matmul-float32 matmul-float16 bert-float16 resnet50-float16"
+TIMINGS = (
+    "matmul-float32 matmul-float16 bert-float32 bert-float16 resnet50-float16 attention-float16 "
+    "causal-float16"
+)
 GROUPS = {"tests": ["machine", *TESTS.split()], "timings": TIMINGS.split()}
 PARTS = {
     "machine": "tests.gpu.machine",
