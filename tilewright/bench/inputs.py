@@ -14,14 +14,19 @@ def sample_inputs(model: Model, point: int = 0) -> dict[str, np.ndarray]:
 
     `point` picks one of the manifest's samples of the free dimensions. A state comes last.
     """
-    random, sizes = np.random.default_rng(0), manifest_of(model).samples[point]
-    feeds = {}
+    manifest, random = manifest_of(model), np.random.default_rng(0)
+    feeds, sizes = {}, manifest.samples[point]
     for info, shape in zip(model.inputs, shapes_at(model, sizes), strict=False):
         if "float" in info.dtype:
             feeds[info.name] = np.asarray(random.standard_normal(shape), info.dtype)
         else:
             feeds[info.name] = np.full(shape, "mask" in info.name.lower(), info.dtype)
-    return feeds | blank_state(model, sizes)
+    # A mask may have any name, and its zeros would leave no rows to compute.
+    ones = {name: np.ones_like(x) for name, x in feeds.items() if x.ndim == 2 and not x.any()}
+    feeds |= blank_state(model, sizes)
+    is_named = any("mask" in info.name.lower() for info in model.inputs)
+    takes_ones = ones and manifest.found and not is_named and _runs(model, feeds | ones)
+    return feeds | ones if takes_ones else feeds
 
 
 def feeds_to_time(model: Model, real: Sequence[Feed] = ()) -> list[Feed]:
@@ -37,8 +42,12 @@ def feeds_to_time(model: Model, real: Sequence[Feed] = ()) -> list[Feed]:
 
 def runs_on_samples(model: Model, point: int = 0) -> bool:
     """Return whether a model accepts made-up inputs, which it may not if data decides shapes."""
+    return _runs(model, sample_inputs(model, point))
+
+
+def _runs(model: Model, feeds: Feed) -> bool:
     try:
-        model.run(sample_inputs(model, point))
+        model.run(feeds)
     except DeviceFault:
         raise
     except TilewrightError:

@@ -125,8 +125,7 @@ class Trials:
         state, task, trial.measured_from = trial.state, trial.state.task, time.monotonic()
         assert state.reference is not None and trial.kernel is not None
         trial.reference_score = state.default_score or 1
-        cases = state.usage.cases if state.usage else ()
-        work = Workload(task.key, task.func, task.backend, self._weight_bytes, cases)
+        work = Workload(task.key, task.func, task.backend, self._weight_bytes, state.cases)
         to_beat = state.best_score / trial.reference_score
         call = partial(measure, work, state.reference, trial.kernel, to_beat)
         flops = sum(case.operations(task.func) for case in (*work.timed, *work.only_checked))

@@ -33,7 +33,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.executors.interface import Executor
-from tilewright.tuner.measure.cases import usages
+from tilewright.tuner.measure.cases import unpadded_cases, usages
 from tilewright.tuner.measure.validation import Build, shortlist, validate
 from tilewright.tuner.search.state import TaskState
 from tilewright.tuner.search.warm_start import start_tasks
@@ -128,7 +128,7 @@ class Tuning:
             own = states[: len(compilation.tasks)]
             # A decoder's samples are prompts, but most of its time goes to single tokens.
             trusts_feeds = self.feeds and all(tie.axis is None for tie in compilation.fused.state)
-            usual = [s for s in own if (s.usage if trusts_feeds else s.task.is_primary)]
+            usual = [s for s in own if (s.sampled_calls if trusts_feeds else s.task.is_primary)]
             for state in (state for state in states if state not in usual):
                 state.share = _OTHERS_SHARE
             last_winners, used = {state: winner(state.records) for state in own}, budget.used
@@ -184,10 +184,13 @@ class Tuning:
             distinct.setdefault((task.key, task.device), own)
         seed = secrets.randbits(32) if self.seed is None else self.seed
         states = start_tasks(database, list(distinct.values()), seed)
-        for each in (compilation, *others) if self.feeds else ():
-            found = usages(each, self.feeds)
-            for state in states:
-                state.usage = state.usage or found.get(state.task.key)
+        for each in (compilation, *others):
+            found, unpadded = usages(each, self.feeds) if self.feeds else {}, unpadded_cases(each)
+            for state in (state for state in states if not state.sampled_calls):
+                if usage := found.get(state.task.key):
+                    state.cases, state.sampled_calls = usage.cases, usage.calls
+                else:
+                    state.cases = state.cases or unpadded.get(state.task.key, ())
         return states
 
     def _search(

@@ -14,24 +14,36 @@ import numpy as np
 
 from tilewright.backend import backends_for
 from tilewright.backend.interface import Call
+from tilewright.backend.kernel import Kernel
 from tilewright.base.dtypes import numpy_type
 from tilewright.bench.samples import Feed
-from tilewright.codegen.instructions import Bind, Copy, Instruction, Jump, Label, Launch, touched
+from tilewright.codegen.instructions import (
+    Bind,
+    Copy,
+    Instruction,
+    Jump,
+    Label,
+    Launch,
+    Require,
+    touched,
+)
 from tilewright.compiler.assembly.kernels import compile_kernels
 from tilewright.compiler.assembly.program import Program
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
 from tilewright.frontend.dimensions import sizes_in
-from tilewright.ir import Constant, PrimFunc, Symbol
+from tilewright.ir import Constant, PrimFunc, Symbol, Var
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value, tensor_type
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import sample_points, typical
 from tilewright.ir.structure import contraction
 from tilewright.options.settings import Settings
 
 _TABLE_TYPES = ("bool", "int32", "int64")
 _LARGEST_TABLE = 1 << 22  # bytes; each trial sends its tables to a worker
+_REFUSED = "A sample does not suit the model. Check the shapes and values of its inputs."
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +77,47 @@ class Usage:
 
 def usages(compilation: Compilation, feeds: Sequence[Feed]) -> dict[str, Usage]:
     """Return the usage of each task that the feeds reach, by its key."""
-    found, replay = defaultdict[str, Usage](Usage), _Replay(compilation)
+    return _usages(_Replay(compilation), feeds)
+
+
+def unpadded_cases(compilation: Compilation) -> dict[str, list[Case]]:
+    """Return the cases of the tasks that read computed tables, at the likely sizes with no padding.
+
+    Drawn tables would not be those of a causal mask, nor agree with a number of rows.
+    """
+    replay, params = _Replay(compilation), compilation.module.main.params
+    if not replay.is_light:
+        return {}
+    free = ix.leaves(*(size for param in params for size in tensor_type(param).shape))
+    try:
+        found = _usages(replay, [_ones(params, point) for point in sample_points(free)])
+    except TilewrightError:  # the model refuses such inputs
+        return {}
+
+    cases = {}
+    for task in (task for task in compilation.tasks if task.key in found):
+        first, *others = map(_varied, found[task.key].cases)
+        # Inputs that are all alike may give other sizes than real ones do, as for `Unique`.
+        if first.tables and first.sizes == tuple(map(typical, task.func.symbols)):
+            cases[task.key] = [first, *others]
+    return cases
+
+
+def _varied(case: Case) -> Case:
+    """Return a case without its tables of one value, since drawn ones make a better check."""
+    return Case(case.sizes, {n: x for n, x in case.tables.items() if np.unique(x).size > 1})
+
+
+def _ones(params: Sequence[Var], sizes: Mapping[Symbol, int]) -> Feed:
+    kinds = {param.name: tensor_type(param) for param in params}
+    return {
+        name: np.broadcast_to(np.ones((), numpy_type(kind.dtype)), ix.concrete(kind.shape, sizes))
+        for name, kind in kinds.items()
+    }
+
+
+def _usages(replay: "_Replay", feeds: Sequence[Feed]) -> dict[str, Usage]:
+    found = defaultdict[str, Usage](Usage)
     for feed in feeds:
         for key, cases in replay.calls(feed).items():
             # The middle call stands for all, since sizes may grow from one to the next.
@@ -90,17 +142,26 @@ class _Replay:
         (self._backend,) = backends_for(settings).values()
         launches = (s for s in self._program.instructions if isinstance(s, Launch))
         numbers = {s.kernel for s in launches if not self._needed.isdisjoint(s.outputs)}
-        here = {n: replace(self._tasks[n], backend=self._backend) for n in numbers}
-        kernels = compile_kernels(list(here.values()), {})
-        self._kernels = {n: kernels[task] for n, task in here.items()}
+        self._here = {n: replace(self._tasks[n], backend=self._backend) for n in numbers}
         self._sizes: dict[Symbol, int] = {}
         self._bytes: dict[Value, np.ndarray] = {}
+
+    @property
+    def is_light(self) -> bool:
+        """Return whether there are tables, and no size or branch follows from a product."""
+        return bool(self._tables) and not any(_is_heavy(task.func) for task in self._here.values())
+
+    @cached_property
+    def _kernels(self) -> dict[int, Kernel]:
+        kernels = compile_kernels(list(self._here.values()), {})
+        return {number: kernels[task] for number, task in self._here.items()}
 
     def calls(self, feed: Feed) -> dict[str, list[Case]]:
         """Return every call of each task in one run."""
         program, found = self._program, defaultdict[str, list[Case]](list)
         self._sizes, self._bytes = sizes_in(self._params, feed), {}
-        for tensor in program.inputs:
+        for tensor in self._needed.intersection(program.inputs):
+            assert isinstance(tensor, Var)
             self._bytes[tensor] = _as_bytes(feed[tensor.name])
         labels = {s: n for n, s in enumerate(program.instructions) if isinstance(s, Label)}
         position = 0
@@ -109,7 +170,11 @@ class _Replay:
                 case Launch():
                     found[self._tasks[step.kernel].key].append(self._launched(step))
                 case Bind(symbol, value):
-                    self._sizes[symbol] = self._number(value)
+                    self._sizes[symbol] = size = self._number(value)
+                    if not symbol.low <= size <= symbol.high:
+                        raise TilewrightError(_REFUSED)
+                case Require(non_negative) if self._number(non_negative) < 0:
+                    raise TilewrightError(_REFUSED)
                 case Copy(source, target, at) if target in self._needed:
                     kept = np.resize(self._bytes.get(target, _NO_BYTES), self._number(at))
                     self._bytes[target] = np.append(kept, _as_bytes(self._array(source)))
@@ -133,7 +198,7 @@ class _Replay:
             ]
             call = Call(arrays, list(map(self._blank, launch.outputs)), sizes)
             if (results := self._backend.runner(kernel, call).run()) is None:
-                raise TilewrightError(f"A sample does not suit the model. {launch.error}")
+                raise TilewrightError(_REFUSED)
             self._bytes.update(zip(launch.outputs, map(_as_bytes, results), strict=True))
         tables = {n: self._array(x) for n, x in enumerate(inputs) if x in self._tables}
         return Case(sizes, {n: x for n, x in tables.items() if x.nbytes <= _LARGEST_TABLE})

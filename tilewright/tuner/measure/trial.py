@@ -27,7 +27,7 @@ from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 _WARM_UP, _SHORTEST_TURN, _LONG_KERNEL = 3e-4, 6e-4, 1e-2
 _SECONDS = 0.04  # of timing for a candidate that is not pruned
 _PRUNING_MARGIN = 0.12  # a candidate is pruned once it trails the best by this / sqrt(rounds)
-_SMALL = 0.25  # of the typical sample's operations
+_SMALL = 0.25  # of the first case's operations
 _CACHE_BYTES = 1 << 30  # bounds each of the two caches of a worker
 _Cache: TypeAlias = cachetools.LRUCache[Hashable, Any]
 _OUTLIER = 16  # activations are clipped to this for timing; their spread is about 1
@@ -43,7 +43,7 @@ class Workload:
     func: PrimFunc
     backend: Backend
     model_weight_bytes: int = 0
-    cases: Sequence[Case] = ()  # from samples. Without any, it is timed at its likely sizes
+    cases: Sequence[Case] = ()  # without any, it is timed at its likely sizes
 
     @property
     def timed(self) -> Sequence[Case]:
@@ -51,7 +51,7 @@ class Workload:
 
     @property
     def only_checked(self) -> list[Case]:
-        """Return the likely sizes that are small beside the samples', and may show other faults."""
+        """Return the likely sizes that are small beside the cases, and may show other faults."""
         most = _SMALL * self.cases[0].operations(self.func) if self.cases else 0
         return [case for case in self._likely if case.operations(self.func) < most]
 

@@ -2,13 +2,14 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tilewright.backend.kernel import Kernel
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.tuner.budget import Budget, expected_saving
-from tilewright.tuner.measure.cases import Usage
+from tilewright.tuner.measure.cases import Case
 from tilewright.tuner.search.descent import Search
 
 EXHAUSTED, CONVERGED = "with no new schedule", "no longer improving"
@@ -26,7 +27,8 @@ class TaskState:
     reference: Kernel | None = None
     ending: str | None = None  # why it gets no more trials
     share: float = 1  # the weight of its savings in its priority
-    usage: Usage | None = None  # how the samples use the task, if any reach it
+    cases: Sequence[Case] = ()  # to time it on, in place of its likely sizes and drawn tables
+    sampled_calls: float | None = None  # in a run on the samples, if any reach it
     trials: int = 0  # in this run
     failures: list[Record] = field(default_factory=list)  # in this run
     costs: list[float] = field(default_factory=list)  # the seconds of its latest measurements
@@ -34,7 +36,7 @@ class TaskState:
     @property
     def calls(self) -> float:
         """Return how often a typical run calls the task."""
-        return self.usage.calls if self.usage else self.task.calls
+        return self.sampled_calls or self.task.calls
 
     @property
     def best_score(self) -> float:
