@@ -14,7 +14,8 @@ from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
 from tilewright.tuner import trials, tuning
 from tilewright.tuner.measure import trial, validation
-from tilewright.tuner.measure.cases import Case, usages
+from tilewright.tuner.measure.case import Case
+from tilewright.tuner.measure.usage import usages
 
 
 def padded(lengths, tokens):

@@ -33,7 +33,7 @@ from tilewright.schedule.knobs import Knobs
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.executors.interface import Executor
-from tilewright.tuner.measure.cases import unpadded_cases, usages
+from tilewright.tuner.measure.usage import unpadded_cases, usages
 from tilewright.tuner.measure.validation import Build, shortlist, validate
 from tilewright.tuner.search.state import TaskState
 from tilewright.tuner.search.warm_start import start_tasks

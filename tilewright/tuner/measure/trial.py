@@ -19,7 +19,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.sizes import sample_points, weighted_mean
 from tilewright.schedule.weights import Weight
-from tilewright.tuner.measure.cases import Case
+from tilewright.tuner.measure.case import Case
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 # In seconds. Each turn begins with a warm-up: some cores stall when wide vectors follow narrow

@@ -9,7 +9,7 @@ from tilewright.backend.kernel import Kernel
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.tuner.budget import Budget, expected_saving
-from tilewright.tuner.measure.cases import Case
+from tilewright.tuner.measure.case import Case
 from tilewright.tuner.search.descent import Search
 
 EXHAUSTED, CONVERGED = "with no new schedule", "no longer improving"

@@ -1,13 +1,11 @@
-"""Finds the sizes, masks and tables with which a model's kernels run on real samples.
+"""Replays a model's instructions on a feed, to find each kernel call's sizes, masks and tables.
 
-The model's instructions are replayed, but only those kernels are run that decide a size, a branch
-or a small tensor of integers. A kernel's key never depends on what is found here.
+Only those kernels are run that decide a size, a branch or a tensor of integers.
 """
 
-import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -37,102 +35,17 @@ from tilewright.ir import Constant, PrimFunc, Symbol, Var
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value, tensor_type
 from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import sample_points, typical
 from tilewright.ir.structure import contraction
 from tilewright.options.settings import Settings
+from tilewright.tuner.measure.case import Case
 
 _TABLE_TYPES = ("bool", "int32", "int64")
 _LARGEST_TABLE = 1 << 22  # bytes; each trial sends its tables to a worker
 _REFUSED = "A sample does not suit the model. Check the shapes and values of its inputs."
+_NO_BYTES = np.zeros(0, np.uint8)
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """A case is one call of a kernel: its sizes, and those of its inputs that steer its work."""
-
-    sizes: tuple[int, ...]  # of the kernel's symbols
-    tables: Mapping[int, np.ndarray] = field(default_factory=dict)  # by position
-
-    @cached_property
-    def key(self) -> tuple[object, ...]:
-        sums = ((n, zlib.crc32(_as_bytes(table).data)) for n, table in self.tables.items())
-        return *self.sizes, *sums
-
-    def dims(self, func: PrimFunc) -> dict[Symbol, int]:
-        return dict(zip(func.symbols, self.sizes, strict=True))
-
-    def operations(self, func: PrimFunc) -> int:
-        """Count the call's arithmetic and its stores."""
-        stores = (ix.product(buffer.shape) for buffer in func.outputs)
-        return int(ix.evaluate(ix.total([func.flops, *stores]), self.dims(func)))
-
-
-@dataclass
-class Usage:
-    """Says how the samples use one task."""
-
-    cases: list[Case] = field(default_factory=list)  # the typical sample's first
-    calls: float = 0  # in a run, on average
-
-
-def usages(compilation: Compilation, feeds: Sequence[Feed]) -> dict[str, Usage]:
-    """Return the usage of each task that the feeds reach, by its key."""
-    return _usages(_Replay(compilation), feeds)
-
-
-def unpadded_cases(compilation: Compilation) -> dict[str, list[Case]]:
-    """Return the cases of the tasks that read computed tables, at the likely sizes with no padding.
-
-    Drawn tables would not be those of a causal mask, nor agree with a number of rows.
-    """
-    replay, params = _Replay(compilation), compilation.module.main.params
-    if not replay.is_light:
-        return {}
-    free = ix.leaves(*(size for param in params for size in tensor_type(param).shape))
-    try:
-        found = _usages(replay, [_ones(params, point) for point in sample_points(free)])
-    except TilewrightError:  # the model refuses such inputs
-        return {}
-
-    cases = {}
-    for task in (task for task in compilation.tasks if task.key in found):
-        first, *others = map(_varied, found[task.key].cases)
-        # Inputs that are all alike may give other sizes than real ones do, as for `Unique`.
-        if first.tables and first.sizes == tuple(map(typical, task.func.symbols)):
-            cases[task.key] = [first, *others]
-    return cases
-
-
-def _varied(case: Case) -> Case:
-    """Return a case without its tables of one value, since drawn ones make a better check."""
-    return Case(case.sizes, {n: x for n, x in case.tables.items() if np.unique(x).size > 1})
-
-
-def _ones(params: Sequence[Var], sizes: Mapping[Symbol, int]) -> Feed:
-    kinds = {param.name: tensor_type(param) for param in params}
-    return {
-        name: np.broadcast_to(np.ones((), numpy_type(kind.dtype)), ix.concrete(kind.shape, sizes))
-        for name, kind in kinds.items()
-    }
-
-
-def _usages(replay: "_Replay", feeds: Sequence[Feed]) -> dict[str, Usage]:
-    found = defaultdict[str, Usage](Usage)
-    for feed in feeds:
-        for key, cases in replay.calls(feed).items():
-            # The middle call stands for all, since sizes may grow from one to the next.
-            case, usage = cases[len(cases) // 2], found[key]
-            usage.calls += len(cases) / len(feeds)
-            if all(_work(case) != _work(other) for other in usage.cases):
-                usage.cases.append(case)
-    return dict(found)
-
-
-def _work(case: Case) -> object:
-    return case.sizes, [int(table.sum()) for table in case.tables.values()]
-
-
-class _Replay:
+class Replay:
     def __init__(self, compilation: Compilation) -> None:
         self._params, self._tasks = compilation.module.main.params, compilation.tasks
         self._program = Program(compilation.fused, self._tasks, lambda _, inputs: inputs)
@@ -222,9 +135,6 @@ class _Replay:
         blank = self._blank(tensor)
         known = self._bytes.get(tensor)
         return blank if known is None else known.view(blank.dtype).reshape(blank.shape)
-
-
-_NO_BYTES = np.zeros(0, np.uint8)
 
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:
