@@ -10,6 +10,7 @@ import pytest
 import tilewright as tw
 from tests.networks import assert_close, onnxruntime_outputs
 from tests.random_networks import RandomNetwork
+from tests.random_sequences import PADDINGS, Transformer
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.ir import evaluate
 from tilewright.options.settings import Settings
@@ -18,14 +19,14 @@ from tilewright.transform.quantization.variants import VARIANTS
 SEEDS = range(*map(int, os.environ.get("NETWORK_SEEDS", "8").split(":")))
 
 
-def compiled(net):
+def compiled(net, **options):
     settings = Settings.of(threads=net.pick([1, 2, 3]))
     # The widths and register files of NEON, AVX2 and AVX-512, compiled for the host.
     width, registers = net.pick([(16, 32), (32, 16), (64, 32)])
     settings = settings.with_targets(
         replace(settings.target, vector_bytes=width, registers=registers)
     )
-    return Compilation(tw.from_onnx(net.proto, dims=net.dims, state=net.state), settings)
+    return Compilation(tw.from_onnx(net.proto, dims=net.dims, state=net.state, **options), settings)
 
 
 def built(compilation, seed):
@@ -89,3 +90,19 @@ def test_narrow_precisions(seed):
             # A value at a tie may round either way. That is far less than all the roundings.
             allowed = 1e-4 * np.linalg.norm(b) + np.linalg.norm(b - c) / 2
             assert a.shape == b.shape and np.linalg.norm(a - b) <= allowed
+
+
+@pytest.mark.parametrize("seed", [4 * seed + n for seed in SEEDS for n in range(4)])
+def test_padded_batches(seed):
+    net, options = Transformer(seed), {}
+    if net.head == "tokens":
+        text, cut = net.pick(
+            [(None, ...), (None, ...), ("[:, -1:]", np.s_[:, -1:]), ("[:, ::3]", np.s_[:, ::3])]
+        )
+        options = {"read": text and f"y{text}", "padding": net.pick([None, "mask", "mask"])}
+    model = built(compiled(net, **options), seed)
+    for padding in PADDINGS:
+        (expected,) = onnxruntime_outputs(net.proto, inputs := net.feed(padding))
+        if options.get("padding"):
+            expected = np.where(inputs["mask"][..., None], expected, np.float32(0))
+        assert_close(model.run(inputs), [expected[cut] if options else expected])

@@ -35,12 +35,12 @@ def test_the_main_job_from_tuning_to_running(no_shortcuts):
     tuned = result("tune model.onnx --trials 10 --dim seq=9 --threads 3")
     times = {"seconds", "default_ms", "tuned_ms", "kernels_ms"}
     assert tuned.keys() == {"tasks", "trials", "failed", "error", "curve", *times}
-    assert (tuned["tasks"], tuned["trials"], tuned["failed"]) == (7, 10, 0)
+    assert (tuned["tasks"], tuned["trials"], tuned["failed"]) == (9, 10, 0)
     assert (
         result("build --from-db --strict").items()
-        >= {"output": "model.tw", "kernels": 7, "tuned": 7, "missing": 0}.items()
+        >= {"output": "model.tw", "kernels": 9, "tuned": 9, "missing": 0}.items()
     )
-    assert result("tilewright db stats").items() >= {"trials": 10, "tasks": 7, "targets": 1}.items()
+    assert result("tilewright db stats").items() >= {"trials": 10, "tasks": 9, "targets": 1}.items()
 
     inputs = feeds(model, batch=1, seq=9)
     np.savez("in.npz", **inputs)

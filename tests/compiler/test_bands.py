@@ -12,6 +12,7 @@ from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.base.target import resolve_target
 from tilewright.compiler.compilation import Compilation
+from tilewright.ir.structure import contraction
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import blank_state, manifest_of
 
@@ -83,8 +84,9 @@ def test_a_fragment_lies_in_one_shared_panel_however_narrow_the_vectors_are():
 def test_a_prompt_s_attention_is_tiled_along_tokens_where_heads_share_keys(form):
     tasks = tasks_of(decoder(form), AVX512, dims=DIMS, state=STATE)
     task = next(task for task in tasks if task.name.startswith("attention.prompt"))
-    blocks = [loop for loop in task.schedule()[0].nests[-1].loops if loop.producers]
-    assert str(blocks[-1].axis.extent) == "sequence_length"
+    products = [nest for nest in task.schedule()[0].nests[-1].walk() if contraction(nest.stage)]
+    tiles = [x for nest in products for x in nest.loops if x.axis in nest.stage.axes[:-1]]
+    assert [str(x.axis.extent) for x in tiles if x.step > 1] == ["sequence_length"] * 2
 
 
 def test_a_tied_table_is_stored_once_where_no_size_has_bands():

@@ -14,7 +14,8 @@ def test_the_layers_of_a_cnn_and_of_an_encoder():
         "conv2d_1x1 conv2d_3x3 concat global_average_pool matmul"
     )
     assert " ".join(task.name for task in tasks_of(networks.encoder())) == (
-        "layer_norm.1 matmul attention matmul+add.1 layer_norm.2 matmul+gelu matmul+add.2"
+        "layer_norm.1 matmul mask spans attention matmul+add.1 layer_norm.2 "
+        "matmul+gelu matmul+add.2"
     )
 
 

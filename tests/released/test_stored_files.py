@@ -1,6 +1,7 @@
 """What a user stored with a release opens whole, and the records of unchanged kernels serve."""
 
 import json
+import re
 import tarfile
 import warnings
 from pathlib import Path
@@ -29,7 +30,7 @@ from tilewright.tuner.search.warm_start import _hints
 TARGET = "x86-64-v3"
 FREE = "encoder", "selection", "decoder"  # builds with free sizes, or sizes from data
 # The models in which a kernel has been defined anew since each release.
-CHANGED = {"d9e84fc": ("quantized", "halves", "block"), "ac64921": ()}
+CHANGED = {"d9e84fc": ("quantized", "halves", "block", "encoder"), "ac64921": ("block", "encoder")}
 ROWS = {"d9e84fc": {"tasks": 68, "trials": 514}, "ac64921": {"tasks": 58, "trials": 467}}
 since_ac64921 = pytest.mark.parametrize("release", ["ac64921"], indirect=True)
 
@@ -119,8 +120,10 @@ def test_a_strict_build_takes_the_records_of_unchanged_kernels_alone(runs_here, 
 
 def test_the_records_serve_a_wider_range(runs_here):
     module = tw.from_onnx("encoder.onnx", dims={"batch": 1, "tokens": "0:64"})
-    built = tw.build(module, db="tuning.db", threads=2, target=TARGET, strict=True)
+    built = tw.build(module, db="tuning.db", threads=2, target=TARGET)
     assert_gives_the_stored_outputs(built, "encoder")
+    untuned = [kernel.name for kernel in manifest_of(built).kernels if not kernel.tuned]
+    assert untuned == ["mask", "spans", "attention"]
 
 
 @pytest.mark.parametrize("release", ["d9e84fc"], indirect=True)
@@ -142,8 +145,8 @@ def test_the_database_and_its_export_hold_the_same_rows(release):
         for old, new in zip(stored, again, strict=True):
             moved = {"path"} if db == "tuning.db" else set()  # it names the folder it was made in
             assert all(new[key] == value for key, value in old.items() if key not in moved)
-    built = result("build encoder.onnx --config encoder.toml --db imported.db --strict")
-    assert built["tuned"] == built["kernels"] == 7
+    built = result("build encoder.onnx --config encoder.toml --db imported.db")
+    assert (built["tuned"], built["kernels"]) == (6, 9)
 
 
 def test_the_nightly_config_is_read():
@@ -163,6 +166,10 @@ def test_reading_a_database_leaves_it_as_it_was_and_tuning_upgrades_it(runs_here
 def test_stored_knobs_give_their_schedules_and_stored_names_their_tasks(runs_here, name):
     options = read_options(Path(f"{name}.toml"))
     tasks = load_compilation(f"{name}.onnx", options).tasks
+    kernels = manifest_of(loaded(f"{name}.tw", name)).kernels
+    if name == "encoder":
+        tasks = [task for task in tasks if task.name not in ("mask", "spans", "attention")]
+        kernels = [kernel for kernel in kernels if not re.search("attention|peak", kernel.name)]
     with Database("tuning.db") as database:
         for task in tasks:
             records = database.best(task.key, task.backend.machine, task.rule.version, False)
@@ -170,5 +177,4 @@ def test_stored_knobs_give_their_schedules_and_stored_names_their_tasks(runs_her
             records = [r for r in records if r.knobs.get("algorithm", "direct") == "direct"]
             again = [task.schedule(replaying(r.knobs))[0].fingerprint() for r in records]
             assert again == [record.fingerprint for record in records] != []
-    kernels = manifest_of(loaded(f"{name}.tw", name)).kernels
     assert [find_task(tasks, kernel.name) for kernel in kernels] == tasks

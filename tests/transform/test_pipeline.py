@@ -35,7 +35,8 @@ def test_every_pass_keeps_the_meaning_and_a_valid_module(model):
 @pytest.mark.parametrize("scale", ["scores", "query", "both"])
 def test_attention_is_one_kernel_after_one_product_however_it_is_spelled(scale):
     found = rules(networks.encoder(batch=2, scale=scale))
-    assert sorted(found) == ["attention", *["contraction"] * 4, "rows", "rows"]
+    masks = "elementwise", "rows"  # the mask as a bias, and its spans
+    assert sorted(found) == sorted(["attention", *["contraction"] * 4, "rows", "rows", *masks])
 
 
 def test_no_kernel_of_a_convolutional_block_only_moves_or_adds():

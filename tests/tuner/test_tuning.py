@@ -49,7 +49,7 @@ def test_tuning_again_continues_and_the_build_is_right():
     model = networks.encoder()
     module = tw.from_onnx(model)
     first, second = (tw.tune(module, trials=n, threads=2, seed=1) for n in (12, 9))
-    assert [(r.tasks, r.trials, r.failed) for r in (first, second)] == [(7, 12, 0), (7, 9, 0)]
+    assert [(r.tasks, r.trials, r.failed) for r in (first, second)] == [(9, 12, 0), (9, 9, 0)]
     assert rows("SELECT count(*), count(DISTINCT task || fingerprint) FROM trials") == [(21, 21)]
     # The validation adds verdicts, and leaves each score as it was measured.
     assert rows("SELECT max(abs(score - seconds / baseline_seconds)) < 1e-9 FROM trials") == [(1,)]

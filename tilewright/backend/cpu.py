@@ -20,7 +20,7 @@ from tilewright.errors import TilewrightError
 from tilewright.ir.loops import LoopFunc
 from tilewright.runtime.native import allocate
 from tilewright.schedule.cpu.rules import RULES
-from tilewright.schedule.lowering.nests import lower
+from tilewright.schedule.lowering.sweeps import lower
 from tilewright.schedule.weights import Weight
 
 _WEIGHTS_SHARE = 0.25  # of the last-level cache; activations and other cores take the rest

@@ -112,7 +112,9 @@ class Compilation:
         return self.retargeted(self.settings.with_targets(*targets))
 
     def warn_of_limits(self) -> None:
-        """Warn of the accelerator's caveat, and of the kernels that it leaves to the CPU."""
+        """Warn of padding that is computed, and of what an accelerator leaves to the CPU."""
+        if note := self.fused.padding_note:
+            _log.log(logging.WARNING if self.module.padding else logging.INFO, note)
         if self.preferred.caveat:
             _log.warning(self.preferred.caveat)
         obstacles = ((task, self.preferred.obstacle(task.func)) for task in self.tasks)

@@ -1,23 +1,46 @@
 """This module recognises attention in a kernel's stages: a product, a softmax and a product."""
 
+import contextlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.ir import expr
-from tilewright.ir import index as ix
-from tilewright.ir.axes import digits
+from tilewright.ir.axes import coordinates
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, Reduce, apply
-from tilewright.ir.index import Axis, Dim
+from tilewright.ir.index import Axis
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.structure import contraction
 
-_LOWEST = float(np.finfo("float32").min)
+LOWEST = float(np.finfo("float32").min)
 # Placeholders for what a schedule computes: a query's dot product with a key, the exponential of a
 # score less its row's maximum, a row's sum of exponentials, and the sum of the weighted values.
 DOT, POWER, POWERS, TOTAL = (Buffer(name, ()) for name in ("dot", "power", "powers", "total"))
+
+
+class Span(NamedTuple):
+    """A query attends only to the keys from `first` up to `end`. With no key, its TOTAL is unused.
+
+    The kernel's definition says so itself, by `limit_score` and `limit_total`. A schedule may skip
+    the other keys, and one that does not is still right.
+    """
+
+    first: Expr  # int32, as `end` is
+    end: Expr
+
+    @property
+    def has_keys(self) -> Expr:
+        return self.first < self.end
+
+    def limit_score(self, score: Expr, key: Axis) -> Expr:
+        position = expr.cast(expr.IndexValue(key), "int32")
+        return expr.select((self.first <= position) & (position < self.end), score, -math.inf)
+
+    def limit_total(self) -> Expr:
+        return expr.select(self.has_keys, TOTAL[()], 0)
 
 
 @dataclass(frozen=True)
@@ -38,6 +61,48 @@ class Attention:
     # A value's weight in terms of POWER and POWERS, or None if it is just POWER times `scale`.
     weight: Expr | None
 
+    @property
+    def batch(self) -> tuple[Axis, ...]:
+        """Return the axes along which keys or values differ, such as items and heads."""
+        return tuple(a for a in self.result.axes if a not in (*self.rows, self.column))
+
+    @property
+    def span(self) -> Span | None:
+        match self.score:
+            case Op("select", (Op("and", (Op("le", (first, _)), Op("lt", (_, end)))), inner, _)):
+                span, total = Span(first, end), TOTAL[()]
+                if first.dtype == "int32" and self.key not in expr.symbols(first, end):
+                    is_limited = _form(span.limit_score(inner, self.key)) == _form(self.score)
+                    rest = replaced(
+                        self.result.value, span.limit_total(), expr.const(0, total.dtype)
+                    )
+                    reads_total = any(load.buffer is TOTAL for load in expr.loads(rest))
+                    return span if is_limited and not reads_total and self.ignores_zeros else None
+        return None
+
+    @property
+    def ignores_zeros(self) -> bool:
+        """Return whether a value has no weight where its POWER is zero."""
+        return self.weight is None or _vanishes(self.weight)
+
+    @property
+    def only_clears_nans(self) -> bool:
+        """Return whether the weights are the softmax's own, with zeros in place of NaNs."""
+        own = POWER[()] * self.scale
+        cleared = expr.select(apply("isnan", own), 0, own)
+        return self.weight is not None and _form(self.weight) == _form(cleared)
+
+
+def _vanishes(e: Expr) -> bool:
+    match e:
+        case Op("mul", factors):
+            return any(map(_vanishes, factors))
+        case Op("cast" | "div", (inner, *_)):
+            return _vanishes(inner)
+        case Op("select", (_, *sides)):
+            return all(map(_vanishes, sides))
+    return e.buffer is POWER if isinstance(e, Load) else isinstance(e, Const) and e.value == 0
+
 
 class _NoMatch(Exception):
     pass
@@ -47,31 +112,42 @@ def attention_of(stages: Sequence[Stage], outputs: Collection[Buffer]) -> Attent
     reducing = [stage for stage in stages if stage.reduction is not None]
     if len(reducing) < 4 or reducing[-1] is not stages[-1] or [*outputs] != [stages[-1].buffer]:
         return None
-    try:
-        return _matched(stages, *reducing[-4:])
-    except _NoMatch:
-        return None
+    # Other reductions, such as norms and searches of the mask, may stand between attention's own.
+    for scores in reversed(reducing):
+        reached = {scores.buffer}
+        for stage in stages:
+            if not reached.isdisjoint(reads(stage)):
+                reached.add(stage.buffer)
+        if len(own := [stage for stage in reducing if stage.buffer in reached]) == 4:
+            with contextlib.suppress(_NoMatch):
+                return _matched(stages, *own)
+    return None
 
 
 def _matched(
     stages: Sequence[Stage], scores: Stage, peak: Stage, sums: Stage, last: Stage
 ) -> Attention:
-    maps = {s.buffer: s for s in stages if s.reduction is None and _inverse(s, s.store) is not None}
+    plain = (s for s in stages if s.reduction is None and coordinates(s, s.store) is not None)
+    maps = {stage.buffer: stage for stage in plain}
     form, key = contraction(last), _sole_axis(last.reduction, "add")
     _require(form is not None and _factors(last.reduction) == {form.left, form.right})
     assert form is not None
     weight, values = _inlined(form.left, maps), _inlined(form.right, maps)
 
     peak_at, top = _read(weight, peak, maps)
-    if isinstance(top, Op) and top.name == "max" and _form(top.args[1]) == _LOWEST:
+    if isinstance(top, Op) and top.name == "max" and _form(top.args[1]) == LOWEST:
         top = top.args[0]
     score = _term(top, "peak", key)
     power = apply("decay", score - peak_at)
     scale_at, scale = _read(weight, sums, maps)
     _require(_form(_term(_reduction(scale), "add", key)) == _form(power))
     scale = expr.swap(scale, _reduction(scale), POWERS[()])
+    total: Expr = TOTAL[()]
+    match weight:  # a row whose weights are all cleared is cleared in the result instead
+        case Op("select", (is_cleared, Const(0), rest)) if key not in expr.symbols(is_cleared):
+            weight, total = rest, expr.select(is_cleared, 0, total)
     is_plain = _form(weight) == _form(power * scale_at)
-    weight = _replaced(_replaced(weight, power, POWER[()]), scale_at, scale)
+    weight = replaced(replaced(weight, power, POWER[()]), scale_at, scale)
 
     score_at, scored = _read(score, scores, maps)
     dot = _reduction(scored)
@@ -79,9 +155,9 @@ def _matched(
     _require(len(factors) == 2 and isinstance(depth.extent, int))
     (queries, a), (keys, b) = sorted(factors, key=lambda each: key in expr.symbols(each[0]))
     _require(key not in expr.symbols(queries))
-    score = _replaced(score, score_at, expr.swap(scored, dot, DOT[()] * (a * b)))
+    score = replaced(score, score_at, expr.swap(scored, dot, DOT[()] * (a * b)))
 
-    value = _inlined(expr.swap(last.value, _reduction(last.value), TOTAL[()]), maps)
+    value = _inlined(expr.swap(last.value, _reduction(last.value), total), maps)
     needed = {e.buffer for e in expr.loads(queries, keys, values, score, weight, value)}
     earlier: list[Stage] = []
     for stage in reversed(stages):
@@ -138,19 +214,10 @@ def _form(e: Expr) -> object:
     return what, e.dtype, expr.indices_of(e), *map(_form, expr.children(e))
 
 
-def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+def replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+    """Return `root` with `new` for every part that is written as `old` is."""
     wanted = _form(old)
     return expr.rewrite(root, None, lambda e: new if _form(e) == wanted else e)
-
-
-def _inverse(stage: Stage, indices: Sequence[Dim]) -> dict[Any, Dim] | None:
-    """Return the axes' values at which a stage stores an element, if they only split dimensions."""
-    at: dict[Any, Dim] = {}
-    for store, index, size in zip(stage.store, indices, stage.buffer.shape, strict=True):
-        if (axes := digits(store, size)) is None:
-            return None
-        at |= zip(axes, ix.unflatten(index, [axis.extent for axis in axes]), strict=False)
-    return at
 
 
 def _inlined(e: Expr, maps: Mapping[Buffer, Stage]) -> Expr:
@@ -162,7 +229,7 @@ def _inlined(e: Expr, maps: Mapping[Buffer, Stage]) -> Expr:
 
 
 def _element(stage: Stage, load: Load, maps: Mapping[Buffer, Stage]) -> Expr:
-    _require((at := _inverse(stage, load.indices)) is not None)
+    _require((at := coordinates(stage, load.indices)) is not None)
     return _inlined(expr.rewrite(stage.value, at), maps)
 
 

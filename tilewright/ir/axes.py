@@ -1,6 +1,7 @@
 """These functions split and merge a stage's axes without changing what it computes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -70,6 +71,16 @@ def digits(index: Dim, extent: Dim) -> list[Axis] | None:
     found = sorted((a for a in terms if isinstance(a, Axis)), key=lambda axis: -terms[axis])
     extents = [axis.extent for axis in found]
     return found if ix.flatten(found, extents) == index and ix.product(extents) == extent else None
+
+
+def coordinates(stage: Stage, indices: Sequence[Dim]) -> dict[Any, Dim] | None:
+    """Return the axes' values at which a stage stores an element, if they only split dimensions."""
+    at: dict[Any, Dim] = {}
+    for store, index, size in zip(stage.store, indices, stage.buffer.shape, strict=True):
+        if (axes := digits(store, size)) is None:
+            return None
+        at |= zip(axes, ix.unflatten(index, [axis.extent for axis in axes]), strict=False)
+    return at
 
 
 def is_permutation(load: expr.Load, axes: Sequence[Axis]) -> bool:

@@ -206,6 +206,7 @@ class IRModule:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # from the model's file
     padding: str | None = None  # the input whose zeros mark positions that the caller does not read
     reading: Reading = field(default_factory=Reading)  # passes need not keep it
+    padding_note: str | None = None  # says why the fused kernels still compute padding
 
     @property
     def main(self) -> Function:

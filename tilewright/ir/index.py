@@ -406,9 +406,10 @@ def _divide_symbolically(e: Dim, divisor: Index) -> tuple[Dim, Dim]:
     lead, scale = max(linear(divisor)[0].items(), key=lambda term: len(factors(term[0])))
     quotients = [(_without(atom, lead), k) for atom, k in linear(e)[0].items() if k % scale == 0]
     whole = total(q * (k // scale) for q, k in quotients if q is not None)
-    rest = e - whole * divisor
-    if non_negative(rest) and non_negative(divisor - 1 - rest):
-        return whole, rest
+    for quotient in (whole, whole - 1):  # the second suits a row's last element, n*i + n - 1
+        rest = e - quotient * divisor
+        if non_negative(rest) and non_negative(divisor - 1 - rest):
+            return quotient, rest
     return Apply("//", e, divisor), Apply("%", e, divisor)
 
 

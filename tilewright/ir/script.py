@@ -145,13 +145,18 @@ class Script:
 
         A sparse stage reads few elements of its inputs, so a map that feeds it is done on demand.
         """
-        body = tuple(self._blocks[0])
-        for buffer in self._on_stack:
-            body = (loops.Alloc(buffer, loops.Scope.REGISTER, body),)
-        stage = Opaque((*results, *self._working), (*axes, *self._tasks), body, is_sparse)
+        stage = self.stage(results, axes, is_sparse)
         for tensor in stage.writes:
             vars(tensor)["stage"] = stage
         return results[0]
+
+    def stage(
+        self, results: Sequence[Buffer], axes: Sequence[Axis] = (), is_sparse: bool = False
+    ) -> Opaque:
+        body = tuple(self._blocks[0])
+        for buffer in self._on_stack:
+            body = (loops.Alloc(buffer, loops.Scope.REGISTER, body),)
+        return Opaque((*results, *self._working), (*axes, *self._tasks), body, is_sparse)
 
     @contextlib.contextmanager
     def _nested(self, wrap: Callable[[loops.Body], loops.Statement]) -> Iterator[None]:

@@ -22,6 +22,7 @@ LIKELY = {
     "filter reach": (4,),
     "elements": (1 << 16,),  # of a tensor whose whole shape comes from data
 }
+FEW_ROWS = 16  # up to so many rows, a product's time goes to reading its weights
 _LARGEST_BATCH = 32  # a dimension of no known kind is taken for a batch if it cannot exceed this
 
 

@@ -52,7 +52,7 @@ def _slides(index: ix.Dim, reduce_axes: tuple[Axis, ...]) -> bool:
 
 @lru_cache(256)  # fusion and the rules ask about one stage many times
 def contraction(stage: Stage) -> Contraction | None:
-    if stage.reduction is None:
+    if stage.reduction is None or stage.reduction.combine == "peak":
         return None
     body = stage.reduction.body
     while isinstance(body, Op) and len(set(body.args)) == 1:

@@ -10,7 +10,7 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import PrimFunc, Stage, reads
 from tilewright.ir.structure import Contraction, contraction, is_constant
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.plan import Nest, Schedule
+from tilewright.schedule.plan import Nest, Schedule, Sweep
 
 
 def define(name: str, axes: Sequence[Axis], value: Expr, at_run_time: bool = False) -> Stage:
@@ -84,5 +84,5 @@ class ScheduleBuilder:
         self.prepared.append(copy)
         return []
 
-    def finish(self, *nests: Nest) -> Schedule:
+    def finish(self, *nests: Nest | Sweep) -> Schedule:
         return Schedule(self.func, nests, prepared=self.prepared, layouts=self.layouts)

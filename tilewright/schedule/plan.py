@@ -113,6 +113,37 @@ class Nest:
         yield self
 
 
+class Limit(NamedTuple):
+    """A limit narrows the range of `axis` to what any point of the other axes' ranges needs.
+
+    A point needs the elements from `first` up to `end`. The range starts at a multiple of `unit`.
+    """
+
+    axis: Axis
+    unit: int
+    first: Expr
+    end: Expr
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep runs nests that share their axes in turn, each over the ranges that its loops leave.
+
+    Inside the loops, the body runs only if `limit` leaves it anything. `private` buffers hold just
+    the ranges there, so nests may update them from one iteration of an inner sweep to the next.
+    """
+
+    body: tuple[Nest | Sweep, ...]
+    loops: tuple[Loop, ...] = ()
+    private: tuple[Stage, ...] = ()  # a stage for each buffer
+    limit: Limit | None = None
+    # The iterations of the last loop are dealt out, in turn, to the values of this axis.
+    dealt: Axis | None = None
+
+    def walk(self) -> Iterator[Nest]:
+        return (nest for part in self.body for nest in part.walk())
+
+
 def compute_at(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
     """Return the loops with `producers` computed at the innermost of them."""
     return (*loops[:-1], replace(loops[-1], producers=(*loops[-1].producers, *producers)))
@@ -122,7 +153,7 @@ def compute_at(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
 class Schedule(AnySchedule):
     """A CPU schedule runs `nests` in turn, with barriers between."""
 
-    nests: tuple[Nest, ...]
+    nests: tuple[Nest | Sweep, ...]
 
     @property
     def reads(self) -> set[Buffer]:
@@ -132,13 +163,20 @@ class Schedule(AnySchedule):
     def writes(self) -> list[Buffer]:
         """All threads see these buffers: the results of outermost nests and of companions."""
         loops = (loop for root in self.nests for nest in root.walk() for loop in nest.loops)
-        whole = *self.nests, *(nest for loop in loops for nest in loop.companions)
+        roots = (root for root in self.nests if isinstance(root, Nest))
+        whole = *roots, *(nest for loop in loops for nest in loop.companions)
         return [buffer for nest in whole for buffer in nest.stage.writes]
 
     def summary(self) -> list[object]:
         printer = Printer(canonical=True)
 
-        def describe(nest: Nest) -> list[object]:
+        def describe(nest: Nest | Sweep) -> list[object]:
+            if isinstance(nest, Sweep):
+                steps = [
+                    (min(loop.step, loop.axis.high + 1), loop.kind.value) for loop in nest.loops
+                ]
+                parts = nest.dealt and printer.index(nest.dealt.extent)
+                return [steps, parts, *map(describe, nest.body)]
             stage = list(printer.stage(nest.stage))
             loops = [
                 [

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule, verify
 from tilewright.options.settings import Settings
+from tilewright.transform.demand.branches import sink_into_branches
+from tilewright.transform.demand.unread import skip_unread
 from tilewright.transform.devices.domains import Pin
 from tilewright.transform.devices.placement import default_device, node_pins
 from tilewright.transform.devices.plan_devices import Obstacle, mentions_devices, plan_devices
@@ -52,13 +54,8 @@ ON_OPERATORS: tuple[Pass, ...] = (
 )
 # Layers get their precision before these passes, and devices are planned after them.
 TO_KERNELS: tuple[Pass, ...] = (scales_as_data, share_tables, legalize, delay_kernels)
-ON_KERNELS: tuple[Pass, ...] = (
-    channels_last,
-    fuse,
-    remove_dead_code,
-    widen_rows,
-    keep_logits_exact,
-)
+# The analysis of demand follows these passes.
+ON_KERNELS: tuple[Pass, ...] = (channels_last, fuse, remove_dead_code, widen_rows)
 _MERGE_NODES = (decode_late, canonicalize, simplify, fold_batch_norm, merge_matmuls, fold_scales)
 
 
@@ -87,4 +84,4 @@ def optimize_kernels(
         module = plan_devices(module, default_device(settings), pins, obstacle)
     for run in ON_KERNELS:
         module = run(module)
-    return module
+    return keep_logits_exact(skip_unread(sink_into_branches(module), settings))

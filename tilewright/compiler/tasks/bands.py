@@ -16,14 +16,13 @@ from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.graph import Call
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, rebind
-from tilewright.ir.sizes import LIKELY, nearest, typical
+from tilewright.ir.sizes import FEW_ROWS, LIKELY, nearest, typical
 from tilewright.ir.structure import column_lookups, contraction, is_constant
 from tilewright.ir.traverse import bindings
 from tilewright.schedule.rules import Structure, structure_of
 
 # The bands of small sizes. One more band serves all the other sizes.
 _SMALL_BANDS = (range(1, 2),)
-_FEW_ROWS = 16  # up to so many rows, a product's time goes to reading its weights
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool) -> list[Band]:
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    size = next((s for s in func.symbols if _has_bands(func, s, s in new_rows)), None)
+    ranked = ix.leaves(*func.outputs[0].shape, *func.symbols)  # the result's sizes count the most
+    size = next((s for s in ranked if _has_bands(func, s, s in new_rows)), None)
     if is_tied or (size is not None and _rows_by_weights(func) is not None):
         func = replace(func, shares_layout=True)
     if size is None:
@@ -85,9 +85,9 @@ def _has_bands(func: PrimFunc, size: Symbol, is_new_rows: bool) -> bool:
     """A size has bands if it counts a cache's new rows, or is likely to be both 1 and large."""
     if not size.low <= 1 < size.high or size.step > 1:
         return False
-    is_wide = 1 in size.likely and max(size.likely) > _FEW_ROWS
+    is_wide = 1 in size.likely and max(size.likely) > FEW_ROWS
     rows = _rows_by_weights(func) or 0
-    return (is_new_rows or is_wide) and typical(ix.substitute(rows, {size: 1})) <= _FEW_ROWS
+    return (is_new_rows or is_wide) and typical(ix.substitute(rows, {size: 1})) <= FEW_ROWS
 
 
 def _rows_by_weights(func: PrimFunc) -> Dim | None:

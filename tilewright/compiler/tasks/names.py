@@ -28,6 +28,8 @@ _ACTIVATIONS = {
     "relu": {"max"},
 }
 _GATED = {"tanh": "gelu", "sigmoid": "silu", "clip": "hard_swish"}  # multiplied by their input
+# These kernels skip unread work, and stand for no node of the model.
+_OF_DEMAND = {"mask", "spans", "needed_rows", "pack_rows", "unpack_rows"}
 _MOST_OPERATORS = 3  # in a name, so that it fits a table's column
 
 
@@ -36,6 +38,8 @@ def kernel_name(func: PrimFunc, function: str, operators: Sequence[str]) -> str:
     name, types = re.sub(r"_\d+$", "", function), list(dict.fromkeys(map(_snake_case, operators)))
     stages = [s for s in func.stages if isinstance(s, Stage) and s.reduction is not None]
     if name == "quantize" and "quantize" not in " ".join(types):  # a layer's variant added it
+        return name
+    if name in _OF_DEMAND:
         return name
     if not stages:
         return "+".join(types[-_MOST_OPERATORS:]) or name

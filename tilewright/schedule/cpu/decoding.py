@@ -16,7 +16,7 @@ from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
-from tilewright.schedule.cpu.rows import schedule_rows, serial_nests
+from tilewright.schedule.cpu.rows import serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
 from tilewright.schedule.knobs import Space, typical_points
@@ -60,10 +60,13 @@ class _Reader:
         return tuple((self.cache.buffer, offset + at) for at in range(0, width, line))
 
 
-def schedule_attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+def schedule_decoding(
+    builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
+) -> Schedule | None:
+    """Return the schedule, or None for a kernel of another kind."""
     readers = {s: reader for s in stages if (reader := _as_reader(s, stages, builder.func))}
     if not (builder.func.is_band and len(readers) == 2):
-        return schedule_rows(builder, stages, space)
+        return None
     size = space.choose("positions", (16, 32, 64, 128), 64)
     kind = Kind.PARALLEL if space.threads > 1 and space.flag("split", True) else Kind.SERIAL
     *rest, last = (readers[stage].stage if stage in readers else stage for stage in stages)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import ScheduleBuilder
+from tilewright.schedule.cpu.attention import schedule_key_blocks
 from tilewright.schedule.cpu.contraction import schedule_contraction
-from tilewright.schedule.cpu.decoding import schedule_attention
+from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
@@ -29,11 +30,16 @@ def _stage_by_stage(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     return builder.finish(*nests)
 
 
+def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    special = (rule(builder, stages, space) for rule in (schedule_decoding, schedule_key_blocks))
+    return next(filter(None, special), None) or schedule_rows(builder, stages, space)
+
+
 RULES = {
     Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil),
-    Structure.ATTENTION: Rule("attention", 1, schedule_attention),
+    Structure.ATTENTION: Rule("attention", 1, _attention),
     Structure.ROWS: Rule("rows", 1, schedule_rows),
     Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),
     Structure.STAGES: Rule("stages", 1, _stage_by_stage),

@@ -1,4 +1,4 @@
-"""This module generates a CPU kernel's loops from its definition and its schedule."""
+"""This module generates the loops of one nest, and of the nests that run inside it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,38 +8,32 @@ from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Guard, IndexValue
 from tilewright.ir.index import Axis, Dim, Symbol
-from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope
+from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, Scope
 from tilewright.ir.prim import Opaque, Stage
 from tilewright.ir.sizes import sampled
 from tilewright.ir.types import itemsize
 from tilewright.schedule.lowering.fragments import FragmentTile
 from tilewright.schedule.lowering.region import Range, Ranges, ranges_for, regions, whole_ranges
-from tilewright.schedule.lowering.storage import Storage, Window, allocated
+from tilewright.schedule.lowering.storage import Storage, Window
 from tilewright.schedule.lowering.summation import total_type
 from tilewright.schedule.lowering.tile import Carry, Tile
-from tilewright.schedule.plan import Loop, Nest, Schedule
+from tilewright.schedule.plan import Loop, Nest
 
 _STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
 
 
-def lower(schedule: Schedule) -> LoopFunc:
-    func, storage = schedule.func, Storage(schedule)
-    shared = [storage.place(buffer) for buffer in schedule.writes if buffer not in func.outputs]
-    body = tuple(statement for nest in schedule.nests for statement in _nest(nest, storage))
-    body = allocated(shared[::-1], Scope.SHARED, body)
-    return LoopFunc(storage.parameters, func.symbols, body, storage.padded)
-
-
-def _nest(nest: Nest, storage: Storage) -> Body:
+def lower_nest(nest: Nest, storage: Storage, given: Ranges) -> Body:
+    """Return the loops of a nest, over the `given` ranges of some axes and all of the rest."""
     if isinstance(stage := nest.stage, Opaque):
         body = loops.map_expressions(stage.body, lambda e: storage.lower(e, {}), storage.flat)
-        return _fused([(axis, axis.extent) for axis in stage.axes], body)
+        return in_parallel([(axis, axis.extent) for axis in stage.axes], body)
     if any(axis.extent == 0 for axis in stage.axes):
         return ()
-    return _Cursor(nest, stage, nest.loops, whole_ranges(stage), storage).lower()
+    ranges = {axis: given.get(axis, whole) for axis, whole in whole_ranges(stage).items()}
+    return _Cursor(nest, stage, nest.loops, ranges, storage).lower()
 
 
-def _fused(counters: Sequence[tuple[Symbol, Dim]], body: Body) -> Body:
+def in_parallel(counters: Sequence[tuple[Symbol, Dim]], body: Body) -> Body:
     """Return one parallel loop over all the values of several counters."""
     if not counters:
         return body
@@ -50,11 +44,11 @@ def _fused(counters: Sequence[tuple[Symbol, Dim]], body: Body) -> Body:
     return (For(task, task.extent, body, Kind.PARALLEL),)
 
 
-def _counter(axis: Axis, most: int) -> Symbol:
+def counter(axis: Axis, most: int) -> Symbol:
     return Symbol(axis.name, 0, max(most - 1, 0))
 
 
-def _private(buffer: Buffer, body: Body) -> Body:
+def private(buffer: Buffer, body: Body) -> Body:
     """Allocate a buffer that only the running thread uses."""
     small = ix.upper(buffer.shape[0]) * itemsize(buffer.dtype) <= _STACK_BYTES
     return (Alloc(buffer, Scope.REGISTER if small else Scope.THREAD, body),)
@@ -99,9 +93,7 @@ class _Cursor:
 
     def _alongside(self, nest: Nest, shared: Sequence[Axis]) -> Body:
         """Lower another nest over the cursor's ranges of the `shared` axes, and all of the rest."""
-        assert isinstance(nest.stage, Stage)
-        ranges = whole_ranges(nest.stage) | {axis: self.ranges[axis] for axis in shared}
-        return _Cursor(nest, nest.stage, nest.loops, ranges, self.storage).lower()
+        return lower_nest(nest, self.storage, {axis: self.ranges[axis] for axis in shared})
 
     def _at(self, axis: Axis, r: Range) -> "_Cursor":
         return replace(self, ranges={**self.ranges, axis: r})
@@ -153,7 +145,7 @@ class _Cursor:
         axis, step, inner = loop.axis, loop.step, replace(self, loops=self.loops[1:])
 
         def in_pieces(r: Range, step: int) -> Body:
-            var = _counter(axis, -(-r.cap // step))
+            var = counter(axis, -(-r.cap // step))
             piece = inside(inner._at(axis, r.piece(var, step)))
             return (For(var, ix.ceil_div(r.size, step), piece),)
 
@@ -168,7 +160,7 @@ class _Cursor:
         if full == 1:
             body += inside(inner._at(axis, Range.of(r.start, step)))
         elif r.cap >= step:
-            var = _counter(axis, r.cap // step)
+            var = counter(axis, r.cap // step)
             piece = inside(inner._at(axis, Range.of(r.start + var * step, step)))
             body.append(For(var, full, piece))
         start, left = r.start + full * step, r.size % step
@@ -187,11 +179,13 @@ class _Cursor:
         for loop in run:
             r = cursor.ranges[loop.axis]
             if r.cap > loop.step or (r.sizes is None and loop.step == 1):
-                var = _counter(loop.axis, -(-r.cap // loop.step))
+                var = counter(loop.axis, -(-r.cap // loop.step))
                 counters.append((var, ix.ceil_div(r.size, loop.step)))
                 cursor = cursor._at(loop.axis, r.piece(var, loop.step))
         producers = [producer for loop in run for producer in loop.producers]
-        return _fused(counters, replace(cursor, loops=self.loops[len(run) :])._produce(producers))
+        return in_parallel(
+            counters, replace(cursor, loops=self.loops[len(run) :])._produce(producers)
+        )
 
     def _produce(self, producers: Sequence[Nest], rest: Callable[[], Body] | None = None) -> Body:
         """Compute producers over the regions that the remaining loops read, and then `rest`."""
@@ -212,7 +206,7 @@ class _Cursor:
             body += _Cursor(*parts, in_remainder=self.in_remainder).lower()
         result = (*body, *rest())
         for buffer in buffers:
-            result = _private(buffer, result)
+            result = private(buffer, result)
         return result
 
     def _blocked(self, axis: Axis) -> Body:
@@ -229,7 +223,7 @@ class _Cursor:
             is_last = expr.guard(r.start + self.loops[0].step - axis.extent)
             return replace(inner, carry=Carry(partial, axes, expr.guard(-r.start), is_last)).lower()
 
-        return _private(partial.flat, self._serial(block))
+        return private(partial.flat, self._serial(block))
 
     def _partitioned(self, loop: Loop) -> Body:
         axis, r = loop.axis, self.ranges[loop.axis]

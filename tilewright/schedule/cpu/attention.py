@@ -1,0 +1,174 @@
+"""This rule schedules attention in blocks of keys, and skips the keys outside the queries' spans.
+
+A task packs the keys and values of one head. A strip of its queries then takes one block of keys
+after another, so that the block stays in the cache while the strip reuses it. Each query keeps its
+highest score so far, its sum of exponentials and its weighted values, and scales the sums down
+when that score rises.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir import expr, te
+from tilewright.ir import index as ix
+from tilewright.ir.attention import DOT, LOWEST, POWER, POWERS, TOTAL, Attention, attention_of
+from tilewright.ir.expr import Expr, Load, Reduce, apply
+from tilewright.ir.index import Axis
+from tilewright.ir.loops import Kind
+from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
+from tilewright.ir.structure import Contraction
+from tilewright.schedule.builder import ScheduleBuilder, define, substituted
+from tilewright.schedule.cpu.product import Product, RegisterTile, choose_tile
+from tilewright.schedule.cpu.rows import serial_nests
+from tilewright.schedule.cpu.simple import (
+    TASKS_PER_THREAD,
+    loop_kind,
+    map_nest,
+    pack_nest,
+    parallelize,
+    row_nest,
+)
+from tilewright.schedule.knobs import Space
+from tilewright.schedule.plan import Limit, Loop, Nest, Schedule, Sweep
+
+_LONG = 2048  # without a mask, keys are taken in blocks by default if there can be more than this
+_USUAL_ROWS = 12  # of queries in a block; the register tiles are ranked for so many
+_BLOCKS_IN_STRIP = 4  # of queries, by default
+
+
+def schedule_key_blocks(
+    builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
+) -> Schedule | None:
+    """Return the schedule, or None for a kernel that is better taken in whole rows."""
+    parts = attention_of(stages, builder.func.outputs)
+    if (
+        parts is None
+        or not parts.rows
+        or not all(a.extent != 0 for a in (*parts.result.axes, parts.key))
+    ):
+        return None
+    if not space.flag("key_blocks", parts.span is not None or parts.key.high >= _LONG):
+        return None
+    kind, space = loop_kind(space, *stages), space.within("key_blocks")
+    earlier = serial_nests(builder, parts.earlier, space.fixed(), None) if parts.earlier else []
+    first = (parallelize(nest, kind) for nest in earlier)
+    return builder.finish(*first, _KeyBlocks(builder, parts, space).sweep(kind))
+
+
+def _update(stage: Stage, value: Expr) -> Stage:
+    return replace(stage, value=value)
+
+
+class _KeyBlocks:
+    def __init__(self, builder: ScheduleBuilder, parts: Attention, space: Space) -> None:
+        self._builder, self._parts, self._space = builder, parts, space
+        self._query = max(reversed(parts.rows), key=lambda axis: typical(axis.extent))
+        self._heads = tuple(axis for axis in parts.rows if axis is not self._query)
+        self._rows = (*parts.batch, *self._heads, self._query)
+        self._height = space.choose(
+            "rows", (_USUAL_ROWS // 2, _USUAL_ROWS, 2 * _USUAL_ROWS), _USUAL_ROWS
+        )
+        self._packing: list[Stage] = []
+
+    def sweep(self, kind: Kind) -> Sweep:
+        parts, space, rows, key = self._parts, self._space, self._rows, self._parts.key
+        zero = expr.const(0, "float32")
+        queries = define("queries", (*rows, parts.depth), parts.queries, at_run_time=True)
+        peak = define("peak", rows, expr.const(LOWEST, "float32"), at_run_time=True)
+        sums = define("sums", rows, zero, at_run_time=True)
+        totals = define("totals", (*rows, parts.column), zero, at_run_time=True)
+        state = peak, sums, totals
+        block, tile = self._block(queries.read, *state)
+
+        # A weight that is no plain power needs the sum of its whole row, so that row is one block.
+        is_online = parts.weight is None or parts.only_clears_nans
+        size = space.choose("keys", (256, 512, 1024), 512) if is_online else key.high + 1
+        limit = parts.span and Limit(key, tile.columns, *parts.span)
+        inner = *map(Loop, self._heads), Loop(self._query, self._height)
+        blocks = Sweep(
+            (replace(block, loops=inner, limit=limit),), (Loop(key, size + -size % tile.columns),)
+        )
+        attend = Sweep((self._map(queries), blocks), private=(queries,), limit=limit)
+        total: Expr = totals.read
+        if is_online:
+            scale = substituted(parts.scale, {POWERS: sums.read})
+            total *= scale
+            if parts.only_clears_nans:  # which a row holds in all places or in none
+                total = te.select(apply("isnan", scale * 0), 0, total)
+        result = _update(parts.result, substituted(parts.result.value, {TOTAL: total}))
+
+        height = self._height * space.choose("strip", (2, 4, 8, 16), _BLOCKS_IN_STRIP)
+        part = self._part(kind, height)
+        strips = Sweep(
+            (*map(self._map, state), attend, self._map(result)),
+            (Loop(self._query, height),),
+            state,
+            dealt=part,
+        )
+        packs = Sweep(tuple(pack_nest(copy, space.fixed()) for copy in self._packing), limit=limit)
+        tasks = tuple(Loop(axis, 1, kind) for axis in (*parts.batch, part) if axis)
+        return Sweep((packs, strips), tasks, tuple(self._packing))
+
+    def _part(self, kind: Kind, height: int) -> Axis | None:
+        """Return the axis of the tasks that share one head, so that every thread has enough.
+
+        They take strips in turn, and so equal shares of a causal mask. Each packs the keys again.
+        """
+        if kind is Kind.SERIAL or (threads := self._space.threads) == 1:
+            return None
+        heads = ix.product(axis.extent for axis in self._parts.batch)
+        wanted = threads * self._space.choose("tasks", (1, 2, 4, 8), TASKS_PER_THREAD // 2)
+        parts = (wanted + heads - 1) // ix.maximum(heads, 1)
+        count = ix.minimum(parts, ix.ceil_div(self._query.extent, height))
+        return None if count == 1 else Axis("part", count)
+
+    def _block(
+        self, queries: Load, peak: Stage, sums: Stage, totals: Stage
+    ) -> tuple[Sweep, RegisterTile]:
+        """Return what some queries do with one block of keys, and the tile of their scores."""
+        parts, rows, key = self._parts, self._rows, self._parts.key
+        keys = parts.keys
+        if not isinstance(keys, Load):  # it is computed along its rows, and only then transposed
+            used = [a for a in (*parts.batch, key, parts.depth) if a in expr.symbols(keys)]
+            self._packing.append(define("keys", used, keys, at_run_time=True))
+            keys = self._packing[-1].read
+        # One buffer holds the dot products, then the scores, and then their exponentials.
+        dots = Reduce("add", (parts.depth,), queries * keys)
+        scores = define("scores", (*rows, key), dots, at_run_time=True)
+        own = scores.read
+        top = define("top", rows, apply("peak", Reduce("peak", (key,), own), peak.read), True)
+        fade = define("fade", rows, apply("decay", peak.read - top.read), at_run_time=True)
+        first, tile = self._product("scores", scores, queries, keys, key)
+        body = [
+            first,
+            self._map(_update(scores, substituted(parts.score, {DOT: own}))),
+            self._along_keys(top),
+            self._map(fade),
+            self._map(_update(peak, top.read)),
+            self._map(_update(scores, apply("decay", own - top.read))),
+            self._along_keys(_update(sums, Reduce("add", (key,), own) + sums.read * fade.read)),
+        ]
+        if parts.weight is not None and not parts.only_clears_nans:
+            weight = substituted(parts.weight, {POWER: own, POWERS: sums.read})
+            body.append(self._map(_update(scores, weight)))
+        mixed = Reduce("add", (key,), own * parts.values) + totals.read * fade.read
+        last, _ = self._product("totals", _update(totals, mixed), own, parts.values, parts.column)
+        return Sweep((*body, last), private=(scores, top, fade)), tile
+
+    def _product(
+        self, name: str, stage: Stage, left: Expr, right: Expr, column: Axis
+    ) -> tuple[Nest, RegisterTile]:
+        space, batch = self._space.within(name), self._parts.batch
+        tile = choose_tile(space, "float32", ix.minimum(self._query.extent, _USUAL_ROWS), column)
+        form = Contraction(right, left, self._rows[len(batch) :], column, batch)
+        nest, copies = Product(stage, form, tile, {}).nest(space, self._builder)
+        self._packing += copies
+        return nest, tile
+
+    def _map(self, stage: Stage) -> Nest:
+        return map_nest(stage, self._space.fixed(), self._space.choose("unroll", (1, 2, 4), 4))
+
+    def _along_keys(self, stage: Stage) -> Nest:
+        accumulators = self._space.choose("accumulators", (2, 4, 8), 4)
+        return row_nest(stage, self._space.fixed(), accumulators)

@@ -1,0 +1,1 @@
+"""These passes find what the outputs need, and leave the rest uncomputed."""
