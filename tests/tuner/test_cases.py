@@ -10,6 +10,7 @@ import tilewright as tw
 from tests import decoders, networks
 from tests.commands import result, run
 from tests.networks import Net, feeds
+from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
 from tilewright.tuner import trials, tuning
@@ -150,3 +151,24 @@ def test_a_model_that_needs_a_batch_of_one_keeps_it():
     run("tune m.onnx --trials 1 --inputs in.npz")
     run("build m.onnx --from-db --strict")
     assert tw.load("model.tw").inputs[0].shape == [1, 8]
+
+
+def test_a_padded_model_is_timed_at_its_real_rows_and_without_samples_at_all_of_them(timed):
+    dims = {"batch": "1:16@4", "tokens": "1:32@24,5"}
+    module = tw.from_onnx(networks.encoder("batch", "tokens"), dims=dims, padding="mask")
+
+    def sizes_timed(**options):
+        timed[0].clear()
+        assert tw.tune(module, trials=24, threads=1, **options).failed == 0
+        return {tuple(case.sizes) for work in timed[0] for case in work.timed}
+
+    real = sizes_timed(db="a.db", inputs=[padded([2, 5, 11], 11)])
+    assert real == {(3, 11), (3, 11, 18), (18,)}
+    assert sizes_timed(db="b.db") == {(4, 24), (4, 24, 96), (96,), (4, 5), (4, 5, 20), (20,)}
+    tw.build(module, db="a.db", threads=1, strict=True)
+
+
+def test_a_made_up_mask_of_any_name_has_no_padding():
+    model = networks.encoder(2, 16)
+    model.graph.input[1].name = model.graph.node[0].input[0] = "valid"
+    assert sample_inputs(tw.build(tw.from_onnx(model, padding="valid")))["valid"].all()
