@@ -172,3 +172,13 @@ def test_a_made_up_mask_of_any_name_has_no_padding():
     model = networks.encoder(2, 16)
     model.graph.input[1].name = model.graph.node[0].input[0] = "valid"
     assert sample_inputs(tw.build(tw.from_onnx(model, padding="valid")))["valid"].all()
+
+
+def test_drawn_tables_are_valid_at_every_likely_size():
+    dims = {"batch": (1, 4), "tokens": (1, 20)}
+    module = tw.from_onnx(networks.encoder("batch", "tokens"), dims=dims, padding="mask")
+    tasks = [task for task in Compilation(module).tasks if len(task.func.symbols) == 3]
+    assert tasks
+    for task in tasks:
+        kernel, work = task.backend.compile(task.func, {}), (task.key, task.func, task.backend)
+        assert isinstance(trial.measure(trial.Workload(*work), kernel, kernel, 1), trial.Timing)

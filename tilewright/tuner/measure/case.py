@@ -1,5 +1,6 @@
 """Defines `Case`, one call of a kernel that trials time."""
 
+import itertools
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,8 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.ir import PrimFunc, Symbol
+from tilewright.ir import PrimFunc, Symbol, expr
 from tilewright.ir import index as ix
+from tilewright.ir.index import Axis
+from tilewright.ir.sizes import sample_points
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,3 +33,18 @@ class Case:
         """Count the call's arithmetic and its stores."""
         stores = (ix.product(buffer.shape) for buffer in func.outputs)
         return int(ix.evaluate(ix.total([func.flops, *stores]), self.dims(func)))
+
+
+def likely_cases(func: PrimFunc) -> list[Case]:
+    """Return a kernel's likely sizes, with no more rows than its tables of indices have."""
+    tables = (load for check in func.checks for load in expr.loads(check.value))
+    limits = [
+        (index.extent, length)
+        for load in tables
+        for index, length in zip(load.indices, load.buffer.shape, strict=True)
+        if isinstance(index, Axis) and isinstance(index.extent, Symbol)
+    ]
+    points = sample_points(func.symbols)
+    for point, (rows, length) in itertools.product(points, limits):
+        point[rows] = max(min(point[rows], int(ix.evaluate(length, point))), rows.low)
+    return list(map(Case, dict.fromkeys(tuple(point.values()) for point in points)))

@@ -17,9 +17,9 @@ from tilewright.base.workers import Failure
 from tilewright.bench.timing import Timer, paired_ratio, time_undisturbed
 from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
-from tilewright.ir.sizes import sample_points, weighted_mean
+from tilewright.ir.sizes import weighted_mean
 from tilewright.schedule.weights import Weight
-from tilewright.tuner.measure.case import Case
+from tilewright.tuner.measure.case import Case, likely_cases
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 # In seconds. Each turn begins with a warm-up: some cores stall when wide vectors follow narrow
@@ -47,17 +47,13 @@ class Workload:
 
     @property
     def timed(self) -> Sequence[Case]:
-        return self.cases or self._likely
+        return self.cases or likely_cases(self.func)
 
     @property
     def only_checked(self) -> list[Case]:
         """Return the likely sizes that are small beside the cases, and may show other faults."""
         most = _SMALL * self.cases[0].operations(self.func) if self.cases else 0
-        return [case for case in self._likely if case.operations(self.func) < most]
-
-    @property
-    def _likely(self) -> list[Case]:
-        return [Case(tuple(point.values())) for point in sample_points(self.func.symbols)]
+        return [case for case in likely_cases(self.func) if case.operations(self.func) < most]
 
 
 @dataclass(frozen=True)
