@@ -37,7 +37,8 @@ def simulator():
 
 
 def tally(name):
-    return simulator().simulated_tally(name.encode())
+    """Return one of the simulator's counts. A real GPU keeps none."""
+    return 0 if IS_REAL else simulator().simulated_tally(name.encode())
 
 
 def attach(monkeypatch):

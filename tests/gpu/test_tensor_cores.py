@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilewright as tw
 from tests import networks
-from tests.gpu.device import tally
+from tests.gpu.device import IS_REAL, tally
 from tests.networks import Net, assert_close, feeds
 from tests.schedule import test_instructions as products
 from tests.schedule.test_any_schedule import Case
@@ -131,6 +131,84 @@ def test_attention_keeps_masked_rows_and_nan_as_pytorch_does(gpu):
     (found,) = on_tensor_cores(Compilation(module, Settings.of(gpu)))(q, k, v, mask)
     assert not found[0, :, 3].any() and np.isnan(found[0, 0, 7]).all()
     assert row_error(found, Attend()(q, k, v, mask).numpy()) <= ERROR_BUDGET / 10
+
+
+TOKENS = 150
+QUERY, KEY = np.ogrid[:TOKENS, :TOKENS]
+ITEM = np.arange(2).reshape(2, 1, 1, 1)
+# What each mask admits, and the share of the tiles of 32×16 that hold any of it.
+MASKS = {
+    "causal": (KEY <= QUERY, 0.6),
+    "window": ((KEY <= QUERY) & (KEY > QUERY - 20), 0.36),
+    "padding on either side": (np.where(ITEM, KEY < 33, KEY >= 111), 0.35),
+    "holes": (np.isin(KEY, (47, 48, 90)), 0.4),
+}
+SPELLINGS = {
+    "booleans": lambda admits: admits,
+    "infinities": lambda admits: np.where(admits, 0, -np.inf).astype("float32"),
+    "lowest": lambda admits: np.where(admits, 0, np.finfo("float32").min).astype("float32"),
+    "ten thousand": lambda admits: np.where(admits, 0, -1e4).astype("float32"),
+}
+
+
+def attending(gpu, module, inputs, tiles):
+    """Return a build whose attention is one launch with these tiles."""
+    compilation = Compilation(tw.from_torch(module.eval(), tuple(inputs)), Settings.of(gpu))
+    (task,) = filter(offered, compilation.tasks)
+    return compilation.build({task: {ALGORITHM: offered(task), f"{offered(task)}.tiles": tiles}})
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_attention_skips_the_tiles_of_keys_that_a_mask_hides(gpu, spelling):
+    inputs = [*torch.randn(3, 2, 1, TOKENS, 8)]
+
+    def spelled(admits):
+        whole = np.broadcast_to(admits, (2, 1, TOKENS, TOKENS)).copy()
+        return torch.from_numpy(SPELLINGS[spelling](whole))
+
+    def work(mask):
+        before = tally("multiplied fragments")
+        (found,) = built(*inputs, mask)
+        assert row_error(found, Attend()(*inputs, mask).numpy()) <= ERROR_BUDGET / 10
+        return tally("multiplied fragments") - before
+
+    built = attending(gpu, Attend(), [*inputs, spelled(True)], "32x16")
+    unmasked = work(spelled(True))
+    for admits, share in MASKS.values():
+        done = work(spelled(admits))
+        assert IS_REAL or done / unmasked == pytest.approx(share)
+    # Rows with no key, alone and as whole blocks. A small penalty would round their scores.
+    if spelling != "ten thousand":
+        work(spelled((KEY <= QUERY) & (QUERY != 5) & (QUERY // 32 != 2)))
+
+
+@pytest.mark.parametrize("tiles", ["16x64", "64x32", "128x16"])
+def test_causal_attention_is_right_with_any_tiles_and_does_less(gpu, tiles):
+    inputs, work = [*torch.randn(3, 1, 2, TOKENS, 16).half()], []
+    for module in (Attend(is_causal=True), Attend()):
+        before = tally("multiplied fragments")
+        (found,) = attending(gpu, module, inputs, tiles)(*inputs)
+        assert row_error(found, module(*(x.float() for x in inputs)).numpy()) < 1e-3
+        work.append(tally("multiplied fragments") - before)
+    assert IS_REAL or work[0] < work[1]
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-5), ("float16", 4e-3)])
+def test_attention_that_reads_its_keys_twice_skips_padding_at_any_length(gpu, dtype, error):
+    net = Net()
+    q, k = net.input(2, "m", 16, dtype=dtype), net.input(2, "n", 16, dtype=dtype)
+    mask = net.input(2, 1, 1, "n", dtype=dtype)
+    model = net.model(net.attention(q, k, k, 2, 8, mask, "both", dtype))
+    module = tw.from_onnx(model, dims={"m": (1, 50), "n": (1, 300)})
+    built, work = on_tensor_cores(Compilation(module, Settings.of(gpu))), []
+    defined = tw.build(module, math="strict")
+    for keys, first, end in ((300, 0, 300), (300, 70, 190), (65, 64, 65), (9, 0, 0)):
+        inputs = feeds(model, m=21, n=keys)
+        inputs["z"][:], inputs["z"][0, ..., first:end], inputs["z"][1, ..., :end] = -np.inf, 0, 0
+        before = tally("multiplied fragments")
+        assert row_error(built.run(inputs)[0], defined.run(inputs)[0]) <= error
+        work.append(tally("multiplied fragments") - before)
+    assert IS_REAL or work[1] / work[0] == 0.5
 
 
 def test_three_tf32_products_keep_infinities_and_a_long_sum_of_one_sign(gpu):

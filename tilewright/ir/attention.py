@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir import expr
 from tilewright.ir.axes import coordinates
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, Reduce, apply
-from tilewright.ir.index import Axis
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.structure import contraction
 
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     def has_keys(self) -> Expr:
         return self.first < self.end
 
-    def limit_score(self, score: Expr, key: Axis) -> Expr:
+    def limit_score(self, score: Expr, key: Dim) -> Expr:
         position = expr.cast(expr.IndexValue(key), "int32")
         return expr.select((self.first <= position) & (position < self.end), score, -math.inf)
 
@@ -79,6 +79,11 @@ class Attention:
                     reads_total = any(load.buffer is TOTAL for load in expr.loads(rest))
                     return span if is_limited and not reads_total and self.ignores_zeros else None
         return None
+
+    @property
+    def score_in_span(self) -> Expr:
+        """Return the score of a key that is known to lie in its query's span."""
+        return expr.children(self.score)[1] if self.span else self.score
 
     @property
     def ignores_zeros(self) -> bool:

@@ -66,6 +66,7 @@ inline u64 truncated(double sum) {
 inline void multiply(const Instruction& i, Warp warp) {
   int depth = i.has(k_m16n8k8) ? 8 : i.has(k_m16n8k16) ? 16 : 32, each = depth / 8;
   if (!i.has(k_row) || !i.has(k_col) || i.count != 14 || i.source.bits * each != 32) refuse();
+  ++tallies["multiplied fragments"];
   double a[16][32], b[32][8];
   for (int lane = 0; lane < kWarp; ++lane) {
     auto element = [&](int first, Type type, int n) {

@@ -1,20 +1,22 @@
 """This module runs attention as one launch on the tensor cores, with an online softmax.
 
-Each warp scores 16 queries against all keys, a tile at a time. Scores and weights stay in
-registers: the totals of the first product are laid out as the left operand of the second.
+Each warp scores 16 queries against the keys, a tile at a time. Scores and weights stay in
+registers: the totals of the first product are laid out as the left operand of the second. A block
+skips the tiles that lie outside the spans of all its queries.
 """
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 import numpy as np
 
-from tilewright.ir import expr
+from tilewright.ir import expr, te
 from tilewright.ir import index as ix
-from tilewright.ir.attention import DOT, POWER, POWERS, TOTAL, Attention
-from tilewright.ir.expr import Buffer, Const, Expr, Op, bitcast, cast, unwidened
-from tilewright.ir.index import Axis, Dim
+from tilewright.ir.attention import DOT, POWER, POWERS, TOTAL, Attention, Span
+from tilewright.ir.expr import Buffer, Const, Expr, Op, apply, bitcast, cast, unwidened
+from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import (
     AwaitCopies,
     Barrier,
@@ -22,6 +24,7 @@ from tilewright.ir.loops import (
     CommitCopies,
     For,
     If,
+    Let,
     Scope,
     Statement,
     Store,
@@ -36,7 +39,7 @@ from tilewright.schedule.gpu.plan import WARP, Launch, gpu_of, unrolled
 from tilewright.schedule.gpu.tensor_product import stored_totals
 from tilewright.schedule.gpu.tiles import LONGEST_SUM, tensor_instruction
 from tilewright.schedule.knobs import Space, typical_points
-from tilewright.schedule.lowering.storage import Storage, allocated
+from tilewright.schedule.lowering.storage import Storage, allocated, when
 
 _QUERIES, _KEYS = (64, 32, 128, 16), (64, 32, 16)  # the options for a tile, the default first
 _MOST_TOTALS = {2: 192, 4: 144}  # the keys and columns that fit in registers, by an element's bytes
@@ -91,8 +94,7 @@ class _Block:
     ) -> None:
         self._form, self._storage, self._instruction = form, storage, instruction
         (queries, keys), (depth, width) = tiles, _padded(form, instruction)
-        others = [a for a in form.result.axes if a not in form.rows and a is not form.column]
-        self._batch, of_batch = plan.merged("batch", others)
+        self._batch, of_batch = plan.merged("batch", form.batch)
         self._row, of_rows = plan.merged("row", form.rows)
         self._at = of_batch | of_rows
         self._down = Axis("down", ix.ceil_div(self._row.extent, queries))
@@ -109,23 +111,19 @@ class _Block:
         self._peak, self._before, self._powers = (self._registers(2) for _ in range(3))
         self._left, self._right = (self._registers(4, WORD) for _ in range(2))
         self._half = Axis("half", 2)
+        self._first, self._end = (self._registers(2, "int32") for _ in range(2))  # of their spans
         self._lift = _LIFT if form.weight is None and self._instruction.left == "float16" else 1
 
     def grid(self) -> For:
         form, half, n = self._form, self._half, Axis("n", self._totals.shape[0])
         zero = Const(0, "float32")
-        body: Body = (
+        start: Body = (
             *self._q.copy(0, self._down * self._q.size, 0),
             unrolled(n, Store(self._totals[n], zero)),
             unrolled(half, Store(self._peak[half], _LOWEST), Store(self._powers[half], zero)),
         )
-        sum_rows = unrolled(half, *plan.shuffled(self._powers[half], "add", _ROW_THREADS))
-        if form.weight is None:
-            body += (*self._sweep(*self._softmax(), *self._weighted_values()), sum_rows)
-        else:  # weights that are rounded or masked need the whole row's sum first
-            body += (*self._sweep(*self._softmax(), reads_values=False), sum_rows, Barrier())
-            body += self._sweep(self._final_weights(form.weight), *self._weighted_values())
-        body = allocated(self._own, Scope.REGISTER, (*body, *self._finish()))
+        sweeps = self._within(span) if (span := form.span) else self._sweeps(0, self._tile.extent)
+        body = allocated(self._own, Scope.REGISTER, (*start, *sweeps, *self._finish()))
         body = allocated([self._q.buffer, self._k.buffer, self._v.buffer], Scope.BLOCK, body)
         return plan.grid([self._batch, self._down], self._thread, body)
 
@@ -137,25 +135,72 @@ class _Block:
         self._own.append(Buffer("own", (count,), dtype))
         return self._own[-1]
 
-    def _sweep(self, *work: Statement, reads_values: bool = True) -> Body:
+    def _within(self, span: Span) -> Body:
+        """Return the sweeps over the tiles that hold a key of any of the block's queries."""
+        half, queries, keys = self._half, self._q.size, self._k.size
+        count, tiles = self._form.key.extent, self._tile.extent
+
+        def span_of(query: Dim) -> Span:
+            first, end = (self._of_query(e, query) for e in span)
+            return Span(apply("max", first, 0), apply("min", end, te.index(count, "int32")))
+
+        # Each warp reads the spans of the whole block, so they all agree without a barrier.
+        turn, ends = Axis("turn", -(-queries // WARP)), self._registers(2, "int32")
+        own = span_of(self._query(half))
+        other = span_of(self._down * queries + (turn * WARP + self._thread % WARP) % queries)
+        widen = Store(ends[0], other.first, "min"), Store(ends[1], other.end, "max")
+        # Even a block with no key visits one tile, so that the copy of its queries is awaited.
+        last = te.index(ix.maximum(count - 1, 0), "int32")
+        start, stop = (Symbol(name, 0, self._tile.high) for name in ("start", "stop"))
+        body = self._sweeps(start, ix.minimum(stop + 1, tiles) - start)
+        for symbol, key in ((start, ends[0]), (stop, apply("max", ends[0], ends[1] - 1))):
+            body = (Let(symbol, te.checked(key, ix.maximum(count, 1)) // keys, body),)
+        return (
+            unrolled(half, Store(self._first[half], own.first), Store(self._end[half], own.end)),
+            Store(ends[0], last),
+            Store(ends[1], Const(0, "int32")),
+            unrolled(turn, If(other.has_keys, widen)),
+            *plan.shuffled(ends[0], "min", WARP),
+            *plan.shuffled(ends[1], "max", WARP),
+            *body,
+        )
+
+    def _sweeps(self, start: Dim, count: Dim) -> Body:
+        """Return the loops over `count` tiles of keys, which leave the totals and row sums."""
+        sweep, weight, half = partial(self._sweep, start, count), self._form.weight, self._half
+        sum_rows = unrolled(half, *plan.shuffled(self._powers[half], "add", _ROW_THREADS))
+        if weight is None:
+            return (*sweep(*self._softmax(), *self._weighted_values()), sum_rows)
+        # Weights that are rounded or masked need the whole row's sum first.
+        sums = *sweep(*self._softmax(), reads_values=False), sum_rows, Barrier()
+        return (*sums, *sweep(self._final_weights(weight), *self._weighted_values()))
+
+    def _sweep(self, start: Dim, count: Dim, *work: Statement, reads_values: bool = True) -> Body:
         """Return a loop that scores each tile of keys and runs `work`, while the next is copied."""
         tile, keys = self._tile, self._k.size
+        turn = Symbol("turn", 0, tile.high)
 
         def copy(number: Dim) -> Body:
             own = Axis("next", tile.extent)
             values = self._v.copy(own % 2, 0, own * keys) if reads_values else ()
             both = (*self._k.copy(own % 2, own * keys, 0), *values)
-            return (*plan.at(own, number, both), CommitCopies())
+            is_visited = expr.guard(count - 1 - number)
+            return (*when(is_visited, Let(own, start + number, both)), CommitCopies())
 
-        turn = AwaitCopies(0), Barrier(), *copy(tile + 1), *self._scored(), *work
-        return (*copy(0), For(tile, tile.extent, turn))
+        body = AwaitCopies(0), Barrier(), *copy(turn + 1), *self._scored(), *work
+        return (*copy(0), For(turn, count, (Let(tile, start + turn, body),)))
 
     def _scored(self) -> Body:
         instruction, scores = self._instruction, self._scores
         part, n = Axis("part", self._q.depth // instruction.depth), Axis("n", scores.shape[0])
         k, top = part * instruction.depth, self._thread // WARP * SIDE
         queries = planes(registers(self._left[0], 4), instruction)
-        score = self._of_score(substituted(self._form.score, {DOT: scores[n]}), n)
+        score = self._of_score(substituted(self._form.score_in_span, {DOT: scores[n]}), n)
+        own = Store(scores[n], score)
+        if self._form.span:
+            masked: Body = unrolled(n, own), self._outside_the_spans(n)
+        else:
+            masked = (unrolled(n, own, self._past_the_keys(n, -math.inf)),)
         return (
             unrolled(n, Store(scores[n], Const(0, "float32"))),
             unrolled(
@@ -163,7 +208,7 @@ class _Block:
                 self._q.load(self._left[0], 0, top, k, is_left=True),
                 self._times(queries, self._k, k, scores),
             ),
-            unrolled(n, Store(scores[n], score), self._past_the_keys(n, -math.inf)),
+            *masked,
         )
 
     def _times(self, left: Planes, right: SharedTiles, k: Dim, totals: Buffer) -> For:
@@ -181,12 +226,27 @@ class _Block:
     def _query(self, half: Dim) -> Dim:
         return self._top + self._thread % WARP // 4 + 8 * half
 
+    def _of_query(self, e: Expr, query: Dim) -> Expr:
+        """Return an expression at a query. One past the end is clamped."""
+        row = self._row
+        return expr.rewrite(
+            self._storage.lower(e, self._at), {row: ix.minimum(query, row.extent - 1)}
+        )
+
     def _of_score(self, e: Expr, n: Dim) -> Expr:
-        """Return an expression at a thread's nth score. Positions past the end are clamped."""
-        row, key = self._row, self._form.key
-        at = {row: ix.minimum(self._query(n // 2 % 2), row.extent - 1)}
-        at[key] = ix.minimum(self._key(n), key.extent - 1)
-        return expr.rewrite(self._storage.lower(e, self._at), at)
+        """Return an expression at a thread's nth score. A key past the end is clamped."""
+        key, own = self._form.key, self._of_query(e, self._query(n // 2 % 2))
+        return expr.rewrite(own, {key: ix.minimum(self._key(n), key.extent - 1)})
+
+    def _outside_the_spans(self, n: Axis) -> Statement:
+        """Mask the scores outside their queries' spans. Most tiles have none, and test none."""
+        first, end, score, keys = self._first, self._end, self._scores[n], self._k.size
+        start = te.index(self._tile * keys, "int32")
+        is_whole = (apply("max", first[0], first[1]) <= start) & (
+            start + keys <= apply("min", end[0], end[1])
+        )
+        own = Span(first[n // 2 % 2], end[n // 2 % 2])
+        return If(is_whole, (), (unrolled(n, Store(score, own.limit_score(score, self._key(n)))),))
 
     def _past_the_keys(self, n: Dim, value: float) -> Statement:
         is_past = expr.guard(self._key(n) - self._form.key.extent)
