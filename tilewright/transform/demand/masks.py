@@ -25,7 +25,6 @@ from tilewright.ir.attention import (
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, apply
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import Stage
-from tilewright.ir.types import is_float
 from tilewright.transform.demand.flow import (
     Compound,
     Flow,
@@ -191,7 +190,7 @@ def _bias(score: Expr) -> Expr | None:
     is_by_number = score.name in ("mul", "div", "max") and not (
         _reads_dot(other) or free_axes(other)
     )
-    if is_by_number or (score.name == "cast" and is_float(score.dtype)):
+    if is_by_number or (score.name == "cast" and "float" in score.dtype):
         return whole
     raise _NotABias
 
@@ -203,9 +202,9 @@ def _may_mask(flow: Flow, bias: Expr) -> bool:
         node, value = flow.nodes.get(buffer), flow.values.get(buffer)
         if isinstance(node, Stage):
             roots += [] if is_heavy(node) else [node.value]
-        elif is_float(buffer.dtype) and not (isinstance(value, Constant) and _is_small(value)):
+        elif "float" in buffer.dtype and not (isinstance(value, Constant) and _is_small(value)):
             return True
-    floats = (e for e in expr.nodes(*roots) if is_float(e.dtype))
+    floats = (e for e in expr.nodes(*roots) if "float" in e.dtype)
     return any(
         abs(e.value) > _GAP if isinstance(e, Const) else isinstance(e, Op) and e.name == "log"
         for e in floats
