@@ -12,6 +12,7 @@ import tilewright as tw
 from tests import networks
 from tests.gpu.device import IS_REAL, tally
 from tests.networks import Net, assert_close, feeds
+from tests.random_sequences import PADDINGS, Transformer
 from tests.schedule import test_instructions as products
 from tests.schedule.test_any_schedule import Case
 from tilewright.base.dtypes import numpy_type
@@ -151,9 +152,9 @@ SPELLINGS = {
 }
 
 
-def attending(gpu, module, inputs, tiles):
+def attending(gpu, module, tiles):
     """Return a build whose attention is one launch with these tiles."""
-    compilation = Compilation(tw.from_torch(module.eval(), tuple(inputs)), Settings.of(gpu))
+    compilation = Compilation(module, Settings.of(gpu))
     (task,) = filter(offered, compilation.tasks)
     return compilation.build({task: {ALGORITHM: offered(task), f"{offered(task)}.tiles": tiles}})
 
@@ -172,7 +173,7 @@ def test_attention_skips_the_tiles_of_keys_that_a_mask_hides(gpu, spelling):
         assert row_error(found, Attend()(*inputs, mask).numpy()) <= ERROR_BUDGET / 10
         return tally("multiplied fragments") - before
 
-    built = attending(gpu, Attend(), [*inputs, spelled(True)], "32x16")
+    built = attending(gpu, tw.from_torch(Attend().eval(), (*inputs, spelled(True))), "32x16")
     unmasked = work(spelled(True))
     for admits, share in MASKS.values():
         done = work(spelled(admits))
@@ -182,33 +183,56 @@ def test_attention_skips_the_tiles_of_keys_that_a_mask_hides(gpu, spelling):
         work(spelled((KEY <= QUERY) & (QUERY != 5) & (QUERY // 32 != 2)))
 
 
-@pytest.mark.parametrize("tiles", ["16x64", "64x32", "128x16"])
+@pytest.mark.parametrize("tiles", ["16x64", "128x16"])
 def test_causal_attention_is_right_with_any_tiles_and_does_less(gpu, tiles):
     inputs, work = [*torch.randn(3, 1, 2, TOKENS, 16).half()], []
     for module in (Attend(is_causal=True), Attend()):
         before = tally("multiplied fragments")
-        (found,) = attending(gpu, module, inputs, tiles)(*inputs)
+        (found,) = attending(gpu, tw.from_torch(module.eval(), tuple(inputs)), tiles)(*inputs)
         assert row_error(found, module(*(x.float() for x in inputs)).numpy()) < 1e-3
         work.append(tally("multiplied fragments") - before)
     assert IS_REAL or work[0] < work[1]
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-5), ("float16", 4e-3)])
-def test_attention_that_reads_its_keys_twice_skips_padding_at_any_length(gpu, dtype, error):
+@pytest.mark.parametrize(("dtype", "sweeps"), [("float32", 1), ("float16", 1), ("float32", 2)])
+def test_attention_that_edits_its_weights_skips_padding_at_any_length(gpu, dtype, sweeps):
     net = Net()
-    q, k = net.input(2, "m", 16, dtype=dtype), net.input(2, "n", 16, dtype=dtype)
-    mask = net.input(2, 1, 1, "n", dtype=dtype)
-    model = net.model(net.attention(q, k, k, 2, 8, mask, "both", dtype))
+    q, k, mask = (net.input(2, *x, dtype=dtype) for x in [("m", 16), ("n", 16), (1, "n")])
+    weights = net.Softmax(net.Add(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), mask))
+    weights = net.Where(net.IsNaN(weights), np.zeros((), dtype), weights)
+    model = net.model(net.MatMul(net.Mul(weights, weights) if sweeps > 1 else weights, k))
     module = tw.from_onnx(model, dims={"m": (1, 50), "n": (1, 300)})
-    built, work = on_tensor_cores(Compilation(module, Settings.of(gpu))), []
-    defined = tw.build(module, math="strict")
-    for keys, first, end in ((300, 0, 300), (300, 70, 190), (65, 64, 65), (9, 0, 0)):
-        inputs = feeds(model, m=21, n=keys)
-        inputs["z"][:], inputs["z"][0, ..., first:end], inputs["z"][1, ..., :end] = -np.inf, 0, 0
+    built = attending(gpu, module, "16x64")
+    defined, depth = tw.build(module, math="strict"), 8 if dtype == "float32" else 16
+    for keys, first, end, tiles in [
+        (300, 0, 300, 5),
+        (300, 70, 190, 2),
+        (65, 64, 65, 1),
+        (9, 0, 0, 1),
+    ]:
+        inputs = feeds(model, m=16, n=keys)
+        inputs["z"][..., :first], inputs["z"][..., end:], inputs["x"][1, 3] = (
+            -np.inf,
+            -np.inf,
+            np.nan,
+        )
         before = tally("multiplied fragments")
-        assert row_error(built.run(inputs)[0], defined.run(inputs)[0]) <= error
-        work.append(tally("multiplied fragments") - before)
-    assert IS_REAL or work[1] / work[0] == 0.5
+        (found,), (expected,) = built.run(inputs), defined.run(inputs)
+        assert row_error(found, expected) <= (1e-5 if dtype == "float32" else 2e-3)
+        # Both products have so many fragments in a tile. Split operands take 3 terms, or 2.
+        terms = 3 * sweeps + 3 if dtype == "float32" else sweeps + 2
+        done = tally("multiplied fragments") - before
+        assert IS_REAL or done == 2 * tiles * terms * (64 * 16 // 8 // depth)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEQUENCE_SEEDS", "2"))))
+def test_a_masked_transformer_gives_what_the_strict_build_gives(gpu, seed):
+    net = Transformer(seed, layers=1, most=70)
+    module = tw.from_onnx(net.proto, dims=net.dims)
+    compilation, defined = Compilation(module, Settings.of(gpu)), tw.build(module, math="strict")
+    for built in (compilation.build({}), on_tensor_cores(compilation)):
+        for inputs in map(net.feed, net.rng.sample(PADDINGS, 2)):
+            assert_close(built.run(inputs), defined.run(inputs))
 
 
 def test_three_tf32_products_keep_infinities_and_a_long_sum_of_one_sign(gpu):

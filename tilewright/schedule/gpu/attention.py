@@ -50,7 +50,7 @@ _LIFT = 4096.0  # weights are at most 1, and this keeps small ones within float1
 
 def attention_instruction(form: Attention, space: Space) -> Instruction | None:
     """Return the instruction for both products, if any tiles fit."""
-    operands = form.queries, form.keys, form.values, form.weight
+    operands = form.queries, form.keys, form.values, _late_weight(form)
     types = {unwidened(e).dtype for e in operands if e is not None}
     dtype = types.pop() if types in ({"float16"}, {"bfloat16"}) else "float32"
     instruction = tensor_instruction(dtype, dtype, space.target)
@@ -68,6 +68,11 @@ def attention_launch(form: Attention, instruction: Instruction, space: Space) ->
         return _Block(form, instruction, tiles, storage).grid()
 
     return Launch("FusedAttention", tiles, read, form.result.writes, lower)
+
+
+def _late_weight(form: Attention) -> Expr | None:
+    """Return the weights if they need their row's whole sum, and so a second sweep of the keys."""
+    return None if form.only_clears_nans else form.weight
 
 
 def _padded(form: Attention, instruction: Instruction) -> tuple[int, int]:
@@ -112,7 +117,8 @@ class _Block:
         self._left, self._right = (self._registers(4, WORD) for _ in range(2))
         self._half = Axis("half", 2)
         self._first, self._end = (self._registers(2, "int32") for _ in range(2))  # of their spans
-        self._lift = _LIFT if form.weight is None and self._instruction.left == "float16" else 1
+        self._weight = _late_weight(form)
+        self._lift = _LIFT if self._weight is None and self._instruction.left == "float16" else 1
 
     def grid(self) -> For:
         form, half, n = self._form, self._half, Axis("n", self._totals.shape[0])
@@ -167,11 +173,10 @@ class _Block:
 
     def _sweeps(self, start: Dim, count: Dim) -> Body:
         """Return the loops over `count` tiles of keys, which leave the totals and row sums."""
-        sweep, weight, half = partial(self._sweep, start, count), self._form.weight, self._half
+        sweep, weight, half = partial(self._sweep, start, count), self._weight, self._half
         sum_rows = unrolled(half, *plan.shuffled(self._powers[half], "add", _ROW_THREADS))
         if weight is None:
             return (*sweep(*self._softmax(), *self._weighted_values()), sum_rows)
-        # Weights that are rounded or masked need the whole row's sum first.
         sums = *sweep(*self._softmax(), reads_values=False), sum_rows, Barrier()
         return (*sums, *sweep(self._final_weights(weight), *self._weighted_values()))
 
@@ -275,7 +280,7 @@ class _Block:
                 Store(self._powers[n // 2 % 2], scores[n], "add"),
             ),
             *[unrolled(m, Store(totals[m], self._before[m // 2 % 2], "mul"))]
-            * (self._form.weight is None),
+            * (self._weight is None),
         )
 
     def _final_weights(self, weight: Expr) -> For:
@@ -294,7 +299,7 @@ class _Block:
             exact = [self._scores[8 * part + n] * self._lift for n in range(8)]
             high = [cast(x, instruction.left) for x in exact]
             low = [cast(x - cast(y, "float32"), y.dtype) for x, y in zip(exact, high, strict=True)]
-            split = (high, low) if self._form.weight is None else (high,)
+            split = (high, low) if self._weight is None else (high,)
             weights = [[word_of(each[n : n + 2]) for n in range(0, 8, 2)] for each in split]
         kept = [self._registers(4, WORD) for _ in weights]
         stores = (
@@ -307,13 +312,16 @@ class _Block:
     def _finish(self) -> Body:
         form, half, j = self._form, self._half, Axis("j", self._v.size // 8)
         scale = substituted(form.scale, {POWERS: self._powers[half]}) * (1 / self._lift)
-        factor = scale if form.weight is None else Const(1, "float32")
+        factor = scale if self._weight is None else Const(1, "float32")
         axes = self._batch, self._row, form.column
         result = reindexed(form.result, axes, self._at)
         corner = self._top, 8 * j
 
         def total(n: Dim) -> Expr:
-            return self._totals[4 * j + n] * self._powers[n // 2]
+            value = self._totals[4 * j + n] * self._powers[n // 2]
+            if form.only_clears_nans:  # a row's weights are NaN in all places or in none
+                return expr.select(apply("isnan", self._powers[n // 2] * 0), 0, value)
+            return value
 
         return (
             unrolled(half, Store(self._powers[half], factor)),

@@ -68,6 +68,7 @@ def _launches(
 
 # One function serves every structure, but each structure has its own name and version.
 RULES = {structure: Rule(f"gpu-{structure}", 1, schedule_on_gpu) for structure in Structure}
+RULES[Structure.ATTENTION] = replace(RULES[Structure.ATTENTION], version=2)
 
 
 def _folded(
