@@ -38,7 +38,8 @@ class RowTables:
 
     def place(self, row: Axis) -> tuple[Dim, ...]:
         shape = self.numbers.shape
-        return ix.unflatten(te.checked(self.places[row], ix.product(shape)), shape)
+        # The guard keeps a kernel safe at any sizes, such as those that it is timed at.
+        return ix.unflatten(te.checked(te.read(self.places, [row]), ix.product(shape)), shape)
 
 
 def tabulate_rows(demand: Demand, plan: Mapping[Buffer, Rows]) -> RowTables:
