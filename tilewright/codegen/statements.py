@@ -68,13 +68,20 @@ class Emitter:
                 case loops.Barrier():
                     self.code.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0")
                 case loops.Prefetch(target):
-                    place = self.memory.address(target.buffer, self._offset(target))
-                    to_level_2 = "i32 0", "i32 2", "i32 1"
-                    self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
+                    self._prefetch(target)
                 case _ if isinstance(s, loops.WarpStatement):
                     emit_for_warp(s, self.memory, self.value)
                 case _:
                     self.fragments.statement(s)
+
+    def _prefetch(self, target: Load) -> None:
+        # A hint may point anywhere, so a bad index from data must not fail the run.
+        before = self.has_failed() if target.checked_values else None
+        place = self.memory.address(target.buffer, self._offset(target))
+        if before:
+            self.code.do(f"store {before}, ptr {self._failed}")
+        to_level_2 = "i32 0", "i32 2", "i32 1"
+        self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
 
     def _allocate(self, buffer: Buffer, scope: Scope) -> None:
         """Give a buffer its place on the stack. Other scopes' buffers are placed already."""
@@ -189,6 +196,8 @@ class Emitter:
                 return self._select(self.value(condition), then, otherwise)
             case Op("shuffle", (argument, Const(mask))):
                 return self.math.exchange(self.value(argument), int(mask))
+            case Op("cast", (expr.IndexValue(index),), "int32"):
+                return self._narrow_index(self.indices.resolve(index))
             case Op("cast", (argument,), dtype):
                 return self.math.cast(self.value(argument), dtype)
             case Op("bitcast", (argument,), dtype):
@@ -201,12 +210,21 @@ class Emitter:
                     return other if known.number else known
         return self.math.apply(e.name, *args)
 
+    def _narrow_index(self, index: ix.Dim) -> Value:
+        """Return an index as int32. A vector of them needs no lanes of 64 bits on the way."""
+        lane = self.lanes.lane
+        step = ix.stride(index, lane) if lane else None
+        if not (lane and step and isinstance(step, int) and abs(step) * self.lanes.width < 2**31):
+            return self.math.cast(self.indices.emit(index), "int32")
+        first = self.math.cast(self.indices.emit(index - lane * step), "int32")
+        steps = Value.vector(range(0, step * self.lanes.width, step), "int32")
+        return self.math.apply("add", first, steps)
+
     def _guard(self, index: ix.Dim) -> Value:
         if ix.lower(index) >= 0 or ix.upper(index) < 0:
             return Value.of(ix.lower(index) >= 0, "bool")
-        value = self.indices.emit(index)
-        if value.lanes and max(map(abs, ix.bounds(index))) < 2**31:
-            value = self.math.cast(value, "int32")
+        is_narrow = self.lanes.varies(index) and max(map(abs, ix.bounds(index))) < 2**31
+        value = self._narrow_index(index) if is_narrow else self.indices.emit(index)
         return self.math.apply("le", Value.of(0, value.dtype), value)
 
     def _select(self, condition: Value, then: Expr, otherwise: Expr) -> Value:

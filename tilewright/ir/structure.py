@@ -33,6 +33,11 @@ def is_constant(e: Expr) -> bool:
     return all(load.buffer.constant for load in expr.loads(e)) and all(fixed)
 
 
+def is_in_bounds(load: Load) -> bool:
+    """Return whether a load is safe at every point, and so outside any select around it."""
+    return not load.checked_values and expr.inside(load.indices, load.buffer.shape) is expr.TRUE
+
+
 def is_packed(right: Expr) -> bool:
     """Return whether an operand unpacks codes by shifting the words that it loads."""
     shifts = (e.args for e in expr.nodes(right) if isinstance(e, Op) and e.name == "shr")

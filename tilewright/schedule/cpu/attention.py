@@ -17,7 +17,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
-from tilewright.ir.structure import Contraction
+from tilewright.ir.structure import Contraction, is_in_bounds
 from tilewright.schedule.builder import ScheduleBuilder, define, substituted
 from tilewright.schedule.cpu.product import Product, RegisterTile, choose_tile
 from tilewright.schedule.cpu.rows import serial_nests
@@ -89,7 +89,7 @@ class _KeyBlocks:
         blocks = Sweep(
             (replace(block, loops=inner, limit=limit),), (Loop(key, size + -size % tile.columns),)
         )
-        attend = Sweep((self._map(queries), blocks), private=(queries,), limit=limit)
+        attend = Sweep((self._copy(queries), blocks), private=(queries,), limit=limit)
         total: Expr = totals.read
         if is_online:
             scale = substituted(parts.scale, {POWERS: sums.read})
@@ -106,7 +106,7 @@ class _KeyBlocks:
             state,
             dealt=part,
         )
-        packs = Sweep(tuple(pack_nest(copy, space.fixed()) for copy in self._packing), limit=limit)
+        packs = Sweep(tuple(map(self._copy, self._packing)), limit=limit)
         tasks = tuple(Loop(axis, 1, kind) for axis in (*parts.batch, part) if axis)
         return Sweep((packs, strips), tasks, tuple(self._packing))
 
@@ -133,16 +133,21 @@ class _KeyBlocks:
             used = [a for a in (*parts.batch, key, parts.depth) if a in expr.symbols(keys)]
             self._packing.append(define("keys", used, keys, at_run_time=True))
             keys = self._packing[-1].read
-        # One buffer holds the dot products, then the scores, and then their exponentials.
+        # One buffer holds the scores, and then their exponentials.
+        score = parts.score
+        if span := parts.span:  # as a sum, it leaves the mask's loads unconditional
+            score = expr.children(score)[1] + span.limit_score(expr.const(0, "float32"), key)
+        score = substituted(score, {})  # so that one node stands for every use of DOT
         dots = Reduce("add", (parts.depth,), queries * keys)
-        scores = define("scores", (*rows, key), dots, at_run_time=True)
+        for load in (e for e in expr.loads(score) if e.buffer is DOT):
+            score = expr.swap(score, load, dots)
+        scores = define("scores", (*rows, key), score, at_run_time=True)
         own = scores.read
         top = define("top", rows, apply("peak", Reduce("peak", (key,), own), peak.read), True)
         fade = define("fade", rows, apply("decay", peak.read - top.read), at_run_time=True)
         first, tile = self._product("scores", scores, queries, keys, key)
         body = [
             first,
-            self._map(_update(scores, substituted(parts.score, {DOT: own}))),
             self._along_keys(top),
             self._map(fade),
             self._map(_update(peak, top.read)),
@@ -165,6 +170,17 @@ class _KeyBlocks:
         nest, copies = Product(stage, form, tile, {}).nest(space, self._builder)
         self._packing += copies
         return nest, tile
+
+    def _copy(self, stage: Stage) -> Nest:
+        """Return the nest of an operand's copy. Rows from a table are fetched a head ahead."""
+        nest = pack_nest(stage, self._space.fixed())
+        ahead = {head: head + 1 for head in self._parts.batch[-1:]}
+        warm = (
+            load.buffer[[ix.substitute(index, ahead) for index in load.indices]]
+            for load in stage.loads
+            if load.checked_values and all(map(is_in_bounds, expr.loads(*load.checked_values)))
+        )
+        return replace(nest, warm=(*nest.warm, *warm))
 
     def _map(self, stage: Stage) -> Nest:
         return map_nest(stage, self._space.fixed(), self._space.choose("unroll", (1, 2, 4), 4))

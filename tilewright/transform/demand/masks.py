@@ -25,6 +25,7 @@ from tilewright.ir.attention import (
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, apply
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import Stage
+from tilewright.ir.structure import is_in_bounds
 from tilewright.transform.demand.flow import (
     Compound,
     Flow,
@@ -242,9 +243,7 @@ def _is_cheap_itself(e: Expr) -> bool:
 
 def _guards_reads(select: Op) -> bool:
     """Return whether a side of a select may be evaluated only where it is taken."""
-    condition, *sides = select.args
-    is_guarded = any(isinstance(e, expr.Guard) for e in expr.nodes(condition))
-    return is_guarded or any(map(has_checks, sides))
+    return not all(map(is_in_bounds, expr.loads(*select.args[1:])))
 
 
 def _margins(flow: Flow, parts: Attention, kernel: Kernel) -> Load:

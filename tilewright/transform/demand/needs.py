@@ -17,6 +17,7 @@ from tilewright.ir.expr import TRUE, Buffer, Checked, Const, Expr, Load, Op, app
 from tilewright.ir.graph import Call, Intrinsic
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
+from tilewright.ir.structure import is_in_bounds
 from tilewright.ir.types import is_float
 from tilewright.transform.demand.flow import (
     Flow,
@@ -24,7 +25,6 @@ from tilewright.transform.demand.flow import (
     Kernel,
     free_axes,
     has_checks,
-    is_in_bounds,
     key_of,
 )
 from tilewright.transform.demand.masks import END, MaskedAttention
@@ -265,7 +265,7 @@ def _from_inputs(flow: Flow, condition: Expr) -> Expr | None:
     """Return a condition if a mask decides it: an input of few axes, and no activation."""
     if not 0 < len(free_axes(condition := flow.inlined(condition))) <= 2:
         return None
-    is_unsafe = any(isinstance(e, expr.Reduce | expr.Guard) for e in expr.nodes(condition))
+    is_unsafe = any(isinstance(e, expr.Reduce) for e in expr.nodes(condition))
     loads = expr.loads(condition)
     if is_unsafe or has_checks(condition) or not all(map(is_in_bounds, loads)):
         return None

@@ -18,8 +18,8 @@ from tilewright.ir.index import Axis, Shape
 from tilewright.ir.prim import Stage
 from tilewright.ir.script import as_index
 from tilewright.ir.sizes import sampled, typical
-from tilewright.ir.structure import contraction, has_window, is_constant
-from tilewright.transform.demand.flow import Flow, Kernel, free_axes, is_in_bounds
+from tilewright.ir.structure import contraction, has_window, is_constant, is_in_bounds
+from tilewright.transform.demand.flow import Flow, Kernel, free_axes
 from tilewright.transform.demand.masks import END, MaskedAttention
 from tilewright.transform.demand.needs import EVERYTHING, Demand, parts_of
 from tilewright.transform.demand.ranges import Extreme
