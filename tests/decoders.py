@@ -31,7 +31,10 @@ def _plain_attention(net, qkv, past, shared):
     k, v = map(repeated, present) if shared < HEADS else present
     tokens, total = (net.Gather(net.Shape(x), 2) for x in (q, k))
     places = net.Unsqueeze(net.Range(net.Sub(total, tokens), total, 1), [1])
-    mask = net.Where(net.Less(places, net.Range(0, total, 1)), -1e30, 0.0)
+    hidden = net.Less(places, net.Range(0, total, 1))
+    if any(each.name == "attention_mask" for each in net.inputs):
+        hidden = net.Or(hidden, net.Unsqueeze(net.Equal("attention_mask", 0), [1, 2]))
+    mask = net.Where(hidden, -1e30, 0.0)
     keys = net.Mul(net.Transpose(k, perm=[0, 1, 3, 2]), 0.5)
     weights = net.Softmax(net.Add(net.MatMul(net.Mul(q, 0.5), keys), mask))
     mixed = net.Transpose(net.MatMul(weights, v), perm=[0, 2, 1, 3])
@@ -48,11 +51,11 @@ def _grouped_attention(net, qkv, past, shared):
     return net.GroupQueryAttention(*args, outputs=3, domain="com.microsoft", **heads)
 
 
-def decoder(form="plain", shared=2):
+def decoder(form="plain", shared=2, has_mask=False):
     """A decoder with a tied embedding. The form is "plain", "merged" or "grouped"."""
     net, names = Net(), [f"{n}.{part}" for n in range(LAYERS) for part in ("key", "value")]
     ids = net.input("batch_size", "sequence_length", name="input_ids", dtype="int64")
-    if form == "grouped":
+    if has_mask or form == "grouped":
         net.input("batch_size", "total_sequence_length", name="attention_mask", dtype="int64")
     shape = "batch_size", shared, "past_sequence_length", DEPTH
     past = [net.input(*shape, name=f"past_key_values.{name}") for name in names]

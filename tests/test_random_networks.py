@@ -14,6 +14,7 @@ from tests.random_sequences import PADDINGS, Transformer
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.ir import evaluate
 from tilewright.options.settings import Settings
+from tilewright.transform import pipeline
 from tilewright.transform.quantization.variants import VARIANTS
 
 SEEDS = range(*map(int, os.environ.get("NETWORK_SEEDS", "8").split(":")))
@@ -92,17 +93,47 @@ def test_narrow_precisions(seed):
             assert a.shape == b.shape and np.linalg.norm(a - b) <= allowed
 
 
-@pytest.mark.parametrize("seed", [4 * seed + n for seed in SEEDS for n in range(4)])
+def read_of(net):
+    """Draws what a caller says of a transformer's output, and the function that cuts it so."""
+    if net.head != "tokens":
+        return {}, lambda y, _: y
+    text, cut = net.pick(
+        [("", ...), ("", ...), ("[:, -1:]", np.s_[:, -1:]), ("[:, ::3]", np.s_[:, ::3])]
+    )
+    padding = net.pick([None, "mask", "mask"])
+
+    def returned(y, mask):
+        return (np.where(mask[..., None], y, np.float32(0)) if padding else y)[cut]
+
+    return {"read": f"y{text}", "padding": padding}, returned
+
+
+@pytest.mark.parametrize("seed", [2 * seed + n for seed in SEEDS for n in range(2)])
 def test_padded_batches(seed):
-    net, options = Transformer(seed), {}
-    if net.head == "tokens":
-        text, cut = net.pick(
-            [(None, ...), (None, ...), ("[:, -1:]", np.s_[:, -1:]), ("[:, ::3]", np.s_[:, ::3])]
-        )
-        options = {"read": text and f"y{text}", "padding": net.pick([None, "mask", "mask"])}
+    options, returned = read_of(net := Transformer(seed))
     model = built(compiled(net, **options), seed)
-    for padding in PADDINGS:
-        (expected,) = onnxruntime_outputs(net.proto, inputs := net.feed(padding))
-        if options.get("padding"):
-            expected = np.where(inputs["mask"][..., None], expected, np.float32(0))
-        assert_close(model.run(inputs), [expected[cut] if options else expected])
+    for inputs in map(net.feed, PADDINGS):
+        (whole,) = onnxruntime_outputs(net.proto, inputs)
+        assert_close(model.run(inputs), [returned(whole, inputs["mask"])])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_padded_batches_in_kernels_as_users_get_them(seed, unchecked):
+    test_padded_batches(seed + 6_000_000)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_padded_batches_in_narrow_precisions(seed, monkeypatch):
+    """Skipping rows changes no result by nearly as much as the narrow types do."""
+    net = Transformer(seed + 7_000_000, heads=2, depth=16, layers=2, most=20)
+    options, returned = read_of(net)
+    compilation = compiled(net, **options)
+    suited = {x: [v.name for v in VARIANTS.values() if v.suits(x)] for x in compilation.layers}
+    plan = Precision({x: net.pick(v) for x, v in suited.items() if v})
+    model = built(compilation.narrowed(plan), seed)
+    monkeypatch.setattr(pipeline, "skip_unread", lambda module, _: module)
+    dense = compilation.narrowed(plan).build({})
+    for inputs in map(net.feed, PADDINGS):
+        wide = returned(*onnxruntime_outputs(net.proto, inputs), inputs["mask"])
+        (a,), (b,) = model.run(inputs), dense.run(inputs)
+        assert np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b) + np.linalg.norm(b - wide)

@@ -14,6 +14,7 @@ from tests import networks
 from tests.commands import run, run_alone
 from tests.networks import Net, assert_close, feeds
 from tests.programs import program
+from tests.random_sequences import Transformer
 from tilewright.base.target import host, resolve_target
 from tilewright.compiler.library.linking import Linker
 from tilewright.runtime.model import artifact_of
@@ -39,6 +40,23 @@ def run_example(inputs, like, compiler="cc", emulator=()):
     if done.returncode:
         return done.stderr
     return [np.fromfile(f"out{n}", a.dtype).reshape(a.shape) for n, a in enumerate(like)]
+
+
+def test_a_library_skips_padding():
+    net = Transformer(
+        1,
+        batch="batch",
+        tokens="tokens",
+        mask_type="int64",
+        pattern="all",
+        mixer=None,
+        head="tokens",
+    )
+    emit(net.proto, dims=net.dims, padding="mask")
+    (whole,) = networks.onnxruntime_outputs(net.proto, inputs := net.feed("right", batch=4))
+    expected = [whole * np.float32(inputs["mask"][..., None])]
+    inputs["ids"][inputs["mask"] == 0] = 1 << 20  # which fails the run if it is looked up
+    assert_close(run_example(inputs, expected), expected)
 
 
 def test_the_example_gives_what_python_gives_and_needs_only_the_c_library():
