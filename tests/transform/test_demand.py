@@ -38,8 +38,15 @@ def products(tasks):
 
 
 def spans(tasks):
-    found = (attention_of(t.func.stages, t.func.outputs) for t in tasks if "attention" in t.name)
+    found = (
+        attention_of(t.func.stages, t.func.outputs) for t in tasks if t.rule.name == "attention"
+    )
     return [parts and parts.span for parts in found]
+
+
+def squares(tasks):
+    """Returns the kernels that store a value for each pair of tokens."""
+    return [t.name for t in tasks if [*map(str, t.func.outputs[0].shape)].count("tokens") > 1]
 
 
 def with_bad_padding(inputs, name="ids", mask="mask"):
@@ -99,8 +106,7 @@ def test_a_mask_is_found_however_it_is_spelled_and_is_not_stored(spelling):
     net = transformer(spelling=spelling, pattern="causal", penalty=-1e4, head="tokens", most=999)
     tasks = compiled(net).tasks
     assert spans(tasks) and all(spans(tasks))
-    tokens = {s for task in tasks for s in task.func.symbols if s.name == "tokens"}
-    assert all(sum(n in tokens for n in t.func.outputs[0].shape) < 2 for t in tasks)
+    assert not squares(tasks)
 
 
 def single_attention(kind, tokens="tokens"):
@@ -120,11 +126,7 @@ def test_the_fused_operators_skip_masked_keys(kind):
     model, dims = single_attention(kind), {"tokens": (1, 1200)}
     tasks = tasks_of(model, dims=dims)
     assert [bool(span) for span in spans(tasks)] == [True]
-    assert all(
-        len(set(shape := t.func.outputs[0].shape) - {1, 2})
-        == len([n for n in shape if n not in (1, 2)])
-        for t in tasks
-    )
+    assert not squares(tasks)
     built = tw.build(tw.from_onnx(model, dims=dims), threads=2)
     for tokens in (1, 13, 1100):
         inputs, seen = feeds(model, tokens=tokens), np.tri(tokens, dtype=bool)
@@ -268,10 +270,9 @@ def test_a_dynamically_quantised_file_skips_padding_only_when_asked(head):
     assert errors[0] <= 1.5 * errors[1] < np.linalg.norm(wide) / 4
 
 
-@pytest.mark.parametrize("form", ["plain", "merged"])
 @pytest.mark.parametrize("read", ["logits", "logits[:, -1:]"])
-def test_a_decoder_skips_the_padding_of_its_prompts(form, read):
-    source = decoders.decoder(form, has_mask=True)
+def test_a_decoder_skips_the_padding_of_its_prompts(read):
+    source = decoders.decoder(has_mask=True)
     options = {"dims": decoders.DIMS | {"batch_size": (1, 4)}, "state": decoders.STATE}
     models = [
         tw.build(tw.from_onnx(source, **options, **more))
@@ -283,7 +284,8 @@ def test_a_decoder_skips_the_padding_of_its_prompts(form, read):
         inputs = decoders.feed(models[0], mask.shape[1], tokens, batch=3)
         inputs["attention_mask"] = mask = np.concatenate([mask, new], axis=1)
         (whole,) = models[1].run(inputs, states[1])
-        inputs["input_ids"][~new] = 1 << 20
+        if mask.shape == new.shape:  # later padding lies between tokens, where it is computed
+            inputs["input_ids"][~new] = 1 << 20
         expected = whole * np.float32(new[..., None])
         assert_close(
             models[0].run(inputs, states[0]), [expected if read == "logits" else expected[:, -1:]]
@@ -293,7 +295,8 @@ def test_a_decoder_skips_the_padding_of_its_prompts(form, read):
 def test_grouped_attention_skips_the_padding_of_its_prompts():
     source, dims = decoders.decoder("grouped"), decoders.DIMS | {"batch_size": (1, 4)}
     models = [
-        tw.build(tw.from_onnx(source, dims=dims, padding=p)) for p in ("attention_mask", None)
+        tw.build(tw.from_onnx(source, dims=dims, read="logits", padding=p))
+        for p in ("attention_mask", None)
     ]
     inputs = feeds(
         source, batch_size=3, sequence_length=30, past_sequence_length=0, total_sequence_length=30

@@ -67,8 +67,8 @@ def contiguous(stage: Stage, outer: Axis, inner: Axis) -> bool:
 
 def digits(index: Dim, extent: Dim) -> list[Axis] | None:
     """Return the axes, outermost first, that `index` flattens to cover `extent`, or else None."""
-    terms = ix.linear(index)[0]
-    found = sorted((a for a in terms if isinstance(a, Axis)), key=lambda axis: -terms[axis])
+    axes = (leaf for leaf in ix.leaves(index) if isinstance(leaf, Axis))
+    found = sorted(axes, key=lambda axis: -ix.upper(ix.stride(index, axis) or 0))
     extents = [axis.extent for axis in found]
     return found if ix.flatten(found, extents) == index and ix.product(extents) == extent else None
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from tilewright.ir import Constant, PrimFunc, Var, expr, graph, te
 from tilewright.ir import index as ix
 from tilewright.ir.axes import coordinates
@@ -22,6 +20,7 @@ from tilewright.ir.printer import Printer
 from tilewright.ir.structure import contraction
 from tilewright.ir.traverse import arguments, count_uses
 from tilewright.ir.types import TensorType, VirtualDevice
+from tilewright.transform.demand.folding import as_counter, folded
 
 _MOST_NODES = 96  # keeps an expression shallow, however long the chain of maps that is inlined
 _ORDER_FREE = Intrinsic.APPEND, Intrinsic.DEVICE_COPY, Intrinsic.DRAW_KEY, Intrinsic.CALL_TIR
@@ -217,17 +216,17 @@ class Flow:
         def expand(load: Load) -> Expr:
             stage, value = self.nodes.get(load.buffer), self.values.get(load.buffer)
             if isinstance(value, Constant) and not has_checks(load):
-                return _as_counter(value.data, load)
+                return as_counter(load, value.data)
             if not isinstance(stage, Stage) or stage.reduction is not None or has_checks(load):
                 return load
-            at = coordinates(stage, load.indices) if is_cheap(stage.value) else None
+            at = coordinates(stage, load.indices) if is_cheap(folded(stage.value)) else None
             return load if at is None else expr.rewrite(stage.value, at)
 
         while len(expr.nodes(wider := expr.rewrite_loads(e, expand))) <= _MOST_NODES:
             if {x.buffer for x in expr.loads(wider)} == {x.buffer for x in expr.loads(e)}:
                 break
             e = wider
-        return expr.rewrite(e, None, _as_index)
+        return folded(e)
 
     def ancestors(self, e: Expr, stops: Callable[[Node], bool]) -> Iterator[Buffer]:
         """Yield the buffers that an expression is computed from, but none behind a stop."""
@@ -274,26 +273,6 @@ class Flow:
         read, after = [load.buffer for load in self.nodes[key].loads], self.kernels[key].after
         sizes = ix.leaves(*(n for b in (key, *read) for n in b.shape)) if self.binders else ()
         return [*filter(None, [after, *map(self.binders.get, sizes)]), *read]
-
-
-def _as_counter(data: np.ndarray, load: Load) -> Expr:
-    """Return a load of a constant that only counts up, as the index that it stands for."""
-    if data.dtype == np.int64 and data.size and (np.diff(data.ravel()) == 1).all():
-        return te.index(load.offset + int(data.flat[0]))
-    return load
-
-
-def _as_index(e: Expr) -> Expr:
-    """Return arithmetic on positions as an index or a guard, which takes fewer instructions."""
-    if not (isinstance(e, expr.Op) and len(e.args) == 2 and e.args[0].dtype == "int64"):
-        return e
-    a, b = (getattr(arg, "index", getattr(arg, "value", None)) for arg in e.args)
-    if a is None or b is None or max(map(abs, (*ix.bounds(a), *ix.bounds(b)))) >= 2**31:
-        return e
-    if e.name in ("le", "lt"):
-        return expr.guard(b - a - (e.name == "lt"))
-    results = {"add": a + b, "sub": a - b, "mul": a * b}
-    return te.index(results[e.name]) if e.name in results else e
 
 
 def is_heavy(node: Node) -> bool:

@@ -133,18 +133,24 @@ def find_spans(flow: Flow) -> None:
             continue
         if bias is None or parts.key not in free_axes(bias) or not _may_mask(flow, bias):
             continue
-        inlined |= {x.buffer for x in expr.loads(parts.score)} - {
-            x.buffer for x in expr.loads(score)
-        }
+        inlined.update(_buffers(parts.score) - _buffers(score))
         for stage in parts.earlier:
             flow.add(stage, kernel.beside(stage.buffer.name))
+            inlined.add(stage.buffer)
         parts = replace(parts, earlier=(), score=_Hoister(flow, parts, kernel).visit(score))
-        flow.add(MaskedAttention(parts, _margins(flow, parts, kernel.beside("spans"))), kernel)
+        flow.add(
+            MaskedAttention(parts, _margins(flow, parts, kernel.beside("spans"))),
+            kernel.beside("attention"),
+        )
     # Whatever else reads a mask, such as a search for empty rows, must not keep it in memory.
     for key, node in flow.nodes.items():
         if isinstance(node, Stage) and any(load.buffer in inlined for load in node.loads):
             written_out = node.map_loads(lambda e: flow.inlined(e) if e.buffer in inlined else e)
             flow.nodes[key] = node if is_heavy(node) or is_heavy(written_out) else written_out
+
+
+def _buffers(e: Expr) -> set[Buffer]:
+    return {load.buffer for load in expr.loads(e)}
 
 
 def _sorted(stages: Sequence[Stage]) -> list[Stage]:

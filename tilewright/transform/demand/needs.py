@@ -6,7 +6,7 @@ the keys and values of a masked attention. A stage passes its own needs on to wh
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from tilewright.ir.expr import TRUE, Buffer, Checked, Const, Expr, Load, Op, app
 from tilewright.ir.graph import Call, Intrinsic
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_in_bounds
 from tilewright.ir.types import is_float
 from tilewright.transform.demand.flow import (
@@ -147,18 +148,21 @@ class Demand:
 
         for need in read.needs:
             terms = [term._replace(at=tuple(map(moved, term.at))) for term in need]
-            for axis, value in gathered.items() if need else ():
-                if picked := self._picked(axis, value, need, read.reader):
+            for axis, value in gathered.items():
+                if picked := self._picked(axis, value, need, read.reader, values):
                     terms = [Term(picked[0], (*map(moved, picked[1]), axis))]
-            yield tuple({term: None for term in (*terms, *fixed) if term.axes})
+            # Without its last axis, the tokens, a condition would ask for almost every row.
+            yield tuple({term: None for term in (*terms, *fixed) if term.at[-1] is not None})
 
     def _picked(
-        self, axis: Axis, index: Expr, need: Need, reader: Buffer
+        self, axis: Axis, index: Expr, need: Need, reader: Buffer, kept: Container[Axis]
     ) -> tuple[Picked, list[Axis]] | None:
         """Return the condition that a gather reads a row, and the reader's axes that it has."""
         if has_checks(index) or not all(map(is_in_bounds, expr.loads(index))):
             return None
-        if not self.flow.is_light(index):
+        others = (a.extent for a in free_axes(index) if a not in kept)
+        is_sparse = 2 * typical(ix.product(others)) <= typical(axis.extent)
+        if not ((need or is_sparse) and self.flow.is_light(index)):
             return None
         used = list(dict.fromkeys((*(a for t in need for a in t.axes), *free_axes(index))))
         places = (te.index(at or 0) for term in need for at in term.at)
@@ -246,7 +250,8 @@ def parts_of(flow: Flow, e: Expr, seeks: bool = True) -> Iterator[tuple[Expr, Ex
 
 
 def _is_computed(flow: Flow, e: Expr) -> bool:
-    return any(load.buffer in flow.nodes for load in expr.loads(e))
+    """Return whether an operand reads a stage. A select around a gather only guards its index."""
+    return any(load.buffer in flow.nodes and not load.checked_values for load in expr.loads(e))
 
 
 def _where_not_zero(flow: Flow, factor: Expr, is_inlined: bool = False) -> Expr | None:

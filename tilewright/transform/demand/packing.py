@@ -6,7 +6,7 @@ apart: it reads the packed rows through a table, and skips the queries that are 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -93,11 +93,11 @@ def _rows_to_pack(demand: Demand) -> dict[Buffer, Rows]:
         needs, peers = demand.needs.get(key, EVERYTHING), members[demand.flow.kernels[key]]
         if needs == EVERYTHING or not isinstance(node, Stage | MaskedAttention):
             continue
-        stage, rows = demand.stages[key], _rows_of_reader(demand, key, plan)
+        stage, rows = demand.stages[key], max([(), *_rows_of_readers(demand, key, plan)], key=len)
         if isinstance(node, Stage):
             if not all(map(_works_by_rows, peers)):
                 continue
-            if not rows and any(peer.reduction is not None for peer in peers):
+            if any(peer.reduction is not None for peer in peers):
                 terms = (term for need in needs for term in need if term.condition.kernel)
                 each = (tuple(a for a in term.axes if a not in columns(stage)) for term in terms)
                 rows = max([rows, *each], key=len)
@@ -115,15 +115,14 @@ def _works_by_rows(stage: Stage) -> bool:
     return is_product and not has_window(stage.reduction, stage.reduce_axes)
 
 
-def _rows_of_reader(demand: Demand, key: Buffer, plan: Mapping[Buffer, Rows]) -> Rows:
+def _rows_of_readers(demand: Demand, key: Buffer, plan: Mapping[Buffer, Rows]) -> Iterator[Rows]:
     for read in demand.reads[key]:
         if read.reader in plan and isinstance(demand.flow.nodes[read.reader], Stage):
             at = coordinates(demand.stages[key], read.load.indices) or {}
             own = {index: axis for axis, index in at.items()}
             rows = tuple(own[axis] for axis in plan[read.reader] if axis in own)
             if extents_of(rows) == extents_of(plan[read.reader]):
-                return rows
-    return ()
+                yield rows
 
 
 def _worthwhile(demand: Demand, plan: Mapping[Buffer, Rows], is_asked: bool) -> dict[Buffer, Rows]:

@@ -35,16 +35,16 @@ class _Cut:
 
 
 def cut_unread_rows(flow: Flow) -> None:
-    readers = flow.readers()
+    readers, cut = flow.readers(), set[Buffer]()
     for key in reversed(list(flow.nodes)):
         stage, users = flow.nodes[key], readers[key]
         movable = all(isinstance(flow.nodes[user], Stage | Extreme) for user in users)
-        # An index out of range must fail even if its element is dropped.
-        if (
-            key is flow.result
-            or not (movable and isinstance(stage, Stage))
-            or has_checks(stage.value)
-        ):
+        if key is flow.result or not (movable and isinstance(stage, Stage)):
+            continue
+        if has_checks(stage.value):
+            # An index out of range must fail even if its row is dropped, so no reader bounds it.
+            if not cut.isdisjoint(users):
+                flow.kernels[key] = flow.kernels[key].beside(key.name)
             continue
         while smaller := _cut_once(flow, stage, users):
             for buffer in {load.buffer for load in stage.loads}:
@@ -53,7 +53,7 @@ def cut_unread_rows(flow: Flow) -> None:
                 readers[buffer].append(smaller.buffer)
             flow.add(smaller, flow.kernels[stage.buffer])
             del flow.nodes[stage.buffer]
-            stage = smaller
+            cut.add((stage := smaller).buffer)
 
 
 def _cut_once(flow: Flow, stage: Stage, users: Sequence[Buffer]) -> Stage | None:
