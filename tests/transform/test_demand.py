@@ -329,3 +329,17 @@ def test_a_pytorch_classifier_skips_its_padding(is_free):
     )
     inputs = with_bad_padding({"ids": args[0].numpy(), "mask": args[1].numpy()})
     assert_close(model.run(inputs), [module(*args).detach().numpy()])
+
+
+def test_a_new_token_skips_the_masked_blocks_of_a_cache():
+    source = decoders.decoder(has_mask=True)
+    model = tw.build(tw.from_onnx(source, dims=decoders.DIMS, state=decoders.STATE), threads=2)
+    sizes = {"sequence_length": 1, "past_sequence_length": 140, "total_sequence_length": 141}
+    inputs = feeds(source, batch_size=1, **sizes) | {
+        "attention_mask": np.int64([np.arange(141) > 70])
+    }
+    expected = onnxruntime_outputs(source, inputs)[:1]
+    past = {name: inputs.pop(name) for name in list(inputs) if name.startswith("past")}
+    for cache in past.values():
+        cache[:, :, :64] = np.nan
+    assert_close(model.run(inputs, model.new_state(past)), expected)

@@ -143,6 +143,15 @@ class Sweep:
     def walk(self) -> Iterator[Nest]:
         return (nest for part in self.body for nest in part.walk())
 
+    @property
+    def results(self) -> list[Nest]:
+        """Return the nests that write buffers which outlive the sweep."""
+        own = {stage.buffer for stage in self.private}
+        nests = (
+            n for part in self.body for n in (part.results if isinstance(part, Sweep) else [part])
+        )
+        return [nest for nest in nests if own.isdisjoint(nest.stage.writes)]
+
 
 def compute_at(loops: Sequence[Loop], *producers: Nest) -> tuple[Loop, ...]:
     """Return the loops with `producers` computed at the innermost of them."""
@@ -163,9 +172,11 @@ class Schedule(AnySchedule):
     def writes(self) -> list[Buffer]:
         """All threads see these buffers: the results of outermost nests and of companions."""
         loops = (loop for root in self.nests for nest in root.walk() for loop in nest.loops)
-        roots = (root for root in self.nests if isinstance(root, Nest))
+        roots = (
+            n for root in self.nests for n in (root.results if isinstance(root, Sweep) else [root])
+        )
         whole = *roots, *(nest for loop in loops for nest in loop.companions)
-        return [buffer for nest in whole for buffer in nest.stage.writes]
+        return list({buffer: None for nest in whole for buffer in nest.stage.writes})
 
     def summary(self) -> list[object]:
         printer = Printer(canonical=True)

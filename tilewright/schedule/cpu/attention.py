@@ -136,7 +136,7 @@ class _KeyBlocks:
         # One buffer holds the scores, and then their exponentials.
         score = parts.score
         if span := parts.span:  # as a sum, it leaves the mask's loads unconditional
-            score = expr.children(score)[1] + span.limit_score(expr.const(0, "float32"), key)
+            score = parts.score_in_span + span.limit_score(expr.const(0, "float32"), key)
         score = substituted(score, {})  # so that one node stands for every use of DOT
         dots = Reduce("add", (parts.depth,), queries * keys)
         for load in (e for e in expr.loads(score) if e.buffer is DOT):

@@ -1,14 +1,16 @@
 """This rule schedules the attention of a few queries to a long cache.
 
 So few queries do not repay a packed copy. Keys and values are read once where they lie, in blocks
-of positions that the threads divide. That one pass serves every head that shares them.
+of positions that the threads divide. That one pass serves every head that shares them, and skips
+the blocks that a mask hides from all queries.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
+from tilewright.ir.attention import Span, attention_of
 from tilewright.ir.expr import Expr, Load, Op, Reduce
 from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
@@ -17,11 +19,11 @@ from tilewright.ir.sizes import typical
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
 from tilewright.schedule.cpu.rows import serial_nests
-from tilewright.schedule.cpu.simple import loop_kind, parallelize
+from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import LINE_BYTES
-from tilewright.schedule.plan import Loop, Nest, Schedule
+from tilewright.schedule.plan import Limit, Loop, Nest, Schedule, Sweep
 
 _FEW_QUERIES = 16  # the most queries for each head of the cache that this rule takes
 _AHEAD = 1024  # keys are prefetched this many elements ahead of their use
@@ -70,13 +72,15 @@ def schedule_decoding(
     size = space.choose("positions", (16, 32, 64, 128), 64)
     kind = Kind.PARALLEL if space.threads > 1 and space.flag("split", True) else Kind.SERIAL
     *rest, last = (readers[stage].stage if stage in readers else stage for stage in stages)
-    needed, nests = [*still_read(rest, last), last], list[Nest]()
+    needed, nests = [*still_read(rest, last), last], list[Nest | Sweep]()
+    parts = attention_of(stages, builder.func.outputs)
+    span = parts.span if parts else None
     for number, (original, stage) in enumerate(zip(stages, (*rest, last), strict=True)):
         own, reader = space.within(f"stage{number}"), readers.get(original)
         if reader and reader.depth in stage.reduce_axes:
-            nests.append(_scores(reader, size, kind, own))
+            nests.append(_within(span, _scores(reader, size, kind, own), 1))
         elif reader:
-            nests += _mixing(reader, size, kind, own, builder)
+            nests += _mixing(reader, size, kind, own, builder, span)
         elif stage in needed:
             serial = serial_nests(builder, [stage], own.fixed(), None)
             nests += [parallelize(nest, loop_kind(own.fixed(), stage)) for nest in serial]
@@ -127,8 +131,13 @@ def _scores(reader: _Reader, size: int, kind: Kind, space: Space) -> Nest:
 
 
 def _mixing(
-    reader: _Reader, size: int, kind: Kind, space: Space, builder: ScheduleBuilder
-) -> list[Nest]:
+    reader: _Reader,
+    size: int,
+    kind: Kind,
+    space: Space,
+    builder: ScheduleBuilder,
+    span: Span | None,
+) -> list[Nest | Sweep]:
     """Return the nests that sum the values within each block of positions, and then the blocks."""
     stage, length, depth = reader.stage, reader.position.extent, reader.depth
     assert stage.reduction is not None
@@ -155,4 +164,16 @@ def _mixing(
     ahead = start + (block + 1) * size * row + within * (size - 1) + inner * width
     nest = Nest(parts, loops, depth, lanes, reader.fetch(ahead, width))
     whole = swapped(stage, stage.reduction, Reduce("add", (block,), parts.buffer[grid]))
-    return [nest, stencil_nest(whole, space.fixed(), builder)]
+    cleared = (
+        [map_nest(replace(parts, value=expr.const(0, "float32")), space.fixed())] if span else []
+    )
+    return [*cleared, _within(span, nest, size), stencil_nest(whole, space.fixed(), builder)]
+
+
+def _within(span: Span | None, nest: Nest, keys: int) -> Nest | Sweep:
+    """Make a nest's first loop, whose axis counts runs of `keys`, skip what no span holds."""
+    if span is None:
+        return nest
+    outer, *inner = nest.loops
+    limit = Limit(outer.axis, 1, span.first / keys, (span.end + (keys - 1)) / keys)
+    return Sweep((replace(nest, loops=tuple(inner)),), (outer,), limit=limit)

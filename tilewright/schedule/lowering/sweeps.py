@@ -35,7 +35,7 @@ def _range(axis: Axis, ranges: Ranges) -> Range:
 
 
 def _sweep(sweep: Sweep, loops: Sequence[Loop], storage: Storage, ranges: Ranges) -> Body:
-    """Lower the loops that remain of a sweep. Parallel ones come first, and have a step of 1."""
+    """Lower the loops that remain of a sweep. Parallel ones come first, and take whole axes."""
 
     def inside(ranges: Ranges) -> Body:
         regions = {s.buffer: tuple(_range(axis, ranges) for axis in s.axes) for s in sweep.private}
@@ -47,12 +47,13 @@ def _sweep(sweep: Sweep, loops: Sequence[Loop], storage: Storage, ranges: Ranges
 
     if not loops:
         return _limited(sweep.limit, storage, ranges, inside) if sweep.limit else inside(ranges)
-    if tasks := {
-        x.axis: counter(x.axis, x.axis.high + 1) for x in loops if x.kind is Kind.PARALLEL
-    }:
-        points = {axis: Range.of(var, 1) for axis, var in tasks.items()}
-        body = _sweep(sweep, loops[len(tasks) :], storage, {**ranges, **points})
-        return in_parallel([(var, axis.extent) for axis, var in tasks.items()], body)
+    if tasks := [loop for loop in loops if loop.kind is Kind.PARALLEL]:
+        numbers = {x: counter(x.axis, ix.upper(ix.ceil_div(x.axis.extent, x.step))) for x in tasks}
+        pieces = {x.axis: Range.of(0, x.axis.extent).piece(n, x.step) for x, n in numbers.items()}
+        body = _sweep(sweep, loops[len(tasks) :], storage, {**ranges, **pieces})
+        return in_parallel(
+            [(n, ix.ceil_div(x.axis.extent, x.step)) for x, n in numbers.items()], body
+        )
     (loop, *rest), whole = loops, _range(loops[0].axis, ranges)
     if whole.cap <= loop.step and whole.sizes and not sweep.dealt:
         return _sweep(sweep, rest, storage, ranges)
@@ -86,7 +87,8 @@ def _limited(
     for axis, offset in offsets.items():
         search = (For(offset, _range(axis, ranges).size, search),)
     units, size = Symbol("units", 0, (most - 1) // unit), Symbol("size", 1, whole.cap)
-    body = inside({**ranges, limit.axis: Range.of(units * unit, size)})
+    narrowed = whole if whole.cap == 1 else Range.of(units * unit, size)
+    body = inside({**ranges, limit.axis: narrowed})
     body = (Let(size, te.checked(ends[1], most + 1) - units * unit, body),)
     body = (Let(units, te.checked(ends[0], most) // unit, body),)
     start = Store(ends[0], high), Store(ends[1], low)

@@ -188,16 +188,13 @@ def _bias(score: Expr) -> Expr | None:
     )
     whole = Op(score.name, tuple(filled), score.dtype)
     inner = [b for arg, b in zip(score.args, biases, strict=True) if _reads_dot(arg)]
-    first, last = score.args[0], score.args[-1]
+    first = score.args[0]
     if score.name in ("add", "sub") or (score.name == "select" and not _reads_dot(first)):
         return None if all(b is None for b in biases) else whole
     if all(b is None for b in inner):
         return None
-    other = first if score.name in ("mul", "max") and _reads_dot(last) else last
-    is_by_number = score.name in ("mul", "div", "max") and not (
-        _reads_dot(other) or free_axes(other)
-    )
-    if is_by_number or (score.name == "cast" and "float" in score.dtype):
+    is_scaling = len(inner) == 1 and (score.name in ("mul", "max") or _reads_dot(first))
+    if is_scaling and score.name in ("mul", "div", "max", "cast") and "float" in score.dtype:
         return whole
     raise _NotABias
 

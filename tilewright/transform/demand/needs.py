@@ -19,7 +19,6 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_in_bounds
-from tilewright.ir.types import is_float
 from tilewright.transform.demand.flow import (
     Flow,
     Foreign,
@@ -274,6 +273,6 @@ def _from_inputs(flow: Flow, condition: Expr) -> Expr | None:
     loads = expr.loads(condition)
     if is_unsafe or has_checks(condition) or not all(map(is_in_bounds, loads)):
         return None
-    if any(is_float(load.dtype) and load.buffer in flow.nodes for load in loads):
+    if any("float" in load.dtype and load.buffer in flow.nodes for load in loads):
         return None
     return condition if flow.is_light(condition) and flow.inputs_of(condition) else None

@@ -105,7 +105,7 @@ class _Finder:
         return lambda at: expr.rewrite(table, dict(zip(self.grid, at, strict=True)))
 
     def _all_hold(self, need: Need, queries: _Set | None) -> Expr:
-        return reduce(Expr.__and__, (self._holds(term, queries) for term in need), TRUE)
+        return reduce(Expr.__and__, [TRUE, *(self._holds(term, queries) for term in need)])
 
     def _holds(self, term: Term, queries: _Set | None) -> Expr:
         condition, flow = term.condition, self.flow
