@@ -290,3 +290,14 @@ def test_a_pytorch_module_is_read_by_the_names_of_its_inputs_and_outputs():
         whole = model(*args)
     expected = (whole["states"] * args[1][..., None])[:, 1:], whole["pooled"]
     assert_close(tw.build(module)(*(x.numpy() for x in args)), [x.numpy() for x in expected])
+
+
+def test_positions_that_two_texts_share_do_not_join_them():
+    net = Net()
+    x, z, places = (net.input(rows, "tokens", 8) for rows in ("batch", "batch", 1))
+    keep = net.Cast(net.input("batch", "tokens", name="mask", dtype="int64"), to=1)
+    bias = net.Mul(net.Sub(1.0, net.Unsqueeze(keep, [1, 2])), -1e30)
+    model = net.model(net.attention(net.Add(z, places), net.Add(x, places), x, 2, 4, bias))
+    inputs = feeds(model, batch=3, tokens=7)
+    module = tw.from_onnx(model, dims={"batch": (1, 4), "tokens": (1, 9)}, padding="mask")
+    assert_close(tw.build(module).run(inputs), plain_outputs(model, inputs))

@@ -343,3 +343,53 @@ def test_a_new_token_skips_the_masked_blocks_of_a_cache():
     for cache in past.values():
         cache[:, :, :64] = np.nan
     assert_close(model.run(inputs, model.new_state(past)), expected)
+
+
+def wide_rows():
+    """Returns a net, rows whose products are worth packing, and the mask as floats."""
+    net = Net()
+    x = net.input("batch", "tokens", 16)
+    keep = net.Cast(net.input("batch", "tokens", name="mask", dtype="int64"), to=1)
+    return net, net.linear(net.gelu(net.linear(x, 16, 512)), 512, 16), keep
+
+
+def assert_packs_and_agrees(model):
+    dims, each = {"batch": (1, 4), "tokens": (1, 90)}, []
+    for padding in PADDINGS:
+        mask = token_mask(np.random.default_rng(0), 3, 90, padding)
+        each.append(feeds(model, batch=3, tokens=90) | {"mask": np.int64(mask)})
+    assert any("needed_rows" in task.name for task in tasks_of(model, dims=dims))
+    assert_agrees(model, *each, dims=dims)
+
+
+@pytest.mark.parametrize("head", ["each", "sum", "product", "log"])
+def test_a_skipped_row_makes_no_nan_under_a_factor_of_zero(head):
+    net, y, keep = wide_rows()
+    y = net.Log(net.Softmax(y)) if head == "log" else net.Div(y, net.ReduceL2(y, [2]))
+    masked = net.Mul(y, net.Unsqueeze(keep, [2]))
+    results = {"each": masked, "product": net.MatMul(net.Unsqueeze(keep, [1]), y)}
+    assert_packs_and_agrees(net.model(results.get(head) or net.ReduceSum(masked, [1])))
+
+
+@pytest.mark.parametrize("queries", [1, 90])
+def test_a_skipped_row_makes_no_nan_among_keys_and_values(queries):
+    net, y, keep = wide_rows()
+    unit = net.Div(y, net.ReduceL2(y, [2]))
+    bias = net.Mul(net.Sub(1.0, net.Unsqueeze(keep, [1, 2])), -1e30)
+    mixed = net.attention("x", unit, unit, 2, 8, bias)
+    assert_packs_and_agrees(net.model(net.Slice(mixed, [0], [queries], [1])))
+
+
+def test_a_mask_by_a_minimum_counts_beside_another():
+    net, y, keep = wide_rows()
+    places = net.Range(0, net.Gather(net.Shape(y), 1), 1)
+    ceiling = net.Where(net.Less(net.Unsqueeze(places, [1]), places), -1e30, 1e30)
+    scores = net.Min(net.MatMul("x", net.Transpose(y, perm=[0, 2, 1])), ceiling)
+    weights = net.Softmax(net.Add(scores, net.Mul(net.Sub(1.0, net.Unsqueeze(keep, [1])), -1e20)))
+    assert_packs_and_agrees(net.model(net.MatMul(weights, y)))
+
+
+def test_cuts_of_two_axes_that_were_flattened():
+    net = transformer(is_flat=True, head="tokens", layers=1)
+    (whole,) = onnxruntime_outputs(net.proto, inputs := net.feed("right", batch=3))
+    assert_close(compiled(net, read="y[1:, :4]").build({}).run(inputs), [whole[1:, :4]])

@@ -5,7 +5,7 @@ Two axes are the same if an operator's definition indexes them together. That te
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.ir import IRModule, TensorType, loops
@@ -91,12 +91,13 @@ class _Link:
 class Lineage:
     """Holds the links between the tensors of `main` that depend on its inputs' values.
 
-    Constants have none, since a table of positions may serve two unrelated sequences.
+    Constants have none, and nor have the `shared` inputs, since one table of positions may serve
+    two unrelated sequences.
     """
 
-    def __init__(self, module: IRModule) -> None:
+    def __init__(self, module: IRModule, shared: Container[Var] = ()) -> None:
         self.inputs_of: dict[Value, frozenset[Var]] = {
-            p: frozenset([p]) for p in module.main.params
+            p: frozenset([p]) for p in module.main.params if p not in shared
         }
         self._links = defaultdict[Hashable, list[_Link]](list)
         self._link_block(module.main.body)

@@ -24,7 +24,9 @@ def token_axes(
     module: IRModule, mask: Var, outputs: Mapping[str, Value]
 ) -> Iterator[tuple[str, TokenAxis]]:
     """Yield each output's name with each of its axes that may end at the mask's last column."""
-    lineage, (rows, columns) = Lineage(module), shape_of(mask)
+    rows, columns = shape_of(mask)
+    for_all_items = {x for x in module.main.params if rows != 1 and shape_of(x)[:1] == (1,)}
+    lineage = Lineage(module, for_all_items)
     seeds = {mask: Place.of(shape_of(mask), 1)}
     tokens = lineage.trace(seeds, columns)
     others = [param for param in module.main.params if param is not mask]

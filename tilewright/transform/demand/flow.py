@@ -195,6 +195,11 @@ class Flow:
         summed = [axis for axis in over if axis in used]
         return self.tabulate(used, te.reduce(combine, summed, term) if summed else term, kernel)
 
+    def sizes_known_to(self, stage: Stage) -> set[Symbol]:
+        """Return free sizes that are bound before a stage runs. Others may be bound later."""
+        buffers = stage.buffer, *map(self.buffer_of, self.params)
+        return set(ix.leaves(*(size for buffer in buffers for size in buffer.shape)))
+
     def readers(self) -> defaultdict[Buffer, list[Buffer]]:
         """Return, for each buffer, the keys of the nodes that read it."""
         found = defaultdict[Buffer, list[Buffer]](list)

@@ -73,10 +73,11 @@ class MaskedAttention(Compound):
         first, last = (apply("max", count, 0) for count in at_both_ends(self.margins))
         return Span(first, te.index(self.parts.key.extent, "int32") - last)
 
-    def map_operands(self, change: Callable[[Load], Expr]) -> "MaskedAttention":
+    def map_operands(self, change: Callable[[Expr], Expr]) -> "MaskedAttention":
+        """Change the queries, the keys, the values and the epilogue."""
         parts = self.parts
-        q, k, v = (expr.rewrite_loads(e, change) for e in (parts.queries, parts.keys, parts.values))
-        result = parts.result.map_loads(change)
+        q, k, v, value = map(change, (parts.queries, parts.keys, parts.values, parts.result.value))
+        result = replace(parts.result, value=value)
         return replace(self, parts=replace(parts, queries=q, keys=k, values=v, result=result))
 
     def stages(self) -> list[Stage]:
@@ -189,12 +190,14 @@ def _bias(score: Expr) -> Expr | None:
     whole = Op(score.name, tuple(filled), score.dtype)
     inner = [b for arg, b in zip(score.args, biases, strict=True) if _reads_dot(arg)]
     first = score.args[0]
-    if score.name in ("add", "sub") or (score.name == "select" and not _reads_dot(first)):
+    if score.name in ("add", "sub", "min", "max") or (
+        score.name == "select" and not _reads_dot(first)
+    ):
         return None if all(b is None for b in biases) else whole
-    if all(b is None for b in inner):
+    if all(b is None for b in (biases if score.name == "select" else inner)):
         return None
-    is_scaling = len(inner) == 1 and (score.name in ("mul", "max") or _reads_dot(first))
-    if is_scaling and score.name in ("mul", "div", "max", "cast") and "float" in score.dtype:
+    is_scaling = len(inner) == 1 and (score.name == "mul" or _reads_dot(first))
+    if is_scaling and score.name in ("mul", "div", "cast") and "float" in score.dtype:
         return whole
     raise _NotABias
 

@@ -97,6 +97,7 @@ class Demand:
         self.needs: dict[Buffer, Needs] = {}
         self._conditions: dict[object, Condition] = {}
         self._attended: dict[object, Attended] = {}
+        self.maskers: set[Buffer] = set()  # the nodes in which a mask hides some rows
         self._picks: dict[object, Picked] = {}
         self.order = flow.in_order() or []
         for node in reversed(self.order):
@@ -131,10 +132,14 @@ class Demand:
         gathered: dict[Axis, Expr] = {}
         for axis, index in (coordinates(stage, read.load.indices) or {}).items():
             moving = [leaf for leaf in ix.leaves(index) if isinstance(leaf, Axis | Checked)]
-            if not moving:
+            if not moving and (
+                isinstance(index, int) or self.flow.sizes_known_to(stage) >= {*index.leaves}
+            ):
                 fixed.append(Term(_IS_ZERO, (axis - index,)))
             elif (
-                isinstance(own := moving[0], Axis) and not moving[1:] and ix.stride(index, own) == 1
+                len(moving) == 1
+                and isinstance(own := moving[0], Axis)
+                and ix.stride(index, own) == 1
             ):
                 values.setdefault(own, axis - (index - own))
             elif isinstance(index, Checked):
@@ -186,6 +191,8 @@ class Demand:
             self.reads_all(reader, expr.loads(*e.checked_values))
             for inner, condition in parts_of(self.flow, e, needs == EVERYTHING):
                 visit(inner, needs if condition is None else ((self._term(condition, reader),),))
+                if condition is not None:
+                    self.maskers.add(reader)
 
         visit(value, needs)
 
@@ -206,7 +213,8 @@ class Demand:
             used = {*free_axes(span), *(a for need in needs for term in need for a in term.axes)}
             axes = (*(axis for axis in parts.batch if axis in used), parts.key)
             made = Attended(axes, node, self.flow.kernels[key])
-            form = key_of(span, (*axes, *parts.rows, END)), needs == EVERYTHING
+            places = tuple(axis in used for axis in parts.batch)
+            form = key_of(span, (*axes, *parts.rows, END)), places, needs == EVERYTHING
             condition = self._attended.setdefault(form, made)
             condition.users.append(key)
             reached = ((Term(condition, axes),),)
@@ -246,6 +254,18 @@ def parts_of(flow: Flow, e: Expr, seeks: bool = True) -> Iterator[tuple[Expr, Ex
         elif name == "mul" and _is_computed(flow, operand):
             condition = _where_not_zero(flow, operands[1 - n])
         yield operand, condition
+
+
+def with_selects(flow: Flow, root: Expr) -> Expr:
+    """Select what each masking factor multiplies, since zero times a skipped row may be NaN."""
+
+    def selected(e: Expr) -> Expr:
+        if not (isinstance(e, Op) and e.name == "mul"):
+            return e
+        each = (x if mask is None else te.select(mask, x, 0) for x, mask in parts_of(flow, e))
+        return Op(e.name, tuple(each), e.dtype)
+
+    return expr.rewrite(root, None, selected)
 
 
 def _is_computed(flow: Flow, e: Expr) -> bool:

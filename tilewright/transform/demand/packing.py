@@ -8,6 +8,7 @@ apart: it reads the packed rows through a table, and skips the queries that are 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tilewright.ir import expr, te
@@ -19,9 +20,9 @@ from tilewright.ir.prim import Stage
 from tilewright.ir.script import as_index
 from tilewright.ir.sizes import sampled, typical
 from tilewright.ir.structure import contraction, has_window, is_constant, is_in_bounds
-from tilewright.transform.demand.flow import Flow, Kernel, free_axes
+from tilewright.transform.demand.flow import Flow, Foreign, Kernel, Node, free_axes
 from tilewright.transform.demand.masks import END, MaskedAttention
-from tilewright.transform.demand.needs import EVERYTHING, Demand, parts_of
+from tilewright.transform.demand.needs import EVERYTHING, Demand, parts_of, with_selects
 from tilewright.transform.demand.ranges import Extreme
 from tilewright.transform.demand.restriction import columns, element, restricted
 from tilewright.transform.demand.tables import Rows, extents_of, tabulate_rows
@@ -49,8 +50,16 @@ def pack_rows(flow: Flow, padding: Buffer | None) -> tuple[Flow, Demand, set[Buf
     for inner, original in split.items():
         if inner not in plan:
             edited.add(original, flow.kernels[original.buffer])
+    selected = {key: _with_selects(edited, edited.nodes[key]) for key in demand.maskers}
+    edited.nodes.update(selected)
     _Rewriter(demand, plan).run()
     return (edited, demand, set(plan)) if edited.in_order() else (flow, demand, set())
+
+
+def _with_selects(flow: Flow, node: Node) -> Node:
+    if isinstance(node, MaskedAttention):
+        return node.map_operands(partial(with_selects, flow))
+    return replace(node, value=with_selects(flow, node.value)) if isinstance(node, Stage) else node
 
 
 def weights_per_row(stage: Stage, rows: Rows) -> int:
@@ -86,7 +95,10 @@ def _split_masked_products(flow: Flow) -> dict[Buffer, Stage]:
 
 
 def _rows_to_pack(demand: Demand) -> dict[Buffer, Rows]:
-    """Choose the rows of each stage that has a reduction in its kernel, or a packed reader."""
+    """Choose the rows of each stage that has a reduction in its kernel, or a packed reader.
+
+    A cache's new rows are packed too, so that it gets zeros for the others.
+    """
     members, plan = demand.flow.members(), dict[Buffer, Rows]()
     for node in reversed(demand.order):
         key = node.writes[0]
@@ -97,7 +109,9 @@ def _rows_to_pack(demand: Demand) -> dict[Buffer, Rows]:
         if isinstance(node, Stage):
             if not all(map(_works_by_rows, peers)):
                 continue
-            if any(peer.reduction is not None for peer in peers):
+            readers = (demand.flow.nodes[read.reader] for read in demand.reads[key])
+            is_appended = any(isinstance(reader, Foreign) for reader in readers)
+            if is_appended or any(peer.reduction is not None for peer in peers):
                 terms = (term for need in needs for term in need if term.condition.kernel)
                 each = (tuple(a for a in term.axes if a not in columns(stage)) for term in terms)
                 rows = max([rows, *each], key=len)
@@ -161,7 +175,10 @@ class _Rewriter:
         for key in [node.writes[0] for node in self._demand.order]:
             node, rows = flow.nodes[key], self._plan.get(key)
             if isinstance(node, MaskedAttention):
-                flow.nodes[key] = self._skipping(node, rows).map_operands(self._unpacked)
+                node = self._skipping(node, rows).map_operands(
+                    partial(expr.rewrite_loads, replace=self._unpacked)
+                )
+                flow.nodes[key] = self._cleared(node)
             elif isinstance(node, Extreme) and node.source in self._packed:
                 flow.nodes[key] = replace(node, source=self._packed[node.source].stage.buffer)
             elif rows:
@@ -229,6 +246,24 @@ class _Rewriter:
         number = tables.numbers[[at[axis] for axis in source.rows]]
         own = element(source.stage, at | {source.row: as_index(number, tables.count)})
         return te.select(number >= 0, own, 0)
+
+    def _cleared(self, node: MaskedAttention) -> MaskedAttention:
+        """Clear the keys and values that no query sees. Made of skipped rows, they may be NaN."""
+        parts, kernel = node.parts, self._flow.kernels[node.writes[0]].beside("spans")
+        hull = replace(
+            node, margins=self._flow.tabulate_over("min", parts.rows, node.margins, kernel)
+        )
+        position = te.index(parts.key, "int32")
+        is_seen = (hull.span.first <= position) & (position < hull.span.end)
+
+        def cleared(operand: Expr) -> Expr:
+            sources = (self._flow.nodes.get(load.buffer) for load in expr.loads(operand))
+            is_computed = any(isinstance(source, Stage | MaskedAttention) for source in sources)
+            return te.select(is_seen, operand, 0) if is_computed else operand
+
+        return replace(
+            node, parts=replace(parts, keys=cleared(parts.keys), values=cleared(parts.values))
+        )
 
     def _skipping(self, node: MaskedAttention, rows: Rows | None) -> MaskedAttention:
         """Give no keys to the queries that are not needed."""

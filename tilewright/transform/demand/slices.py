@@ -65,8 +65,7 @@ def _cut_once(flow: Flow, stage: Stage, users: Sequence[Buffer]) -> Stage | None
     stage = split_as_read(stage, loads)
     points = [at for load in loads if (at := coordinates(stage, load.indices)) is not None]
     is_lazy = any(_may_skip(user.value, stage.buffer) for user in active)
-    known = {*ix.leaves(*(n for p in flow.params for n in flow.buffer_of(p).shape))}
-    known.update(ix.leaves(*stage.buffer.shape))
+    known = flow.sizes_known_to(stage)
     for axis in _rows(stage) if points else ():
         cut = None if is_lazy else _same_rows(flow, stage, axis, points)
         cut = cut or _enclosing_rows(axis, points, is_lazy)
@@ -167,4 +166,5 @@ def _is_worthwhile(cut: _Cut, axis: Axis, known: set[ix.Symbol]) -> bool:
     if any(leaf not in known and not isinstance(leaf, Axis | Checked) for leaf in used):
         return False
     sizes = sampled(size, axis.extent)
-    return size != 0 and any(kept <= _LARGEST_SHARE * whole for kept, whole in sizes if whole)
+    is_smaller = any(kept <= _LARGEST_SHARE * whole for kept, whole in sizes if whole)
+    return size != 0 and is_smaller and all(kept <= whole for kept, whole in sizes)
