@@ -241,6 +241,9 @@ def test_a_note_names_the_node_that_needs_the_padding(caplog):
     )
     (whole,) = onnxruntime_outputs(net.proto, inputs := net.feed("right"))
     assert_close(model.run(inputs), [whole * np.float32(inputs["mask"][..., None])])
+    caplog.clear()
+    tw.InferenceSession(net.proto.SerializeToString(), padding="mask").run(None, inputs)
+    assert note in caplog.messages
 
 
 def test_an_empty_batch_and_empty_texts():

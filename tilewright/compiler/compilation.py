@@ -111,10 +111,14 @@ class Compilation:
         targets = (backend.attach() for backend in self.backends.values())
         return self.retargeted(self.settings.with_targets(*targets))
 
-    def warn_of_limits(self) -> None:
-        """Warn of padding that is computed, and of what an accelerator leaves to the CPU."""
+    def explain_padding(self) -> None:
+        """Say why padding is computed. That is a warning if the user has named its mask."""
         if note := self.fused.padding_note:
             _log.log(logging.WARNING if self.module.padding else logging.INFO, note)
+
+    def warn_of_limits(self) -> None:
+        """Warn of padding that is computed, and of what an accelerator leaves to the CPU."""
+        self.explain_padding()
         if self.preferred.caveat:
             _log.warning(self.preferred.caveat)
         obstacles = ((task, self.preferred.obstacle(task.func)) for task in self.tasks)

@@ -35,9 +35,12 @@ class Span(NamedTuple):
     def has_keys(self) -> Expr:
         return self.first < self.end
 
-    def limit_score(self, score: Expr, key: Dim) -> Expr:
+    def holds(self, key: Dim) -> Expr:
         position = expr.cast(expr.IndexValue(key), "int32")
-        return expr.select((self.first <= position) & (position < self.end), score, -math.inf)
+        return (self.first <= position) & (position < self.end)
+
+    def limit_score(self, score: Expr, key: Dim) -> Expr:
+        return expr.select(self.holds(key), score, -math.inf)
 
     def limit_total(self) -> Expr:
         return expr.select(self.has_keys, TOTAL[()], 0)

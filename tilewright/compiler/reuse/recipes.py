@@ -73,6 +73,7 @@ def new_build(
 
     with tracing() as traces:
         compilation = Compilation(module := import_model(), settings)
+    compilation.explain_padding()
     tasks, signature = compilation.tasks, Signature.of(module.main.params)
     kernels = [task.key for task in tasks], [(trace.name, trace.kernel) for trace in traces]
     pickled = pickle.dumps(traces) if traces else None

@@ -42,11 +42,7 @@ def schedule_key_blocks(
 ) -> Schedule | None:
     """Return the schedule, or None for a kernel that is better taken in whole rows."""
     parts = attention_of(stages, builder.func.outputs)
-    if (
-        parts is None
-        or not parts.rows
-        or not all(a.extent != 0 for a in (*parts.result.axes, parts.key))
-    ):
+    if parts is None or not parts.rows or 0 in (a.extent for a in (*parts.result.axes, parts.key)):
         return None
     if not space.flag("key_blocks", parts.span is not None or parts.key.high >= _LONG):
         return None
@@ -66,9 +62,8 @@ class _KeyBlocks:
         self._query = max(reversed(parts.rows), key=lambda axis: typical(axis.extent))
         self._heads = tuple(axis for axis in parts.rows if axis is not self._query)
         self._rows = (*parts.batch, *self._heads, self._query)
-        self._height = space.choose(
-            "rows", (_USUAL_ROWS // 2, _USUAL_ROWS, 2 * _USUAL_ROWS), _USUAL_ROWS
-        )
+        heights = _USUAL_ROWS // 2, _USUAL_ROWS, 2 * _USUAL_ROWS
+        self._height = space.choose("rows", heights, _USUAL_ROWS)
         self._packing: list[Stage] = []
 
     def sweep(self, kind: Kind) -> Sweep:
@@ -86,9 +81,8 @@ class _KeyBlocks:
         size = space.choose("keys", (256, 512, 1024), 512) if is_online else key.high + 1
         limit = parts.span and Limit(key, tile.columns, *parts.span)
         inner = *map(Loop, self._heads), Loop(self._query, self._height)
-        blocks = Sweep(
-            (replace(block, loops=inner, limit=limit),), (Loop(key, size + -size % tile.columns),)
-        )
+        along_keys = Loop(key, size + -size % tile.columns)
+        blocks = Sweep((replace(block, loops=inner, limit=limit),), (along_keys,))
         attend = Sweep((self._copy(queries), blocks), private=(queries,), limit=limit)
         total: Expr = totals.read
         if is_online:

@@ -48,9 +48,8 @@ def sink_into_branches(module: IRModule) -> IRModule:
 
 def _drops_elements(func: PrimFunc) -> bool:
     """Return whether a kernel is a map that slices or masks its input."""
-    if len(func.outputs) > 1 or not all(
-        isinstance(s, Stage) and not s.reduce_axes for s in func.stages
-    ):
+    is_map = all(isinstance(stage, Stage) and not stage.reduce_axes for stage in func.stages)
+    if not is_map or len(func.outputs) > 1 or not func.inputs:
         return False
     result, *inputs = (typical(ix.product(b.shape)) for b in (*func.outputs, *func.inputs))
     return result < max(inputs) or any(isinstance(e, Op) and e.name == "select" for e in func.nodes)

@@ -101,19 +101,15 @@ class MaskedAttention(Compound):
         scores = staged("scores", (*rows, key), score)
         peak = staged("peak", rows, apply("max", te.reduce("peak", [key], scores), LOWEST))
         powers = staged("exp", (*rows, key), apply("decay", scores - peak))
-        scale = staged(
-            "scale", rows, replaced(parts.scale, POWERS[()], te.reduce("add", [key], powers))
-        )
+        sums = te.reduce("add", [key], powers)
+        scale = staged("scale", rows, replaced(parts.scale, POWERS[()], sums))
         weight = powers * scale
         if parts.weight is not None:
             weight = replaced(replaced(parts.weight, parts.scale, scale), POWER[()], powers)
         total = te.reduce("add", [key], staged("softmax", (*rows, key), weight) * values)
         value = replaced(parts.result.value, TOTAL[()], self.span.limit_total())
-        result = replace(
-            parts.result,
-            value=expr.rewrite_loads(value, lambda e: total if e.buffer is TOTAL else e),
-        )
-        return [*stages, with_own_axes(result)]
+        value = expr.rewrite_loads(value, lambda e: total if e.buffer is TOTAL else e)
+        return [*stages, with_own_axes(replace(parts.result, value=value))]
 
 
 def at_both_ends(margins: Expr) -> list[Expr]:
@@ -139,10 +135,8 @@ def find_spans(flow: Flow) -> None:
             flow.add(stage, kernel.beside(stage.buffer.name))
             inlined.add(stage.buffer)
         parts = replace(parts, earlier=(), score=_Hoister(flow, parts, kernel).visit(score))
-        flow.add(
-            MaskedAttention(parts, _margins(flow, parts, kernel.beside("spans"))),
-            kernel.beside("attention"),
-        )
+        margins = _margins(flow, parts, kernel.beside("spans"))
+        flow.add(MaskedAttention(parts, margins), kernel.beside("attention"))
     # Whatever else reads a mask, such as a search for empty rows, must not keep it in memory.
     for key, node in flow.nodes.items():
         if isinstance(node, Stage) and any(load.buffer in inlined for load in node.loads):
@@ -183,22 +177,18 @@ def _bias(score: Expr) -> Expr | None:
         return score
     if not isinstance(score, Op):
         return None
-    biases = [_bias(arg) for arg in score.args]
-    filled = (
-        expr.const(0, a.dtype) if b is None else b for a, b in zip(score.args, biases, strict=True)
-    )
-    whole = Op(score.name, tuple(filled), score.dtype)
-    inner = [b for arg, b in zip(score.args, biases, strict=True) if _reads_dot(arg)]
-    first = score.args[0]
-    if score.name in ("add", "sub", "min", "max") or (
-        score.name == "select" and not _reads_dot(first)
-    ):
-        return None if all(b is None for b in biases) else whole
-    if all(b is None for b in (biases if score.name == "select" else inner)):
+    pairs = [(arg, _bias(arg)) for arg in score.args]
+    args = tuple(expr.const(0, arg.dtype) if bias is None else bias for arg, bias in pairs)
+    name, first = score.name, score.args[0]
+    if name in ("add", "sub", "min", "max") or (name == "select" and not _reads_dot(first)):
+        return None if all(bias is None for _, bias in pairs) else Op(name, args, score.dtype)
+    # Other operands only scale the dot product, but the sides of a select may replace it.
+    inner = [bias for arg, bias in pairs if _reads_dot(arg) or name == "select"]
+    if all(bias is None for bias in inner):
         return None
-    is_scaling = len(inner) == 1 and (score.name == "mul" or _reads_dot(first))
-    if is_scaling and score.name in ("mul", "div", "cast") and "float" in score.dtype:
-        return whole
+    is_scaling = name == "mul" or (name in ("div", "cast") and _reads_dot(first))
+    if is_scaling and len(inner) == 1 and "float" in score.dtype:
+        return Op(name, args, score.dtype)
     raise _NotABias
 
 
@@ -211,11 +201,9 @@ def _may_mask(flow: Flow, bias: Expr) -> bool:
             roots += [] if is_heavy(node) else [node.value]
         elif "float" in buffer.dtype and not (isinstance(value, Constant) and _is_small(value)):
             return True
-    floats = (e for e in expr.nodes(*roots) if "float" in e.dtype)
-    return any(
-        abs(e.value) > _GAP if isinstance(e, Const) else isinstance(e, Op) and e.name == "log"
-        for e in floats
-    )
+    floats = [e for e in expr.nodes(*roots) if "float" in e.dtype]
+    has_log = any(isinstance(e, Op) and e.name == "log" for e in floats)
+    return has_log or any(isinstance(e, Const) and abs(e.value) > _GAP for e in floats)
 
 
 def _is_small(constant: Constant) -> bool:

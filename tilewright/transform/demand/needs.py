@@ -19,14 +19,7 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_in_bounds
-from tilewright.transform.demand.flow import (
-    Flow,
-    Foreign,
-    Kernel,
-    free_axes,
-    has_checks,
-    key_of,
-)
+from tilewright.transform.demand.flow import Flow, Foreign, Kernel, free_axes, has_checks, key_of
 from tilewright.transform.demand.masks import END, MaskedAttention
 from tilewright.transform.demand.ranges import Extreme
 from tilewright.transform.demand.restriction import split_as_read
@@ -132,15 +125,11 @@ class Demand:
         gathered: dict[Axis, Expr] = {}
         for axis, index in (coordinates(stage, read.load.indices) or {}).items():
             moving = [leaf for leaf in ix.leaves(index) if isinstance(leaf, Axis | Checked)]
-            if not moving and (
-                isinstance(index, int) or self.flow.sizes_known_to(stage) >= {*index.leaves}
-            ):
-                fixed.append(Term(_IS_ZERO, (axis - index,)))
-            elif (
-                len(moving) == 1
-                and isinstance(own := moving[0], Axis)
-                and ix.stride(index, own) == 1
-            ):
+            own = moving[0] if len(moving) == 1 else None
+            if not moving:
+                is_bound = not index or self.flow.sizes_known_to(stage) >= {*ix.leaves(index)}
+                fixed += [Term(_IS_ZERO, (axis - index,))] * is_bound
+            elif isinstance(own, Axis) and ix.stride(index, own) == 1:
                 values.setdefault(own, axis - (index - own))
             elif isinstance(index, Checked):
                 gathered[axis] = index.value
@@ -173,9 +162,8 @@ class Demand:
         shape = tuple(key_of(e, used) for e in (index, *places))
         key = shape, axis.extent, tuple(term.condition for term in need)
         row = Axis("row", axis.extent)
-        made = Picked(
-            (*used, row), apply("eq", index, te.index(row)), need, self.flow.kernels[reader]
-        )
+        is_picked = apply("eq", index, te.index(row))
+        made = Picked((*used, row), is_picked, need, self.flow.kernels[reader])
         return self._picks.setdefault(key, made), used
 
     def _read(self, reader: Buffer, value: Expr, needs: Needs) -> None:
@@ -248,9 +236,8 @@ def parts_of(flow: Flow, e: Expr, seeks: bool = True) -> Iterator[tuple[Expr, Ex
     for n, operand in enumerate(operands):
         condition = None
         if name == "select" and n and _is_computed(flow, operand):
-            condition = _from_inputs(
-                flow, operands[0] if n == 1 else apply("xor", operands[0], TRUE)
-            )
+            is_taken = operands[0] if n == 1 else apply("xor", operands[0], TRUE)
+            condition = _from_inputs(flow, is_taken)
         elif name == "mul" and _is_computed(flow, operand):
             condition = _where_not_zero(flow, operands[1 - n])
         yield operand, condition

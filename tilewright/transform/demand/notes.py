@@ -36,7 +36,7 @@ def _has_tokens(buffer: Buffer, mask: Buffer) -> bool:
 
 
 def _multiplies_tokens(stage: Stage, mask: Buffer) -> bool:
-    rows = Buffer("needed_rows", tuple(axis.extent for axis in stage.axes[:-1]))
+    rows = Buffer("rows", tuple(axis.extent for axis in stage.axes[:-1]))
     return bool(weights_per_row(stage, ())) and _has_tokens(rows, mask)
 
 
@@ -63,9 +63,7 @@ def offer(flow: Flow) -> str | None:
     spans = (node.margins for node in flow.nodes.values() if isinstance(node, MaskedAttention))
     inputs = {buffer for span in spans for buffer in flow.inputs_of(span)}
     result = flow.nodes.get(flow.result)
-    outputs = (
-        [load.buffer for load in result.loads] if isinstance(result, Foreign) else [flow.result]
-    )
+    outputs = [e.buffer for e in result.loads] if isinstance(result, Foreign) else [flow.result]
     for param in flow.params:
         mask = flow.buffer_of(param)
         is_mask = mask in inputs and len(mask.shape) == 2

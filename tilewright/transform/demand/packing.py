@@ -24,7 +24,7 @@ from tilewright.transform.demand.flow import Flow, Foreign, Kernel, Node, free_a
 from tilewright.transform.demand.masks import END, MaskedAttention
 from tilewright.transform.demand.needs import EVERYTHING, Demand, parts_of, with_selects
 from tilewright.transform.demand.ranges import Extreme
-from tilewright.transform.demand.restriction import columns, element, restricted
+from tilewright.transform.demand.restriction import columns, element, reduced_loads, restricted
 from tilewright.transform.demand.tables import Rows, extents_of, tabulate_rows
 
 _FEWEST_ROWS = 9  # a product of fewer rows takes as long as reading its weights does
@@ -116,7 +116,8 @@ def _rows_to_pack(demand: Demand) -> dict[Buffer, Rows]:
                 each = (tuple(a for a in term.axes if a not in columns(stage)) for term in terms)
                 rows = max([rows, *each], key=len)
         is_limited = all(any(set(term.axes) & set(rows) for term in need) for need in needs)
-        if is_limited and columns(stage).isdisjoint(rows):
+        whole = {node.parts.column} if isinstance(node, MaskedAttention) else columns(stage)
+        if is_limited and whole.isdisjoint(rows):
             plan[key] = rows
     return plan
 
@@ -175,10 +176,8 @@ class _Rewriter:
         for key in [node.writes[0] for node in self._demand.order]:
             node, rows = flow.nodes[key], self._plan.get(key)
             if isinstance(node, MaskedAttention):
-                node = self._skipping(node, rows).map_operands(
-                    partial(expr.rewrite_loads, replace=self._unpacked)
-                )
-                flow.nodes[key] = self._cleared(node)
+                unpacked = partial(expr.rewrite_loads, replace=self._unpacked)
+                flow.nodes[key] = self._cleared(self._skipping(node, rows).map_operands(unpacked))
             elif isinstance(node, Extreme) and node.source in self._packed:
                 flow.nodes[key] = replace(node, source=self._packed[node.source].stage.buffer)
             elif rows:
@@ -188,11 +187,7 @@ class _Rewriter:
 
     def _unpacking(self, stage: Stage, kernel: Kernel) -> Stage:
         """Make a stage read packed rows. A reduction reads a copy, of all rows or of its few."""
-        inside = (
-            {e.buffer for e in expr.loads(stage.reduction)}
-            if stage.reduction is not None
-            else set()
-        )
+        inside = {e.buffer for e in reduced_loads(stage)}
 
         def follow(load: Load) -> Expr:
             if load.buffer not in inside or load.buffer not in self._packed:
@@ -218,11 +213,8 @@ class _Rewriter:
                 if [at[a] for a in source.rows] == [*rows] and source.row.extent is row.extent:
                     return element(source.stage, at | {source.row: row})
             used = free_axes(load)
-            if (
-                load.buffer not in multiplied
-                or set(rows).isdisjoint(used)
-                or not is_in_bounds(load)
-            ):
+            is_operand = load.buffer in multiplied and not set(rows).isdisjoint(used)
+            if not (is_operand and is_in_bounds(load)):
                 return load
             # A product reads its left operand many times, so those rows are gathered first.
             inner = [axis for axis in used if axis not in rows]
@@ -234,9 +226,8 @@ class _Rewriter:
         stage = restricted(whole.map_loads(follow), axes, places)
         self._packed[whole.buffer] = _Packed(whole, rows, stage, row)
         self._flow.add(stage, kernel)
-        self._flow.add(
-            replace(whole, value=self._unpacked(whole.read)), kernel.beside("unpack_rows")
-        )
+        unpacked = replace(whole, value=self._unpacked(whole.read))
+        self._flow.add(unpacked, kernel.beside("unpack_rows"))
 
     def _unpacked(self, load: Load) -> Expr:
         if (source := self._packed.get(load.buffer)) is None:
@@ -250,20 +241,16 @@ class _Rewriter:
     def _cleared(self, node: MaskedAttention) -> MaskedAttention:
         """Clear the keys and values that no query sees. Made of skipped rows, they may be NaN."""
         parts, kernel = node.parts, self._flow.kernels[node.writes[0]].beside("spans")
-        hull = replace(
-            node, margins=self._flow.tabulate_over("min", parts.rows, node.margins, kernel)
-        )
-        position = te.index(parts.key, "int32")
-        is_seen = (hull.span.first <= position) & (position < hull.span.end)
+        least = self._flow.tabulate_over("min", parts.rows, node.margins, kernel)
+        is_seen = replace(node, margins=least).span.holds(parts.key)
 
         def cleared(operand: Expr) -> Expr:
             sources = (self._flow.nodes.get(load.buffer) for load in expr.loads(operand))
             is_computed = any(isinstance(source, Stage | MaskedAttention) for source in sources)
             return te.select(is_seen, operand, 0) if is_computed else operand
 
-        return replace(
-            node, parts=replace(parts, keys=cleared(parts.keys), values=cleared(parts.values))
-        )
+        keys, values = map(cleared, (parts.keys, parts.values))
+        return replace(node, parts=replace(parts, keys=keys, values=values))
 
     def _skipping(self, node: MaskedAttention, rows: Rows | None) -> MaskedAttention:
         """Give no keys to the queries that are not needed."""

@@ -33,10 +33,13 @@ def element(stage: Stage, at: Mapping[Any, Dim]) -> Load:
     return stage.buffer[[ix.flatten([ix.substitute(index, at)], [1]) for index in stage.store]]
 
 
+def reduced_loads(stage: Stage) -> list[Load]:
+    return [] if stage.reduction is None else expr.loads(stage.reduction)
+
+
 def columns(stage: Stage) -> set[ix.Symbol]:
     """Return the axes along which a stage's reduction reads other weights."""
-    inside = expr.loads(stage.reduction) if stage.reduction is not None else []
-    return set(expr.symbols(*(load for load in inside if load.buffer.constant)))
+    return set(expr.symbols(*(load for load in reduced_loads(stage) if load.buffer.constant)))
 
 
 def split_as_read(stage: Stage, loads: Sequence[Load]) -> Stage:

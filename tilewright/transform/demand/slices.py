@@ -97,9 +97,7 @@ def _is_whole(load: Load) -> bool:
 
 def _rows(stage: Stage) -> list[Axis]:
     """Return the axes that may be cut. Vectors and panels of weights stay whole."""
-    along = (
-        () if reduces_rows(stage) else [a for a in stage.axes if ix.stride(stage.offset, a) == 1]
-    )
+    along = [a for a in stage.axes if ix.stride(stage.offset, a) == 1 and not reduces_rows(stage)]
     return [axis for axis in stage.axes if axis not in {*along, *columns(stage)}]
 
 
@@ -121,14 +119,11 @@ def _same_rows(flow: Flow, stage: Stage, axis: Axis, points: Sequence[_Point]) -
 
     new: list[Axis] = []
     new = [Axis(each.name, each.extent) for each in parts(points[0])[1]]
-    (formula, own), *rest = map(parts, points)
-    grid = [*stage.axes, *new]
-    form = key_of(formula, grid), [a.extent for a in own]
-    if any(
-        (key_of(e, [*grid, *left[len(new) :]]), [a.extent for a in left]) != form
-        for e, left in rest
-    ):
+    found = list(map(parts, points))
+    forms = {(key_of(e, [*stage.axes, *new]), tuple(a.extent for a in own)) for e, own in found}
+    if len(forms) > 1:
         return None
+    formula = found[0][0]
     assert isinstance(formula, IndexValue)
     is_gather = any(isinstance(leaf, Checked) for leaf in ix.leaves(formula.index))
     if not flow.is_light(formula) or (is_gather and has_window(stage.value, stage.reduce_axes)):
@@ -144,11 +139,10 @@ def _enclosing_rows(axis: Axis, points: Sequence[_Point], is_lazy: bool) -> _Cut
         steps = {a: ix.stride(index, a) for a in moving if isinstance(a, Axis)}
         if len(steps) < len(moving) or not all(isinstance(step, int) for step in steps.values()):
             return None
-        rising = {a: ix.lower(step or 0) > 0 for a, step in steps.items()}
-        starts.append(
-            ix.substitute(index, {a: (a.extent - 1) * (not r) for a, r in rising.items()})
-        )
-        ends.append(ix.substitute(index, {a: (a.extent - 1) * r for a, r in rising.items()}) + 1)
+        falling = {a: ix.lower(step or 0) < 0 for a, step in steps.items()}
+        starts.append(ix.substitute(index, {a: (a.extent - 1) * f for a, f in falling.items()}))
+        last = {a: (a.extent - 1) * (not f) for a, f in falling.items()}
+        ends.append(ix.substitute(index, last) + 1)
     start, end = reduce(ix.minimum, starts), reduce(ix.maximum, ends)
     if is_lazy:
         start, end = ix.maximum(start, 0), ix.minimum(end, axis.extent)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from tilewright.ir import Var, expr, te
 from tilewright.ir import index as ix
+from tilewright.ir.attention import Span
 from tilewright.ir.expr import TRUE, Buffer, Expr, apply
 from tilewright.ir.graph import Binding, bind_dim
 from tilewright.ir.index import Axis, Dim, Shape, Symbol
@@ -20,7 +21,7 @@ from tilewright.ir.sizes import FEW_ROWS, sampled
 from tilewright.ir.types import TensorType
 from tilewright.transform.demand.flow import Flow, Kernel, free_axes, stage_over
 from tilewright.transform.demand.masks import END, MaskedAttention, at_both_ends
-from tilewright.transform.demand.needs import Attended, Condition, Demand, Need, Picked, Term
+from tilewright.transform.demand.needs import Attended, Demand, Need, Picked, Term
 
 Rows: TypeAlias = tuple[Axis, ...]  # the axes of a stage that are packed into one
 _Set: TypeAlias = Callable[[Rows], Expr]  # says whether a row belongs to a set
@@ -112,12 +113,10 @@ class _Finder:
         if isinstance(condition, Picked):
             is_read = self._all_hold(condition.need, queries)
             value = te.select(is_read, condition.is_picked, expr.FALSE)
+        elif isinstance(condition, Attended):
+            value = self._keys(condition, queries)
         else:
-            value = (
-                condition.value
-                if isinstance(condition, Condition)
-                else self._keys(condition, queries)
-            )
+            value = condition.value
         at = dict(zip(condition.axes, term.at, strict=True))
         given = {axis: index for axis, index in at.items() if index is not None}
         if len(given) < len(at):
@@ -133,25 +132,22 @@ class _Finder:
         term = te.select(is_needed, node.margins, count)
         others = [axis for axis in free_axes(term) if axis not in (*condition.axes, END)]
         before, after = at_both_ends(self.flow.tabulate_over("min", others, term, self.kernel))
-        position = te.index(key, "int32")
-        return (before <= position) & (position < count - after)
+        return Span(before, count - after).holds(key)
 
 
 def _numbered(flow: Flow, grid: Rows, is_needed: Expr, kernel: Kernel) -> RowTables:
     shape, total = extents_of(grid), ix.product(extents_of(grid))
     flags = stage_over("needed_rows", grid, is_needed)
     counted = [Axis("k", extent) for extent in shape]
-    sums = stage_over(
-        "count", (), te.reduce("add", counted, te.cast(flags.buffer[counted], "int64"))
-    )
+    ones = te.cast(flags.buffer[counted], "int64")
+    sums = stage_over("count", (), te.reduce("add", counted, ones))
     numbers, places = _numbers(flags.buffer), _places(flags.buffer)
     flow.add(flags, kernel)
     for stage in (sums, numbers, places):
         flow.add(stage, kernel.beside(kernel.name))
     count = Symbol("needed_rows", 0, ix.upper(total), _likely_counts(total))
-    binding = Binding(
-        Var("v", TensorType((), "int64")), bind_dim(count, flow.value_of(sums.buffer))
-    )
+    bound = bind_dim(count, flow.value_of(sums.buffer))
+    binding = Binding(Var("v", TensorType((), "int64")), bound)
     flow.add_foreign(binding, kernel.beside(""))
     flow.binders[count] = flow.buffer_of(binding.var)
     return RowTables(numbers.writes[0], places.writes[0], count)
@@ -159,9 +155,7 @@ def _numbered(flow: Flow, grid: Rows, is_needed: Expr, kernel: Kernel) -> RowTab
 
 def _likely_counts(total: Dim) -> list[int]:
     """Return the likely numbers of rows. A single row is one only where a given size says so."""
-    is_often_one = any(
-        1 in size.likely and max(size.likely) > FEW_ROWS for size in ix.leaves(total)
-    )
+    is_often_one = any(1 in n.likely and max(n.likely) > FEW_ROWS for n in ix.leaves(total))
     counts = dict.fromkeys(count for (count,) in sampled(total))
     return [count for count in counts if count > 1 or is_often_one]
 

@@ -15,6 +15,8 @@ from tilewright.transform.demand.ranges import loosen_ranges
 from tilewright.transform.demand.slices import cut_unread_rows
 from tilewright.transform.graph.dead_code import remove_dead_code
 
+_ON_A_GPU = "On a GPU, the products still compute the padding."
+
 
 def skip_unread(module: IRModule, settings: Settings) -> IRModule:
     builder, main, found = BlockBuilder(module), module.main, list[str | None]()
@@ -33,7 +35,7 @@ def skip_unread(module: IRModule, settings: Settings) -> IRModule:
         if trusts_masks:
             find_spans(flow)
         if settings.accelerator:
-            found.append((padding and is_main and _ON_A_GPU) or None)
+            found.append(_ON_A_GPU if padding else None)
         elif trusts_masks:
             flow, demand, packed = pack_rows(flow, padding)
             if padding:
@@ -48,6 +50,3 @@ def skip_unread(module: IRModule, settings: Settings) -> IRModule:
     functions = {**builder.module().functions, "main": replace(main, body=body)}
     whole = remove_dead_code(replace(module, functions=functions))
     return replace(whole, padding_note=next(filter(None, found), None))
-
-
-_ON_A_GPU = "On a GPU, the products still compute the padding."
