@@ -1,14 +1,12 @@
 """Functions for which a CPU calls its C library, and cumulative sums, stay on the GPU."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.networks import Net
-from tilewright.base.dtypes import numpy_type
 from tilewright.runtime.model import manifest_of
 
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan]
@@ -29,28 +27,6 @@ def test_a_circular_function_is_accurate_for_any_argument(gpu, name):
     (found,) = on_gpu(gpu, net.model(getattr(net, name)(net.input(x.size))))(x)
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(found, getattr(np, name.lower())(x.astype(float)), 1e-6, 1e-44)
-
-
-@pytest.mark.parametrize(("name", "exact"), [("Erf", math.erf), ("Tanh", math.tanh)])
-def test_a_sigmoid_function_is_accurate_and_reaches_one(gpu, name, exact):
-    rng, net = np.random.default_rng(0), Net()
-    small = rng.standard_normal(1000) * 10.0 ** rng.uniform(-30, 0, 1000)
-    x = np.concatenate([EDGES, small, rng.uniform(-10, 10, 4000)]).astype("float32")
-    (found,) = on_gpu(gpu, net.model(getattr(net, name)(net.input(x.size))))(x)
-    np.testing.assert_allclose(found, list(map(exact, x)), 1e-6, 1e-44)
-    np.testing.assert_equal(found[abs(x) > 9], np.sign(x[abs(x) > 9]))
-
-
-@pytest.mark.parametrize(("dtype", "code"), [("float16", 10), ("bfloat16", 16)])
-def test_a_half_float_is_rounded_to_nearest_and_to_even(gpu, dtype, code):
-    net, kind = Net(), numpy_type(dtype)
-    with np.errstate(all="ignore"):
-        halves = np.arange(0, 1 << 16, 37, dtype="uint16")
-        below, above = ((halves + n).view(kind).astype("float32") for n in (0, 1))
-        between = (below + (above - below) * part for part in (0, 0.499, 0.5, 0.501))
-        x = np.concatenate([EDGES, *between]).astype("float32")
-        (found,) = on_gpu(gpu, net.model(net.Cast(net.input(x.size), to=code)))(x)
-        np.testing.assert_equal(found.astype("float32"), x.astype(kind).astype("float32"))
 
 
 def test_a_power_is_accurate_and_has_the_special_cases_of_c(gpu):

@@ -4,15 +4,11 @@ import math
 
 import numpy as np
 
-from tilewright.base.dtypes import HALVES
 from tilewright.codegen.text import Function, Value, llvm_type
 from tilewright.ir.expr import FROM_LIBRARY
 from tilewright.ir.types import is_float, itemsize
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
-_FLOAT["quick_div"] = (
-    "fdiv afn"  # only a GPU uses it, where it is within two units of the last place
-)
 _INTEGER = ("add", "sub", "mul", "and", "or", "xor")
 _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven", "decay": "exp"}
 _INTRINSICS["exp2"] = "nvvm.ex2.approx.ftz"  # only a GPU's schedules use it
@@ -97,7 +93,7 @@ class Arithmetic:
         if dtype == "bool":
             test = "fcmp une" if is_float(old) else "icmp ne"
             return self.instruction(test, value, Value.of(0, old))
-        if old in HALVES or dtype in HALVES:
+        if "float16" in (old, dtype):
             return self._convert_half(value, dtype)
         if is_float(old) and is_float(dtype):
             return self.convert("fpext" if dtype == "float64" else "fptrunc", value, dtype)
@@ -110,10 +106,9 @@ class Arithmetic:
         return self.convert("trunc", value, dtype) if itemsize(old) > itemsize(dtype) else result
 
     def _convert_half(self, x: Value, dtype: str) -> Value:
-        """Convert between a half float and float32, on a target that has instructions for it."""
-        name = "bfloat" if "bfloat16" in (x.dtype, dtype) else "half"
-        half, result = f"<{x.lanes} x {name}>" if x.lanes else name, Value("", dtype, x.lanes)
-        first, second = ("fptrunc", "bitcast") if dtype in HALVES else ("bitcast", "fpext")
+        """Convert between float16 and float32, on a CPU that has instructions for it."""
+        half, result = f"<{x.lanes} x half>" if x.lanes else "half", Value("", dtype, x.lanes)
+        first, second = ("fptrunc", "bitcast") if dtype == "float16" else ("bitcast", "fpext")
         between = self.code.pure(f"{first} {x} to {half}")
         return result.named(self.code.pure(f"{second} {half} {between} to {result.type}"))
 

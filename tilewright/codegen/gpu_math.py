@@ -1,13 +1,13 @@
 """This module expands float32 sin, cos, tan and pow for a GPU, which has no C library.
 
 Each is within 1e-6 of the true value, relative, for any argument. Where float32 has too few bits,
-the work is done in float64. erf and tanh are those of the CPU, with a quicker division.
+the work is done in float64.
 """
 
 import math
 from collections.abc import Callable
 
-from tilewright.codegen.vector_math import erf, expand_math, polynomial, tanh
+from tilewright.codegen.vector_math import expand_math, polynomial
 from tilewright.ir.expr import Expr, Op, apply, bitcast, cast, rewrite, select
 
 # 1/π in pieces of 28 bits, so that a float32 times any of them is exact in float64.
@@ -58,18 +58,11 @@ def _power(x: Expr, y: Expr) -> Expr:
     return select(is_one, 1, select(has_no_root, math.nan, signed))
 
 
-def _quick_quotient(a: Expr, b: Expr) -> Expr:
-    """Divide by a number of moderate size. An exact division branches, which stalls an epilogue."""
-    return Op("quick_div", (a, b), "float32")
-
-
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "sin": _sine,
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sine(x) / _sine(x, 0.5),
     "pow": _power,
-    "erf": lambda x: erf(x, _quick_quotient),
-    "tanh": lambda x: tanh(x, _quick_quotient),
 }
 
 
@@ -80,4 +73,4 @@ def expand_gpu_math(root: Expr) -> Expr:
                 return EXPANSIONS[name](*args)
         return e
 
-    return expand_math(rewrite(root, None, expand), has_float16=True, has_bfloat16=True)
+    return expand_math(rewrite(root, None, expand), has_float16=True)

@@ -6,7 +6,6 @@ minimax fits.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 from tilewright.codegen.halves import CONVERSIONS
@@ -17,7 +16,6 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_VANISHES, _EXP_OVERFLOWS = -87.4, 89.0  # beyond these, exp is 0 and infinity
 _ROUNDER = 1.5 * 2**23  # next to it, float32 holds only whole numbers
 _EXP_SERIES = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
-_Divide = Callable[[Expr, Expr], Expr]
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
@@ -70,44 +68,40 @@ def _log(x: Expr) -> Expr:
     return select(x > 0, select(x < math.inf, finite, x), select(x >= 0, -math.inf, math.nan))
 
 
-def _odd_sigmoid(
-    x: Expr, reach: float, above: Sequence[float], below: Sequence[float], divide: _Divide
-) -> Expr:
+def _odd_sigmoid(x: Expr, reach: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """Evaluate a rational function that overshoots a little at ±reach, and clamp it to ±1."""
     x = _clamp(x, -reach, reach)
     square = x * x
-    return _clamp(divide(x * polynomial(square, above), polynomial(square, below)), -1, 1)
+    return _clamp(x * polynomial(square, above) / polynomial(square, below), -1, 1)
 
 
-def erf(x: Expr, divide: _Divide = operator.truediv) -> Expr:
+def _erf(x: Expr) -> Expr:
     above = (1.12837915, 0.187480102, 0.052449586, 0.00366091041, 0.00028638697, 2.12752479e-06)
     below = (1.0, 0.499482806, 0.112978825, 0.0147604932, 0.00114400787, 3.89593815e-05)
-    return _odd_sigmoid(x, 3.85, above, below, divide)
+    return _odd_sigmoid(x, 3.85, above, below)
 
 
-def tanh(x: Expr, divide: _Divide = operator.truediv) -> Expr:
+def _tanh(x: Expr) -> Expr:
     above = (0.99999999, 0.134280224, 0.00355189072, 2.15634289e-05, 1.47575004e-08)
     below = (1.0, 0.467613469, 0.0260898475, 0.000337877899, 8.33178391e-07)
-    return _odd_sigmoid(x, 8.5, above, below, divide)
+    return _odd_sigmoid(x, 8.5, above, below)
 
 
 _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "decay": _decay,
     "log": _log,
-    "erf": erf,
-    "tanh": tanh,
+    "erf": _erf,
+    "tanh": _tanh,
 }
 
 
-def expand_math(root: Expr, has_float16: bool = False, has_bfloat16: bool = False) -> Expr:
+def expand_math(root: Expr, has_float16: bool = False) -> Expr:
     """Expand exp, log, erf and tanh, and the conversions that the target has no instruction for."""
 
     def expand(e: Expr) -> Expr:
         match e:
             case Op("cast", (x,), dtype) if has_float16 and "float16" in (x.dtype, dtype):
-                return e
-            case Op("cast", _, "bfloat16") if has_bfloat16:  # widening is only a shift
                 return e
             case Op("cast", (x,), dtype) if (x.dtype, dtype) in CONVERSIONS:
                 return CONVERSIONS[x.dtype, dtype](x)

@@ -28,14 +28,8 @@ inline double real(u64 x, Type type) {
   return type.bits == 32 ? std::bit_cast<float>(uint32_t(x)) : std::bit_cast<double>(x);
 }
 
-inline u64 as_bfloat16(float x) {
-  uint32_t bits = std::bit_cast<uint32_t>(x);
-  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
 template <class Number>
 u64 rounded(Number x, Type type) {
-  if (type.kind == 'g') return as_bfloat16(x);
   if (type.kind != 'f') refuse();
   if (type.bits == 16) return std::bit_cast<uint16_t>(_Float16(double(x)));
   return type.bits == 32 ? std::bit_cast<uint32_t>(float(x)) : std::bit_cast<u64>(double(x));
