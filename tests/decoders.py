@@ -1,5 +1,7 @@
 """Small decoders with a key-value cache, written as the usual exporters write them."""
 
+from functools import partial
+
 import numpy as np
 from onnx import helper
 
@@ -16,17 +18,25 @@ def _named(net, value, name):
     return name
 
 
+def _by_head(net, x, heads=HEADS):
+    return net.Transpose(net.Reshape(x, [0, 0, heads, DEPTH]), perm=[0, 2, 1, 3])
+
+
+def _attended(net, q, k, v, hidden):
+    keys = net.Mul(net.Transpose(k, perm=[0, 1, 3, 2]), 0.5)
+    scores = net.MatMul(net.Mul(q, 0.5), keys)
+    weights = net.Softmax(net.Add(scores, net.Where(hidden, -1e30, 0.0)) if hidden else scores)
+    return net.Reshape(net.Transpose(net.MatMul(weights, v), perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+
+
 def _plain_attention(net, qkv, past, shared):
     """Optimum's form: a `Concat` for the cache, and an `Expand` for the shared heads."""
-
-    def by_head(x, heads):
-        return net.Transpose(net.Reshape(x, [0, 0, heads, DEPTH]), perm=[0, 2, 1, 3])
 
     def repeated(x):
         wide = net.Expand(net.Unsqueeze(x, [2]), [1, 1, HEADS // shared, 1, 1])
         return net.Reshape(wide, [0, HEADS, -1, DEPTH])
 
-    q, *new = map(by_head, qkv, (HEADS, shared, shared))
+    q, *new = map(partial(_by_head, net), qkv, (HEADS, shared, shared))
     present = [net.Concat(*pair, axis=2) for pair in zip(past, new, strict=True)] if past else new
     k, v = map(repeated, present) if shared < HEADS else present
     tokens, total = (net.Gather(net.Shape(x), 2) for x in (q, k))
@@ -34,11 +44,7 @@ def _plain_attention(net, qkv, past, shared):
     hidden = net.Less(places, net.Range(0, total, 1))
     if any(each.name == "attention_mask" for each in net.inputs):
         hidden = net.Or(hidden, net.Unsqueeze(net.Equal("attention_mask", 0), [1, 2]))
-    mask = net.Where(hidden, -1e30, 0.0)
-    keys = net.Mul(net.Transpose(k, perm=[0, 1, 3, 2]), 0.5)
-    weights = net.Softmax(net.Add(net.MatMul(net.Mul(q, 0.5), keys), mask))
-    mixed = net.Transpose(net.MatMul(weights, v), perm=[0, 2, 1, 3])
-    return [net.Reshape(mixed, [0, 0, WIDTH]), *present]
+    return [_attended(net, q, k, v, hidden), *present]
 
 
 def _grouped_attention(net, qkv, past, shared):
@@ -85,6 +91,46 @@ def decoder(form="plain", shared=2, has_mask=False):
         )
     else:
         results = body(past)
+    outputs = "logits", *(f"present.{name}" for name in names)
+    return net.model(*(_named(net, *pair) for pair in zip(results, outputs, strict=True)))
+
+
+def translator(has_mask=True, past_source="encoder_sequence_length"):
+    """A merged decoder with cross-attention, whose cached branch gives empty constants for that."""
+    net = Net()
+    ids = net.input("batch_size", "sequence_length", name="input_ids", dtype="int64")
+    source = "batch_size", "encoder_sequence_length"
+    encoded = net.input(*source, WIDTH, name="encoder_hidden_states")
+    mask = has_mask and net.input(*source, name="encoder_attention_mask", dtype="int64")
+    lengths = {"decoder": "past_sequence_length", "encoder": past_source}
+    names = [f"{n}.{x}.{y}" for n in range(LAYERS) for x in lengths for y in ("key", "value")]
+    shapes = (("batch_size", HEADS, lengths[name.split(".")[1]], DEPTH) for name in names)
+    past = [net.input(*x, name=f"past_key_values.{y}") for x, y in zip(shapes, names, strict=True)]
+    table = net._name(net.weight(WORDS, WIDTH))
+    weights = [
+        [net._name(net.weight(WIDTH, WIDTH, fan_in=WIDTH)) for _ in range(8)] for _ in range(LAYERS)
+    ]
+
+    def body(past):
+        x, present = net.Gather(table, ids), []
+        hidden = mask and net.Unsqueeze(net.Equal(mask, 0), [1, 2])
+        for n, (*qkv, out, q, k, v, last) in enumerate(weights):
+            own, cross = past[4 * n : 4 * n + 2], past[4 * n + 2 : 4 * n + 4]
+            mixed, *own = _plain_attention(net, [net.MatMul(x, w) for w in qkv], own, HEADS)
+            x = net.Tanh(net.Add(net.MatMul(mixed, out), x))
+            cross = cross or [_by_head(net, net.MatMul(encoded, w)) for w in (k, v)]
+            mixed = _attended(net, _by_head(net, net.MatMul(x, q)), *cross, hidden)
+            x = net.Tanh(net.Add(net.MatMul(mixed, last), x))
+            empties = (np.zeros((0, HEADS, 1, DEPTH), "float32") for _ in cross)
+            present += [*own, *(empties if past else cross)]
+        return [net.MatMul(x, net.Transpose(table)), *present]
+
+    arms = {
+        "then_branch": net.graph(lambda: body(past)),
+        "else_branch": net.graph(lambda: body([])),
+    }
+    flag = net.input(1, name="use_cache_branch", dtype="bool")
+    results = net.If(flag, outputs=1 + len(past), **arms)
     outputs = "logits", *(f"present.{name}" for name in names)
     return net.model(*(_named(net, *pair) for pair in zip(results, outputs, strict=True)))
 

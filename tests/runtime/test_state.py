@@ -48,7 +48,7 @@ def next_logits(model, state):
 def test_a_decoder_appends_in_place_and_agrees(form, shared, batch):
     model, source = built(form, shared, batch), decoder(form, shared)
     manifest, state = manifest_of(model), model.new_state()
-    assert (len(manifest.caches), manifest.carried) == (4, [])
+    assert (manifest.state, manifest.carried) == (manifest.caches[:4], [])
     assert [info.name for info in model.outputs] == ["logits"]
     past = blank_state(model, {"batch_size": batch})
     for tokens in (5, 1, 1, 56, 1, 1, 3, 70, 1):
@@ -99,7 +99,7 @@ def test_a_failed_run_leaves_the_state_as_it_was_and_a_full_one_says_so():
     before, inputs = state.arrays(), feed(model, 150, 2)
     masked = inputs["attention_mask"] * (np.arange(152) > 0)
     wrong = {"out of range": {"input_ids": inputs["input_ids"] + 99}}
-    wrong |= {"unmasked": {"attention_mask": masked}, "agree": {"attention_mask": masked[:, 1:]}}
+    wrong |= {"own rows": {"attention_mask": masked}, "agree": {"attention_mask": masked[:, 1:]}}
     for problem, changed in wrong.items():
         with pytest.raises(tw.TilewrightError, match=problem):
             model.run(inputs | changed, state)
@@ -108,12 +108,6 @@ def test_a_failed_run_leaves_the_state_as_it_was_and_a_full_one_says_so():
     with pytest.raises(tw.TilewrightError, match=r"is full: it has 152 rows.*Truncate or reset"):
         next_logits(model, state)
     assert state.copy().length == 152
-
-
-def test_a_merged_decoder_starts_anew_only_on_an_empty_state():
-    model = built("merged", 1)
-    with pytest.raises(tw.TilewrightError, match="was reset"):
-        model.run(feed(model, 0, 3), advanced(model, 2))
 
 
 def test_a_run_needs_its_own_models_state():

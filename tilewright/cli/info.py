@@ -1,5 +1,6 @@
 """Defines the command `info`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from tilewright.cli import options as opt
 from tilewright.cli.terminal import say, say_json, say_table
 from tilewright.errors import one_line, shell_line
 from tilewright.options.config import Options
-from tilewright.runtime.artifact import Manifest, is_artifact, read_artifact
+from tilewright.runtime.artifact import Manifest, TensorInfo, is_artifact, read_artifact
 
 Facts = dict[str, Any]
 
@@ -56,6 +57,7 @@ def _of_build(manifests: list[Manifest]) -> Facts:
         }
 
     first = manifests[0]
+    ends: dict[str, Sequence[TensorInfo]]
     ends = {"inputs": first.fed, "outputs": first.returned, "state": first.state}
     sizes_and_errors = "dims", "steps", "precisions", "error"
     how_built = "threads", "math", "source", "imported", "version"

@@ -12,6 +12,7 @@ A run that needs entropy asks the system itself, so no caller has to supply or g
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.codegen.indices import Indices
@@ -25,6 +26,7 @@ from tilewright.codegen.instructions import (
     Launch,
     Place,
     Require,
+    Scatter,
     Tensor,
 )
 from tilewright.codegen.kernel import Scratch, load_dims
@@ -125,6 +127,8 @@ class Entry:
                 # The device's own linkage makes any copy to or from it.
                 linkage = self._linkages[route[route[0] == "cpu"]]
                 linkage.copy(route, end, self._pointer(source), self._size(size))
+            case Scatter():
+                self._scatter(instruction)
             case Bind(symbol, value, error):
                 if isinstance(value, Dim):
                     found = self._size(value).name
@@ -151,6 +155,21 @@ class Entry:
                 assert not isinstance(unless, ix.Index)
                 flag = code.fresh(f"load i8, ptr {self._pointer(unless)}") if unless else 0
                 code.leave(code.fresh(f"icmp eq i8 {flag}, 0"), f"br label %{self._label(to)}")
+
+    def _scatter(self, step: Scatter) -> None:
+        code, kind = self._code, tensor_type(step.source)
+        count, items = map(self._size, kind.shape[:2])
+        size = self._size(replace(kind, shape=kind.shape[2:]).nbytes)
+        source, target, starts = map(self._pointer, (step.source, step.target, step.starts))
+        with code.count("0", items.name) as item, code.count("0", count.name) as row:
+
+            def place(base: str, number: str) -> str:
+                flat = code.fresh(f"add i64 {code.fresh(f'mul {items}, {number}')}, {item}")
+                return code.element(base, "i8", code.fresh(f"mul {size}, {flat}"))
+
+            start = code.fresh(f"load i64, ptr {code.element(starts, 'i64', item)}")
+            there = place(target, code.fresh(f"add i64 {start}, {row}"))
+            self._host.copy(("cpu", "cpu"), there, place(source, row), size)
 
     def _launch(self, call: Launch) -> None:
         code, (kernel, needs, device) = self._code, self._kernels[call.kernel]

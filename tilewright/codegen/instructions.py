@@ -37,6 +37,15 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Scatter:
+    """Copies the rows of each item of [rows, items, ...] into a cache, from that item's start."""
+
+    source: Tensor
+    target: Tensor
+    starts: Tensor
+
+
+@dataclass(frozen=True)
 class Bind:
     """Sets a symbol to a size or an int64 scalar. Outside its range, the run fails."""
 
@@ -71,7 +80,7 @@ class Jump:
     unless: Tensor | Index | None = None
 
 
-Instruction: TypeAlias = Launch | Copy | Bind | Draw | Require | Label | Jump
+Instruction: TypeAlias = Launch | Copy | Scatter | Bind | Draw | Require | Label | Jump
 
 
 def touched(instruction: Instruction) -> list[Tensor]:
@@ -81,6 +90,8 @@ def touched(instruction: Instruction) -> list[Tensor]:
             parts = (*instruction.inputs, *instruction.outputs)
         case Copy(source, target):
             parts = source, target
+        case Scatter(source, target, starts):
+            parts = source, target, starts
         case Bind(value=part) | Draw(target=part) | Jump(unless=part):
             parts = (part,)
     return [part for part in parts if isinstance(part, Value)]

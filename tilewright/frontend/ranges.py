@@ -40,6 +40,8 @@ class OpenDim:
     is_float: bool
     is_past: bool = False  # the dimension seems to be the length of a cache
     is_state_batch: bool = False  # it is an unnamed dimension of a state that does not grow
+    varies_by_run: bool = False  # it is the batch or the tokens of a model that keeps a cache
+    is_in_state: bool = False  # some tensor of a state has it
     seen: Sequence[int] = ()  # its size in each sample
 
     @property
@@ -85,6 +87,10 @@ def import_with_choices(
 
 def _first_choice(dim: OpenDim, widens: bool, frees_batch: bool) -> Span | Formula:
     wide = dim.widest
+    if dim.varies_by_run:  # beams grow the batch, and a prompt says nothing of later runs
+        wide = replace(wide, high=max(wide.high, 2 * max(dim.seen, default=0)))
+        is_encoded = dim.seen and dim.is_in_state and not dim.is_leading
+        return replace(wide, likely=(statistics.median_low(dim.seen),)) if is_encoded else wide
     if not dim.seen:
         return Span(1, 1) if dim.is_leading else wide
     low, high, usual = min(dim.seen), max(dim.seen), statistics.median_low(dim.seen)
@@ -162,6 +168,7 @@ def _attempts(choices: Choices, dims: Mapping[str, OpenDim]) -> Iterator[Choices
         choices = choices | {n: free[n].within(least[n], free[n].high) for n in inner}
         yield choices
     steady = {name: dims[name].seen[0] for name in free if len(set(dims[name].seen)) == 1}
+    steady |= {name: 1 for name in free if dims[name].is_leading and not dims[name].seen}
     for kept in ((0, -1), (0, 1), (0,), ()):
         axes = {name: {axis % max(dims[name].rank, 1) for axis in kept} for name in steady}
         fixed = (name for name in steady if dims[name].places[0][1] not in axes[name])

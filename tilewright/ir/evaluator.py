@@ -6,7 +6,7 @@ A stage is evaluated over its whole grid at once, with one NumPy dimension for e
 import math
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -248,6 +248,13 @@ def _factors(e: Expr) -> list[Expr]:
     return [e]
 
 
+def _appended(cache: np.ndarray, rows: np.ndarray, starts: Iterable[int] = ()) -> np.ndarray:
+    longer = np.concatenate([cache, rows])
+    for item, start in enumerate(starts):
+        longer[start : start + len(rows), item] = rows[:, item]
+    return longer
+
+
 def evaluate(
     module: graph.IRModule, *inputs: np.ndarray, precise: bool = False, entropy: int | None = None
 ) -> Any:
@@ -320,6 +327,6 @@ def evaluate(
             if not symbol.low <= size <= symbol.high:
                 raise TilewrightError(node.attrs["problem"] or f"{symbol.name!r} cannot be {size}.")
             dims[symbol] = size
-        return np.concatenate(args) if node.op is graph.Intrinsic.APPEND else args[0]
+        return _appended(*args) if node.op is graph.Intrinsic.APPEND else args[-1]
 
     return run(module.main.body, dict(zip(module.main.params, inputs, strict=True)))

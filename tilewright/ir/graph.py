@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.errors import TilewrightError
 from tilewright.ir import te
-from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.index import Dim, Shape, Symbol
 from tilewright.ir.prim import PrimFunc
 from tilewright.ir.streams import Stream
 from tilewright.ir.text import as_text
@@ -74,6 +74,7 @@ class Intrinsic(enum.Enum):
     DEVICE_COPY = "device_copy"
     BIND_DIM = "bind_dim"
     APPEND = "append"
+    FILL = "fill"
     DRAW_KEY = "draw_key"
 
 
@@ -161,6 +162,14 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Flag:
+    """A flag is the input by which a merged decoder's caller says whether a run is the first."""
+
+    input: str
+    is_later: bool  # its value in every run but the first
+
+
+@dataclass(frozen=True)
 class Tie:
     """A tie says that an output of one run is an input of the next. That tensor is a state."""
 
@@ -170,6 +179,11 @@ class Tie:
     axis: int | None = None
     new_rows: Dim = 0
     is_set_once: bool = False  # an output with no elements leaves the state unchanged
+    is_scattered: bool = False  # each item of the cache gets its new rows after its own last one
+    first_shape: Shape | None = None  # of a shared cache, which only the first run writes
+    batch_axis: int | None = None
+    role: str = ""  # "lengths" or "sources" for a tensor that the compiler has added
+    flag: Flag | None = None  # of the merged decoder whose state this is
 
 
 @dataclass(frozen=True)
@@ -252,9 +266,18 @@ def bind_dim(symbol: Symbol, scalar: Value, problem: str = "", sizes: Sequence[D
     return Call(Intrinsic.BIND_DIM, (scalar,), {"symbol": symbol, "problem": problem, **quoted})
 
 
-def append(cache: Value, rows: Value) -> Call:
-    """Append rows in place to a cache, which must be a parameter, and give the longer tensor."""
-    return Call(Intrinsic.APPEND, (cache, rows))
+def append(cache: Value, rows: Value, *starts: Value) -> Call:
+    """Append rows in place to a cache, which must be a parameter, and give the longer tensor.
+
+    With `starts`, which has a row's number for each item of the second axis, that item's rows
+    are also written there. A start must be from 0 to the cache's length.
+    """
+    return Call(Intrinsic.APPEND, (cache, rows, *starts))
+
+
+def fill(cache: Value, value: Value) -> Call:
+    """Write a value over a shared cache, which must be a parameter, and give that value."""
+    return Call(Intrinsic.FILL, (cache, value))
 
 
 def draw_key(stream: Stream) -> Call:

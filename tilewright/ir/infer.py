@@ -84,8 +84,10 @@ def _call_type(call: graph.Call, functions: Functions) -> Type:
             return replace(tensor_type(args[0]), device=attrs["device"])
         case graph.Intrinsic.DRAW_KEY:
             return TensorType((), "uint64")
+        case graph.Intrinsic.FILL:
+            return args[1].type
         case graph.Intrinsic.APPEND:
-            cache, rows = map(tensor_type, args)
+            cache, rows, *_ = map(tensor_type, args)
             _expect(
                 rows, replace(cache, shape=(rows.shape[0], *cache.shape[1:])), "What is appended"
             )

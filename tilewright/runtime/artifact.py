@@ -24,7 +24,7 @@ from tilewright.base.host import MOST_THREADS
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.runtime.native import allocate
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAGIC = b"TILEWRIGHT\r\n"
 # Magic, version; sizes of the manifest, the model's code, the support code and weights; checksum.
 _HEADER = struct.Struct("<12sI4Q32s")
@@ -46,18 +46,41 @@ class TensorInfo:
     shape: list[int | str]
 
 
-@dataclass(frozen=True)
-class CarriedInfo(TensorInfo):
+@dataclass(frozen=True, kw_only=True)
+class StateInfo(TensorInfo):
+    """Describes a tensor of a state."""
+
+    batch_axis: int | None = None
+    role: str = ""  # "lengths" or "sources" if the compiler has added it, unseen by users
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarriedInfo(StateInfo):
     """Describes a state that each run replaces as a whole."""
 
     is_set_once: bool  # a run that gives it no elements leaves it as it was
 
 
-@dataclass(frozen=True)
-class CacheInfo(TensorInfo):
+@dataclass(frozen=True, kw_only=True)
+class CacheInfo(StateInfo):
     """Describes a state that each run appends to. It is stored with `axis` outermost."""
 
     axis: int
+    is_scattered: bool = False  # each item's rows come first, and any padding follows them
+
+
+@dataclass(frozen=True)
+class MergedInfo:
+    """Describes a merged decoder, which takes one branch on an empty state and another later."""
+
+    flag: str  # the input by which callers may say which
+    flag_later: bool  # its value in later runs
+    unread_first: list[str]  # the inputs that may be left out of the first run
+    unread_later: list[str]
+    encoded: list[str]  # of the latter, those that hold the items which the state was started on
+    # The first run writes these. They hold each source once, and their slots follow the caches'.
+    shared: list[StateInfo]
+    first_sizes: dict[str, int | str]  # the size that each of their free dimensions gets from it
 
 
 @dataclass(frozen=True)
@@ -120,6 +143,7 @@ class Manifest:
     lengths: dict[str, int] = field(default_factory=dict)  # the caches' room along each that grows
     leaves_threads_open: bool = False  # `threads` was only the default of the machine that built it
     guards_remainders: bool = False  # the code of formats 1 to 3 may not, at free sizes
+    merged: MergedInfo | None = None
 
     @property
     def most_threads(self) -> int:
@@ -150,8 +174,30 @@ class Manifest:
         return self.outputs[: len(self.outputs) - len(self.carried)]
 
     @property
-    def state(self) -> list[TensorInfo]:
-        return [*self.carried, *self.caches]
+    def optional(self) -> set[str]:
+        """Return the inputs that some runs do not need."""
+        return {*self.merged.unread_first, *self.merged.unread_later} if self.merged else set()
+
+    @property
+    def shared(self) -> list[StateInfo]:
+        return self.merged.shared if self.merged else []
+
+    @property
+    def batch(self) -> int | str | None:
+        """Return the size of the state's batch, or the name of that dimension, if it has one."""
+        each = (x for x in (*self.carried, *self.caches) if x.batch_axis is not None)
+        return next((info.shape[info.batch_axis or 0] for info in each), None)
+
+    @property
+    def state(self) -> list[StateInfo]:
+        """Return the tensors of the state as the model's file has them."""
+        batch, shared = self.batch, list[StateInfo]()
+        for info in self.shared:
+            shape = [
+                batch if d == info.batch_axis and batch else n for d, n in enumerate(info.shape)
+            ]
+            shared.append(replace(info, shape=shape))
+        return [info for info in (*self.carried, *shared, *self.caches) if not info.role]
 
 
 _LISTS = {
@@ -250,6 +296,10 @@ def parse_artifact(file: BufferedIOBase, path: PathLike) -> Artifact:
 def _manifest(fields: dict[str, Any]) -> Manifest:
     lists = {key: [kind(**entry) for entry in fields.get(key, ())] for key, kind in _LISTS.items()}
     parsed: dict[str, Any] = {**lists, "gpu": fields.get("gpu") and GpuInfo(**fields["gpu"])}
+    if merged := fields.get("merged"):
+        parsed["merged"] = MergedInfo(
+            **merged | {"shared": [StateInfo(**x) for x in merged["shared"]]}
+        )
     return Manifest(**fields | parsed)
 
 

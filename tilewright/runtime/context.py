@@ -5,7 +5,7 @@ import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,24 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.caches import Caches
 from tilewright.runtime.native import INT32, INT64, POINTER, POOL_FUNCTIONS, Library, Signatures
 from tilewright.runtime.pools import pool_registry
 
 Empty = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray]  # makes a dense output array
 # In an error's text, this and a number stand for the size at that position of the run's `dims`.
 SIZE_MARK = "\x1a"
-_NO_CACHES = Caches({})
 _free = ctypes.CFUNCTYPE(None, POINTER)(("free", ctypes.CDLL(None)))
+
+
+class Held(NamedTuple):
+    """Describes the caches that a state holds, which a run uses where they lie."""
+
+    sizes: Mapping[str, int]
+    slots: Sequence[int]
+    is_used: bool  # whether the state has had a run, and so has a say in the inputs' sizes
+
+
+_NO_STATE = Held({}, (), False)
 
 
 def exports(suffix: str) -> Signatures:
@@ -35,13 +44,15 @@ def exports(suffix: str) -> Signatures:
 
 class Context:
     def __init__(self, artifact: Artifact, library: Library, threads: int) -> None:
-        manifest = self._manifest = artifact.manifest
+        manifest = self.manifest = artifact.manifest
         self._library, self._pools = library, pool_registry(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]
         self._output_types = [numpy_type(info.dtype) for info in manifest.outputs]
         slots = (INT64 * (2 * manifest.slots))()
         self._infer = library[f"tw_infer{manifest.suffix}"]
-        self._tensors: Any = (INT64 * (2 * (len(self._ends) + len(manifest.caches))))()
+        self._tensors: Any = (
+            INT64 * (2 * (len(self._ends) + len(manifest.caches) + len(manifest.shared)))
+        )()
         self._dims: Any = (INT64 * (len(manifest.dims) + len(manifest.found)))()
         self._arguments = slots, self._tensors, self._dims, artifact.weights.ctypes.data
         # What follows from the inputs' shapes is kept for as long as they stay the same.
@@ -53,16 +64,18 @@ class Context:
         finalizer.atexit = False  # a daemon thread may still be running the model then
 
     def run(
-        self, values: Sequence[Any], clocks: int | None, empty: Empty, caches: Caches = _NO_CACHES
+        self, values: Sequence[Any], clocks: int | None, empty: Empty, held: Held = _NO_STATE
     ) -> list[np.ndarray]:
-        manifest, first = self._manifest, len(self._manifest.inputs)
+        """Run the model. An input that this run does not read may be None."""
+        manifest, first = self.manifest, len(self.manifest.inputs)
         inputs = self._taken(values)
-        if (given := ([array.shape for array in inputs], caches.sizes)) != self._given:
-            self._plan(*given)
+        shapes = [None if array is None else array.shape for array in inputs]
+        if (given := (shapes, held.sizes)) != self._given:
+            self._plan(shapes, held)
             self._given = given
         outputs = self._allocated(empty)
         self._dims[:] = self._sizes
-        self._tensors[:] = [*self._slots(inputs + outputs), *caches.slots]
+        self._tensors[:] = [*self._slots(inputs + outputs), *held.slots]
         for n in manifest.unforeseen:
             self._tensors[2 * (first + n) : 2 * (first + n + 1)] = 0, 0
         pool = self._pools.take()
@@ -84,9 +97,13 @@ class Context:
         self._dims[:] = self._counted(sizes)
         return self._shapes()[:-1]
 
+    def lengths_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        self._dims[:] = self._counted(sizes)
+        return self._shapes()[-1]
+
     def _counted(self, sizes: Mapping[str, int]) -> list[int]:
         """Return the sizes as the entry point takes them: in steps, then those that runs find."""
-        manifest = self._manifest
+        manifest = self.manifest
         for name, step in manifest.steps.items():
             if sizes[name] % step:
                 raise TilewrightError(
@@ -96,34 +113,38 @@ class Context:
         return [*(sizes[n] // manifest.steps.get(n, 1) for n in manifest.dims), *manifest.found]
 
     def _taken(self, values: Sequence[Any]) -> list[Any]:
-        return list(map(feeds.dense, self._manifest.inputs, values))
+        return [
+            None if x is None and self.manifest.merged else feeds.dense(info, x)
+            for info, x in zip(self.manifest.inputs, values, strict=True)
+        ]
 
     def _allocated(self, empty: Empty) -> list[Any]:
         return list(map(empty, self._expected, self._output_types))
 
     def _slots(self, tensors: Sequence[Any]) -> list[int]:
-        return [n for array in tensors for n in (array.ctypes.data, array.nbytes)]
+        return [n for x in tensors for n in ((0, 0) if x is None else (x.ctypes.data, x.nbytes))]
 
     def _error(self, status: int) -> TilewrightError:
         sizes = {f"{SIZE_MARK}{n}": str(size) for n, size in enumerate(self._dims)}
-        text = self._manifest.errors[status - 1]
+        text = self.manifest.errors[status - 1]
         return TilewrightError(re.sub(rf"{SIZE_MARK}\d+", lambda m: sizes.get(m[0], "?"), text))
 
     def _shapes(self) -> list[tuple[int, ...]]:
         """Return the inputs' and the outputs' shapes, and last the caches' next lengths."""
-        ranks = [*(len(info.shape) for info in self._ends), len(self._manifest.lengths)]
+        ranks = [*(len(info.shape) for info in self._ends), len(self.manifest.lengths)]
         sizes = (INT64 * sum(ranks))()
-        self._library[f"tw_shapes{self._manifest.suffix}"](self._dims, sizes)
+        self._library[f"tw_shapes{self.manifest.suffix}"](self._dims, sizes)
         each = iter(sizes)
         return [tuple(islice(each, rank)) for rank in ranks]
 
-    def _plan(self, given: list[tuple[int, ...]], of_caches: Mapping[str, int]) -> None:
-        manifest = self._manifest
-        sizes = {**feeds.free_sizes(manifest.dims, manifest.inputs, given), **of_caches}
+    def _plan(self, given: feeds.Shapes, held: Held) -> None:
+        manifest = self.manifest
+        sizes = {name: low for name, (low, _) in manifest.dims.items()}
+        sizes |= {**feeds.free_sizes(manifest.dims, manifest.inputs, given), **held.sizes}
         feeds.require_room(manifest, sizes)
         self._dims[:] = planned = self._counted(sizes)
         *shapes, lengths = self._shapes()
-        feeds.require_shapes(manifest.inputs, given, shapes)
+        feeds.require_shapes(manifest.inputs, given, shapes, held.is_used)
         self._sizes, self._expected = planned, shapes[len(given) :]
         self.lengths = dict(zip(manifest.lengths, lengths, strict=True))
         for n in manifest.unforeseen:

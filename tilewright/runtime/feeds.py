@@ -1,7 +1,7 @@
 """Checks a model's inputs, and reads the sizes of its free dimensions off them."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.runtime.artifact import Manifest, TensorInfo
 
-Shapes = Sequence[tuple[int, ...]]
+Shapes = Sequence[tuple[int, ...] | None]  # None stands for an input that is not read
 
 
-def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
+def by_position(
+    names: Sequence[str], feeds: Mapping[str, Any], optional: Collection[str] = ()
+) -> list[Any]:
+    """Return the feeds in order, with None for each optional one that is left out."""
     if not isinstance(feeds, dict | Mapping):
         raise TilewrightError(
             f"run() takes a dict of arrays by name: {listed(names)}. By position, call the model."
@@ -27,8 +30,9 @@ def by_position(names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
                 f"The model has no input {name!r}.{nearest(str(name), names)} "
                 f"It takes: {listed(names)}."
             )
-    missing = (name for name in names if name not in feeds)
-    raise TilewrightError(f"Inputs are missing: {listed(missing)}. Give an array for each.")
+    if missing := [name for name in names if name not in feeds and name not in optional]:
+        raise TilewrightError(f"Inputs are missing: {listed(missing)}. Give an array for each.")
+    return list(map(feeds.get, names))
 
 
 def replaced_defaults(manifest: Manifest, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -84,6 +88,8 @@ def free_sizes(
 ) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for info, shape in zip(infos, shapes, strict=True):
+        if shape is None:
+            continue
         if len(shape) != len(info.shape):
             raise shape_error(info, shape)
         for dim, size in zip(info.shape, shape, strict=True):
@@ -109,15 +115,22 @@ def require_room(manifest: Manifest, sizes: Mapping[str, int]) -> None:
             )
 
 
-def require_shapes(infos: Sequence[TensorInfo], given: Shapes, wanted: Shapes) -> None:
+def require_shapes(
+    infos: Sequence[TensorInfo], given: Shapes, wanted: Shapes, has_state: bool = False
+) -> None:
     for info, shape, right in zip(infos, given, wanted, strict=False):
+        if shape is None or right is None or shape == right:
+            continue
         for dim, size, expected in zip(info.shape, shape, right, strict=True):
             if size != expected and isinstance(dim, int):
                 raise shape_error(info, shape)
             if size != expected:
+                other = "the state or another input" if has_state else "another"
                 raise TilewrightError(
-                    f"The input {info.name!r} has {dim!r} = {size}, where another has {expected}. "
+                    f"The input {info.name!r} has {dim!r} = {size}, where {other} has {expected}. "
                     "Give them sizes that agree."
+                    + " For a new input, reset() the state first."
+                    * has_state
                 )
 
 

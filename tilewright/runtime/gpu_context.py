@@ -86,7 +86,7 @@ class GpuContext(Context):
             return [self._input(*each) for each in enumerate(values)]
 
     def _input(self, position: int, value: Any) -> Any:
-        info = self._manifest.inputs[position]
+        info = self.manifest.inputs[position]
         if not is_on_gpu(value):
             return feeds.dense(info, value)
         if (tensor := self._viewed(info.name, value)).dtype.name != info.dtype:
@@ -113,7 +113,7 @@ class GpuContext(Context):
         return value
 
     def _allocated(self, empty: Empty) -> list[Any]:
-        first, on_gpu = len(self._manifest.inputs), self._empty or empty
+        first, on_gpu = len(self.manifest.inputs), self._empty or empty
         forms = enumerate(zip(self._expected, self._output_types, strict=True), first)
         return [(on_gpu if n in self._direct else empty)(*form) for n, form in forms]
 

@@ -48,6 +48,7 @@ class Model:
         self._idle: list[Context] = []
         self._names = [info.name for info in self._manifest.fed]
         self._state_names = [info.name for info in self._manifest.state]
+        self._optional = self._manifest.optional
         self._build_variant = build_variant or _refuse_variant
 
     @property
@@ -81,7 +82,8 @@ class Model:
     ) -> list[Any]:
         """Return the outputs, in the graph's order, for inputs given by name.
 
-        A model with a state needs `state`, or else each of its tensors among the feeds.
+        A model with a state needs `state`, or else each of its tensors among the feeds. A merged
+        decoder needs neither `use_cache_branch` nor the inputs that this run does not read.
         Feeding an input that has a default compiles the model again, once for each shape.
         A build for a GPU takes CUDA tensors too, and with `device="cuda"` it gives them.
         With a CUDA `stream`, the run takes its turn there, and may return before it has ended.
@@ -89,9 +91,11 @@ class Model:
         if self._manifest.defaults and (shapes := replaced_defaults(self._manifest, feeds)):
             variant = self._variants.get(shapes, partial(self._build_variant, shapes))
             return variant.run(feeds, state, device=device, stream=stream)
-        has_all = state is None and self._state_names and len(feeds) > len(self._names)
+        has_all = state is None and isinstance(feeds, Mapping) and feeds.keys() & self._state_names
         names = self._names + self._state_names if has_all else self._names
-        return self(*by_position(names, feeds), state=state, device=device, stream=stream)
+        return self(
+            *by_position(names, feeds, self._optional), state=state, device=device, stream=stream
+        )
 
     def __call__(
         self, *inputs: Any, state: State | None = None, device: str = "cpu", stream: Any = None
@@ -245,10 +249,10 @@ def run_on_gpu(
         model._idle.append(context)
 
 
-def profile(model: Model, inputs: Sequence[Any]) -> np.ndarray:
-    """Return the seconds that each kernel call takes within one run."""
+def profile(model: Model, inputs: Sequence[Any], state: State | None = None) -> np.ndarray:
+    """Return the seconds that each kernel call takes within one run. A state is left as it was."""
     clocks = np.zeros(len(model._manifest.calls) + 1, np.int64)
-    model._run(inputs, clocks.ctypes.data)
+    model._run(inputs, clocks.ctypes.data, state=state, keeps=False)
     return clocks[1:] * 1e-9
 
 
@@ -256,7 +260,9 @@ def repeatable(model: Model, feeds: Mapping[str, Any]) -> Callable[[], list[np.n
     """Return a call to time. A state among the feeds is made once, and no run changes it."""
     if not model._state_names:
         return partial(model.run, feeds)
-    values, state = model._with_own_state(by_position(model._names + model._state_names, feeds))
+    values, state = model._with_own_state(
+        by_position(model._names + model._state_names, feeds, model._optional)
+    )
     return partial(model._run, values, state=state, keeps=False)
 
 
@@ -265,12 +271,17 @@ def shapes_at(model: Model, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
     return Context(model._artifact, model._library, model.threads).shapes_at(sizes)
 
 
+def lengths_at(model: Model, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """Return the caches' lengths after a run, given the free dimensions' sizes."""
+    return Context(model._artifact, model._library, model.threads).lengths_at(sizes)
+
+
 def blank_state(model: Model, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
     """Return zeros for each tensor of a model's state, at these sizes or else the lowest."""
     if not model._state_names:
         return {}
     context = Context(model._artifact, model._library, model.threads)
-    return blank_arrays(model._manifest, context, sizes)
+    return blank_arrays(model._manifest.state, model._manifest, context, sizes)
 
 
 def with_state(model: Model, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -4,7 +4,6 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +11,10 @@ import numpy as np
 from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError, listed, nearest
 from tilewright.runtime import feeds
-from tilewright.runtime.artifact import Manifest
-from tilewright.runtime.caches import Caches
-from tilewright.runtime.context import Context, Empty
+from tilewright.runtime.artifact import Manifest, StateInfo
+from tilewright.runtime.caches import Caches, shape_at
+from tilewright.runtime.context import Context, Empty, Held
+from tilewright.runtime.merged import Shared, needed_inputs, sources_in
 
 
 class State:
@@ -25,8 +25,10 @@ class State:
 
     def __init__(self, manifest: Manifest, initial: Mapping[str, Any]) -> None:
         self._manifest, self._lock = manifest, threading.Lock()
-        self._caches, arrays = Caches.empty(manifest), _checked(manifest, initial)
+        self._caches, self._shared = Caches.empty(manifest), Shared()
+        arrays = _checked(manifest, initial)
         carried = (info.name for info in manifest.carried if info.name in arrays)
+        # Runs and selections replace these arrays, and never write to them.
         self._carried = {name: np.array(arrays[name], order="C") for name in carried}
         if any(arrays[info.name].size for info in manifest.caches if info.name in arrays):
             self._fill(arrays)
@@ -36,15 +38,44 @@ class State:
         """Return how many rows have been appended. A state with no cache has none."""
         return self._caches.sizes.get(next(iter(self._manifest.lengths), ""), 0)
 
+    @property
+    def lengths(self) -> list[int]:
+        """Return each item's own number of rows, which leaves out its padding."""
+        own = self._caches.lengths(next(iter(self._manifest.lengths), ""))
+        return [self.length] * self._items() if own is None else own.tolist()
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Return a copy of each tensor by its input's name, as `new_state` accepts them."""
         with self._locked():
-            return {name: array.copy() for name, array in self._views().items()}
+            arrays = self._arrays()
+        return {x.name: arrays[x.name] for x in self._manifest.state if x.name in arrays}
 
     def copy(self) -> Self:
         """Return an independent state with the same contents."""
+        other = type(self)(self._manifest, {})
         with self._locked():
-            return type(self)(self._manifest, self._views())
+            other._caches, other._shared = self._caches.copy(self._manifest), self._shared
+            other._carried = self._carried
+        return other
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> None:
+        """Make item `i` of the batch continue item `rows[i]`. The batch may grow or shrink.
+
+        With no rows, the state is reset.
+        """
+        manifest = self._manifest
+        with self._locked():
+            chosen = _checked_rows(manifest, rows, items := self._items())
+            if not len(chosen):
+                return self._clear()
+            carried = dict(self._carried)
+            for info in manifest.carried:
+                if info.name in carried and info.batch_axis is not None:
+                    carried[info.name] = carried[info.name].take(chosen, info.batch_axis)
+            if self._caches.stores:
+                self._caches = self._caches.selected(manifest, chosen, items)
+            self._carried = carried
+        return None
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` rows, as if the later ones had never been appended."""
@@ -64,17 +95,17 @@ class State:
                 "Keep a copy() from that point instead."
             )
         with self._locked():
-            sizes = {**self._caches.sizes, first: operator.index(length)}
-            self._caches = replace(self._caches, sizes=sizes)
+            self._caches = self._caches.truncated(first, operator.index(length))
         return None
 
     def reset(self) -> None:
         """Empty the state, and free its memory."""
         with self._locked():
-            self._caches, self._carried = Caches.empty(self._manifest), {}
+            self._clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self._manifest, self.arrays())
+        with self._locked():
+            return State, (self._manifest, self._arrays())
 
     def __repr__(self) -> str:
         return f"State(length={self.length})"
@@ -90,50 +121,122 @@ class State:
         finally:
             self._lock.release()
 
-    def _views(self) -> dict[str, np.ndarray]:
-        return self._carried | self._caches.views(self._manifest)
+    def _clear(self) -> None:
+        self._caches, self._shared, self._carried = Caches.empty(self._manifest), Shared(), {}
+
+    def _items(self) -> int:
+        """Return the size of the batch, which is 0 until a run or an array has told it."""
+        for info in self._manifest.carried:
+            if info.name in self._carried and info.batch_axis is not None:
+                return int(self._carried[info.name].shape[info.batch_axis])
+        if not (self._caches.stores or self._carried):
+            return 0
+        batch = self._manifest.batch or 1
+        return self._caches.sizes.get(batch, 0) if isinstance(batch, str) else batch
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Return copies of the tensors, with the items' lengths and without their sources."""
+        manifest, views = self._manifest, self._carried | self._caches.views(self._manifest)
+        arrays = {name: array.copy() for name, array in views.items()}
+        for info in (info for info in manifest.caches if info.is_scattered and info.name in arrays):
+            lengths = self._caches.lengths(str(info.shape[info.axis]))
+            for item, length in enumerate(() if lengths is None else lengths):
+                np.moveaxis(arrays[info.name], info.axis, 0)[length:, item] = 0
+        return arrays | self._shared.by_item(manifest, arrays.pop(_sources(manifest), None))
 
     def _fill(self, arrays: Mapping[str, np.ndarray]) -> None:
         manifest = self._manifest
-        names = [info.name for info in manifest.caches]
+        infos: list[StateInfo] = [x for x in manifest.state if x not in manifest.carried]
+        infos += [info for info in manifest.caches if info.role and info.name in arrays]
+        names = [info.name for info in infos]
         given = feeds.by_position(names, {name: arrays[name] for name in names if name in arrays})
         shapes = [array.shape for array in given]
         ranges = manifest.dims | {name: [0, room] for name, room in manifest.lengths.items()}
-        sizes = feeds.free_sizes(ranges, manifest.caches, shapes)
+        sizes = feeds.free_sizes(ranges, infos, shapes)
+        feeds.require_shapes(infos, shapes, [shape_at(info, sizes) for info in infos])
         self._caches = Caches.at(manifest, sizes)
-        views = list(self._caches.views(manifest).values())
-        feeds.require_shapes(manifest.caches, shapes, [view.shape for view in views])
-        for view, array in zip(views, given, strict=True):
-            view[...] = array
+        for name, view in self._caches.views(manifest).items():
+            view[...] = arrays.get(name, 0)
+        if manifest.shared:
+            self._shared = Shared.of(manifest, arrays, sources := sources_in(manifest, arrays))
+            self._carried |= {name: sources} if (name := _sources(manifest)) else {}
+
+
+def _sources(manifest: Manifest) -> str:
+    return next((info.name for info in manifest.carried if info.role), "")
 
 
 def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    infos = {info.name: info for info in manifest.state}
+    shown = [info.name for info in manifest.state]
+    infos = {info.name: info for info in (*manifest.state, *manifest.caches)}
     for name in (name for name in initial if name not in infos):
         raise TilewrightError(
-            f"The state has no {name!r}.{nearest(str(name), infos)} It has: {listed(infos)}."
+            f"The state has no {name!r}.{nearest(str(name), shown)} It has: {listed(shown)}."
         )
     return {name: feeds.typed(infos[name], value) for name, value in initial.items()}
+
+
+def _checked_rows(manifest: Manifest, rows: Any, items: int) -> np.ndarray:
+    try:
+        chosen = np.asarray(rows)
+    except (TypeError, ValueError, RuntimeError):
+        chosen = np.asarray(None)
+    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+        hint = " Turn a mask into those with np.flatnonzero." * (chosen.dtype == bool)
+        raise TilewrightError(f"select() takes a list of item numbers, not {rows!r:.60}.{hint}")
+    if not chosen.size:
+        return chosen
+    if (batch := manifest.batch) is None:
+        raise TilewrightError(
+            "The shapes do not show which axis of the state is the batch. Build the model again, "
+            "with a range for one dimension that the inputs and the state share, as in "
+            "--dim batch_size=1:16."
+        )
+    if not items:
+        raise TilewrightError("The state has no items to select yet. Run the model on it first.")
+    for row in chosen[(chosen < 0) | (chosen >= items)]:
+        raise TilewrightError(
+            f"The state has {items} item(s), so it has no item {row}. "
+            f"Give numbers from 0 to {items - 1}."
+        )
+    low, high = manifest.dims[batch] if isinstance(batch, str) else (batch, batch)
+    if not low <= len(chosen) <= high:
+        raise TilewrightError(
+            f"The state cannot have {len(chosen)} item(s), since the model was built for a batch "
+            f"of {low}:{high}. Build it with a wider range, as in --dim "
+            f"{batch if isinstance(batch, str) else 'batch_size'}=1:{max(high, len(chosen))}."
+        )
+    return chosen.astype(np.intp)
 
 
 def require_own(state: object, manifest: Manifest) -> State:
     if not isinstance(state, State):
         raise TilewrightError(f"{state!r:.40} is not a state. Get one from model.new_state().")
     own = state._manifest
-    if own is not manifest and (own.state, own.lengths) != (manifest.state, manifest.lengths):
+    if own is not manifest and _layout(own) != _layout(manifest):
         raise TilewrightError("This state is of another model. Get one from model.new_state().")
     return state
 
 
-def blank_arrays(manifest: Manifest, context: Context, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Return zeros for each tensor of a state. A dimension not in `sizes` gets its least size."""
+def _layout(manifest: Manifest) -> tuple[object, ...]:
+    return manifest.carried, manifest.caches, manifest.shared, manifest.lengths
+
+
+def blank_arrays(
+    infos: Sequence[StateInfo], manifest: Manifest, context: Context, sizes: Mapping[str, int]
+) -> dict[str, np.ndarray]:
+    """Return zeros for some tensors of a state. A dimension not in `sizes` gets its least size."""
     every = {name: sizes.get(name, low) for name, (low, _) in manifest.dims.items()}
-    shapes = context.shapes_at(every)[len(manifest.fed) : len(manifest.inputs)]
-    shapes += [
-        tuple(n if isinstance(n, int) else every[n] for n in x.shape) for x in manifest.caches
-    ]
-    pairs = zip(manifest.state, shapes, strict=True)
-    return {info.name: np.zeros(shape, numpy_type(info.dtype)) for info, shape in pairs}
+    # Only the entry point can work out a size that is a formula.
+    shapes = dict(
+        zip((info.name for info in manifest.inputs), context.shapes_at(every), strict=False)
+    )
+    return {
+        x.name: np.zeros(
+            shapes[x.name] if x.name in shapes else shape_at(x, every), numpy_type(x.dtype)
+        )
+        for x in infos
+    }
 
 
 def advance(
@@ -145,23 +248,27 @@ def advance(
     keeps: bool = True,
 ) -> list[np.ndarray]:
     """Run a model on a state, and return its other outputs. Update the state only if `keeps`."""
-    manifest = state._manifest
+    manifest = context.manifest
     with state._locked():
-        caches, carried = state._caches, state._carried
-        if len(carried) < len(manifest.carried) or len(caches.stores) < len(manifest.caches):
-            shapes = [x.shape for x in map(feeds.typed, manifest.fed, values)]
+        caches, shared, carried = state._caches, state._shared, state._carried
+        is_used = bool(caches.stores or carried)
+        values = needed_inputs(manifest, values, state.length, shared)
+        if len(carried) < len(manifest.carried) or (manifest.caches and not state.length):
+            pairs = zip(manifest.fed, values, strict=True)
+            shapes = [None if x is None else feeds.typed(info, x).shape for info, x in pairs]
             sizes = {name: low for name, (low, _) in manifest.dims.items()}
             sizes |= feeds.free_sizes(manifest.dims, manifest.fed, shapes) | dict(caches.sizes)
-            blank = blank_arrays(manifest, context, sizes)
-            carried = {info.name: blank[info.name] for info in manifest.carried} | carried
+            carried = blank_arrays(manifest.carried, manifest, context, sizes) | carried
             caches = caches if caches.stores else Caches.at(manifest, sizes)
+            shared = shared if state.length else Shared.for_first_run(manifest, values, sizes)
         given = [carried[info.name] for info in manifest.carried]
-        outputs = context.run([*values, *given], clocks, empty, caches)
+        held = Held({**caches.sizes, **shared.sizes}, [*caches.slots, *shared.slots], is_used)
+        outputs = context.run([*values, *given], clocks, empty, held)
         count = len(outputs) - len(given)
         if keeps:
             state._carried = {
                 info.name: old if info.is_set_once and not new.size else new
                 for info, old, new in zip(manifest.carried, given, outputs[count:], strict=True)
             }
-            state._caches = Caches({**caches.sizes, **context.lengths}, caches.stores, caches.slots)
+            state._caches, state._shared = caches.resized(context.lengths), shared
     return outputs[:count]

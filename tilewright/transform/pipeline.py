@@ -10,7 +10,6 @@ from tilewright.transform.demand.unread import skip_unread
 from tilewright.transform.devices.domains import Pin
 from tilewright.transform.devices.placement import default_device, node_pins
 from tilewright.transform.devices.plan_devices import Obstacle, mentions_devices, plan_devices
-from tilewright.transform.graph.caches import append_in_place
 from tilewright.transform.graph.canonical import canonicalize
 from tilewright.transform.graph.dead_code import remove_dead_code
 from tilewright.transform.graph.fold_batch_norm import fold_batch_norm
@@ -31,11 +30,13 @@ from tilewright.transform.quantization.late_decoding import decode_late
 from tilewright.transform.quantization.matching import read_codes
 from tilewright.transform.quantization.scales import fold_scales, scales_as_data
 from tilewright.transform.quantization.shared_tables import share_tables
+from tilewright.transform.state.beams import share_among_beams
+from tilewright.transform.state.in_place import write_in_place
 
 Pass = Callable[[IRModule], IRModule]
 
 ON_OPERATORS: tuple[Pass, ...] = (
-    append_in_place,
+    write_in_place,
     inline_functions,
     decode_late,
     read_codes,
@@ -84,4 +85,5 @@ def optimize_kernels(
         module = plan_devices(module, default_device(settings), pins, obstacle)
     for run in ON_KERNELS:
         module = run(module)
-    return keep_logits_exact(skip_unread(sink_into_branches(module), settings))
+    module = share_among_beams(skip_unread(sink_into_branches(module), settings))
+    return keep_logits_exact(module)

@@ -22,26 +22,23 @@ from tilewright.codegen.linkage import FIRST_FREE_SLOT
 from tilewright.codegen.support import support_module
 from tilewright.codegen.text import Module
 from tilewright.compiler import cache
+from tilewright.compiler.assembly.ends import described_state, tensor_info
 from tilewright.compiler.assembly.kernels import compile_kernels
 from tilewright.compiler.assembly.program import Program
 from tilewright.compiler.sources import remember_source
 from tilewright.compiler.tasks.extraction import NO_SUCH_DEVICE, Task
 from tilewright.errors import TilewrightError
-from tilewright.ir import Constant, IRModule, Symbol, TensorType
+from tilewright.ir import Constant, IRModule, Symbol
 from tilewright.ir import index as ix
 from tilewright.ir.constants import DistinctConstants
 from tilewright.ir.graph import device_of, tensor_type
-from tilewright.ir.index import Dim
 from tilewright.ir.sizes import sample_points, typical
 from tilewright.options.settings import Settings
 from tilewright.runtime.artifact import (
     CHECKSUM_BLOCK,
     Artifact,
-    CacheInfo,
-    CarriedInfo,
     KernelInfo,
     Manifest,
-    TensorInfo,
 )
 from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import Knobs
@@ -107,7 +104,7 @@ class Assembly:
         # Kernels write the model's outputs in place.
         given = enumerate([*run.inputs, *run.outputs, *run.caches])
         self._places = {tensor: Place("tensors", n) for n, tensor in given}
-        self._places |= {grown: self._places[cache] for grown, cache in run.grown.items()}
+        self._places |= {x: self._places[cache] for x, cache in run.in_cache.items()}
         lives = spans(run.instructions)
         used = {settings.target.device, *map(device_of, lives)}
         if absent := used - backends.keys():
@@ -115,7 +112,7 @@ class Assembly:
         plans = {device: self._plan(lives, device) for device in backends if device in used}
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
-        lengths, of_state = _state(module, run)
+        lengths, of_state = described_state(module, run)
         sizes = [*(dim for kind in ends for dim in kind.shape), *lengths]
         emit_shapes(self.code, free + found, sizes, suffix)
         errors = Entry(self.code, free + found, self._place, suffix).emit(
@@ -254,33 +251,9 @@ def _symbols(run: Program) -> tuple[list[Symbol], list[Symbol]]:
     return list(free), [symbol for symbol in {**run.positions, **found} if symbol not in free]
 
 
-def _state(module: IRModule, run: Program) -> tuple[list[Dim], dict[str, Any]]:
-    """Return the caches' lengths after a run, and what the manifest says of the state."""
-    kinds = {var.name: tensor_type(var) for var in (*run.inputs, *run.caches)}
-    carried, caches, lengths = [], [], dict[str, Dim]()
-    for tie in module.state:
-        info = tensor_info(tie.input, kind := kinds[tie.input])
-        if tie.axis is None:
-            carried.append(CarriedInfo(**vars(info), is_set_once=tie.is_set_once))
-        else:
-            info.shape.insert(tie.axis, length := info.shape.pop(0))
-            caches.append(CacheInfo(**vars(info), axis=tie.axis))
-            lengths[str(length)] = kind.shape[0] + tie.new_rows
-    rooms = {name: ix.upper(length) for name, length in lengths.items()}
-    return list(lengths.values()), {"carried": carried, "caches": caches, "lengths": rooms}
-
-
 def free_dims(free: Sequence[Symbol]) -> dict[str, Any]:
     """Return the range and any step of each free dimension, as a manifest has them."""
     return {
         "dims": {s.dimension: [s.low * s.step, s.high * s.step] for s in free},
         "steps": {s.dimension: s.step for s in free if s.step > 1},
     }
-
-
-def tensor_info(name: str, kind: TensorType) -> TensorInfo:
-    def size(dim: Dim) -> int | str:
-        symbol = ix.symbol_of(dim)
-        return dim if isinstance(dim, int) else symbol.dimension if symbol else repr(dim)
-
-    return TensorInfo(name, kind.dtype, list(map(size, kind.shape)))

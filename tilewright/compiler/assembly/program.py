@@ -1,6 +1,6 @@
 """Turns an optimised graph into a flat list of instructions over tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from tilewright.codegen.instructions import (
     Launch,
     Place,
     Require,
+    Scatter,
     Tensor,
     touched,
 )
@@ -46,11 +47,13 @@ class Program:
         self.positions = {symbol: n for n, symbol in enumerate(self.free)}
         # A state's inputs and outputs come last, in the order of its ties.
         named, tied = {p.name: p for p in module.main.params}, {t.input for t in module.state}
-        carried = [tie for tie in module.state if tie.axis is None]
+        carried = [tie for tie in module.state if tie.axis is None and tie.first_shape is None]
         params = [p for p in module.main.params if p.name not in tied]
         params += [named[tie.input] for tie in carried]
         self.caches = [named[tie.input] for tie in module.state if tie.axis is not None]
-        self.grown: dict[Tensor, Tensor] = {}  # the cache that each result of an append lies in
+        self.caches += [named[tie.input] for tie in module.state if tie.first_shape is not None]
+        self.in_cache: dict[Tensor, Tensor] = {}  # the cache that each result of a write lies in
+        self._targets: dict[Value, Tensor] = {}  # where a kernel writes, which saves a copy
         # The caller's arrays are in the host's memory, wherever the graph wants them.
         self.inputs = [p if device_of(p) == HOST.kind else _on_host(p) for p in params]
         pairs = zip(self.inputs, params, strict=True)
@@ -83,7 +86,19 @@ class Program:
     def _resolve(self, value: Value) -> Any:
         return self._aliases.get(value, value)
 
-    def _block(self, block: Block) -> Any:
+    def _block(self, block: Block, result: Any = None) -> Any:
+        """Emit a block. Its kernels write straight into shared caches, and into any `result`."""
+        calls = {each.var for each in block.bindings if self._module.kernel(each.node)}
+        for binding in block.bindings:
+            pairs: Iterable[tuple[Value, Any]] = ()
+            match binding.node:
+                case graph.Call(graph.Intrinsic.FILL, (_, value)):
+                    pairs = [(value, binding.var)]
+                case graph.Tuple(fields) if result and binding.var is block.result:
+                    pairs = zip(fields, result, strict=True)
+            for value, target in pairs:
+                if value in calls and isinstance(target, Var) and target.type == value.type:
+                    self._targets.setdefault(value, target)
         for binding in block.bindings:
             self._aliases[binding.var] = self._binding(binding)
         return self._resolve(block.result)
@@ -92,10 +107,15 @@ class Program:
         match node := binding.node:
             case graph.Call(graph.Intrinsic.CALL_TIR, args) if func := self._module.kernel(node):
                 return self._call(func, list(map(self._resolve, args)), binding)
-            case graph.Call(graph.Intrinsic.APPEND, (cache, rows)):
-                end = tensor_type(cache).nbytes
-                self.instructions.append(Copy(self._resolve(rows), cache, end))
-                self.grown[binding.var] = cache
+            case graph.Call(graph.Intrinsic.APPEND, args):
+                cache, rows, *starts = map(self._resolve, args)
+                self.instructions.append(Copy(rows, cache, tensor_type(cache).nbytes))
+                self.instructions += [Scatter(rows, cache, each) for each in starts]
+                self.in_cache[binding.var] = cache
+                return binding.var
+            case graph.Call(graph.Intrinsic.FILL, (cache, value)):
+                self._assign(binding.var, self._resolve(value))
+                self.in_cache[binding.var] = cache
                 return binding.var
             case graph.Call(graph.Intrinsic.BIND_DIM, (value,), {"symbol": symbol}):
                 outside = f"The size {symbol.name!r} is outside {symbol.low}:{symbol.high}"
@@ -119,7 +139,7 @@ class Program:
 
     def _call(self, func: PrimFunc, inputs: list[Tensor], binding: Binding) -> Any:
         """Launch the form of a kernel whose band holds the run's size."""
-        result, end = _fresh(binding.var.type), Label()
+        result, end = self._targets.get(binding.var) or _fresh(binding.var.type), Label()
         outputs, bands = _tensors(result), bands_of(self._module)[func]
         numbers = [self._numbers[band.key, device_of(binding.var)] for band in bands]
         error = self._index_error(func, outputs, binding.origin or [self._tasks[numbers[0]].name])
@@ -177,9 +197,9 @@ class Program:
     def _branch(self, node: graph.If, kind: Type) -> Any:
         result, otherwise, end = _fresh(kind), Label(), Label()
         self.instructions.append(Jump(otherwise, unless=self._resolve(node.condition)))
-        self._assign(result, self._block(node.then))
+        self._assign(result, self._block(node.then, result))
         self.instructions += Jump(end), otherwise
-        self._assign(result, self._block(node.otherwise))
+        self._assign(result, self._block(node.otherwise, result))
         self.instructions.append(end)
         return result
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from tilewright.base.files import replacing
 from tilewright.base.target import host
 from tilewright.compiler.library.tables import tables
 from tilewright.errors import TilewrightError
-from tilewright.runtime.artifact import Artifact, Manifest
+from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo
 
+_SOURCES = "net.c", "cores.inc", "state.inc", "select.inc", "merged.inc"
 _LEAST_MAX_RANK = 8  # so that the header's structs have one layout for nearly all models
 
 
@@ -55,7 +57,7 @@ class Linker:
             **objects,
             "weights.bin": artifact.weights.data,
             "net.h": header.encode(),
-            **{name: self._source(name).encode() for name in ("net.c", "cores.inc", "state.inc")},
+            **{name: self._source(name).encode() for name in _SOURCES},
             "model.inc": tables(manifests, self._prefix).encode(),
             "exports": f"{{ global: {exports} local: *; }};".encode(),
         }
@@ -93,6 +95,7 @@ class Linker:
 
     def _header(self, manifests: list[Manifest]) -> str:
         manifest, cpus = manifests[0], ", ".join(each.cpu for each in manifests)
+        ends: dict[str, Sequence[TensorInfo]]
         ends = {"input": manifest.fed, "output": manifest.returned, "state": manifest.state}
         lines = [f"For {cpus} ({manifest.arch}), scheduled for {manifest.threads} thread(s)."]
         lines += [

@@ -22,7 +22,8 @@ class Signature:
 
     @staticmethod
     def of(params: Sequence["Var"]) -> "Signature":
-        from tilewright.compiler.assembly.assemble import free_dims, tensor_info
+        from tilewright.compiler.assembly.assemble import free_dims
+        from tilewright.compiler.assembly.ends import tensor_info
         from tilewright.ir.graph import tensor_type
         from tilewright.ir.index import leaves
 

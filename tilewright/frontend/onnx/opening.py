@@ -86,9 +86,15 @@ def open_dims(
         is_state, own = all(x in tied for x, _ in places), kind[axis].dim_param
         # A cache of keys or values has the form [batch, heads, tokens, depth].
         is_past = is_state and ("past" in own.lower() or (len(kind), axis) == (4, 2))
-        return OpenDim(places, len(kind), is_float, is_past, is_state and not (is_past or own))
+        dim = OpenDim(places, len(kind), is_float, is_past, is_state and not (is_past or own))
+        return replace(dim, is_in_state=any(x in tied for x, _ in places))
 
-    return {name: described(at) for name, at in inputs.unset(graph, shapes, dims, loose).items()}
+    found = {name: described(at) for name, at in inputs.unset(graph, shapes, dims, loose).items()}
+    named = inputs.unset(graph, {}, {}).values() if state else ()
+    if not any(described(at).is_past for at in named):
+        return found
+    varying = (n for n, dim in found.items() if dim.is_leading or not (dim.is_float or dim.is_past))
+    return found | {name: replace(found[name], varies_by_run=True) for name in varying}
 
 
 def outline(file: ModelFile) -> dict[str, Any]:

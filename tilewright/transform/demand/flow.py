@@ -23,7 +23,7 @@ from tilewright.ir.types import TensorType, VirtualDevice
 from tilewright.transform.demand.folding import as_counter, folded
 
 _MOST_NODES = 96  # keeps an expression shallow, however long the chain of maps that is inlined
-_ORDER_FREE = Intrinsic.APPEND, Intrinsic.DEVICE_COPY, Intrinsic.DRAW_KEY, Intrinsic.CALL_TIR
+_ORDER_FREE = set(Intrinsic) - {Intrinsic.BIND_DIM, Intrinsic.ON_DEVICE}
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,15 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_in_bounds
-from tilewright.transform.demand.flow import Flow, Foreign, Kernel, free_axes, has_checks, key_of
+from tilewright.transform.demand.flow import (
+    Flow,
+    Foreign,
+    Kernel,
+    any_element,
+    free_axes,
+    has_checks,
+    key_of,
+)
 from tilewright.transform.demand.masks import END, MaskedAttention
 from tilewright.transform.demand.ranges import Extreme
 from tilewright.transform.demand.restriction import split_as_read
@@ -215,7 +223,7 @@ class Demand:
         if not (mask and isinstance(call, Call) and call.op is Intrinsic.APPEND):
             return False
         assert isinstance(node, Foreign)
-        (key,), (past, rows) = node.writes, map(self.flow.buffer_of, call.args)
+        (key,), (past, rows, *starts) = node.writes, map(self.flow.buffer_of, call.args)
         axes, at = te.grid(key.shape)
         whole = Stage(key, axes, at, rows[(at[0] - past.shape[0], *at[1:])])
         self._settle(whole, may_split=False)
@@ -225,6 +233,7 @@ class Demand:
             return False
         place = iter(term.axes)
         is_token = expr.cast(mask[[0 if size == 1 else next(place) for size in mask.shape]], "bool")
+        self.reads_all(key, list(map(any_element, starts)))
         self._read(key, whole.value, (*self.needs[key], (self._term(is_token, key),)))
         return True
 

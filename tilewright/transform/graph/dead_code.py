@@ -8,9 +8,9 @@ from tilewright.ir.traverse import arguments, blocks, map_node
 
 
 def _has_effects(node: Node) -> bool:
-    """Return whether a node binds a symbol or appends, and so is needed even if unused."""
+    """Return whether a node binds a symbol or writes a cache, and so is needed even if unused."""
     if isinstance(node, Call):
-        return node.op in (Intrinsic.BIND_DIM, Intrinsic.APPEND)
+        return node.op in (Intrinsic.BIND_DIM, Intrinsic.APPEND, Intrinsic.FILL)
     binds_trips = isinstance(node, While) and isinstance(node.trips, Symbol)
     nested = (binding.node for inner in blocks(node) for binding in inner.bindings)
     return binds_trips or any(map(_has_effects, nested))

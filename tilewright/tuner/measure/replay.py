@@ -49,6 +49,8 @@ class Replay:
     def __init__(self, compilation: Compilation) -> None:
         self._params, self._tasks = compilation.module.main.params, compilation.tasks
         self._program = Program(compilation.fused, self._tasks, lambda _, inputs: inputs)
+        tables = {tie.input for tie in compilation.fused.state if tie.role == "sources"}
+        self._sources = next((x for x in self._program.inputs if x.name in tables), None)
         self._needed, self._tables = _worth_computing(self._program.instructions, self._tasks)
         # The kernels run on this CPU, whichever machine the tasks are for.
         settings = Settings.of(threads=compilation.settings.threads, math=compilation.settings.math)
@@ -73,6 +75,10 @@ class Replay:
         """Return every call of each task in one run."""
         program, found = self._program, defaultdict[str, list[Case]](list)
         self._sizes, self._bytes = sizes_in(self._params, feed), {}
+        if self._sources:  # each item reads shared caches of its own
+            (items,) = ix.concrete(tensor_type(self._sources).shape, self._sizes)
+            self._sizes = dict.fromkeys(program.free, items) | self._sizes
+            feed = feed | {self._sources.name: np.arange(items, dtype=np.int32)}
         for tensor in self._needed.intersection(program.inputs):
             assert isinstance(tensor, Var)
             self._bytes[tensor] = _as_bytes(feed[tensor.name])

@@ -58,13 +58,22 @@ typedef struct {
 typedef struct {
     int dim;
     int64_t low, high, room;
+    int is_scattered;
 } length;
 
-/* A cache's row has `fixed_bytes` times the size of each of `free_dims`, which end with -1. */
+/* A cache as it is stored, with any growing axis first. A size of -1 - n is free dimension n. */
 typedef struct {
-    size_t fixed_bytes;
-    int length, free_dims[NET_MAX_RANK];
+    size_t element_bytes;
+    int rank;
+    int64_t shape[NET_MAX_RANK];
+    int length, batch_axis, holds_lengths;
 } cache;
+
+/* The size that a merged decoder's first run gives a dimension of its shared caches. */
+typedef struct {
+    int dim;
+    int64_t size;
+} first_size;
 
 #include "model.inc" /* from compiler/library/tables.py */
 
@@ -92,13 +101,14 @@ __asm__(".pushsection .lrodata," LARGE_SECTION "\n"
 
 struct net_context {
     void *pool;
-    slot slots[SLOTS], tensors[ENDS + CACHES + 1];
+    slot slots[SLOTS], tensors[ENDS + CACHES + SHARED + 1];
     int64_t dims[DIMS + 1], sizes[ENDS * NET_MAX_RANK + LENGTHS + 1];
     const int64_t *shapes[ENDS + 1]; /* into `sizes`; the last is of the caches' next lengths */
+    const char *unread;              /* for each input, whether this run can do without it */
     char error[MESSAGE];
 };
 
-static _Thread_local const char *creation_error = "";
+static _Thread_local const char *thread_error = "";
 static const target *chosen;
 static const char *refusal;
 
@@ -113,7 +123,7 @@ const net_info *net_output(int index) {
 }
 
 const char *net_error(const net_context *context) {
-    return context ? context->error : creation_error;
+    return context ? context->error : thread_error;
 }
 
 static int is_usable(const extension *wanted) {
@@ -169,11 +179,11 @@ static int fitting_threads(void) {
 net_context *net_create(int threads) {
     static pthread_once_t searched = PTHREAD_ONCE_INIT;
     pthread_once(&searched, choose_target);
-    creation_error = refusal;
+    thread_error = refusal;
     if (!chosen) return NULL;
-    creation_error = "The number of threads must be from 0 to 1024.";
+    thread_error = "The number of threads must be from 0 to 1024.";
     if (threads < 0 || threads > 1024) return NULL;
-    creation_error = "There is not enough memory for a context.";
+    thread_error = "There is not enough memory for a context.";
     net_context *context = calloc(1, sizeof *context);
     if (!context || !(context->pool = tw_pool_create(threads ? threads : fitting_threads()))) {
         free(context);
@@ -181,7 +191,7 @@ net_context *net_create(int threads) {
     }
     context->shapes[0] = context->sizes;
     for (int n = 0; n < ENDS; n++) context->shapes[n + 1] = context->shapes[n] + infos[n].rank;
-    creation_error = "";
+    thread_error = "";
     return context;
 }
 
@@ -230,7 +240,7 @@ static int require_room(net_context *context, int n, const net_tensor *tensor) {
 static int take_sizes(net_context *context, const net_tensor *inputs, int count) {
     memcpy(context->dims, chosen->first_dims, sizeof context->dims);
     for (int n = count - 1; n >= 0; n--)
-        for (int d = infos[n].rank - 1; d >= 0; d--) {
+        for (int d = infos[n].rank - 1; d >= 0 && !context->unread[n]; d--) {
             net_dim dim = infos[n].shape[d];
             int64_t size = inputs[n].shape[d];
             if (size < dim.low || size > dim.high)
@@ -250,15 +260,18 @@ static int take_sizes(net_context *context, const net_tensor *inputs, int count)
     return 0;
 }
 
-static int take_inputs(net_context *context, const net_tensor *inputs) {
-    for (int n = 0; n < INPUTS; n++) {
+static int take_inputs(net_context *context, const net_tensor *inputs, int count, int has_state) {
+    for (int n = 0; n < count; n++) {
+        if (context->unread[n]) continue;
         for (int d = 0; d < infos[n].rank; d++)
             if (inputs[n].shape[d] != context->shapes[n][d])
                 return fail(context,
-                            "The input '%s' has '%s' = %" PRId64 ", where another has %" PRId64
-                            ". Give them sizes that agree.",
+                            "The input '%s' has '%s' = %" PRId64 ", where %s has %" PRId64
+                            ". Give them sizes that agree.%s",
                             infos[n].name, infos[n].shape[d].name, inputs[n].shape[d],
-                            context->shapes[n][d]);
+                            has_state ? "the state or another input" : "another",
+                            context->shapes[n][d],
+                            has_state ? " For a new input, reset the state first." : "");
         if (require_room(context, n, &inputs[n])) return -1;
         context->tensors[n] = (slot){inputs[n].data, inputs[n].bytes};
     }
@@ -273,9 +286,8 @@ static int check_output(net_context *context, int n, net_tensor *output) {
     return output->data ? require_room(context, n, output) : 0;
 }
 
-/* Runs the model, once the context has the shapes that follow from the free dimensions. */
-static int infer(net_context *context, const net_tensor *inputs, net_tensor *outputs) {
-    if (take_inputs(context, inputs)) return -1;
+/* Runs the model, once the context has its inputs and the shapes that follow from them. */
+static int infer(net_context *context, net_tensor *outputs) {
     for (int n = INPUTS; n < ENDS; n++) {
         net_tensor *output = &outputs[n - INPUTS];
         if (!unforeseen[n] && check_output(context, n, output)) return -1;

@@ -65,7 +65,8 @@ int net_run(net_context *context, const net_tensor *inputs, net_tensor *outputs)
  * context, and changes it only if it succeeds. A new one is empty along a free axis, else zeros. */
 typedef struct net_state net_state;
 
-/* As net_run, for such a model. The tied inputs and outputs are left out. */
+/* As net_run, for such a model. The tied inputs and outputs are left out. In a merged decoder,
+ * use_cache_branch and an input that this run does not read may have NULL as their `data`. */
 int net_run_with_state(net_context *context, net_state *state, const net_tensor *inputs,
                        net_tensor *outputs);
 
@@ -76,13 +77,24 @@ net_state *net_state_copy(const net_state *state);
 /* The rows that have been appended. */
 int64_t net_state_length(const net_state *state);
 
+/* The size of the batch, which is 0 before the first run. */
+int64_t net_state_items(const net_state *state);
+
+/* Writes each item's own number of rows, which leaves out its padding. */
+void net_state_lengths(const net_state *state, int64_t *lengths);
+
+/* Makes item i of a batch of `count` continue item rows[i]. A count of 0 resets the state.
+ * Returns 0, or -1 and leaves the state as it was: see net_error(NULL). */
+int net_state_select(net_state *state, const int64_t *rows, int64_t count);
+
 /* Keeps the first rows. Returns -1 if there are fewer, or some of the state cannot be taken back. */
 int net_state_truncate(net_state *state, int64_t length);
 
 void net_state_reset(net_state *state);
 void net_state_destroy(net_state *state);
 
-/* Why the context's last run failed, or with NULL why this thread's last net_create did. */
+/* Why the context's last run failed. With NULL, why this thread's last net_create or
+ * net_state_select did. */
 const char *net_error(const net_context *context);
 
 void net_destroy(net_context *context);

@@ -225,8 +225,7 @@ def GroupQueryAttention(
         needed = TensorType(shape, dtype)
         problem = f"Its past is {past.type}, and its keys need {needed}. Export it again."
         require(tensor_type(past) == needed, problem)
-        starts = lengths.starts(emit, lasts, new)
-        present[n] = emit(caches.written_at(past, present[n], starts, axis=2))
+        present[n] = emit(caches.written_at(past, present[n], lasts, axis=2))
     k, v = (emit.unsqueeze(emit.widened(x), 2) for x in present)
     if capacity != old + new:
         present = [emit(caches.with_capacity(x, axis=2, size=capacity)) for x in present]

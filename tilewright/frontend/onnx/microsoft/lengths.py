@@ -12,8 +12,8 @@ from tilewright.frontend.emitter import Emitter, rank_of, shape_of
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Constant, Value
 from tilewright.ir.index import Dim
+from tilewright.ops import caches, reductions
 from tilewright.ops import elementwise as ew
-from tilewright.ops import reductions
 from tilewright.ops.sampling import clamp
 from tilewright.ops.shapes import require
 
@@ -60,14 +60,6 @@ def check_within(emit: Emitter, reach: Value, size: Dim, name: str) -> None:
     emit.check(emit(ew.less_equal(emit.number(size), latest)), problem)
 
 
-@_once
-def starts(emit: Emitter, lasts: Value, tokens: Dim) -> Value:
-    """Return the position of each item's first new token."""
-    # A first prompt may be padded on the right, and then it has more tokens than its length.
-    firsts = emit(ew.subtract(lasts, emit.number(tokens - 1)))
-    return emit(ew.maximum(firsts, emit.number(0)))
-
-
 def counted_from(emit: Emitter, starts: Value, tokens: Dim) -> Value:
     """Return the position of each token, given that of each item's first."""
     return emit(ew.add(emit.reshape(starts, [-1, 1]), emit.arange(tokens, 1, 2)))
@@ -76,7 +68,7 @@ def counted_from(emit: Emitter, starts: Value, tokens: Dim) -> Value:
 @_once
 def positions(emit: Emitter, lasts: Value, tokens: Dim) -> Value:
     """Return the position of each new token in the cache."""
-    return counted_from(emit, starts(emit, lasts, tokens), tokens)
+    return counted_from(emit, emit(caches.first_places(lasts, count=tokens)), tokens)
 
 
 @_once
