@@ -12,20 +12,22 @@ from tilewright.ir.index import Dim, Shape
 def with_batch_axes(ties: Sequence[Tie], params: Sequence[Var]) -> list[Tie]:
     """Return the ties with their batch axes, or with none if the shapes leave any doubt.
 
-    The batch is the first or the second axis of an input, and the state has the same size.
+    The batch is a leading size of an input that the state has too. A free size is the likeliest.
     """
     shapes = {param.name: tensor_type(param).shape for param in params}
     state = [shapes.pop(tie.input) for tie in ties]
-    sizes = [shape[d] for d in range(2) for shape in shapes.values() if len(shape) > max(d, 1)]
-    sizes += [shape[0] for shape in shapes.values() if len(shape) == 1]
     lengths = {shape[x.axis] for x, shape in zip(ties, state, strict=True) if x.axis is not None}
-    # Free sizes come first, since the fixed one of a single frame may lead a free batch.
-    for size in sorted((n for n in sizes if n not in lengths), key=lambda n: isinstance(n, int)):
+    sizes = [shape[0] for shape in shapes.values() if shape]
+    # A recurrent layer's input is [frames, batch, features].
+    sizes += [s[1] for s in shapes.values() if len(s) > 2 and (ix.leaves(s[1]) or not lengths)]
+    for size in sorted(sizes, key=lambda n: (isinstance(n, int), n == 1)):
         axes = [_axis_of(size, shape) for shape in state]
-        pairs = zip(axes, state, strict=True)
-        is_clear = all(axis is not None or _lacks(size, shape) for axis, shape in pairs)
-        if is_clear and any(axis is not None for axis in axes):
+        if size in lengths or not any(size in shape for shape in state):
+            continue
+        if all(d is not None or _lacks(size, s) for d, s in zip(axes, state, strict=True)):
             return [replace(tie, batch_axis=axis) for tie, axis in zip(ties, axes, strict=True)]
+        if isinstance(size, int):
+            break
     return list(ties)
 
 
