@@ -55,15 +55,17 @@ def rapidocr() -> Work:
     return read
 
 
-def piper() -> Work:
+def piper_voice() -> tuple[Any, Any]:
+    """Return an English voice, and the settings under which it always sounds the same."""
     from piper import PiperVoice, SynthesisConfig
 
     hf_hub_download(_VOICE[0], f"{_VOICE[1]}.json")
     voice = PiperVoice.load(hf_hub_download(*_VOICE))
-    text, plain = (
-        "The cache is kept in place. Is it?",
-        SynthesisConfig(noise_scale=0, noise_w_scale=0),
-    )
+    return voice, SynthesisConfig(noise_scale=0, noise_w_scale=0)
+
+
+def piper() -> Work:
+    (voice, plain), text = piper_voice(), "The cache is kept in place. Is it?"
     return lambda: (
         np.concatenate([c.audio_float_array for c in voice.synthesize(text, plain)]),
         "",

@@ -36,24 +36,6 @@ class Decoder:
             draft.rename(folder)
         return folder / "model.onnx"
 
-    def cut(self) -> Path:
-        """Return a file whose one output is the last logits, with its slice before the head."""
-        if (path := self.path().with_name("last-logits.onnx")).exists():
-            return path
-        model = onnx.load(self.path(), load_external_data=False)  # The two files share those.
-        graph, helper = model.graph, onnx.helper
-        place, head = next((n, x) for n, x in enumerate(graph.node) if "logits" in x.output)
-        bounds = {"last/starts": -1, "last/ends": np.iinfo(np.int64).max, "last/axes": 1}
-        for name, value in bounds.items():
-            graph.initializer.append(onnx.numpy_helper.from_array(np.int64([value]), name))
-        last = helper.make_node("Slice", [head.input[0], *bounds], ["last"], "last")
-        head.input[0] = "last"
-        graph.node.insert(place, last)
-        del graph.output[1:]
-        graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
-        onnx.save(model, draft := path.with_suffix(".part"))
-        return draft.rename(path)
-
     def first_feed(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """Return all the inputs for a prompt with an empty past."""
         import transformers
@@ -64,6 +46,26 @@ class Decoder:
         rows = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(axis=1) - 1}
         inputs = onnx.load(self.path(), load_external_data=False).graph.input
         return {each.name: rows.get(each.name, past) for each in inputs}
+
+
+def cut_to_last_logits(source: Path, keeps_cache: bool = False) -> Path:
+    """Return a file that gives only the last logits, with their slice before the head."""
+    if (path := source.with_name(f"last-logits{'-and-cache' * keeps_cache}.onnx")).exists():
+        return path
+    model = onnx.load(source, load_external_data=False)  # The two files share those.
+    graph, helper = model.graph, onnx.helper
+    place, head = next((n, x) for n, x in enumerate(graph.node) if "logits" in x.output)
+    bounds = {"last/starts": -1, "last/ends": np.iinfo(np.int64).max, "last/axes": 1}
+    for name, value in bounds.items():
+        graph.initializer.append(onnx.numpy_helper.from_array(np.int64([value]), name))
+    last = helper.make_node("Slice", [head.input[0], *bounds], ["last"], "last")
+    head.input[0] = "last"
+    graph.node.insert(place, last)
+    if not keeps_cache:
+        del graph.output[1:]
+    graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    onnx.save(model, draft := path.with_suffix(".part"))
+    return draft.rename(path)
 
 
 def _by_optimum(repo: str, folder: Path) -> None:

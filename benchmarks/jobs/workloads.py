@@ -1,4 +1,4 @@
-"""The models and the tokenised batches of the jobs that `benchmarks.jobs` times.
+"""The models and the tokenised batches of the jobs that run a model once for each batch.
 
 The text is Python's language reference. A paragraph is any block of it that starts with a capital
 and ends with a stop or a colon, whatever its length. A reranker's query is the topic's title.
@@ -16,7 +16,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.decoders import DECODERS, SMOLLM2
+from benchmarks.decoders import DECODERS, SMOLLM2, cut_to_last_logits
 from benchmarks.models import MINILM, MODELS, MS_MARCO
 from benchmarks.samples import Feed, blocks
 
@@ -39,6 +39,10 @@ class Job:
         """Return the share of the batches' positions that are tokens."""
         return float(np.concatenate([x["attention_mask"].ravel() for x in self.batches]).mean())
 
+    @property
+    def warm_up(self) -> Feed:
+        return max(self.batches, key=lambda feed: feed["input_ids"].size)
+
     def answer(self, output: np.ndarray, feed: Feed) -> np.ndarray:
         """Return what the user wants of a batch's output, which for embeddings is a masked mean."""
         if not self.is_pooled:
@@ -57,9 +61,9 @@ class Encoder:
     is_reranker: bool = False
 
     def encoded(self, passages: Sequence[Passage], most: int = 256) -> list[Any]:
-        tokenizer = _tokenizer(self.repo)
-        tokenizer.enable_truncation(most)
-        return [tokenizer.encode(*(pair if self.is_reranker else pair[1:])) for pair in passages]
+        splitter = tokenizer(self.repo)
+        splitter.enable_truncation(most)
+        return [splitter.encode(*(pair if self.is_reranker else pair[1:])) for pair in passages]
 
     def job(self, encoded: Sequence[Any], size: int) -> Job:
         batches = [_padded(encoded[n : n + size]) for n in range(0, len(encoded), size)]
@@ -67,11 +71,11 @@ class Encoder:
         return job() if self.is_reranker else job({"padding": "attention_mask"}, is_pooled=True)
 
 
-def _tokenizer(repo: str) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def tokenizer(repo: str) -> Tokenizer:
+    plain = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
+    plain.no_padding()
+    plain.no_truncation()
+    return plain
 
 
 def _padded(encoded: Sequence[Any]) -> Feed:
@@ -87,42 +91,46 @@ def _title(topic: str) -> str:
     return topic.partition("\n")[0]
 
 
-def _passages() -> list[Passage]:
+def passages() -> list[Passage]:
     """Return the distinct paragraphs, in the order of the text."""
     titles = {block: _title(topic) for topic in topics.values() for block in blocks(topic)}
     return [(title, text) for text, title in titles.items() if re.fullmatch(r"[A-Z].*[.:]", text)]
 
 
-def _drawn(items: Sequence[Any], count: int) -> list[Any]:
+def sentences() -> list[Passage]:
+    ends = re.compile(r"(?<=[.?!]) (?=[A-Z])")
+    return [(title, sentence) for title, text in passages() for sentence in ends.split(text)]
+
+
+def drawn(items: Sequence[Any], count: int) -> list[Any]:
     """Return a seeded random sample, since the whole text would take too long."""
     return [items[n] for n in np.random.default_rng(0).permutation(len(items))[:count]]
 
 
 def _paragraphs(model: Encoder) -> Job:
-    return model.job(model.encoded(_drawn(_passages(), 128)), 32)
+    return model.job(model.encoded(drawn(passages(), 128)), 32)
 
 
 def _sorted(model: Encoder) -> Job:
-    return model.job(sorted(model.encoded(_drawn(_passages(), 128)), key=len), 32)
+    return model.job(sorted(model.encoded(drawn(passages(), 128)), key=len), 32)
 
 
 def _sentences(model: Encoder) -> Job:
-    ends = re.compile(r"(?<=[.?!]) (?=[A-Z])")
-    every = [(title, sentence) for title, text in _passages() for sentence in ends.split(text)]
-    return model.job(_drawn([x for x in model.encoded(every) if 5 <= len(x) <= 30], 128), 64)
+    return model.job(drawn([x for x in model.encoded(sentences()) if 5 <= len(x) <= 30], 128), 64)
 
 
 def _unpadded(model: Encoder) -> Job:
     openings = model.encoded([(_title(topic), topic) for topic in topics.values()], 128)
-    return model.job(_drawn([x for x in openings if len(x) == 128], 32), 32)
+    return model.job(drawn([x for x in openings if len(x) == 128], 32), 32)
 
 
 def prompt(name: str, tokens: int = 2000) -> Job:
     """Return the job of finding a decoder's last logits for a prompt, with nothing before it."""
     decoder = DECODERS[name]
-    ids = _tokenizer(SMOLLM2).encode("\n\n".join(text for _, text in _passages())).ids[:tokens]
+    ids = tokenizer(SMOLLM2).encode("\n\n".join(text for _, text in passages())).ids[:tokens]
     feed = decoder.first_feed(np.int64([ids]))
-    return Job(SMOLLM2, decoder.path(), [feed], {"read": ["logits[:, -1:]"]}, decoder.cut())
+    path = decoder.path()
+    return Job(SMOLLM2, path, [feed], {"read": ["logits[:, -1:]"]}, cut_to_last_logits(path))
 
 
 _ENCODERS = Encoder("minilm", MINILM), Encoder("reranker", MS_MARCO, is_reranker=True)

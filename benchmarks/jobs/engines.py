@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
+from benchmarks.jobs.workloads import Job
 from benchmarks.models import FOLDER
 from benchmarks.samples import Feed
-from benchmarks.workloads import Job
 
 Engine = Callable[[Feed], np.ndarray]
 
@@ -21,26 +21,33 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules.setdefault("openvino_telemetry", None)
 
 
-def _session(runtime: Any, path: Path, threads: int, **keywords: Any) -> Engine:
+def _session(runtime: Any, path: Path, threads: int, **keywords: Any) -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = runtime.InferenceSession(path, options, **keywords)
+    return runtime.InferenceSession(path, options, **keywords)
+
+
+def _engine(session: Any) -> Engine:
     return lambda feed: session.run(None, feed)[0]
 
 
 def tilewright(job: Job, threads: int) -> Engine:
-    return _session(tw, job.path, threads, **job.keywords)
+    return _engine(_session(tw, job.path, threads, **job.keywords))
 
 
 def tilewright_untold(job: Job, threads: int) -> Engine:
     """Open Tilewright as the peers are opened, without saying what is read."""
-    return _session(tw, job.cut or job.path, threads)
+    return _engine(_session(tw, job.cut or job.path, threads))
+
+
+def onnxruntime_session(path: Path, threads: int) -> Any:
+    import onnxruntime
+
+    return _session(onnxruntime, path, threads, providers=["CPUExecutionProvider"])
 
 
 def onnxruntime(job: Job, threads: int) -> Engine:
-    import onnxruntime
-
-    return _session(onnxruntime, job.cut or job.path, threads, providers=["CPUExecutionProvider"])
+    return _engine(onnxruntime_session(job.cut or job.path, threads))
 
 
 def openvino(job: Job, threads: int) -> Engine:
@@ -57,7 +64,7 @@ def openvino(job: Job, threads: int) -> Engine:
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
-def _converted(repo: str) -> Path:
+def converted(repo: str) -> Path:
     from ctranslate2.converters import TransformersConverter
 
     if not (folder := FOLDER / f"{repo.rpartition('/')[2]}-ctranslate2").exists():
@@ -79,7 +86,7 @@ def ctranslate2(job: Job, threads: int) -> Engine:
     """Open CTranslate2's encoder, which has a pooler but no classifier, on unpadded ids."""
     import ctranslate2
 
-    folder = str(_converted(job.repo))
+    folder = str(converted(job.repo))
     encoder = ctranslate2.Encoder(folder, compute_type="float32", intra_threads=threads)
     classify = None if job.is_pooled else _classifier(job.repo)
 
