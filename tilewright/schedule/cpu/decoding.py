@@ -1,18 +1,18 @@
 """This rule schedules the attention of a few queries to a long cache.
 
 So few queries do not repay a packed copy. Keys and values are read once where they lie, in blocks
-of positions that the threads divide. That one pass serves every head that shares them, and skips
-the blocks that a mask hides from all queries.
+of one item's positions that the threads divide. That one pass serves every head and beam that
+shares them, and skips what a mask hides from all of those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.ir import expr
+from tilewright.ir import expr, te
 from tilewright.ir import index as ix
 from tilewright.ir.attention import Span, attention_of
 from tilewright.ir.expr import Expr, Load, Op, Reduce
-from tilewright.ir.index import Axis
+from tilewright.ir.index import Axis, Dim
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
@@ -26,9 +26,11 @@ from tilewright.schedule.layout import LINE_BYTES
 from tilewright.schedule.plan import Limit, Loop, Nest, Schedule, Sweep
 
 _FEW_QUERIES = 16  # the most queries for each head of the cache that this rule takes
-_AHEAD = 1024  # keys are prefetched this many elements ahead of their use
-_SUMS = 4  # independent sums that a tile of scores aims at, to hide the latency of a multiply-add
+_AHEAD = 2048  # keys are prefetched this many elements ahead of their use
+_BLOCK = 8192  # by default, a block has about so many elements of one item
 _MOST_SHARING = 8  # the most queries in one tile
+
+Prefetch = tuple[expr.Buffer, Dim]
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,38 @@ class _Reader:
         others = (*self.queries, self.position, self.depth)
         return [axis for axis in self.stage.axes if axis not in others]
 
-    def fetch(self, offset: ix.Dim, width: int) -> tuple[tuple[expr.Buffer, ix.Dim], ...]:
-        """Return prefetches that cover `width` elements of keys or values, from `offset` on."""
-        line = LINE_BYTES // itemsize(self.cache.dtype)
-        return tuple((self.cache.buffer, offset + at) for at in range(0, width, line))
+    def stride(self, axis: Axis) -> int:
+        return typical(ix.stride(self.cache.offset, axis) or 0)
+
+    @property
+    def outer(self) -> list[Axis]:
+        """Return the axes along which the cache lies in separate runs of positions."""
+        gathers = expr.symbols(*self.cache.checked_values)
+        row = self.stride(self.position)
+        return [axis for axis in self.heads if axis in gathers or self.stride(axis) > row]
+
+    @property
+    def items(self) -> list[Axis]:
+        """Return the free axes within a row of the cache, whose items may differ in length."""
+        return [a for a in self.heads if a not in self.outer and not isinstance(a.extent, int)]
+
+    @property
+    def inner(self) -> list[Axis]:
+        """Return the heads that lie together in one item's part of a row, the outermost first."""
+        own = (axis for axis in self.heads if axis not in (*self.outer, *self.items))
+        return sorted(own, key=lambda axis: -self.stride(axis))
+
+    @property
+    def piece(self) -> int:
+        """Return the elements of one item's part of a row."""
+        return typical_points((*self.inner, self.depth))
+
+    def fetch(self, at: Mapping[Axis, Dim], width: int, skip: Dim = 0) -> list[Prefetch]:
+        """Return prefetches that cover `width` elements, from `skip` after some indices."""
+        # A prefetch from a page that the cache has not reached yet would walk the page tables.
+        at = {**at, self.position: ix.minimum(at[self.position], self.position.extent - 1)}
+        line, start = LINE_BYTES // itemsize(self.cache.dtype), ix.substitute(self.cache.offset, at)
+        return [(self.cache.buffer, start + skip + n) for n in range(0, width, line)]
 
 
 def schedule_decoding(
@@ -69,7 +99,8 @@ def schedule_decoding(
     readers = {s: reader for s in stages if (reader := _as_reader(s, stages, builder.func))}
     if not (builder.func.is_band and len(readers) == 2):
         return None
-    size = space.choose("positions", (16, 32, 64, 128), 64)
+    values = next(reversed(readers.values()))
+    size = space.count("positions", (8, 16, 32, 64, 128), _BLOCK / values.piece)
     kind = Kind.PARALLEL if space.threads > 1 and space.flag("split", True) else Kind.SERIAL
     *rest, last = (readers[stage].stage if stage in readers else stage for stage in stages)
     needed, nests = [*still_read(rest, last), last], list[Nest | Sweep]()
@@ -78,7 +109,7 @@ def schedule_decoding(
     for number, (original, stage) in enumerate(zip(stages, (*rest, last), strict=True)):
         own, reader = space.within(f"stage{number}"), readers.get(original)
         if reader and reader.depth in stage.reduce_axes:
-            nests.append(_within(span, _scores(reader, size, kind, own), 1))
+            nests.append(_scores(reader, size, kind, own, span))
         elif reader:
             nests += _mixing(reader, size, kind, own, builder, span)
         elif stage in needed:
@@ -96,38 +127,43 @@ def _as_reader(stage: Stage, stages: Sequence[Stage], func: PrimFunc) -> _Reader
     grid = *stage.axes, *total.axes
     for other, given in (total.body.args, total.body.args[::-1]):
         loads = expr.loads(operand := inlined(given, stages))
+        loads = [e for e in loads if not any(e in expr.loads(*x.checked_values) for x in loads)]
         if len(loads) != 1 or (cache := loads[0]).buffer not in func.inputs:
-            continue
-        if expr.children(cache):  # no prefetch can follow a gather
             continue
         own = [a for a in stage.axes if a in expr.symbols(cache) and a not in expr.symbols(other)]
         depth = next((a for a in grid if ix.stride(cache.offset, a) == 1), None)
         ends = {*own, *total.axes}
         if len(own) == 1 and depth in ends and isinstance(depth.extent, int):
             (position,) = ends - {depth}
+            if not ends.isdisjoint(expr.symbols(*cache.checked_values)):
+                continue  # no prefetch can follow such a gather
             reader = _Reader(swapped(stage, given, operand), other, operand, cache, position, depth)
             if typical_points(reader.queries) <= _FEW_QUERIES:
                 return reader
     return None
 
 
-def _scores(reader: _Reader, size: int, kind: Kind, space: Space) -> Nest:
-    """Return a nest that takes each score as a sum along the vectors of one key."""
+def _scores(reader: _Reader, size: int, kind: Kind, space: Space, span: Span | None) -> Sweep:
+    """Return a sweep that takes each score as a sum along the vectors of one key."""
     position, depth, query = reader.position, reader.depth, next(reversed(reader.queries), None)
     sharing, lanes = reader.sharing, space.fixed().lanes("float32", depth.extent)
-    keys = space.count("keys", (1, 2, 4), _SUMS / sharing)
-    steps = {position: keys} | dict.fromkeys(reader.heads, 1)
-    in_memory = sorted(steps, key=lambda a: -typical(ix.stride(reader.cache.offset, a) or 0))
+    keys = space.choose("keys", (1, 2, 4), 1)
+    along = (position, *reader.inner)[-1]  # neighbouring keys lie along this
     loops = (
-        Loop(position, size, kind),
-        *(Loop(axis, steps[axis]) for axis in in_memory),
+        *(Loop(axis, keys if axis is along else 1) for axis in (position, *reader.inner)),
         *(Loop(axis, sharing if axis is query else 1) for axis in reader.queries),
         Loop(depth, lanes),
     )
-    row = ix.stride(reader.cache.offset, position) or 0
-    ahead = reader.cache.offset + row * -(-_AHEAD // max(typical(row), 1))
-    fetches = (each for key in range(keys) for each in reader.fetch(ahead + key * row, lanes))
-    return Nest(reader.stage, loops, depth, lanes, tuple(fetches))
+    at = {position: position - (-_AHEAD // reader.piece)}
+    fetches = (x for n in range(keys) for x in reader.fetch(at, lanes, n * reader.stride(along)))
+    nest = Nest(reader.stage, loops, depth, lanes, tuple(fetches))
+    limit = span and Limit(position, 1, *span)
+    return Sweep((nest,), _tasks(reader, Loop(position, size, kind)), limit=limit)
+
+
+def _tasks(reader: _Reader, blocks: Loop) -> tuple[Loop, ...]:
+    outer, items = ([Loop(a, 1, blocks.kind) for a in x] for x in (reader.outer, reader.items))
+    return *outer, blocks, *items
 
 
 def _mixing(
@@ -142,38 +178,27 @@ def _mixing(
     stage, length, depth = reader.stage, reader.position.extent, reader.depth
     assert stage.reduction is not None
     block, inner = Axis("block", ix.ceil_div(length, size)), Axis("position", size)
-    at = block * size + inner
-    # Past the end, the last value is read again, with no weight.
-    weight = expr.select(
-        expr.guard(length - 1 - at), expr.rewrite(reader.other, {reader.position: at}), 0
-    )
-    value = expr.rewrite(reader.operand, {reader.position: ix.minimum(at, length - 1)})
-    grid = [block, *reader.heads, *reader.queries, depth]
-    parts = define("parts", grid, Reduce("add", (inner,), weight * value), at_run_time=True)
+    term = expr.rewrite(reader.other * reader.operand, {reader.position: block * size + inner})
+    grid = [*reader.outer, block, *reader.items, *reader.inner, *reader.queries, depth]
+    parts = define("parts", grid, Reduce("add", (inner,), term), at_run_time=True)
     query = reader.queries[-1] if reader.queries else None
     lanes, sharing = space.fixed().lanes("float32", depth.extent), reader.sharing
     room = space.target.registers * 3 // 4 // sharing
     widths = [n for n in (8, 4, 2, 1) if n <= room and (n == 1 or n * lanes <= depth.high + 1)]
     width = lanes * space.choose("vectors", widths, widths[0])
-    rows = (Loop(axis, sharing if axis is query else 1) for axis in grid[1:-1])
-    loops = Loop(block, 1, kind), *rows, Loop(depth, width), Loop(inner)
+    rows = (Loop(a, sharing if a is query else 1) for a in (*reader.inner, *reader.queries))
+    loops = *rows, Loop(depth, width), Loop(inner)
     # A block takes several passes, which together prefetch all of the next block, in order.
-    row = ix.stride(reader.cache.offset, reader.position) or 0
-    start = ix.substitute(reader.cache.offset, {reader.position: 0})
-    within = sum(a * k for a, k in ix.linear(start)[0].items() if k < typical(row))
-    ahead = start + (block + 1) * size * row + within * (size - 1) + inner * width
-    nest = Nest(parts, loops, depth, lanes, reader.fetch(ahead, width))
+    within = ix.flatten((*reader.inner, depth), [a.extent for a in (*reader.inner, depth)])
+    done = within * size + inner * width
+    at = dict.fromkeys((*reader.inner, depth), 0)
+    at |= {reader.position: (block + 1) * size + done // reader.piece}
+    nest = Nest(parts, loops, depth, lanes, tuple(reader.fetch(at, width, done % reader.piece)))
+    first, end = span or (expr.const(0, "int32"), te.index(length, "int32"))
+    start = te.index(block * size, "int32")
+    limit = Limit(inner, 1, first - start, end - start)
+    sweep = Sweep((nest,), _tasks(reader, Loop(block, 1, kind)), limit=limit)
     whole = swapped(stage, stage.reduction, Reduce("add", (block,), parts.buffer[grid]))
-    cleared = (
-        [map_nest(replace(parts, value=expr.const(0, "float32")), space.fixed())] if span else []
-    )
-    return [*cleared, _within(span, nest, size), stencil_nest(whole, space.fixed(), builder)]
-
-
-def _within(span: Span | None, nest: Nest, keys: int) -> Nest | Sweep:
-    """Make a nest's first loop, whose axis counts runs of `keys`, skip what no span holds."""
-    if span is None:
-        return nest
-    outer, *inner = nest.loops
-    limit = Limit(outer.axis, 1, span.first / keys, (span.end + (keys - 1)) / keys)
-    return Sweep((replace(nest, loops=tuple(inner)),), (outer,), limit=limit)
+    cleared = [replace(parts, value=expr.const(0, "float32"))] if span else []
+    first_nests = (map_nest(each, space.fixed()) for each in cleared)
+    return [*first_nests, sweep, stencil_nest(whole, space.fixed(), builder)]

@@ -145,10 +145,12 @@ class Tile:
 
     def _fetch_ahead(self, ranges: Ranges) -> Body:
         starts = {axis: r.start for axis, r in ranges.items()}
-        return tuple(
-            Prefetch(self.storage.flat(buffer)[ix.substitute(offset, starts)])
-            for buffer, offset in self.nest.prefetch
-        )
+
+        def place(buffer: Buffer, offset: Dim) -> Load:
+            lowered = self.storage.lower(expr.IndexValue(offset), starts)  # it may read a table
+            return self.storage.flat(buffer)[expr.indices_of(lowered)]
+
+        return tuple(Prefetch(place(*each)) for each in self.nest.prefetch)
 
     def _prefetch(self) -> Body:
         """Return prefetches of the nest's `warm` accesses, for each cache line of the tile."""
