@@ -112,6 +112,33 @@ class RandomNetwork(Net):
         return feeds(self.proto, self.rng.randrange(1 << 30), **sizes)
 
 
+class RandomSteps(RandomNetwork):
+    """Layers over items and tokens, which together make one row, a few or many."""
+
+    def __init__(self, seed):
+        Net.__init__(self, 18, seed)
+        self.rng, self.state = random.Random(seed), {}
+        self.pick, self.ranges = self.rng.choice, {"n": range(1, 19), "h": range(1, 19)}
+        self.dims = {"n": "1:18@1,8", "h": "1:18@1,18"}
+        shape = Free("n", 18), 1, Free("h", 18), self.pick([32, 64, 100])
+        x = Tensor(self.input("n", 1, "h", shape[3]), shape)
+        self.values = [x]
+        for _ in range(2):
+            x = self.pick([_rows, _elementwise, _items_and_tokens_swapped])(self, x) or x
+            width = self.pick([37, 64, 96, 160])
+            self.values.append(x := x.sized(self.linear(x.name, most(x.shape[3]), width), w=width))
+        self.proto = self.model(_items_and_tokens_swapped(self, x).name if seed % 2 else x.name)
+
+    def sizes(self):
+        items, rows = self.rng.randint(1, 8), self.rng.randint(2, 16)
+        splits = (1, 1), (rows, 1), (items, self.rng.randint(2, 16 // items)), (rows, 9)
+        return [{"n": n, "h": h} for n, h in splits]
+
+
+def _items_and_tokens_swapped(net, x):
+    return x.sized(net.Transpose(x.name, perm=[2, 1, 0, 3]), n=x.shape[2], h=x.shape[0])
+
+
 def _convolution(net, x):
     _, c, h, w = x.shape
     if isinstance(c, Free):

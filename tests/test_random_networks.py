@@ -9,7 +9,7 @@ import pytest
 
 import tilewright as tw
 from tests.networks import assert_close, onnxruntime_outputs
-from tests.random_networks import RandomNetwork
+from tests.random_networks import RandomNetwork, RandomSteps
 from tests.random_sequences import PADDINGS, Transformer
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.ir import evaluate
@@ -81,7 +81,20 @@ def test_a_state(seed):
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_narrow_precisions(seed):
     nets = (RandomNetwork(4_000_000 + 100 * seed + n) for n in range(100))
-    net, compilation = next((n, c) for n in nets if (c := compiled(n)).layers)
+    check_narrowed(*next((n, c) for n in nets if (c := compiled(n)).layers), seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_steps_of_few_rows(seed):
+    model = built(compilation := compiled(net := RandomSteps(seed + 7_000_000)), seed)
+    assert any(".few" in task.name for task in compilation.tasks)
+    for inputs in map(net.feed, net.sizes()):
+        assert_close(model.run(inputs), onnxruntime_outputs(net.proto, inputs))
+    check_narrowed(net, compilation, seed)
+
+
+def check_narrowed(net, compilation, seed):
+    """A build with a random variant for each layer agrees with its own definition."""
     suited = {x: [v.name for v in VARIANTS.values() if v.suits(x)] for x in compilation.layers}
     narrow = compilation.narrowed(Precision({x: net.pick(v) for x, v in suited.items() if v}))
     model = built(narrow, seed)

@@ -1,5 +1,7 @@
 """Which kernels get a form for each band of a size, and what those forms share."""
 
+import itertools
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +13,13 @@ from tests.decoders import DIMS, STATE, WIDTH, WORDS, decoder, feed
 from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.base.target import resolve_target
-from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.compilation import Compilation, Precision
+from tilewright.ir import index as ix
+from tilewright.ir.sizes import sampled
 from tilewright.ir.structure import contraction
 from tilewright.options.settings import Settings
-from tilewright.runtime.model import blank_state, manifest_of
+from tilewright.runtime.model import blank_state, manifest_of, profile
+from tilewright.schedule.layout import LINE
 
 AVX512 = Settings.of("x86-64-v4", threads=1)
 
@@ -29,15 +34,108 @@ def algorithms(task):
     return space.chosen["algorithm"], space.options["algorithm"]
 
 
-def test_a_size_that_is_likely_to_be_1_or_large_has_two_bands_on_one_copy_of_the_weights():
+def forms_run(model, inputs):
+    """The names of the products that one run launches."""
+    manifest = manifest_of(model)
+    seconds = profile(model, [inputs[info.name] for info in model.inputs])
+    names = (manifest.kernels[n].name for n, s in zip(manifest.calls, seconds, strict=True) if s)
+    return {name for name in names if "matmul" in name}
+
+
+def test_a_size_that_is_likely_to_be_1_or_large_has_three_bands_on_one_copy_of_the_weights():
     model, dims = layer("n"), {"n": "0:300@200,1"}
-    one, many = tasks_of(model, dims=dims)
-    assert (one.func.symbols, one.is_primary) == ((), False)
+    one, few, many = tasks_of(model, dims=dims)
+    assert (one.func.symbols, one.is_primary, few.is_primary) == ((), False, False)
     assert (many.name, many.func.symbols[0].likely) == ("matmul+relu.many", (200,))
     built = tw.build(tw.from_onnx(model, dims=dims))
     assert manifest_of(built).weight_bytes < 1.2 * 4 * 256 * 256
     for n in (1, 0, 2, 300):
         assert_close(built.run(inputs := feeds(model, n=n)), onnxruntime_outputs(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "variant", [None, "int8", "int16", "bfloat16", "float16_weights", "int4", "int4_weights"]
+)
+def test_a_product_s_form_goes_by_its_rows_however_items_and_tokens_make_them_up(variant):
+    source = layer("items", "tokens", width=96)
+
+    def built(**dims):
+        whole = Compilation(tw.from_onnx(source, dims=dims))
+        chosen = dict.fromkeys(whole.layers if variant else (), variant)
+        return whole.narrowed(Precision(chosen)).build({})
+
+    model, by_row = built(items="1:40@1,8", tokens="1:40@1,40"), built(items=1, tokens=1)
+    assert manifest_of(model).weight_bytes == manifest_of(by_row).weight_bytes
+    splits = [*((n, 1) for n in range(1, 18)), (1, 2), (1, 16), (1, 17), (2, 4), (5, 3), (3, 6)]
+    for items, tokens in splits:
+        ((name, x),) = (inputs := feeds(source, items=items, tokens=tokens)).items()
+        rows = [by_row.run({name: row})[0] for row in x.reshape(-1, 1, 1, 96)]
+        assert_close(model.run(inputs), [np.reshape(rows, x.shape)])
+        (form,) = forms_run(model, inputs)
+        assert form.partition(".")[2] == (
+            "" if len(rows) == 1 else "few" if len(rows) <= 16 else "many"
+        )
+
+
+def test_one_row_of_a_free_batch_runs_the_very_products_of_a_fixed_batch():
+    def products(batch):
+        tasks = tasks_of(decoder(), dims=DIMS | {"batch_size": batch}, state=STATE)
+        return {t.key for t in tasks if t.name.startswith("matmul") and t.is_primary}
+
+    assert products("1:64@1,8") == products(1) != set()
+
+
+@pytest.mark.parametrize("tokens", [1, (1, 4), (1, 80)])
+def test_each_form_of_a_decoder_s_products_is_timed_at_rows_that_it_serves(tokens):
+    dims = DIMS | {"batch_size": "1:64@1,8", "sequence_length": tokens}
+    tasks = tasks_of(decoder(), dims=dims, state=STATE)
+    counts = defaultdict(set)
+    for task in (task for task in tasks if task.name.startswith("matmul")):
+        rows = ix.product(axis.extent for axis in contraction(task.func.stages[-1]).rows)
+        band = next((word for word in ("few", "prompt", "many") if word in task.name), "one")
+        counts[band].update(count for (count,) in sampled(rows))
+    one, few, rest = counts.values()
+    assert (one, min(few), max(few) <= 16 < min(rest)) == ({1}, 2, True)
+
+
+@pytest.mark.parametrize("variant", [None, "int8", "int4"])
+def test_many_items_of_one_token_share_a_tile(variant):
+    dims = {"items": "1:99@1,8", "tokens": "1:200@1,128"}
+    whole = Compilation(tw.from_onnx(layer("items", "tokens"), dims=dims))
+    narrow = whole.narrowed(Precision(dict.fromkeys(whole.layers if variant else (), variant)))
+    task = next(t for t in narrow.tasks if "matmul" in t.name and t.name.endswith("many"))
+    loops = task.schedule()[0].nests[-1].loops
+    assert {str(loop.axis.extent) for loop in loops if ix.leaves(loop.axis.extent)} == {
+        "items*tokens"
+    }
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3"])
+@pytest.mark.parametrize("columns", [192, 256])
+@pytest.mark.parametrize("rows", [2, 5, 8, 9, 16])
+def test_few_rows_prefetch_every_line_of_the_weights_before_they_read_it(target, columns, rows):
+    (task,) = (
+        t
+        for t in tasks_of(
+            layer("n", width=columns), Settings.of(target, threads=1), dims={"n": "1:99@1,99"}
+        )
+        if "few" in t.name
+    )
+    schedule = task.schedule()[0]
+    (nest,), (layout,) = schedule.nests, schedule.layouts.values()
+    (row, column), (depth,) = nest.stage.axes, nest.stage.reduce_axes
+    steps = {loop.axis: loop.step for loop in nest.loops}
+    fetched, missed = set(), set()
+    for at in itertools.product(
+        *(range(0, n, steps[a]) for a, n in ((column, columns), (row, rows), (depth, columns)))
+    ):
+        point = {task.func.symbols[0]: rows, **dict(zip((column, row, depth), at, strict=True))}
+        fetched.update(ix.evaluate(offset, point) // LINE for _, offset in nest.prefetch)
+        read = range(at[0], at[0] + steps[column])
+        lines = {layout.offset((at[2], n), (columns, columns)) // LINE for n in read[::8]}
+        missed |= lines - fetched
+    # Only the first weights come unannounced.
+    assert max(missed) < min(fetched)
 
 
 @pytest.mark.parametrize(
@@ -62,10 +160,10 @@ def test_a_state_leaves_the_algorithms_of_other_kernels_alone():
 def test_a_band_gets_its_own_weights_only_for_a_method_that_gains_much():
     model, dims = layer(1, "n", width=512), {"n": "1:512@256,1"}
     assert "strassen" in algorithms(*tasks_of(model, AVX512, dims={"n": "1:512@256"}))[1]
-    assert algorithms(tasks_of(model, AVX512, dims=dims)[1])[1] == ["direct"]
+    assert algorithms(tasks_of(model, AVX512, dims=dims)[-1])[1] == ["direct"]
     with_amx = replace(AVX512, target=resolve_target("sapphirerapids"))
-    one, many = (algorithms(task)[1] for task in tasks_of(model, with_amx, dims=dims))
-    assert one == ["direct"]
+    one, few, many = (algorithms(task)[1] for task in tasks_of(model, with_amx, dims=dims))
+    assert one == few == ["direct"]
     assert any(name.startswith("amx") for name in many)
 
 
@@ -90,7 +188,7 @@ def test_a_prompt_s_attention_is_tiled_along_tokens_where_heads_share_keys(form)
 
 
 def test_a_tied_table_is_stored_once_where_no_size_has_bands():
-    source, dims = decoder(), DIMS | {"sequence_length": 1}
+    source, dims = decoder(), DIMS | {"sequence_length": 1, "batch_size": 1}
     module = tw.from_onnx(source, dims=dims, state=STATE)
     sharing = [task for task in tasks_of(source, dims=dims, state=STATE) if task.func.shares_layout]
     assert len(sharing) == 2

@@ -18,6 +18,7 @@ LIKELY = {
     "pixels": (256,),
     "audio samples": (16384,),
     "new tokens": (1, 128),
+    "few rows": (4, 8, 16, 2),  # of a product, in a step on beams or on a batch
     "cached tokens": (256, 1024),
     "filter reach": (4,),
     "elements": (1 << 16,),  # of a tensor whose whole shape comes from data

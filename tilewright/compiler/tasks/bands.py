@@ -1,13 +1,13 @@
-"""Gives a kernel one form for each band of a free size, where no one schedule could suit them all.
+"""Gives a kernel one form for each band of its sizes, where no one schedule could suit them all.
 
-A band is a range of sizes. Each form is a task of its own, with its own schedule, and is timed only
-at its own sizes. A run launches the first form whose band holds its size.
+A band is a set of conditions on sizes. Each form is a task of its own, with its own schedule, and
+is timed only at its own sizes. A run launches the first form whose conditions it meets.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes, structural_hash
@@ -16,13 +16,11 @@ from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.graph import Call
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, rebind
-from tilewright.ir.sizes import FEW_ROWS, LIKELY, nearest, typical
-from tilewright.ir.structure import column_lookups, contraction, is_constant
+from tilewright.ir.sizes import FEW_ROWS, LIKELY, nearest, sampled, typical
+from tilewright.ir.structure import column_lookups, contraction, is_constant, sums_groups
 from tilewright.ir.traverse import bindings
 from tilewright.schedule.rules import Structure, structure_of
-
-# The bands of small sizes. One more band serves all the other sizes.
-_SMALL_BANDS = (range(1, 2),)
+from tilewright.transform.state.beams import BEAMS
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,28 @@ class Band:
     symbols: Sequence[Symbol]  # the model's symbol for each of `func.symbols`
     unless: Dim = 0  # the band serves a run in which this is zero, if no earlier band does
     suffix: str = ""  # of its task's name
-    is_primary: bool = True  # whether the band holds the primary likely size
+    is_primary: bool = True  # whether it serves the run with the primary likely sizes
 
     @cached_property
     def key(self) -> str:
         return structural_hash(self.func)
+
+
+class _Conditions(NamedTuple):
+    """The conditions of one band. A kernel's last band must admit every run that is left."""
+
+    suffix: str
+    # The form has these numbers, or symbols with ranges and likely sizes of their own, in place of
+    # the model's symbols. A run's sizes must be among them.
+    sizes: Mapping[Symbol, Dim]
+    excess: Dim = 0  # this must not be positive either
+
+    @property
+    def unless(self) -> Dim:
+        gaps = [self.excess]
+        for size, own in self.sizes.items():
+            gaps += ix.lower(own) - size, size - ix.upper(own)
+        return ix.total(ix.maximum(gap, 0) for gap in gaps)
 
 
 _found = WeakKeyDictionary[IRModule, dict[PrimFunc, list[Band]]]()
@@ -55,48 +70,115 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool) -> list[Band]:
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    ranked = ix.leaves(*func.outputs[0].shape, *func.symbols)  # the result's sizes count the most
-    size = next((s for s in ranked if _has_bands(func, s, s in new_rows)), None)
-    if is_tied or (size is not None and _rows_by_weights(func) is not None):
+    each = _by_beams(func, _conditions(func, _rows_by_weights(func), new_rows))
+    if is_tied or (each and _lays_out_weights(func)):
         func = replace(func, shares_layout=True)
-    if size is None:
+    if not each:
         # The rule for attention over a cache applies only to a kernel that is marked as a band.
         is_attention = new_rows and structure_of(func) is Structure.ATTENTION
         whole = _specialized(func, {}) if is_attention else func
         return [Band(whole, whole.symbols)]
-
-    def band(own: Dim, likely: Sequence[int], unless: Dim, suffix: str) -> Band:
-        form = _specialized(func, {size: own})
-        symbols = [size if symbol is own else symbol for symbol in form.symbols]
-        return Band(form, symbols, unless, suffix, typical(size) in likely)
-
+    primary = next(band for band in each if typical(band.unless) == 0)
     bands = []
-    for sizes in _SMALL_BANDS:
-        low, high, likely = sizes[0], sizes[-1], [n for n in size.likely if n in sizes]
-        own = low if low == high else Symbol(size.name, low, high, likely)
-        outside = ix.maximum(low - size, 0) + ix.maximum(size - high, 0)
-        bands.append(band(own, likely, outside, f"{low}-{high}" * (low < high)))
-    large = [n for n in size.likely if n >= _SMALL_BANDS[-1].stop]
-    rest = Symbol(size.name, size.low, size.high, large or nearest(LIKELY["unknown"][:1], size))
-    return [*bands, band(rest, large, 0, "prompt" if size in new_rows else "many")]
+    for band in each:
+        form = _specialized(func, band.sizes)
+        sources = {own: size for size, own in band.sizes.items()}
+        symbols = [sources.get(symbol, symbol) for symbol in form.symbols]
+        bands.append(Band(form, symbols, band.unless, band.suffix, band is primary))
+    return bands
 
 
-def _has_bands(func: PrimFunc, size: Symbol, is_new_rows: bool) -> bool:
-    """A size has bands if it counts a cache's new rows, or is likely to be both 1 and large."""
-    if not size.low <= 1 < size.high or size.step > 1:
-        return False
-    is_wide = 1 in size.likely and max(size.likely) > FEW_ROWS
-    rows = _rows_by_weights(func) or 0
-    return (is_new_rows or is_wide) and typical(ix.substitute(rows, {size: 1})) <= FEW_ROWS
+def _conditions(func: PrimFunc, rows: Dim | None, new_rows: set[Dim]) -> list[_Conditions]:
+    """Return the conditions of a kernel's bands in order, or none if one form serves all runs."""
+    ranked = ix.leaves(*func.outputs[0].shape, *func.symbols)  # the result's sizes count the most
+    small = [size for size in ranked if _may_be_one(size, rows or 0, size in new_rows)]
+    size = next((s for s in small if s in new_rows or _is_often_one(s, FEW_ROWS)), None)
+    large = "prompt" if size in new_rows else "many"
+    counted = ix.leaves(rows or 0)
+    if size is None and any(new_rows):  # a decoder of single tokens still has batches of all sizes
+        size = next((s for s in small if s in counted and _is_often_one(s, 1)), None)
+    if size is None:
+        return []
+    if rows is not None and size in counted:
+        return list(_by_rows(rows, size, large))
+    likely = [n for n in size.likely if n > 1] or LIKELY["unknown"][:1]
+    if typical(size) == 1:  # a prompt matters more than the few rows of a batch
+        likely = sorted(likely, key=lambda n: n <= FEW_ROWS)
+    return [_Conditions("", {size: 1}), _Conditions(large, {size: _within(size, likely)})]
+
+
+def _by_beams(func: PrimFunc, each: list[_Conditions]) -> list[_Conditions]:
+    """Cut the first band in two if the kernel reads a cache for beams: one beam, and several."""
+    beams = next((size for size in func.symbols if size.name == BEAMS and size.high > 1), None)
+    first, *rest = each or [_Conditions("", {})]
+    if beams is None or beams in first.sizes:
+        return each
+    several = _within(beams, [n for n in beams.likely if n > 1])
+    parts = ("", 1), (BEAMS, several)
+    return [*(_Conditions(suffix, {**first.sizes, beams: own}) for suffix, own in parts), *rest]
+
+
+def _may_be_one(size: Symbol, rows: Dim, is_new_rows: bool) -> bool:
+    """Return whether a size may be 1 or more, and a product is then likely to have few rows."""
+    counts = [count for (count,) in sampled(ix.substitute(rows, {size: 1}))]
+    has_few = (min(counts) if is_new_rows else counts[0]) <= FEW_ROWS
+    return has_few and size.low <= 1 < size.high and size.step == 1
+
+
+def _is_often_one(size: Symbol, and_over: int) -> bool:
+    return 1 in size.likely and max(size.likely) > and_over
+
+
+def _by_rows(rows: Dim, size: Symbol, large: str) -> Iterator[_Conditions]:
+    """Yield the bands of a product by weights: one row, few rows, and the rest.
+
+    The rows may be a product of sizes, such as items and tokens. Forms are timed by varying `size`.
+    """
+    least = {s: max(s.low, 1) for s in ix.leaves(rows)}
+
+    def count(symbol: Symbol, n: int) -> int:
+        return int(ix.evaluate(rows, least | {symbol: n}))
+
+    def most(symbol: Symbol) -> int:
+        sizes = range(least[symbol], min(symbol.high, least[symbol] + FEW_ROWS) + 1)
+        return max((n for n in sizes if count(symbol, n) <= FEW_ROWS), default=least[symbol])
+
+    yield _Conditions("", least)
+    if any(most(s) > n for s, n in least.items()):
+        usual = (-(-n // max(count(size, 1), 1)) for n in LIKELY["few rows"])
+        given = (n for n in size.likely if 1 < n <= most(size))
+        own = {s: _within(s, [n], most(s)) for s, n in least.items()}
+        own[size] = _within(size, [*given, *usual], most(size))
+        yield (few := _Conditions("few", own, rows - FEW_ROWS))
+        if few.unless == 0:
+            return
+    likely = [n for n in size.likely if n > most(size)] or LIKELY["unknown"][:1]
+    own = {size: _within(size, likely)}
+    if size.high <= most(size):  # only the other sizes can give many rows
+        own |= {s: _within(s, [FEW_ROWS]) for s in least if s is not size}
+    yield _Conditions(large, own)
+
+
+def _within(size: Symbol, likely: Sequence[int], high: int | None = None) -> Symbol:
+    """Return a symbol like `size`, with these likely sizes and perhaps a lower limit."""
+    own = Symbol(size.name, size.low, size.high if high is None else high, step=size.step)
+    own.likely = nearest(likely, own)
+    return own
 
 
 def _rows_by_weights(func: PrimFunc) -> Dim | None:
     """Return the rows of a kernel that is a product by weights, or None for another kernel."""
-    if structure_of(func) is not Structure.CONTRACTION:
+    if structure_of(func) not in (Structure.CONTRACTION, Structure.GROUPS):
         return None
-    form = contraction(last) if isinstance(last := func.stages[-1], Stage) else None
+    *producers, last = (stage for stage in func.stages if isinstance(stage, Stage))
+    form = contraction(next((stage for stage in producers if sums_groups(stage, last)), last))
     assert form is not None
     return ix.product(axis.extent for axis in form.rows) if is_constant(form.right) else None
+
+
+def _lays_out_weights(func: PrimFunc) -> bool:
+    """Return whether a kernel is a product whose schedule chooses the layout of its weights."""
+    return structure_of(func) is Structure.CONTRACTION and _rows_by_weights(func) is not None
 
 
 def _readers_of_tied_tables(module: IRModule) -> set[PrimFunc]:
@@ -106,7 +188,7 @@ def _readers_of_tied_tables(module: IRModule) -> set[PrimFunc]:
         if isinstance(call := binding.node, Call) and (func := module.kernel(call)):
             tables = {load.buffer for load in column_lookups(func.nodes)}
             for buffer, value in zip(func.inputs, call.args, strict=True):
-                is_read = buffer in tables or _rows_by_weights(func) is not None
+                is_read = buffer in tables or _lays_out_weights(func)
                 if isinstance(value, Constant) and is_read:
                     readers.setdefault(value, {})[func] = buffer in tables
     return {func for each in readers.values() if len({*each.values()}) > 1 for func in each}

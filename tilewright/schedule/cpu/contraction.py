@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from tilewright.ir import axes
+from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
-from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import typical
-from tilewright.ir.structure import Contraction, contraction, has_window
+from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.sizes import FEW_ROWS, sampled, typical
+from tilewright.ir.structure import Contraction, contraction, has_window, is_constant
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
 from tilewright.schedule.builder import ScheduleBuilder, still_read
@@ -39,7 +39,7 @@ from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
-_FEW_ROWS = 8  # up to this many rows reuse a weight too little for blocking to help
+_UNBLOCKED_ROWS = 8  # up to this many rows reuse a weight too little for blocking to help
 _MANY_ROWS = 512  # with this many rows, weights may take the whole cache budget, not just half
 _SHORT_ROW = 48  # image rows shorter than this are merged, so that fewer tiles are partial
 _SMALLEST_ROW_BLOCK = 6  # no smaller block of rows is offered, since it would not fill a tile
@@ -74,7 +74,8 @@ def schedule_contraction(
     if builder.func.shares_layout:  # only the usual algorithm can read the shared weights
         usual = usual_instruction(stage, space, builder.func.exact)
         shared = costs.get(usual.name, 1) if usual else 1
-        costs = {name: c / shared for name, c in costs.items() if c / shared <= _WORTH_A_COPY}
+        most = 0 if _has_few_rows(builder.func, form) else _WORTH_A_COPY
+        costs = {name: c / shared for name, c in costs.items() if c / shared <= most}
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
@@ -87,6 +88,12 @@ def schedule_contraction(
         merged = axes.merge(stage, [group, form.column])[0]
         return schedule_stencil(builder, [*producers, merged], space.within("groups"))
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
+
+
+def _has_few_rows(func: PrimFunc, form: Contraction) -> bool:
+    """Return whether a product by weights is the form for a band of several rows, but few."""
+    (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
+    return func.is_band and is_constant(form.right) and 1 < most <= FEW_ROWS
 
 
 def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
@@ -114,19 +121,21 @@ def _blocked(
         budget = budget * instruction.per_word // plane_counts(form, instruction)[0]
 
     longest = size[form.rows[-1]] if form.rows else 1
-    stage, form, within = _merge_rows(stage, form, bool(producers), space)
+    stage, form, within = _merge_rows(stage, form, bool(producers), builder.func.is_band, space)
     tile_rows = form.rows[-1].extent if form.rows else 1
+    if is_few := _has_few_rows(builder.func, form):  # with still fewer, any tile waits for memory
+        tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), ix.upper(tile_rows))
     tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
     # panels of weights stream past it.
     resident = budget if rows >= _MANY_ROWS else budget // 2
-    streams = depth * columns > resident or rows <= longest <= _FEW_ROWS
+    streams = depth * columns > resident or rows <= longest <= _UNBLOCKED_ROWS or is_few
     panels_outside = space.flag("panels_outside", streams)
     is_decoded = keeps_narrow(space, form, instruction, panel)
     blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
     depth_parts = 1
-    if depth >= _DEEP_SUM and rows > _FEW_ROWS:
+    if depth >= _DEEP_SUM and rows > _UNBLOCKED_ROWS:
         # The rows share the cache with the panel in use and the one being fetched.
         kept = min(rows, _MOST_ROWS_CACHED) / window
         footprint = max(kept, (kept + 2 * tile.columns) / _OVERCOMMIT) * depth
@@ -134,7 +143,7 @@ def _blocked(
         deepest, *inner = stage.reduce_axes
         counts = part_counts(depth // _SMALLEST_DEPTH_BLOCK)
         even = [n for n in counts if not inner or size[deepest] % n == 0]
-        depth_parts = space.count("depth_parts", even, wanted)
+        depth_parts = space.count("depth_parts", even, 1 if is_few else wanted)
         if depth_parts > 1:
             blocks[deepest] = block(deepest.extent, depth_parts, 1 if inner else LINE)
     if panels_outside:
@@ -156,7 +165,7 @@ def _blocked(
     column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
     blocks[form.column] = block(form.column.extent, column_parts, max(panel or 0, tile.columns))
 
-    product = Product(stage, form, tile, blocks, instruction, panel)
+    product = Product(stage, form, tile, blocks, instruction, panel, is_few)
     nest, copies = product.nest(space, builder, producers, panels_outside)
     if space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):
         nest = replace(nest, warm=tuple(streamed(stage)))
@@ -174,15 +183,23 @@ def _blocked(
 
 
 def _merge_rows(
-    stage: Stage, form: Contraction, has_producers: bool, space: Space
+    stage: Stage, form: Contraction, has_producers: bool, is_band: bool, space: Space
 ) -> tuple[Stage, Contraction, Space]:
-    """Merge the row axes so that a tile can span image rows. Long image rows stay apart."""
+    """Merge the row axes so that a tile can span image rows. Long image rows stay apart.
+
+    A band's rows may be many items of one token each, whatever its likely sizes are.
+    """
     if len(form.rows) < 2:
         return stage, form, space
     dense = not has_producers and all(axes.contiguous(stage, *pair) for pair in pairwise(form.rows))
-    if not dense and not space.flag("merge_rows", typical(form.rows[-1].extent) < _SHORT_ROW):
+    is_short = is_band or typical(form.rows[-1].extent) < _SHORT_ROW
+    if not dense and not space.flag("merge_rows", is_short):
         return stage, form, space.within("unmerged")
-    merged, row = axes.merge(stage, form.rows)
+    order = list(form.rows)
+    if is_band:  # in the left operand's order, so that its rows are evenly spaced in the tile
+        offset = ix.total(load.offset for load in expr.loads(form.left))
+        order.sort(key=lambda axis: -ix.upper(ix.stride(offset, axis) or 0))
+    merged, row = axes.merge(stage, order)
     again = contraction(merged)
     if again is None or again.column is not form.column:
         return stage, form, space.within("unmerged")

@@ -7,7 +7,7 @@ rows, each word is unpacked as it is read. Many rows share a panel that is unpac
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir import expr
+from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Op, Reduce, unwidened
 from tilewright.ir.index import Axis
@@ -30,6 +30,7 @@ _AHEAD = 1024  # weights are prefetched this many words ahead of their use
 def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
     *producers, total = stages
     original = next(stage for stage in producers if sums_groups(stage, total))
+    total = _with_merged_rows(total, original)
     (load,) = (e for e in total.loads if e.buffer is original.buffer)
     column = next(axis for axis in total.axes if ix.stride(load.offset, axis) == 1)
     grid = [*(axis for axis in total.axes if axis is not column), *total.reduce_axes, column]
@@ -78,6 +79,17 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
         nest = replace(nest, prefetch=_stream(total, form, original.reduce_axes))
     maps = (map_nest(stage, space.fixed()) for stage in producers if stage is not original)
     return builder.finish(*(parallelize(each, kind) for each in maps), nest)
+
+
+def _with_merged_rows(total: Stage, sums: Stage) -> Stage:
+    """Merge the axes of the rows, so that a tile can span the items of a batch."""
+    form, (load,) = contraction(sums), (e for e in total.loads if e.buffer is sums.buffer)
+    assert form is not None
+    used = ix.leaves(
+        *(i for i, own in zip(load.indices, sums.store, strict=True) if own in form.rows)
+    )
+    rows = [axis for axis in total.axes if axis in used]
+    return axes.merge(total, rows)[0] if rows else total
 
 
 def _tile(space: Space, rows: int, vectors: int) -> tuple[int, int]:

@@ -40,6 +40,7 @@ _HOISTED_LOADS = 2  # with over 16 registers LLVM hoists loads, so this many are
 _LARGE_TILE = 20  # a tile of so many accumulators is unrolled less, which runs and compiles faster
 _UNROLL_SLACK = 1.5  # an axis up to this multiple of the unroll factor is unrolled whole
 _ROWS_WORTH_PACKING = 32  # so many rows reuse a panel enough to pay for packing it at run time
+_LEADS, _USUAL_LEAD = (0, 2048, 4096, 8192, 16384), 8192  # in bytes; 0 turns paced prefetch off
 _SMALLEST_FREE_BLOCK = 128  # an unsplit free extent stays one block up to this size at least
 
 
@@ -163,6 +164,7 @@ class Product:
     blocks: Mapping[Axis, int]
     instruction: Instruction | None = None
     panel: int | None = None  # the width of shared panels; other panels are as wide as the tile
+    has_few_rows: bool = False  # so that its time goes to reading the weights
 
     def nest(
         self,
@@ -191,10 +193,14 @@ class Product:
         for copy in operands.panels:
             layout = self._panels(copy)
             copies += builder.pack(copy, layout)
-            # A panel that is used only once is a plain stream, which the hardware prefetches best.
-            if copy.buffer.constant and panels_outside and space.flag("prefetch", self._is_reused):
+            if copy.buffer.constant and panels_outside:
                 unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
-                offsets = self._next_panel(copy.buffer[operands.at], layout, unrolled)
+                load, offsets = copy.buffer[operands.at], list[Dim]()
+                if self.has_few_rows and (lead := space.choose("lead", _LEADS, _USUAL_LEAD)):
+                    offsets = self._paced(load, layout, unrolled, lead, bool(operands.decoded))
+                # A panel that one row uses is a plain stream, which the hardware prefetches best.
+                elif space.flag("prefetch", self._is_reused):
+                    offsets = self._next_panel(load, layout, unrolled)
                 prefetch += [(copy.buffer, offset) for offset in offsets]
         builder.layouts |= {copy.buffer: self._panels(copy) for copy in operands.decoded}
         rows = [Loop(axis, tile.rows if axis is form.rows[-1] else 1) for axis in form.rows]
@@ -246,7 +252,8 @@ class Product:
         # A longer loop is seldom faster, and is slow to compile. LLVM regroups unrolled sums of
         # integers, and then spills them.
         usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
-        default = usual if is_float(self.form.right.dtype) and not self.instruction else 1
+        gains = is_float(self.form.right.dtype) and not (self.instruction or self.has_few_rows)
+        default = usual if gains else 1
         options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
         if is_packed(self.form.right):  # unroll a word's fields, so that each shift is a constant
             default = max(n for n in options if n <= self._looped[-1].high + 1)
@@ -285,9 +292,7 @@ class Product:
         def span(axis: Axis) -> int:
             return min(self.blocks.get(axis, axis.high + 1), max(typical(axis.extent), 1))
 
-        def within(axis: Axis) -> Dim:
-            return axis % self.blocks[axis] if axis in self.blocks else axis
-
+        within = self._within_block
         units = [self.tile.rows if axis is self.form.rows[-1] else 1 for axis in self.form.rows]
         counts = [-(-span(a) // unit) for a, unit in zip(self.form.rows, units, strict=True)]
         visits = math.prod(counts)
@@ -302,3 +307,38 @@ class Product:
         first = start + panel + visit * -(-used // visits) + progress // slowdown
         line = max(LINE_BYTES // itemsize(load.dtype), LINE)
         return [first + at for at in range(0, max(unrolled * width // slowdown, 1), line)]
+
+    def _paced(
+        self, load: Load, layout: Layout, unrolled: int, lead: int, is_decoded: bool
+    ) -> list[Dim]:
+        """Return prefetch offsets that keep weights arriving evenly, at least `lead` bytes early.
+
+        Each tile of rows passes over the same panels. It fetches a share of the weights to come in
+        proportion to its rows, and so to its time, however many rows a run has.
+        """
+        columns = self.panel or self.tile.columns
+        width = columns * (self.instruction.words if self.instruction else 1)
+        panels = max(self.tile.columns // columns, 1)
+        extents, last = [axis.extent for axis in self.form.rows], self.form.rows[-1]
+
+        def share(rows: Dim) -> Dim:
+            """Return the elements that so many rows fetch for each term of the sum."""
+            return (rows * width * panels - 1) // ix.product(extents) + 1
+
+        depths = [axis for axis in self._looped if axis in expr.symbols(load)]
+        within = [self._within_block(axis) for axis in depths]
+        spans = [min(self.blocks.get(axis, axis.high + 1), axis.high + 1) for axis in depths]
+        begun = {axis: axis - place for axis, place in zip(depths, within, strict=True)}
+        start = layout.offset([ix.substitute(i, begun) for i in load.indices], load.buffer.shape)
+        # The first pass reads one panel in order, and so can use what it fetches itself.
+        is_in_order = panels == 1 and not is_decoded
+        late = share(ix.minimum(self.tile.rows, last.extent)) if is_in_order else 0
+        earlier = width * panels - late + share(ix.flatten(self.form.rows, extents))
+        own = share(ix.minimum(self.tile.rows, last.extent - last))
+        first = start + earlier * math.prod(spans) + own * ix.flatten(within, spans)
+        size = itemsize(load.dtype)
+        ahead = range(lead, lead + unrolled * width * panels * size, LINE_BYTES)
+        return [first + distance // size for distance in ahead]
+
+    def _within_block(self, axis: Axis) -> Dim:
+        return axis % self.blocks[axis] if axis in self.blocks else axis

@@ -36,7 +36,8 @@ class Window:
 
     def __getitem__(self, indices: Sequence[Dim]) -> Load:
         relative = [i - r.start for i, r in zip(indices, self.region, strict=True)]
-        return self.flat[self.layout.offset(relative, self.extents)]
+        # Flattening cancels the divisions of merged axes.
+        return self.flat[ix.flatten([self.layout.offset(relative, self.extents)], self.flat.shape)]
 
 
 class Storage:
