@@ -100,7 +100,7 @@ def test_selecting_moves_neither_a_cross_attention_cache_nor_a_common_prefix():
         step(model, state, expected)
     assert state._shared is shared
     assert {len(store) for store in shared.stores} == {1}
-    store = state._caches.stores[0]
+    store = state._caches.stacks[0].stores[0]
     store[:7] = marked = np.arange(4, dtype="float32").reshape(4, 1, 1)
     state.select([3, 2, 1, 0])
     assert (store[:7] == marked).all()
@@ -131,7 +131,7 @@ def test_a_fixed_batch_is_selected_within_its_size():
     [
         ([0, 3], "no item 3. Give numbers from 0 to 2"),
         ([-1], "no item -1"),
-        ([2**70], "list of item numbers"),
+        ([2**70], "no item 1180"),
         ([0.0], "list of item numbers"),
         ([[0], [1]], "list of item numbers"),
         ([0, [1]], "list of item numbers"),

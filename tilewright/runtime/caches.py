@@ -2,9 +2,10 @@
 
 import math
 import mmap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,22 +16,11 @@ from tilewright.runtime.native import reserve
 _CHUNK = 1 << 18  # rows move through a copy of about so many bytes, which stays in the CPU's cache
 
 
-def laid_out(
-    infos: Sequence[TensorInfo], sizes: Mapping[str, int], memory_of: Callable[[int], Any]
-) -> list[np.ndarray]:
-    """Return an array for each tensor, each on pages of its own in one piece of memory."""
-    forms = [(shape_at(info, sizes), numpy_type(info.dtype)) for info in infos]
-    needs = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
-    starts = np.cumsum([0, *(need + -need % mmap.PAGESIZE for need in needs)])
-    memory = memory_of(int(starts[-1]))
-    return [np.ndarray(*form, memory, start) for form, start in zip(forms, starts, strict=False)]
-
-
 def shape_at(info: TensorInfo, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(sizes[n] if isinstance(n, str) else n for n in info.shape)
 
 
-def slots_of(stores: Sequence[np.ndarray]) -> list[int]:
+def slots_of(stores: Iterable[np.ndarray]) -> list[int]:
     """Return each store's address and size in bytes, as the entry point takes them."""
     return [n for store in stores for n in (store.ctypes.data, store.nbytes)]
 
@@ -41,15 +31,37 @@ def as_stored(info: CacheInfo) -> CacheInfo:
     return replace(info, shape=[info.shape[d] for d in order], axis=0, batch_axis=batch_axis)
 
 
-@dataclass(frozen=True)
-class Caches:
+class _Stack(NamedTuple):
+    """A stack holds the caches of one form, so that one NumPy call moves rows in all of them."""
+
+    info: CacheInfo  # of any of them, as it is stored
+    names: Sequence[str]
+    memory: np.ndarray  # a row of bytes for each cache, which starts on a page
+    stores: np.ndarray  # a view of that, with the caches' axes after the first
+
+    @staticmethod
+    def reserved(info: CacheInfo, names: Sequence[str], rooms: Mapping[str, int]) -> "_Stack":
+        size = math.prod(shape_at(info, rooms)) * numpy_type(info.dtype).itemsize
+        shape = len(names), size + -size % mmap.PAGESIZE
+        memory = np.ndarray(shape, np.uint8, reserve(math.prod(shape)))
+        return _Stack(info, names, memory, memory).viewed(rooms)
+
+    @property
+    def length(self) -> str:
+        return str(self.info.shape[0])
+
+    def viewed(self, rooms: Mapping[str, int]) -> "_Stack":
+        shape, elements = shape_at(self.info, rooms), self.memory.view(numpy_type(self.info.dtype))
+        return self._replace(stores=elements[:, : math.prod(shape)].reshape(len(elements), *shape))
+
+
+class Caches(NamedTuple):
     sizes: Mapping[str, int]  # of the caches' free dimensions, including their lengths
-    infos: Sequence[CacheInfo] = ()  # each with its growing axis first, as its store has it
-    stores: Sequence[np.ndarray] = ()
+    stacks: Sequence[_Stack] = ()
     slots: Sequence[int] = ()
     # For each length, [row, item] has the item that wrote that row. Items agree where this does.
-    # It covers only the rows that were there at the last selection.
-    writers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # It covers only rows that were there at the last selection.
+    writers: Mapping[str, np.ndarray] = MappingProxyType({})
 
     @staticmethod
     def empty(manifest: Manifest) -> "Caches":
@@ -59,82 +71,88 @@ class Caches:
     @staticmethod
     def at(manifest: Manifest, sizes: Mapping[str, int]) -> "Caches":
         own = {n: sizes[n] for info in manifest.caches for n in info.shape if isinstance(n, str)}
-        infos = list(map(as_stored, manifest.caches))
-        stores = laid_out(infos, own | manifest.lengths, reserve)
-        return Caches(own, infos, stores, slots_of(stores))
+        forms: dict[object, list[CacheInfo]] = {}
+        for x in manifest.caches:
+            forms.setdefault((*x.shape, x.dtype, x.axis, x.is_scattered, x.role), []).append(x)
+        stacks = [
+            _Stack.reserved(as_stored(infos[0]), [x.name for x in infos], own | manifest.lengths)
+            for infos in forms.values()
+        ]
+        return Caches._of(manifest, own, stacks)
 
-    def filled(self) -> list[np.ndarray]:
-        pairs = zip(self.infos, self.stores, strict=True)
-        return [store[: self.sizes[str(info.shape[0])]] for info, store in pairs]
+    @staticmethod
+    def _of(manifest: Manifest, sizes: Mapping[str, int], stacks: Sequence[_Stack]) -> "Caches":
+        stores = dict(pair for x in stacks for pair in zip(x.names, x.stores, strict=True))
+        return Caches(sizes, stacks, slots_of(stores[info.name] for info in manifest.caches))
+
+    def _filled(self, stack: _Stack) -> np.ndarray:
+        return stack.stores[:, : self.sizes[stack.length]]
 
     def views(self, manifest: Manifest) -> dict[str, np.ndarray]:
         """Return the filled part of each cache, with its axes in the model's order."""
-        pairs = zip(manifest.caches, self.filled(), strict=False)
-        return {info.name: np.moveaxis(rows, 0, info.axis) for info, rows in pairs}
+        axes = {info.name: info.axis for info in manifest.caches}
+        each = (pair for x in self.stacks for pair in zip(x.names, self._filled(x), strict=True))
+        return {name: np.moveaxis(rows, 0, axes[name]) for name, rows in each}
 
     def lengths(self, name: str) -> np.ndarray | None:
         """Return each item's own number of rows along a dimension, if a run has recorded them."""
-        for info, store in zip(self.infos, self.stores, strict=True):
-            if info.role and info.shape[0] == name and (count := self.sizes[name]):
-                stored = store[count - 1]
+        for stack in self.stacks:
+            if stack.info.role and stack.length == name and (count := self.sizes[name]):
+                stored = stack.stores[0, count - 1]
                 return np.where(stored, stored - 1, count)
         return None
 
     def copy(self, manifest: Manifest) -> "Caches":
-        if not self.stores:
+        if not self.stacks:
             return self
         other = Caches.at(manifest, self.sizes)
-        for new, old in zip(other.filled(), self.filled(), strict=True):
-            new[...] = old
-        return replace(other, writers=self.writers)
+        for new, old in zip(other.stacks, self.stacks, strict=True):
+            other._filled(new)[...] = self._filled(old)
+        return other._replace(writers=self.writers)
 
     def resized(self, lengths: Mapping[str, int]) -> "Caches":
-        """Return the same stores, with new lengths after a run or a cut."""
-        return Caches({**self.sizes, **lengths}, self.infos, self.stores, self.slots, self.writers)
+        return Caches({**self.sizes, **lengths}, self.stacks, self.slots, self.writers)
 
     def truncated(self, name: str, length: int) -> "Caches":
-        return self.resized({name: length})._without_stale_writers()
+        return self.resized({name: length})._with_writers(self.writers)
 
     def selected(self, manifest: Manifest, rows: np.ndarray, items: int) -> "Caches":
         """Make item `i` a copy of item `rows[i]`. That changes these stores, if they have room."""
-        writers = {}
+        old, new = {}, {}
         for name in manifest.lengths:
-            writers[name] = np.tile(np.arange(items, dtype=np.int32), (self.sizes[name], 1))
-            if name in self.writers:
-                writers[name][: len(self.writers[name])] = self.writers[name]
-        chosen = {name: table[:, rows] for name, table in writers.items()}
-        if len(rows) == items:
-            self._copy_rows(
-                {name: np.nonzero(chosen[name] != writers[name]) for name in chosen}, rows
-            )
-            return replace(self, writers=chosen)._without_stale_writers()
+            known = self.writers.get(name, ())
+            table = old[name] = np.empty((self.sizes[name], items), np.int32)
+            table[len(known) :] = range(items)
+            table[: len(known)] = known if len(known) else 0
+            new[name] = table.take(rows, 1)
+        if len(rows) != items:
+            return self._rebatched(manifest, rows, len(rows) > items)._with_writers(new)
+        for stack in self.stacks:
+            at, changed = (new[stack.length] != old[stack.length]).nonzero()
+            by_item = stack.stores.swapaxes(2, 1 + (stack.info.batch_axis or 0))
+            by_item[:, at, changed] = by_item[:, at, rows[changed]]
+        return self._with_writers(new)
+
+    def _rebatched(self, manifest: Manifest, rows: np.ndarray, grows: bool) -> "Caches":
         sizes = {**self.sizes, str(manifest.batch): len(rows)}
-        if len(rows) > items:
+        if grows:
             other = Caches.at(manifest, sizes)
         else:
-            shapes = (shape_at(info, sizes | manifest.lengths) for info in self.infos)
-            stores = [np.ndarray(s, x.dtype, x) for s, x in zip(shapes, self.stores, strict=True)]
-            other = Caches(sizes, self.infos, stores, slots_of(stores))
-        for info, old, new in zip(self.infos, self.filled(), other.filled(), strict=True):
-            count = max(_CHUNK // max(new[:1].nbytes, 1), 1)
-            # In place, shorter rows only overwrite those that have already moved.
-            for part in (slice(n, n + count) for n in range(0, len(old), count)):
-                new[part] = old[part].take(rows, info.batch_axis)
-        return replace(other, writers=chosen)._without_stale_writers()
+            stacks = [stack.viewed(sizes | manifest.lengths) for stack in self.stacks]
+            other = Caches._of(manifest, sizes, stacks)
+        for before, after in zip(self.stacks, other.stacks, strict=True):
+            for old, new in zip(self._filled(before), other._filled(after), strict=True):
+                count = max(_CHUNK // max(new[:1].nbytes, 1), 1)
+                # In place, shorter rows only overwrite those that have already moved.
+                for part in (slice(n, n + count) for n in range(0, len(old), count)):
+                    new[part] = old[part].take(rows, before.info.batch_axis)
+        return other
 
-    def _copy_rows(self, differing: Mapping[str, tuple[np.ndarray, ...]], rows: np.ndarray) -> None:
-        sources = {name: rows[items] for name, (_, items) in differing.items()}
-        for info, store in zip(self.infos, self.stores, strict=True):
-            (at, items), axis = differing[name := str(info.shape[0])], info.batch_axis
-            if len(at) and axis:
-                by_item = store.swapaxes(1, axis)
-                by_item[at, items] = by_item[at, sources[name]]
-
-    def _without_stale_writers(self) -> "Caches":
-        """Forget who wrote the rows that later runs will write again."""
-        scattered = {str(info.shape[0]) for info in self.infos if info.is_scattered}
-        writers = {}
-        for name, table in self.writers.items():
+    def _with_writers(self, writers: Mapping[str, np.ndarray]) -> "Caches":
+        """Return the caches with these writers, but for the rows that later runs write again."""
+        scattered = {stack.length for stack in self.stacks if stack.info.is_scattered}
+        kept = {}
+        for name, table in writers.items():
             own = self.lengths(name) if name in scattered else None
-            writers[name] = table[: self.sizes[name] if own is None else own.min()]
-        return replace(self, writers=writers)
+            kept[name] = table[: self.sizes[name] if own is None else own.min()]
+        return Caches(self.sizes, self.stacks, self.slots, kept)

@@ -4,7 +4,7 @@ import ctypes
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,11 @@ class Context:
         )()
         self._dims: Any = (INT64 * (len(manifest.dims) + len(manifest.found)))()
         self._arguments = slots, self._tensors, self._dims, artifact.weights.ctypes.data
+        ranks = [*(len(info.shape) for info in self._ends), len(manifest.lengths)]
+        self._find_shapes = library[f"tw_shapes{manifest.suffix}"]
+        self._found_shapes: Any = (INT64 * sum(ranks))()
+        self._parts = list(starmap(slice, pairwise(accumulate(ranks, initial=0))))
+        self._least = {name: low for name, (low, _) in manifest.dims.items()}
         # What follows from the inputs' shapes is kept for as long as they stay the same.
         self._given: object = None
         self._sizes: list[int] = []
@@ -131,16 +136,17 @@ class Context:
 
     def _shapes(self) -> list[tuple[int, ...]]:
         """Return the inputs' and the outputs' shapes, and last the caches' next lengths."""
-        ranks = [*(len(info.shape) for info in self._ends), len(self.manifest.lengths)]
-        sizes = (INT64 * sum(ranks))()
-        self._library[f"tw_shapes{self.manifest.suffix}"](self._dims, sizes)
-        each = iter(sizes)
-        return [tuple(islice(each, rank)) for rank in ranks]
+        self._find_shapes(self._dims, self._found_shapes)
+        sizes = self._found_shapes[:]
+        return [tuple(sizes[part]) for part in self._parts]
 
     def _plan(self, given: feeds.Shapes, held: Held) -> None:
         manifest = self.manifest
-        sizes = {name: low for name, (low, _) in manifest.dims.items()}
-        sizes |= {**feeds.free_sizes(manifest.dims, manifest.inputs, given), **held.sizes}
+        sizes = {
+            **self._least,
+            **feeds.free_sizes(manifest.dims, manifest.inputs, given),
+            **held.sizes,
+        }
         feeds.require_room(manifest, sizes)
         self._dims[:] = planned = self._counted(sizes)
         *shapes, lengths = self._shapes()

@@ -1,17 +1,21 @@
 """Drives a merged decoder from its state, and holds the caches that its first run writes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Manifest, MergedInfo, TensorInfo
-from tilewright.runtime.caches import laid_out, slots_of
+from tilewright.runtime.caches import shape_at, slots_of
 from tilewright.runtime.native import allocate
 
+_ALIGNMENT = 64
 _SAMPLED = 64  # so many elements stand for an item of an input
 
 
@@ -31,7 +35,7 @@ class Shared:
         if (merged := manifest.merged) is None:
             return Shared()
         own = {k: sizes[n] if isinstance(n, str) else n for k, n in merged.first_sizes.items()}
-        stores = laid_out(merged.shared, own, allocate)
+        stores = _allocated(merged.shared, own)
         encoded = (
             pair
             for pair in zip(manifest.fed, values, strict=True)
@@ -48,7 +52,7 @@ class Shared:
             stores.append(array if info.batch_axis is None else array.take(firsts, info.batch_axis))
             named = zip(info.shape, stores[-1].shape, strict=True)
             sizes |= {name: size for name, size in named if isinstance(name, str)}
-        own = laid_out(manifest.shared, sizes, allocate)
+        own = _allocated(manifest.shared, sizes)
         for store, array in zip(own, stores, strict=True):
             store[...] = array
         return Shared(sizes, own, slots_of(own))
@@ -61,6 +65,15 @@ class Shared:
             else store.take(sources, x.batch_axis)
             for x, store in zip(manifest.shared, self.stores, strict=False)
         }
+
+
+def _allocated(infos: Sequence[TensorInfo], sizes: Mapping[str, int]) -> list[np.ndarray]:
+    """Return an array for each tensor, all aligned in one piece of memory."""
+    forms = [(shape_at(info, sizes), numpy_type(info.dtype)) for info in infos]
+    needs = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
+    *starts, end = accumulate((need + -need % _ALIGNMENT for need in needs), initial=0)
+    memory = allocate(end)
+    return [np.ndarray(*form, memory, start) for form, start in zip(forms, starts, strict=True)]
 
 
 def sources_in(manifest: Manifest, arrays: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -65,17 +65,17 @@ class State:
         """
         manifest = self._manifest
         with self._locked():
-            chosen = _checked_rows(manifest, rows, items := self._items())
-            if not len(chosen):
-                return self._clear()
-            carried = dict(self._carried)
-            for info in manifest.carried:
-                if info.name in carried and info.batch_axis is not None:
-                    carried[info.name] = carried[info.name].take(chosen, info.batch_axis)
-            if self._caches.stores:
-                self._caches = self._caches.selected(manifest, chosen, items)
-            self._carried = carried
-        return None
+            numbers = _checked_rows(manifest, rows, items := self._items())
+            if not numbers:
+                self._clear()
+            elif numbers != list(range(items)):
+                chosen, carried = np.array(numbers), dict(self._carried)
+                for info in manifest.carried:
+                    if info.name in carried and info.batch_axis is not None:
+                        carried[info.name] = carried[info.name].take(chosen, info.batch_axis)
+                if self._caches.stacks:
+                    self._caches = self._caches.selected(manifest, chosen, items)
+                self._carried = carried
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` rows, as if the later ones had never been appended."""
@@ -129,7 +129,7 @@ class State:
         for info in self._manifest.carried:
             if info.name in self._carried and info.batch_axis is not None:
                 return int(self._carried[info.name].shape[info.batch_axis])
-        if not (self._caches.stores or self._carried):
+        if not (self._caches.stacks or self._carried):
             return 0
         batch = self._manifest.batch or 1
         return self._caches.sizes.get(batch, 0) if isinstance(batch, str) else batch
@@ -176,16 +176,16 @@ def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.nda
     return {name: feeds.typed(infos[name], value) for name, value in initial.items()}
 
 
-def _checked_rows(manifest: Manifest, rows: Any, items: int) -> np.ndarray:
-    try:
-        chosen = np.asarray(rows)
-    except (TypeError, ValueError, RuntimeError):
-        chosen = np.asarray(None)
-    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
-        hint = " Turn a mask into those with np.flatnonzero." * (chosen.dtype == bool)
-        raise TilewrightError(f"select() takes a list of item numbers, not {rows!r:.60}.{hint}")
-    if not chosen.size:
-        return chosen
+def _checked_rows(manifest: Manifest, rows: Any, items: int) -> list[int]:
+    chosen = rows.tolist() if hasattr(rows, "tolist") else rows
+    is_list = isinstance(chosen, Sequence) and not isinstance(chosen, str | bytes)
+    if not (is_list and all(map(_is_count, chosen))):
+        raise TilewrightError(
+            f"select() takes a list of item numbers, not {rows!r:.60}. "
+            "Turn a mask into those with np.flatnonzero."
+        )
+    if not (chosen := list(map(operator.index, chosen))):
+        return []
     if (batch := manifest.batch) is None:
         raise TilewrightError(
             "The shapes do not show which axis of the state is the batch. Build the model again, "
@@ -194,7 +194,7 @@ def _checked_rows(manifest: Manifest, rows: Any, items: int) -> np.ndarray:
         )
     if not items:
         raise TilewrightError("The state has no items to select yet. Run the model on it first.")
-    for row in chosen[(chosen < 0) | (chosen >= items)]:
+    for row in (row for row in chosen if not 0 <= row < items):
         raise TilewrightError(
             f"The state has {items} item(s), so it has no item {row}. "
             f"Give numbers from 0 to {items - 1}."
@@ -206,7 +206,11 @@ def _checked_rows(manifest: Manifest, rows: Any, items: int) -> np.ndarray:
             f"of {low}:{high}. Build it with a wider range, as in --dim "
             f"{batch if isinstance(batch, str) else 'batch_size'}=1:{max(high, len(chosen))}."
         )
-    return chosen.astype(np.intp)
+    return list(chosen)
+
+
+def _is_count(number: object) -> bool:
+    return isinstance(number, int | np.integer) and not isinstance(number, bool)
 
 
 def require_own(state: object, manifest: Manifest) -> State:
@@ -251,7 +255,7 @@ def advance(
     manifest = context.manifest
     with state._locked():
         caches, shared, carried = state._caches, state._shared, state._carried
-        is_used = bool(caches.stores or carried)
+        is_used = bool(caches.stacks or carried)
         values = needed_inputs(manifest, values, state.length, shared)
         if len(carried) < len(manifest.carried) or (manifest.caches and not state.length):
             pairs = zip(manifest.fed, values, strict=True)
@@ -259,7 +263,7 @@ def advance(
             sizes = {name: low for name, (low, _) in manifest.dims.items()}
             sizes |= feeds.free_sizes(manifest.dims, manifest.fed, shapes) | dict(caches.sizes)
             carried = blank_arrays(manifest.carried, manifest, context, sizes) | carried
-            caches = caches if caches.stores else Caches.at(manifest, sizes)
+            caches = caches if caches.stacks else Caches.at(manifest, sizes)
             shared = shared if state.length else Shared.for_first_run(manifest, values, sizes)
         given = [carried[info.name] for info in manifest.carried]
         held = Held({**caches.sizes, **shared.sizes}, [*caches.slots, *shared.slots], is_used)

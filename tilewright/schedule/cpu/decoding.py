@@ -191,7 +191,7 @@ def _mixing(
     # A block takes several passes, which together prefetch all of the next block, in order.
     within = ix.flatten((*reader.inner, depth), [a.extent for a in (*reader.inner, depth)])
     done = within * size + inner * width
-    at = dict.fromkeys((*reader.inner, depth), 0)
+    at: dict[Axis, Dim] = dict.fromkeys((*reader.inner, depth), 0)
     at |= {reader.position: (block + 1) * size + done // reader.piece}
     nest = Nest(parts, loops, depth, lanes, tuple(reader.fetch(at, width, done % reader.piece)))
     first, end = span or (expr.const(0, "int32"), te.index(length, "int32"))
