@@ -7,13 +7,14 @@ import onnx
 import pytest
 
 import tilewright as tw
-from tests import decoders, networks
+from tests import networks
 from tests.commands import result, run
 from tests.networks import Net, feeds
 from tilewright.bench.inputs import sample_inputs
+from tilewright.bench.runs import Run
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
-from tilewright.tuner import trials, tuning
+from tilewright.tuner import trials
 from tilewright.tuner.measure import trial, validation
 from tilewright.tuner.measure.case import Case
 from tilewright.tuner.measure.usage import usages
@@ -30,7 +31,7 @@ def test_the_median_sample_leads_a_light_and_a_heavy_one_and_single_items_get_a_
     for rows, expected in (2, [18, 6, 30]), (1, [9, 3, 15, 8 * 9]):
         given = (padded([n] * rows, 16) for n in np.random.default_rng(0).permutation(16) + 1)
         with Samples(given, model, runs=False) as samples:
-            assert [feed["mask"].sum() for feed in samples.representative()] == expected
+            assert [run.feed["mask"].sum() for run in samples.representative()] == expected
 
 
 def test_sizes_from_data_and_tables_are_found_past_products_branches_and_loops():
@@ -48,7 +49,7 @@ def test_sizes_from_data_and_tables_are_found_past_products_branches_and_loops()
     compilation = Compilation(tw.from_onnx(model, dims={"rows": (1, 64)}))
     x = np.zeros((11, 8), "float32")
     x[[2, 3, 7], 0] = 1
-    found = usages(compilation, [{"x": x, "flag": np.array(True)}])
+    found = usages(compilation, [Run({"x": x, "flag": np.array(True)})])
 
     def usage(node):
         (task,) = (task for task in compilation.tasks if node in task.nodes)
@@ -84,15 +85,14 @@ def test_a_candidate_is_timed_on_its_cases_and_still_checked_at_small_sizes(monk
 
 @pytest.fixture
 def timed(monkeypatch):
-    """The workloads of the trials, and the feeds of the validation."""
-    works, given, feeds_to_time = [], [], validation.feeds_to_time
+    """The workloads of the trials, and the runs that whole builds are timed on."""
+    works, given, time_calls = [], [], validation._time_calls
     monkeypatch.setattr(
         trials, "Workload", lambda *a: works.append(trial.Workload(*a)) or works[-1]
     )
-    for module in validation, tuning:
-        monkeypatch.setattr(
-            module, "feeds_to_time", lambda *a: given.append(feeds_to_time(*a)) or given[-1]
-        )
+    monkeypatch.setattr(validation, "_time_calls", lambda *a: given.extend(a[1]) or time_calls(*a))
+    caller = Run.caller
+    monkeypatch.setattr(Run, "caller", lambda run, model: given.append(run) or caller(run, model))
     return works, given
 
 
@@ -102,26 +102,12 @@ def test_samples_change_what_is_timed_and_no_key(timed):
     tuned = tw.tune(module, trials=20, threads=1, inputs=iter([padded([2, 5, 11], 11)]))
     assert tuned.failed == 0
     assert all({3, 11} & set(case.sizes) or 18 in case.sizes for w in timed[0] for case in w.timed)
-    assert [feed["mask"].sum() for each in timed[1] for feed in each] in ([18], [18, 18])
+    assert {run.feed["mask"].sum() for run in timed[1]} == {18}
     tw.build(module, db="tilewright.db", threads=1, strict=True)
     with pytest.raises(tw.TilewrightError, match=r"Sample 1 does not suit.*out of range"):
         tw.tune(module, inputs=[padded([2], 2) | {"ids": np.array([[0, 50]])}])
     with pytest.raises(tw.TilewrightError, match="no sample"):
         tw.tune(module, inputs=[])
-
-
-def test_a_decoders_prompts_time_its_prompts_band_and_a_token_still_leads(timed):
-    model = decoders.decoder("grouped")
-    module = tw.from_onnx(model, dims=decoders.DIMS, state=decoders.STATE)
-    prompt = {"input_ids": np.ones((1, 23), np.int64), "attention_mask": np.ones((1, 23), np.int64)}
-    compilation = Compilation(module)
-    with Samples([prompt], built := compilation.build({}), runs=False) as samples:
-        given = samples.representative()
-    found = usages(compilation, given)
-    prompts = [task for task in compilation.tasks if ".prompt" in task.name]
-    assert prompts and all(23 in found[task.key].cases[0].sizes for task in prompts)
-    lengths = [feed["input_ids"].size for feed in validation.feeds_to_time(built, given)]
-    assert lengths == [1, 23]
 
 
 @pytest.mark.parametrize(

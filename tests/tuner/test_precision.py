@@ -342,7 +342,7 @@ def test_stacked_samples_are_read_one_at_a_time(save, shape):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(samples) == 300 and peak < x.nbytes / 4
-        np.testing.assert_equal(samples[7], ({"x": x[7].reshape(1, -1)}, [-x[7].reshape(1, -1)]))
+        np.testing.assert_equal(samples[7], ([{"x": x[7].reshape(1, -1)}], [-x[7].reshape(1, -1)]))
 
 
 def test_a_precision_needs_no_samples_and_says_what_it_does_not_know():

@@ -2,14 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.bench.reading import without_padding
-from tilewright.bench.samples import Samples, results
+from tilewright.bench.runs import results
+from tilewright.bench.samples import Samples
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
 
@@ -38,8 +39,8 @@ class PooledError:
     """
 
     def __init__(self) -> None:
-        self._sums: np.ndarray | float = 0.0  # for each output, what `_sums` gives
-        self._are_floats: list[bool] = []
+        # What `_sums` gives, by each output's position and whether it has floats.
+        self._sums: dict[tuple[int, bool], np.ndarray] = {}
 
     def add(
         self, found: Outputs, expected: Outputs, read: Sequence[np.ndarray | None] = ()
@@ -47,21 +48,20 @@ class PooledError:
         """Add a sample, and return its own error. `read` marks the positions that count."""
         if read and [x.shape for x in found] == [x.shape for x in expected]:
             found, expected = without_padding(found, read), without_padding(expected, read)
-        self._are_floats = ["float" in array.dtype.name for array in expected]
         with np.errstate(all="ignore"):
-            own = np.array([_sums(*pair) for pair in zip(found, expected, strict=True)])
-        self._sums = self._sums + own
-        return self._worst(own)
+            pairs = enumerate(zip(found, expected, strict=True))
+            own = {(n, "float" in y.dtype.name): np.array(_sums(x, y)) for n, (x, y) in pairs}
+        self._sums |= {key: self._sums.get(key, 0) + sums for key, sums in own.items()}
+        return _worst(own)
 
     @property
     def value(self) -> float:
-        return self._worst(self._sums) if isinstance(self._sums, np.ndarray) else 0.0
+        return _worst(self._sums)
 
-    def _worst(self, sums: np.ndarray) -> float:
-        pairs = zip((_ratio(*each) for each in sums), self._are_floats, strict=True)
-        return max(
-            (math.sqrt(ratio) if is_float else ratio for ratio, is_float in pairs), default=0
-        )
+
+def _worst(sums: Mapping[tuple[int, bool], np.ndarray]) -> float:
+    ratios = ((_ratio(*each), is_float) for (_, is_float), each in sums.items())
+    return max((math.sqrt(x) if is_float else x for x, is_float in ratios), default=0.0)
 
 
 def _ratio(gap: float, whole: float, centred_gap: float, centred_whole: float) -> float:
@@ -126,15 +126,18 @@ def error_on(
     """Return a model's error on some of the samples: pooled, or the mean of a user's metric."""
     pooled, values, count = PooledError(), list[float](), len(model.outputs)
     for number in numbers:
-        feed, expected = samples[number]
+        feeds, expected = samples[number]
         try:
-            found = results(model, feed)
+            found = results(model, feeds)
         except TilewrightError:  # as when a narrower layer leads to an index out of range
             return Estimate(math.inf, math.inf)
         if metric:
-            values.append(_as_error(metric(found[:count], expected[:count])))
+            parts = [slice(count), slice(-count, None)][
+                : len(feeds)
+            ]  # of the last run and the first
+            values.append(statistics.fmean(_as_error(metric(found[p], expected[p])) for p in parts))
         else:
-            values.append(pooled.add(found, expected, samples.positions_read(feed)))
+            values.append(pooled.add(found, expected, samples.positions_read(feeds)))
     value = statistics.fmean(values) if metric else pooled.value
     if len(finite := list(filter(math.isfinite, values))) < 2:
         return Estimate(value, value)

@@ -10,10 +10,11 @@ import numpy as np
 from tilewright.backend.peaks import Peaks
 from tilewright.bench.peers import Feeds, Runner, open_peer, output_error
 from tilewright.bench.reading import as_returned
+from tilewright.bench.runs import Run
 from tilewright.bench.timing import latencies, time_in_turn
 from tilewright.errors import TilewrightError
 from tilewright.ir.graph import Reading
-from tilewright.runtime.model import Model, manifest_of, profile, repeatable
+from tilewright.runtime.model import Model, manifest_of, repeatable
 
 OURS = "tilewright"
 
@@ -79,8 +80,7 @@ def instructions_of(model: Model) -> set[str]:
 def per_kernel(model: Model, feeds: Feeds, peaks: Peaks, runs: int = 15) -> list[KernelTime]:
     """Return each kernel's time inside the running model, the slowest first."""
     manifest = manifest_of(model)
-    inputs = [feeds[info.name] for info in (*manifest.fed, *manifest.state)]
-    times = time_in_turn([partial(profile, model, inputs)], rounds=runs)
+    times = time_in_turn([Run(dict(feeds)).profiler(model)], rounds=runs)
     each_call = np.median(times[:, 0], axis=0)
     rows = []
     for number, kernel in enumerate(manifest.kernels):

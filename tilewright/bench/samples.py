@@ -6,7 +6,8 @@ import io
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -14,16 +15,17 @@ import numpy as np
 
 from tilewright.base.dtypes import numpy_type
 from tilewright.base.files import PathLike
-from tilewright.bench.draws import with_fixed_draws
+from tilewright.bench.inputs import typical_runs
+from tilewright.bench.runs import Run, completed, last_feed, played, results, runs_of
+from tilewright.bench.steps import Feed, split
 from tilewright.errors import TilewrightError
 from tilewright.ir.graph import Reading
 from tilewright.ir.sizes import LIKELY
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import TensorInfo
-from tilewright.runtime.model import Model, manifest_of, with_state
+from tilewright.runtime.model import Model, manifest_of
 from tilewright.runtime.npz import members, native, opened, read_arrays, write_arrays
 
-Feed = dict[str, np.ndarray]
 Given = PathLike | Iterable[Mapping[str, Any]]
 
 # Timings weigh the first of their sizes by a half, and the others by a quarter each.
@@ -39,63 +41,76 @@ class Samples:
         """Without `runs`, the samples have no results, and only a few of them are ever run."""
         self._reference, self._reading = reference, reading or Reading()
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-")
-        self._inputs = _with_state(reference)
-        self._outputs = [*reference.outputs, *manifest_of(reference).state]
         self._places: list[str] = []  # each sample's name in errors
+        self._names: list[list[str]] = []  # of the arrays that each was given with
+        self._splits: list[bool] = []  # whether each is run as a first run and a step
         self._work: list[int] = []
         seen = set[bytes]()
-        for place, arrays in each_feed(given, self._inputs, len(reference.inputs)):
+        for place, arrays in _each_for(given, reference):
             with _blaming(place):
-                feed = checked(arrays, reference)
-                outputs = results(reference, feed) if runs else []
-            digest = hashlib.sha256(repr([x.shape for x in feed.values()]).encode())
-            for array in feed.values():
+                sample = checked(arrays, reference)
+                feeds, outputs = played(reference, sample) if runs else ([], [])
+            digest = hashlib.sha256(repr([(n, x.shape) for n, x in sample.items()]).encode())
+            for array in sample.values():
                 digest.update(array.tobytes())
             if digest.digest() not in seen:
                 seen.add(digest.digest())
-                stored = enumerate((*feed.values(), *outputs))
+                stored = enumerate((*sample.values(), *outputs))
                 write_arrays(self._path(len(self)), {str(n): array for n, array in stored})
                 self._places.append(place)
-                self._work.append(sum(map(_work, feed.values())))
+                self._names.append(list(sample))
+                self._splits.append(len(feeds) > 1)
+                self._work.append(sum(map(_work, sample.values())))
 
     def __len__(self) -> int:
         return len(self._places)
 
-    def __getitem__(self, number: int) -> tuple[Feed, list[np.ndarray]]:
-        """Return one sample's inputs, and the reference's results."""
-        stored = zip(
-            read_arrays(self._path(number)).values(), self._inputs + self._outputs, strict=False
-        )
+    def __getitem__(self, number: int) -> tuple[list[Feed], list[np.ndarray]]:
+        """Return the feeds of one sample's runs, and the reference's results."""
+        sample, expected = self._read(number)
+        return split(self._reference, sample) if self._splits[number] else [sample], expected
+
+    def _read(self, number: int) -> tuple[Feed, list[np.ndarray]]:
+        model, names = self._reference, self._names[number]
+        infos = [info for info in _with_state(model) if info.name in names]
+        infos += [*model.outputs, *manifest_of(model).state, *model.outputs]
+        stored = zip(read_arrays(self._path(number)).values(), infos, strict=False)
         arrays = [array.view(numpy_type(info.dtype)) for array, info in stored]
-        names = [info.name for info in self._inputs]
         return dict(zip(names, arrays, strict=False)), arrays[len(names) :]
 
     @property
     def typical(self) -> Feed:
-        """Return the inputs of the sample of median size."""
-        return self[self._at_quantile(_QUANTILES[0])][0]
+        """Return the whole feed of the sample of median size. Of a decoder's, it is the step."""
+        model, (feeds, _) = self._reference, self[self._at_quantile(_QUANTILES[0])]
+        return completed(model, last_feed(model, feeds))
 
-    def representative(self) -> list[Feed]:
-        """Return the inputs of the median sample, and of a light and a heavy one if those differ.
+    def representative(self) -> list[Run]:
+        """Return the runs of the median sample, and of a light and a heavy one if those differ.
 
         Single items say nothing of the batches that will be run, so a batch of copies joins them.
+        A decoder's cache outgrows its samples, so a made-up step on a longer one joins those.
         """
         if not self:
             raise TilewrightError("There is no sample. Give .npz files, or feeds, one for each.")
-        numbers = {self._work[n]: n for n in map(self._at_quantile, _QUANTILES)}.values()
-        feeds = [self[number][0] for number in numbers]
-        for number, feed in zip(numbers, feeds, strict=True):
+        model, each = self._reference, list[list[Run]]()
+        for number in {self._work[n]: n for n in map(self._at_quantile, _QUANTILES)}.values():
             with _blaming(self._places[number]):
-                results(self._reference, feed)
-        return feeds + _batch_of_copies(self._reference, feeds)
+                each.append(runs_of(model, played(model, self._read(number)[0])[0]))
+        if manifest_of(model).caches:
+            others = [run for runs in each[1:] for run in runs if run.beams == 1]
+            return each[0] + [replace(run, share=0) for run in others + typical_runs(model)]
+        feeds = [runs[0].feed for runs in each]
+        feeds += _batch_of_copies(model, feeds)
+        return [Run(feed, 1 / len(feeds)) for feed in feeds]
 
     def _at_quantile(self, share: float) -> int:
         return int(np.argsort(self._work)[int(share * len(self))])
 
-    def positions_read(self, feed: Feed) -> list[np.ndarray | None]:
+    def positions_read(self, feeds: Sequence[Feed]) -> list[np.ndarray | None]:
         """Return for each of a sample's results where it is read, or None if that is everywhere."""
-        positions, count = self._reading.positions(feed), len(self._reference.outputs)
-        return [positions.get(x.name) if n < count else None for n, x in enumerate(self._outputs)]
+        model, positions = self._reference, map(self._reading.positions, feeds)
+        *earlier, last = ([each.get(info.name) for info in model.outputs] for each in positions)
+        return [*last, *(None for _ in manifest_of(model).state), *next(iter(earlier), ())]
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +146,7 @@ def _batch_of_copies(model: Model, feeds: Sequence[Feed]) -> list[Feed]:
     count = min(max(LIKELY["batch"]), manifest.dims[batch][1])
     copies = feeds[0] | {name: np.repeat(feeds[0][name], count, 0) for name in names}
     with contextlib.suppress(TilewrightError):
-        results(model, copies)
+        results(model, [copies])
         return [copies]
     return []
 
@@ -140,27 +155,17 @@ def _with_state(model: Model) -> list[TensorInfo]:
     return [*model.inputs, *manifest_of(model).state]
 
 
-def results(model: Model, feed: Feed) -> list[np.ndarray]:
-    """Return a sample's outputs, followed by the state that the run leaves."""
-    model = with_fixed_draws(model)
-    if not (names := [info.name for info in manifest_of(model).state]):
-        return model.run(feed)
-    state = model.new_state({name: feed[name] for name in names})
-    outputs = model.run({name: x for name, x in feed.items() if name not in names}, state)
-    left = feed | state.arrays()
-    return [*outputs, *(left[name] for name in names)]
-
-
 def checked(arrays: Mapping[str, Any], model: Model) -> Feed:
     """Return a sample's inputs in the model's order. Outputs that it may also hold are dropped.
 
-    A state follows the inputs, and is empty unless the sample has it.
+    Any tensors of a state follow the inputs.
     """
-    infos = _with_state(model)
-    names = [info.name for info in infos]
+    infos, manifest = _with_state(model), manifest_of(model)
     given = without_outputs(arrays, model)
-    given |= {x.name: feeds.dense(x, given[x.name]) for x in infos if x.name in given}
-    feed = dict(zip(names, feeds.by_position(names, with_state(model, given)), strict=True))
+    optional = manifest.optional | {info.name for info in manifest.state}
+    values = feeds.by_position([info.name for info in infos], given, optional)
+    pairs = zip(infos, values, strict=True)
+    feed = {info.name: feeds.dense(info, x) for info, x in pairs if info.name in given}
     for name, array in feed.items():
         if "float" in array.dtype.name and np.isnan(array).any():
             raise TilewrightError(f"The input {name!r} holds NaN. Mend or drop that sample.")
@@ -175,11 +180,11 @@ def without_outputs(arrays: Mapping[str, Any], model: Model) -> dict[str, Any]:
     return {name: value for name, value in arrays.items() if name not in outputs}
 
 
-def first_feed(path: Path, model: Model) -> Feed:
+def first_sample(path: Path, model: Model) -> Feed:
     """Return a file's arrays if the model takes them as one feed, and else the first sample."""
     if not holds_several(path, model):
-        return with_state(model, read_arrays(path))
-    for _, arrays in each_feed(path, _with_state(model), len(model.inputs)):
+        return read_arrays(path)
+    for _, arrays in _each_for(path, model):
         return checked(arrays, model)
     raise TilewrightError(f"{path} holds no sample. Put .npz files in it, one for each.")
 
@@ -189,10 +194,9 @@ def holds_several(path: Path, model: Model) -> bool:
     if path.is_dir():
         return True
     with contextlib.suppress(TilewrightError):
-        model.run(checked(read_arrays(path), model))
+        results(model, [checked(read_arrays(path), model)])
         return False
-    each = each_feed(path, _with_state(model), len(model.inputs))
-    return len(list(itertools.islice(each, 2))) > 1
+    return len(list(itertools.islice(_each_for(path, model), 2))) > 1
 
 
 def shapes_in(path: PathLike | None) -> Callable[[Mapping[str, Any]], Iterator[dict[str, Any]]]:
@@ -200,20 +204,22 @@ def shapes_in(path: PathLike | None) -> Callable[[Mapping[str, Any]], Iterator[d
 
     def shapes(declared: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         infos = [TensorInfo(name, "", shape) for name, shape in declared.items()]
-        for _, feed in each_feed(path, infos, 0) if path else ():
+        for _, feed in _each_feed(path, infos, ()) if path else ():
             fitting = (x for x in infos if x.name in feed and feed[x.name].ndim == len(x.shape))
             yield {info.name: feed[info.name].shape for info in fitting}
 
     return shapes
 
 
-def each_feed(
-    given: Given, inputs: Sequence[TensorInfo], needed: int
-) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yield each sample's name for error messages, and its arrays.
+def _each_for(given: Given, model: Model) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    needed = {info.name for info in model.inputs} - manifest_of(model).optional
+    return _each_feed(given, _with_state(model), needed)
 
-    The first `needed` inputs are required. The others belong to a state, and may be left out.
-    """
+
+def _each_feed(
+    given: Given, inputs: Sequence[TensorInfo], needed: Collection[str]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield each sample's name for error messages, and its arrays."""
     if not isinstance(given, str | Path) and not hasattr(given, "__fspath__"):
         yield from _each_given(given)
     elif (path := Path(str(given)).expanduser()).is_dir():
@@ -236,7 +242,7 @@ def _each_given(given: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def _each_stacked(
-    path: Path, inputs: Sequence[TensorInfo], needed: int
+    path: Path, inputs: Sequence[TensorInfo], needed: Collection[str]
 ) -> Iterator[tuple[str, Feed]]:
     """Yield the samples of one file. They are stacked along an extra axis, or along the batch."""
     with opened(path) as archive, contextlib.ExitStack() as stack:
@@ -247,7 +253,7 @@ def _each_stacked(
             for name, info in known.items()
         }
         counts = {stream.count for stream in streams.values()}
-        if any(info.name not in known for info in inputs[:needed]) or (
+        if any(name not in known for name in needed) or (
             counts <= {0, 1} and not any(s.has_own_axis for s in streams.values())
         ):
             yield str(path), read_arrays(path)

@@ -64,7 +64,8 @@ def bench(
     from tilewright.bench import report
     from tilewright.bench.error import error_on
     from tilewright.bench.inputs import sample_inputs
-    from tilewright.bench.samples import Samples, first_feed, holds_several, shapes_in
+    from tilewright.bench.runs import whole_feeds
+    from tilewright.bench.samples import Samples, first_sample, holds_several, shapes_in
     from tilewright.compiler import building
     from tilewright.frontend.loading import load_plugins
 
@@ -83,14 +84,26 @@ def bench(
     if is_built and (against or measures_error):
         load_plugins(options)
         built = building.with_source(built, model, source)
-    feeds = first_feed(inputs, built) if inputs else sample_inputs(built)
+    feeds = whole_feeds(built, first_sample(inputs, built)) if inputs else [sample_inputs(built)]
     reading = building.reading_of(manifest_of(built)) if against or measures_error else None
-    latencies = report.compare(built, feeds, against.replace(",", " ").split(), reading)
-    result: dict[str, Any] = {"threads": built.threads, "ms": latencies[0].ms}
-    result["against"] = list(map(asdict, latencies[1:]))
-    if not json:
-        headings = "runtime", ">ms", ">its time / ours", ">our error against it"
-        say_table(headings, map(_latency_row, latencies))
+    peak = peaks.measure_peaks(built.threads, report.instructions_of(built)) if per_kernel else None
+    timings: list[dict[str, Any]] = []
+    for feed in feeds:
+        latencies = report.compare(built, feed, against.replace(",", " ").split(), reading)
+        timing: dict[str, Any] = {
+            "ms": latencies[0].ms,
+            "against": list(map(asdict, latencies[1:])),
+        }
+        if peak:
+            timing["kernels"] = list(map(asdict, report.per_kernel(built, feed, peak)))
+        if not json:
+            if len(feeds) > 1:
+                say("\nA step on its last token:" if timings else "The sample in one run:")
+            headings = "runtime", ">ms", ">its time / ours", ">our error against it"
+            say_table(headings, map(_latency_row, latencies))
+        timings.append(timing)
+    result: dict[str, Any] = {"threads": built.threads, **timings[0]}
+    result |= {"step": timings[1]} if len(timings) > 1 else {}
     if inputs and measures_error:
         with Samples(inputs, building.reference_build(manifest_of(built)), reading) as samples:
             count = len(samples)
@@ -98,12 +111,9 @@ def bench(
         result |= {"error": error, "samples": count}
         if not json:
             say(f"\nThe error against the strict build is {error:.2g}, on {count} samples.")
-    if per_kernel:
-        peak = peaks.measure_peaks(built.threads, report.instructions_of(built))
-        kernels = report.per_kernel(built, feeds, peak)
+    if peak:
         result |= {"peak_gflops": peak.flops / 1e9, "peak_gbytes": peak.bytes / 1e9}
         result["instruction_peaks"] = {name: ops / 1e9 for name, ops in peak.instructions.items()}
-        result["kernels"] = list(map(asdict, kernels))
         if not json:
             _say_kernels(result)
     if json:
@@ -140,3 +150,6 @@ def _say_kernels(result: dict[str, Any]) -> None:
         return [column.format(**kernel, **shown) for column in columns.values()]
 
     say_table(list(columns), map(row, result["kernels"]))
+    if "step" in result:
+        say("\nIn the step:")
+        say_table(list(columns), map(row, result["step"]["kernels"]))

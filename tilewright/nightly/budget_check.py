@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from tilewright.bench.error import error_on
-from tilewright.bench.samples import Feed, Samples
+from tilewright.bench.samples import Samples
+from tilewright.bench.steps import Feed
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
 from tilewright.tuner.precision.search import halves

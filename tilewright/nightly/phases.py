@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 from tilewright.base.target import missing_on_host
 from tilewright.base.workers import Failure
-from tilewright.bench.samples import checked, shapes_in
+from tilewright.bench.runs import played, runs_of
+from tilewright.bench.samples import checked, first_sample, shapes_in
 from tilewright.compiler.building import load_fleet
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import at_point, stored_curve
@@ -73,15 +74,16 @@ class Phases:
         here = [s for s in self._others if not missing_on_host(s.target.arch, s.target.features)]
         fleet = [s.target_name for s in (self.compilation.settings, *self._others) if self._others]
 
-        feeds = []
+        runs = []
         if entry.inputs:
             model = self.compilation.build({})
             with contextlib.suppress(TilewrightError):  # the check also takes NaN, and defaults
-                feeds = [checked(self._reference_for(model).feeds, model)]
+                sample = checked(first_sample(Path(entry.inputs), model), model)
+                runs = runs_of(model, played(model, sample)[0])
 
         def tuning() -> Tuning:
             share = budget.renewed(parts=1 + len(here)) if here else budget
-            return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet, feeds=feeds)
+            return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet, runs=runs)
 
         if entry.budget is None:
             results = [tuning().run(self.compilation, times_the_model=False)]

@@ -1,7 +1,8 @@
 """Computes a build's expected outputs, from a source that shares no pass or schedule with it."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from tilewright.bench.draws import FIXED_ENTROPY, with_fixed_draws
 from tilewright.bench.inputs import sample_inputs
 from tilewright.bench.peers import Feeds, open_peer, output_error
 from tilewright.bench.reading import as_returned
-from tilewright.bench.samples import first_feed, without_outputs
+from tilewright.bench.runs import whole_feeds
+from tilewright.bench.samples import first_sample, without_outputs
 from tilewright.errors import TilewrightError, listed
 from tilewright.ir import IRModule, evaluate
 from tilewright.ir.graph import Call, Intrinsic
@@ -25,11 +27,23 @@ class Reference:
     feeds: Feeds
     outputs: list[np.ndarray]
     tolerance: float
+    first: "Reference | None" = None  # of a decoder's whole sample, if this one is of its step
 
     @staticmethod
     def of(entry: Entry, module: IRModule, model: Model) -> "Reference":
         """Return the reference for an imported module. `model` names its inputs and outputs."""
-        feeds, recorded = _samples(entry.inputs, model)
+        (whole, *step), recorded = _samples(entry.inputs, model)
+        first = Reference._on(whole, recorded, entry, module, model)
+        return (
+            replace(Reference._on(step[0], [], entry, module, model), first=first)
+            if step
+            else first
+        )
+
+    @staticmethod
+    def _on(
+        feeds: Feeds, recorded: list[np.ndarray], entry: Entry, module: IRModule, model: Model
+    ) -> "Reference":
         names, reading = [info.name for info in model.outputs], module.reading
         if recorded:
             try:
@@ -54,7 +68,7 @@ class Reference:
 
     def check(self, model: Model) -> float:
         """Return the model's error, if that is within the tolerance. Integers must be exact."""
-        errors = []
+        errors = [self.first.check(model)] if self.first else []
         for info, found, expected in zip(
             model.outputs, with_fixed_draws(model).run(self.feeds), self.outputs, strict=True
         ):
@@ -79,18 +93,18 @@ def _is_random(module: IRModule) -> bool:
     return any(isinstance(node, Call) and node.op is Intrinsic.DRAW_KEY for node in nodes)
 
 
-def _samples(path: str | None, model: Model) -> tuple[Feeds, list[np.ndarray]]:
-    """Return the inputs, and the outputs if the file has those too."""
+def _samples(path: str | None, model: Model) -> tuple[Sequence[Feeds], list[np.ndarray]]:
+    """Return the feed and any step of it, and the outputs if the file has those too."""
     if path is None:
-        return sample_inputs(model), []
-    arrays = first_feed(Path(path), model)
-    names = [info.name for info in model.outputs]
-    feeds = without_outputs(arrays, model)
+        return [sample_inputs(model)], []
+    arrays = first_sample(Path(path), model)
+    names, sample = [info.name for info in model.outputs], without_outputs(arrays, model)
     try:
-        model.run(feeds)
+        feeds = whole_feeds(model, sample)
+        model.run(feeds[0])
     except TilewrightError as error:
         raise TilewrightError(f"{path} does not suit the model. {error}") from error
-    if (arrays.keys() - feeds.keys()).isdisjoint(names):
+    if (arrays.keys() - sample.keys()).isdisjoint(names):
         return feeds, []
     if missing := [name for name in names if name not in arrays]:
         raise TilewrightError(f"{path} lacks the outputs {listed(missing)}. Give all, or none.")

@@ -40,8 +40,10 @@ class Trials:
     def __init__(self, executor: Executor, states: Sequence[TaskState], budget: Budget) -> None:
         self._executor, self._states, self._budget = executor, states, budget
         self._allowed = budget.trials - budget.used
+        # The forms of one kernel share its weights and its calls, and a loop rereads its weights.
+        usual = (s for s in states if s.share == 1)
         self._weight_bytes = sum(
-            s.task.constant_bytes * s.task.calls for s in states if s.share == 1
+            round(s.task.constant_bytes * min(s.calls, s.task.calls)) for s in usual
         )
         self._compiling: dict[Job, tuple[list[TaskState], list[_Trial]]] = {}
         self._compiled: list[_Trial] = []

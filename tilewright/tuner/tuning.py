@@ -14,9 +14,9 @@ import threadpoolctl
 
 from tilewright.base.files import PathLike, default_database
 from tilewright.base.target import host
-from tilewright.bench.draws import with_fixed_draws
-from tilewright.bench.inputs import feeds_to_time, runs_on_samples, sample_inputs
-from tilewright.bench.samples import Feed, Given, Samples
+from tilewright.bench.inputs import typical_runs
+from tilewright.bench.runs import FEWEST_STEPS, Run
+from tilewright.bench.samples import Given, Samples
 from tilewright.bench.timing import latencies
 from tilewright.compiler.assembly.assemble import Assembly
 from tilewright.compiler.compilation import Compilation
@@ -28,12 +28,12 @@ from tilewright.database.store import Database
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule
 from tilewright.options.settings import Settings
-from tilewright.runtime.model import Model, repeatable
+from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.executors import open_executor
 from tilewright.tuner.executors.interface import Executor
-from tilewright.tuner.measure.usage import unpadded_cases, usages
+from tilewright.tuner.measure.usage import unpadded_cases, usages, usual_keys
 from tilewright.tuner.measure.validation import Build, shortlist, validate
 from tilewright.tuner.search.state import TaskState
 from tilewright.tuner.search.warm_start import start_tasks
@@ -85,9 +85,7 @@ class Tuning:
     scheduler: str | None = None
     watch: Callable[[Progress], None] = lambda progress: None
     fleet: Sequence[str] = ()  # the targets to remember for the model, if it has several
-    feeds: Sequence[
-        Feed
-    ] = ()  # samples to time the kernels and the model on, the typical one first
+    runs: Sequence[Run] = ()  # to time the kernels and the model on, the typical one first
 
     def database(self) -> Database:
         return Database(self.db or default_database(), create=True)
@@ -109,7 +107,7 @@ class Tuning:
         if self.scheduler and compilation.settings.accelerator:  # this machine may have no GPU
             compilation = Compilation(compilation.module)
         with Samples(given, self.runnable(compilation).build({}), runs=False) as samples:
-            return replace(self, feeds=samples.representative())
+            return replace(self, runs=samples.representative())
 
     def run(
         self,
@@ -126,23 +124,19 @@ class Tuning:
         with self._opened(compilation) as (executor, compilation, database):
             states = self._started(database, compilation, others)
             own = states[: len(compilation.tasks)]
-            # A decoder's samples are prompts, but most of its time goes to single tokens.
-            trusts_feeds = self.feeds and all(tie.axis is None for tie in compilation.fused.state)
-            usual = [s for s in own if (s.sampled_calls if trusts_feeds else s.task.is_primary)]
-            for state in (state for state in states if state not in usual):
-                state.share = _OTHERS_SHARE
+            usual = self._weighed(states, compilation)
             last_winners, used = {state: winner(state.records) for state in own}, budget.used
             progress = self._search(executor, database, compilation, states)
             _log_ending(budget, states)
             build = partial(_build, compilation.fused, compilation.tasks, compilation.settings, {})
             if budget.used > used:
                 self.watch(replace(progress, phase="validating the best in the model"))
-                _validate(last_winners, build, self.feeds, executor, database)
+                _validate(last_winners, build, self.runs, executor, database)
             whole = []
             if times_the_model:
                 self.watch(replace(progress, phase="timing the whole model"))
                 knobs = recorded_knobs(database, compilation.tasks)
-                whole = executor.call(partial(_time_model, build, knobs, self.feeds))
+                whole = executor.call(partial(_time_model, build, knobs, self.runs))
         if times_the_model and not whole:
             _log.info(
                 "The model does not run on made-up inputs, so its times are its kernels' sums."
@@ -185,13 +179,27 @@ class Tuning:
         seed = secrets.randbits(32) if self.seed is None else self.seed
         states = start_tasks(database, list(distinct.values()), seed)
         for each in (compilation, *others):
-            found, unpadded = usages(each, self.feeds) if self.feeds else {}, unpadded_cases(each)
+            found, unpadded = usages(each, self.runs) if self.runs else {}, unpadded_cases(each)
             for state in (state for state in states if not state.sampled_calls):
                 if usage := found.get(state.task.key):
                     state.cases, state.sampled_calls = usage.cases, usage.calls
                 else:
                     state.cases = state.cases or unpadded.get(state.task.key, ())
         return states
+
+    def _weighed(self, states: Sequence[TaskState], compilation: Compilation) -> list[TaskState]:
+        """Return the tasks that usual runs call, and give the others a smaller share of trials."""
+        own = states[: len(compilation.tasks)]
+        keys = (
+            {s.task.key for s in own if s.sampled_calls} if self.runs else usual_keys(compilation)
+        )
+        usual = [state for state in own if state.task.key in keys]
+        has_steps = self.runs and any(tie.axis is not None for tie in compilation.fused.state)
+        for state in (state for state in states if state not in usual):
+            # What a decoder's steps do not call is called at most once for all of them.
+            is_rare = has_steps and not state.sampled_calls
+            state.share = _OTHERS_SHARE / (FEWEST_STEPS if is_rare else 1)
+        return usual
 
     def _search(
         self,
@@ -219,7 +227,7 @@ def _entries(tasks: Sequence[Task]) -> dict[Machine, list[TaskEntry]]:
 def _validate(
     last_winners: Mapping[TaskState, Record | None],
     build: Build,
-    feeds: Sequence[Feed],
+    runs: Sequence[Run],
     executor: Executor,
     database: Database,
 ) -> None:
@@ -232,7 +240,7 @@ def _validate(
             records = database.best(*task.record_key, backend.settings.is_strict)
             shortlists[task] = shortlist(records, default, last)
     backends = {task.key: task.backend for task in shortlists}
-    for record in executor.call(partial(validate, shortlists, build, feeds)):
+    for record in executor.call(partial(validate, shortlists, build, runs)):
         backend = backends[record.task]
         database.confirm(backend.machine, record, backend.settings.is_strict)
 
@@ -273,14 +281,15 @@ def remote_build(
     return partial(_build, there.fused, there.tasks, settings, {}, there.knobs_like(knobs))
 
 
-def _time_model(build: Build, knobs: Mapping[Task, Knobs], real: Sequence[Feed]) -> list[float]:
+def _time_model(build: Build, knobs: Mapping[Task, Knobs], real: Sequence[Run]) -> list[float]:
     """Return the untuned and the tuned model's milliseconds, or [] if it refuses made-up inputs."""
     models = {"default": build({}), "tuned": build(knobs)}
-    if not (real or runs_on_samples(models["default"])):
-        return []
-    feeds = feeds_to_time(models["default"], real)[0] if real else sample_inputs(models["default"])
-    runs = {name: repeatable(with_fixed_draws(model), feeds) for name, model in models.items()}
-    return [1e3 * each for each in latencies(runs, seconds=_FINAL_TIMING, pauses=False).values()]
+    runs, times = typical_runs(models["default"], real), []
+    for run in runs:
+        calls = {name: run.caller(model) for name, model in models.items()}
+        seconds = latencies(calls, seconds=_FINAL_TIMING / len(runs), pauses=False)
+        times.append([1e3 * run.share * each for each in seconds.values()])
+    return list(map(sum, zip(*times, strict=True)))
 
 
 def _kernel_sums(states: Sequence[TaskState]) -> tuple[float, float]:

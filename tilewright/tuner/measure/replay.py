@@ -14,7 +14,7 @@ from tilewright.backend import backends_for
 from tilewright.backend.interface import Call
 from tilewright.backend.kernel import Kernel
 from tilewright.base.dtypes import numpy_type
-from tilewright.bench.samples import Feed
+from tilewright.bench.runs import Run
 from tilewright.codegen.instructions import (
     Bind,
     Copy,
@@ -48,9 +48,8 @@ _NO_BYTES = np.zeros(0, np.uint8)
 class Replay:
     def __init__(self, compilation: Compilation) -> None:
         self._params, self._tasks = compilation.module.main.params, compilation.tasks
+        self._state = compilation.fused.state
         self._program = Program(compilation.fused, self._tasks, lambda _, inputs: inputs)
-        tables = {tie.input for tie in compilation.fused.state if tie.role == "sources"}
-        self._sources = next((x for x in self._program.inputs if x.name in tables), None)
         self._needed, self._tables = _worth_computing(self._program.instructions, self._tasks)
         # The kernels run on this CPU, whichever machine the tasks are for.
         settings = Settings.of(threads=compilation.settings.threads, math=compilation.settings.math)
@@ -71,17 +70,10 @@ class Replay:
         kernels = compile_kernels(list(self._here.values()), {})
         return {number: kernels[task] for number, task in self._here.items()}
 
-    def calls(self, feed: Feed) -> dict[str, list[Case]]:
+    def calls(self, run: Run) -> dict[str, list[Case]]:
         """Return every call of each task in one run."""
         program, found = self._program, defaultdict[str, list[Case]](list)
-        self._sizes, self._bytes = sizes_in(self._params, feed), {}
-        if self._sources:  # each item reads shared caches of its own
-            (items,) = ix.concrete(tensor_type(self._sources).shape, self._sizes)
-            self._sizes = dict.fromkeys(program.free, items) | self._sizes
-            feed = feed | {self._sources.name: np.arange(items, dtype=np.int32)}
-        for tensor in self._needed.intersection(program.inputs):
-            assert isinstance(tensor, Var)
-            self._bytes[tensor] = _as_bytes(feed[tensor.name])
+        self._start(run)
         labels = {s: n for n, s in enumerate(program.instructions) if isinstance(s, Label)}
         position = 0
         while position < len(program.instructions):
@@ -103,6 +95,31 @@ class Replay:
                         position = labels[label]
             position += 1
         return found
+
+    def _start(self, run: Run) -> None:
+        """Take the sizes and the inputs from a run. The table of sources follows its beams."""
+        tied, program = {tie.input for tie in self._state}, self._program
+        given = (param for param in self._params if param.name in run.feed)
+        # The inputs come last, since they have the beams that the state's tensors lack.
+        self._sizes = {symbol: symbol.low for symbol in program.free}
+        self._sizes |= sizes_in(sorted(given, key=lambda p: p.name not in tied), run.feed)
+        sources = {tie.input for tie in self._state if tie.role == "sources"}
+        self._bytes = {}
+        for tensor in program.inputs:
+            assert isinstance(tensor, Var)
+            if tensor.name in sources:
+                table = np.arange(len(self._blank(tensor)), dtype=np.int32) // run.beams
+                self._bytes[tensor] = _as_bytes(table)
+                self._sizes |= self._stored_sizes(int(table[-1]) + 1)
+            elif tensor in self._needed and tensor.name in run.feed:
+                self._bytes[tensor] = _as_bytes(run.feed[tensor.name])
+
+    def _stored_sizes(self, sources: int) -> dict[Symbol, int]:
+        """Return the size of the batch of the shared caches, which hold each source once."""
+        stores = {cache.name: tensor_type(cache).shape for cache in self._program.caches}
+        shared = (tie for tie in self._state if tie.first_shape is not None)
+        sizes = (stores[tie.input][tie.batch_axis] for tie in shared if tie.batch_axis is not None)
+        return {size: sources for size in sizes if isinstance(size, Symbol)}
 
     def _launched(self, launch: Launch) -> Case:
         inputs = [x for x in launch.inputs if isinstance(x, Value)]

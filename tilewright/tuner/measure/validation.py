@@ -12,14 +12,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.bench.draws import with_fixed_draws
-from tilewright.bench.inputs import feeds_to_time
-from tilewright.bench.samples import Feed
+from tilewright.bench.inputs import made_up_runs
+from tilewright.bench.runs import Run
 from tilewright.bench.timing import SIGNIFICANT, STRETCHES, paired_ratio, time_undisturbed
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
 from tilewright.ir.sizes import weighted_mean
-from tilewright.runtime.model import Model, manifest_of, profile
+from tilewright.runtime.model import Model, manifest_of
 from tilewright.schedule.knobs import ALGORITHM, Knobs
 
 Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
@@ -52,7 +51,7 @@ def shortlist(
 
 
 def validate(
-    shortlists: Mapping[Task, Sequence[Record]], build: Build, feeds: Sequence[Feed] = ()
+    shortlists: Mapping[Task, Sequence[Record]], build: Build, real: Sequence[Run] = ()
 ) -> list[Record]:
     """Return the winner of each task that has a choice. An incumbent must be clearly beaten."""
     shortlists = {task: records for task, records in shortlists.items() if records}
@@ -62,7 +61,7 @@ def validate(
     picks = [{task: each[n % len(each)] for task, each in shortlists.items()} for n in range(count)]
     models = [build({task: record.knobs for task, record in each.items()}) for each in picks]
     manifest, incumbents = manifest_of(models[0]), picks[0]
-    if not (points := feeds_to_time(models[0], feeds)):
+    if not (points := real or made_up_runs(models[0])):
         return []
     calls = np.array([manifest.kernels[n].name for n in manifest.calls])
     times = _time_calls(models, points)
@@ -122,18 +121,20 @@ def _ratios(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[f
     return weighted_mean([paired_ratio(*each.T) for each in pairs]), weighted_mean(worst)
 
 
-def _time_calls(models: Sequence[Model], points: Sequence[Feed]) -> list[np.ndarray]:
-    """Return, for each feed, the seconds by round, model and call."""
+def _time_calls(models: Sequence[Model], points: Sequence[Run]) -> list[np.ndarray]:
+    """Return, for each run, the seconds by round, model and call."""
 
-    def turn(model: Model, inputs: list[np.ndarray]) -> np.ndarray:
-        first = profile(model, inputs)
-        return profile(model, inputs) if first.sum() < _QUICK else first
+    def turn(profiler: Callable[[], np.ndarray]) -> np.ndarray:
+        first = profiler()
+        return profiler() if first.sum() < _QUICK else first
 
-    times, models = [], list(map(with_fixed_draws, models))  # noise may decide sizes
+    times = []
     for point in points:
-        inputs = list(point.values())
-        timers = [partial(turn, model, inputs) for model in models]
-        for model in models:  # the first run takes memory, and BLAS's threads fall asleep meanwhile
-            profile(model, inputs)
+        profilers = list(map(point.profiler, models))
+        for (
+            each
+        ) in profilers:  # the first run takes memory, and BLAS's threads fall asleep meanwhile
+            each()
+        timers = [partial(turn, each) for each in profilers]
         times.append(time_undisturbed(timers, _SECONDS / len(points), _FEWEST_ROUNDS)[0])
     return times

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 
 from tilewright.bench.error import PooledError
-from tilewright.bench.samples import Samples, results
+from tilewright.bench.runs import results
+from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
 from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model
@@ -23,8 +24,8 @@ class Probe:
     """Runs one sample through a model with an extra input, which selects the layer to change."""
 
     def __init__(self, model: Model, samples: Samples, number: int) -> None:
-        self._model, self._feed = model, samples[number][0]
-        self._expected, self._read = self._run(-1), samples.positions_read(self._feed)
+        self._model, self._feeds = model, samples[number][0]
+        self._expected, self._read = self._run(-1), samples.positions_read(self._feeds)
 
     def error(self, position: int, pooled: PooledError) -> float:
         """Return the error of changing one layer, and pool it. A failed run gives infinity."""
@@ -34,7 +35,7 @@ class Probe:
             return math.inf
 
     def _run(self, position: int) -> list[np.ndarray]:
-        return results(self._model, {SELECTOR: np.array(position), **self._feed})
+        return results(self._model, [{SELECTOR: np.array(position), **x} for x in self._feeds])
 
 
 def layer_effects(

@@ -11,8 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tilewright.bench.error import Metric
-from tilewright.bench.inputs import runs_on_samples
-from tilewright.bench.samples import Feed, Given
+from tilewright.bench.samples import Given
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.compiler.precision import plan_key, promising
@@ -50,7 +49,7 @@ class Planner:
         self.compilation = self.compilation.narrowed(Precision({}, budget=self.error))
         self._say("running the strict build on the samples")
         with enough_samples(given, self._here) as self._samples:
-            self.tuning = replace(self.tuning, feeds=self._samples.representative())
+            self.tuning = replace(self.tuning, runs=self._samples.representative())
             return self._tune()
 
     def _tune(self) -> TuneResult:
@@ -101,22 +100,6 @@ class Planner:
     @cached_property
     def _here(self) -> Compilation:
         return self.tuning.runnable(self.compilation)
-
-    @cached_property
-    def _timed_feed(self) -> Feed | None:
-        """Return the sample to time plans on, or None for a made-up token.
-
-        A decoder's samples are prompts, but most of its time goes to single tokens.
-        """
-        has_bands = any(not task.is_primary for task in self.compilation.tasks)
-        if self.compilation.module.state and has_bands:
-            if runs_on_samples(self._here.build({})):
-                return None
-            _log.warning(
-                "The model refuses a made-up token, so its plans are timed on a sample. To time "
-                "a token, give ranges that the model accepts, and none for the mask's length."
-            )
-        return self.tuning.feeds[0]
 
     def _say(self, phase: str) -> None:
         self.tuning.watch(Progress(phase, self.tuning.budget, []))
@@ -169,7 +152,7 @@ class Planner:
     ) -> list[np.ndarray]:
         with open_executor(self.compilation, self.tuning.scheduler) as (executor, there):
             makers = [remote_build(build, there.settings, knobs) for build, knobs in builds]
-            return executor.call(partial(time_builds, makers, self._timed_feed))
+            return executor.call(partial(time_builds, makers, self.tuning.runs))
 
     def _savings(
         self, uniform: Mapping[str, Compilation]

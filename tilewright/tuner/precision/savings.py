@@ -3,45 +3,49 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import numpy as np
 
-from tilewright.bench.draws import with_fixed_draws
-from tilewright.bench.inputs import sample_inputs
-from tilewright.bench.samples import Feed
-from tilewright.bench.timing import time_undisturbed
+from tilewright.bench.inputs import typical_runs
+from tilewright.bench.runs import Run
+from tilewright.bench.timing import time_in_turn, time_undisturbed
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
-from tilewright.runtime.model import Model, profile
+from tilewright.runtime.model import Model, manifest_of
 from tilewright.transform.quantization.layers import Layer
 
 _SECONDS, _FEWEST_ROUNDS = 1.0, 5  # for each build
 
 
-def time_builds(builds: Sequence[Callable[[], Model]], feed: Feed | None) -> list[np.ndarray]:
+def time_builds(builds: Sequence[Callable[[], Model]], real: Sequence[Run]) -> list[np.ndarray]:
     """Return the seconds of each call in each build, corrected for drift in the machine's speed.
 
     Each build is timed in turn with the first, so only two are in memory at a time.
     """
-    base = with_fixed_draws(builds[0]())
-    inputs = list((feed or sample_inputs(base)).values())
+    base = builds[0]()
+    runs, ours = typical_runs(base, real), len(manifest_of(base).calls)
 
-    def turn(model: Model, first: int, count: int) -> np.ndarray:
-        profile(model, inputs)  # it may find its weights in the cache when it runs alone
-        return np.pad(profile(model, inputs), (first, count))
+    def timer(model: Model, first: int, count: int) -> Callable[[], np.ndarray]:
+        profilers = [run.profiler(model) for run in runs]
+
+        def turn() -> np.ndarray:
+            profilers[0]()  # it may find its weights in the cache when it runs alone
+            seconds = [run.share * each() for run, each in zip(runs, profilers, strict=True)]
+            return np.pad(np.sum(seconds, axis=0), (first, count))
+
+        turn()  # the first runs take memory
+        return turn
 
     own, others = list[np.ndarray](), list[np.ndarray]()
     for build in builds[1:]:
-        other = with_fixed_draws(build())
-        ours, theirs = (len(profile(model, inputs)) for model in (base, other))
-        timers = [partial(turn, base, 0, theirs), partial(turn, other, ours, 0)]
+        other = build()
+        timers = [timer(base, 0, len(manifest_of(other).calls)), timer(other, ours, 0)]
         rounds = time_undisturbed(timers, _SECONDS, _FEWEST_ROUNDS)[0].sum(axis=1)
         own += list(rounds[:, :ours])
         others.append(np.median(rounds[:, ours:] / rounds[:, :ours].sum(1, keepdims=True), axis=0))
-    usual = np.median(own or [turn(base, 0, 0) for _ in range(_FEWEST_ROUNDS)], axis=0)
+    usual = np.median(own or time_in_turn([timer(base, 0, 0)], rounds=_FEWEST_ROUNDS)[:, 0], axis=0)
     return [usual, *(shares * usual.sum() for shares in others)]
 
 

@@ -28,7 +28,7 @@ class TaskState:
     ending: str | None = None  # why it gets no more trials
     share: float = 1  # the weight of its savings in its priority
     cases: Sequence[Case] = ()  # to time it on, in place of its likely sizes and drawn tables
-    sampled_calls: float | None = None  # in a run on the samples, if any reach it
+    sampled_calls: float | None = None  # in a usual run of the samples, if any reach it
     trials: int = 0  # in this run
     failures: list[Record] = field(default_factory=list)  # in this run
     costs: list[float] = field(default_factory=list)  # the seconds of its latest measurements

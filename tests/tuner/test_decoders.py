@@ -1,0 +1,97 @@
+"""A merged decoder is tuned, planned, timed and checked from samples that hold no state."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tilewright as tw
+from tests import decoders
+from tests.commands import result, run
+from tilewright.bench.inputs import made_up_runs
+from tilewright.bench.runs import runs_of
+from tilewright.bench.samples import Samples
+from tilewright.bench.steps import split
+from tilewright.compiler.compilation import Compilation
+from tilewright.runtime.model import manifest_of
+from tilewright.tuner.measure.usage import usages, usual_keys
+from tilewright.tuner.precision import planning
+from tilewright.tuner.precision.savings import time_builds
+
+STATE = "--state past_key_values.*=present.*"
+
+
+def sample(seed, tokens=5, source=7):
+    random = np.random.default_rng(seed)
+    return {
+        "input_ids": random.integers(0, decoders.WORDS, (1, tokens)),
+        "encoder_hidden_states": random.standard_normal((1, source, decoders.WIDTH), "float32"),
+        "encoder_attention_mask": np.ones((1, source), np.int64),
+    }
+
+
+@pytest.fixture(scope="module")
+def compilation():
+    return Compilation(tw.from_onnx(decoders.translator(), state=decoders.STATE))
+
+
+def test_steps_lead_and_the_first_run_counts_once_for_all_of_them(compilation):
+    with Samples([sample(0, tokens=41)], compilation.build({}), runs=False) as samples:
+        runs = samples.representative()
+    shapes = [(run.feed["input_ids"].shape, run.share) for run in runs]
+    assert shapes == [((1, 1), 1 / 2), ((4, 1), 1 / 2), ((1, 40), 1 / 40), ((1, 1), 0)]
+    step, beams, first = (usages(compilation, [run]) for run in runs[:3])
+    every = usages(compilation, runs)
+    assert all(every[key].calls >= 1 / 2 for key in step | beams)
+    assert (rare := first.keys() - step - beams.keys()) and all(every[k].calls < 0.5 for k in rare)
+    (task,) = (t for t in compilation.tasks if t.key in beams and "beams" in t.signature)
+    sizes = {s.name: n for s, n in beams[task.key].cases[0].dims(task.func).items()}
+    assert (sizes["beams"], sizes["sources"]) == (4, 1)
+
+
+def test_plans_are_timed_on_both_branches(compilation):
+    model = compilation.build({})
+    runs = runs_of(model, split(model, sample(0)))
+    (seconds,) = time_builds([lambda: model], runs)
+    step, _, first = (run.profiler(model)() > 0 for run in runs)
+    assert (first & ~step).any() and seconds[step | first].all()
+
+
+def test_made_up_feeds_take_the_cached_branch_first_and_then_the_other(compilation):
+    model = compilation.build({})
+    step, *_, first = made_up_runs(model)
+    assert [run.feed["use_cache_branch"].item() for run in (step, first)] == [True, False]
+    assert usual_keys(compilation) == set(usages(compilation, [step]))
+    assert usages(compilation, [first]).keys() - usual_keys(compilation)
+
+
+def test_the_commands_take_samples_without_a_state(compilation, monkeypatch, caplog):
+    # Speed is no subject for tests, so int16 is taken to halve each layer's time.
+    def timed(_, builds):
+        return [np.array([2.0 - (x in c.precision.variants) for x in c.layers]) for c, _ in builds]
+
+    monkeypatch.setattr(planning.Planner, "_timed", timed)
+    monkeypatch.setattr(planning, "layer_seconds", lambda c, t: dict(zip(c.layers, t, strict=True)))
+    monkeypatch.setattr(planning, "promising", lambda *_: ["int16"])
+    onnx.save(decoders.translator(), "m.onnx")
+    Path("samples").mkdir()
+    for seed in range(8):
+        np.savez(f"samples/{seed}.npz", **sample(seed, source=4 + seed))
+    said = run(f"tune m.onnx {STATE} --inputs samples --trials 2 --error 0.02 --threads 1")
+    assert "stay in float32" not in said.stderr + caplog.text
+    run("build --from-db")
+    assert manifest_of(tw.load("model.tw")).precisions == {"int16": len(compilation.layers)}
+    timing = result("tilewright bench model.tw --inputs samples")
+    assert timing["samples"] == 8 and 0 < timing["error"] < 0.02 and timing["step"]["ms"]
+    ran = result("tilewright run model.tw --inputs samples/0.npz")
+    assert ran["shapes"] == {"logits": [1, 5, decoders.WORDS]}
+
+
+def test_a_night_checks_the_step_too():
+    onnx.save(decoders.translator(), "m.onnx")
+    np.savez("in.npz", **sample(0))
+    entry = 'path = "m.onnx"\nstate = {"past_key_values.*" = "present.*"}\ninputs = "in.npz"'
+    Path("night.toml").write_text(f"threads = 1\n[[model]]\n{entry}\ntrials = 1")
+    (model,) = result("tilewright nightly night.toml")["models"]
+    assert (model["status"], model["reference"]) == ("published", "ONNX Runtime")
