@@ -60,10 +60,11 @@ def test_a_source_as_long_as_the_tokens_is_not_cut(flag):
     assert sorted(sizes) == [0] * 4 + [6 * decoders.WIDTH] * 4  # no cross-attention cache is kept
 
 
-def test_a_build_for_single_tokens_gets_a_run_for_each():
-    model, sample = built("translator", sequence_length=1), translation(4)
+@pytest.mark.parametrize(("tokens", "lengths"), [(1, [1] * 6), ((1, 3), [3, 2, 1])])
+def test_tokens_that_are_too_many_for_one_run_take_several(tokens, lengths):
+    model, sample = built("translator", sequence_length=tokens), translation(6)
     feeds = split(model, sample)
-    assert [feed["input_ids"].item() for feed in feeds] == [1, 2, 3, 4]
+    assert [feed["input_ids"].size for feed in feeds] == lengths
     expected = logits_in_one_run(built("translator"), sample)
     assert_close(results(model, feeds)[:1], [expected[:, -1:]])
 
@@ -89,6 +90,12 @@ def test_a_step_that_the_model_refuses_leaves_one_run(caplog):
     model = built("plain", past_sequence_length=(0, 3))
     with Samples([{"input_ids": IDS, "attention_mask": np.ones_like(IDS)}], model) as samples:
         assert len(samples[0][0]) == 1 and "stays one run" in caplog.text
+
+
+@pytest.mark.parametrize("mask", [IDS[:, :4], np.tile(IDS, 2), IDS[0], IDS[:1], IDS[:0]])
+def test_a_mask_of_the_wrong_shape_is_not_cut_to_fit(mask):
+    with pytest.raises(tw.TilewrightError, match=r"Sample 1 does not suit.*attention_mask"):
+        Samples([{"input_ids": IDS, "attention_mask": mask}], built("plain"))
 
 
 def test_a_narrowed_build_steps_on_its_own_cache():

@@ -97,9 +97,11 @@ def whole_feeds(model: Model, sample: Feed) -> list[Feed]:
     """Return a sample as another runtime takes it. For a decoder, its step follows."""
     if not manifest_of(model).caches or len(feeds := played(model, sample)[0]) == 1:
         return [completed(model, sample)]
-    # A model that takes only single tokens cannot take the whole sample.
-    whole = sample if new_tokens(model, sample) > 1 else feeds[0]
-    return [completed(model, whole), completed(model, last_feed(model, feeds))]
+    try:
+        results(model, [sample])
+    except TilewrightError:  # it has more tokens than one run takes
+        sample = feeds[0]
+    return [completed(model, sample), completed(model, last_feed(model, feeds))]
 
 
 def runs_of(model: Model, feeds: Sequence[Feed]) -> list[Run]:

@@ -5,6 +5,7 @@ first run left. Inputs are cut by what their axes count, which the model's own s
 """
 
 import itertools
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,8 +22,8 @@ def split(model: Model, sample: Feed) -> list[Feed]:
     """Return a sample's first run and its step. Only the first holds any of the state.
 
     The sample stays one run if the model has no cache or takes no single token, or if it is a
-    step already. If an item has only one token, the step repeats each item's last one. A model
-    that takes nothing but single tokens gets a run for each.
+    step already. If an item has only one token, the step repeats each item's last one. Tokens
+    that are too many for the first run take further runs before the step.
     """
     manifest = manifest_of(model)
     if not manifest.lengths:
@@ -33,17 +34,22 @@ def split(model: Model, sample: Feed) -> list[Feed]:
     inputs = [info for info in model.inputs if info.name in sample]
     of_new, of_all = _token_axes(model, sizes, single)
     past, tokens = sizes[next(iter(manifest.lengths))], _growth(model, sizes)
-    takes_all = True
+    most = next((manifest.dims[n][1] for n in sizes if sizes[n] != single[n]), 1)
+    # A build for single tokens has a fixed 1 where the sample has its tokens.
     for info in inputs if tokens == 1 else ():
         for axis, size in enumerate(sample[info.name].shape):
             if axis and info.shape[axis] == 1 < size:
                 of_new[info.name].append(axis)
-                tokens, takes_all = size, False
-    if past and tokens == 1:
+                tokens = size
+    counts = (of_new, tokens), (of_all, past + tokens)
+    agree = (
+        sample[x.name].shape[d] == n for axes, n in counts for x in inputs for d in axes[x.name]
+    )
+    if (past and tokens == 1) or not (tokens and all(agree)):  # the run reports any wrong shape
         return [sample]
 
-    masks = [x for x in inputs if sample[x.name].shape[1:] == (past + tokens,) and of_all[x.name]]
-    mask = next((x for x in masks if "float" not in x.dtype), None)
+    masks = (x for x in inputs if (len(x.shape), of_all[x.name]) == (2, [1]))
+    mask = next((x for x in masks if "float" not in x.dtype and sample[x.name].size), None)
     order = _order(sample[mask.name] if mask else np.ones((1, past + tokens)), past)
 
     def cut(info: TensorInfo, start: int, end: int) -> np.ndarray:
@@ -56,7 +62,7 @@ def split(model: Model, sample: Feed) -> list[Feed]:
         return array
 
     total, flag = order.shape[1], manifest.merged and manifest.merged.flag
-    ends = (past, total - 1, total) if takes_all else range(past, total + 1)
+    ends = *range(past, total - 1, most), total - 1, total
     first, *steps = (
         {info.name: cut(info, *span) for info in inputs if info.name != flag}
         for span in itertools.pairwise(ends)
@@ -74,7 +80,8 @@ def sizes_of(model: Model, feed: Feed) -> dict[str, int]:
     manifest = manifest_of(model)
     infos = [info for info in (*manifest.fed, *manifest.state) if info.name in feed]
     lows = {name: low for name, (low, _) in manifest.dims.items()}
-    return lows | free_sizes(manifest.dims, infos, [feed[info.name].shape for info in infos])
+    unlimited = dict.fromkeys(manifest.dims, (0, sys.maxsize))  # a run checks the ranges
+    return lows | free_sizes(unlimited, infos, [feed[info.name].shape for info in infos])
 
 
 def _growth(model: Model, sizes: Mapping[str, int]) -> int:
