@@ -80,8 +80,9 @@ def main() -> None:
     texts, done = sorted(dict.fromkeys(text for line in lines for text in line), key=len), {}
     for batch in (texts[n : n + BATCH] for n in range(0, len(texts), BATCH)):
         ids = [tokenizer.encode(f"translate English to {args.to}: {text}").ids for text in batch]
-        found = translate(encoder, decoder, ids, args.beams)
-        done.update(zip(batch, map(tokenizer.decode, found), strict=True))
+        for text, tokens in zip(batch, translate(encoder, decoder, ids, args.beams), strict=True):
+            # A character that T5 lacks, such as "Ä", shows as <unk> and does not just vanish.
+            done[text] = tokenizer.decode(tokens, skip_special_tokens=False)
     for line in lines:
         print(*(done[text] for text in line))
 
