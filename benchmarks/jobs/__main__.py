@@ -88,16 +88,16 @@ def _decoding_cells(name: str, args: argparse.Namespace) -> list[str]:
     is_exact = job.precision == "float32"
 
     def check(who: str, latest: dict[str, Any]) -> None:
-        if is_exact and who == OURS and latest[who] != answers:
+        if is_exact and who == OURS and latest[who] != latest[REFERENCE]:
             sys.exit(f"In {name}, {who}'s tokens are not {REFERENCE}'s.")
 
     with ExitStack() as stack:
         turns = {
             who: stack.enter_context(served(x, job, args.threads)) for who, x in openers.items()
         }
-        _, answers = (turns[REFERENCE] if is_exact else turns.pop(REFERENCE))()
+        untimed = None if is_exact else turns.pop(REFERENCE)()[1]  # It gives float32's tokens.
         seconds, latest = medians(turns, args.rounds, check)
-    expected = _texts(answers)
+    expected = _texts(untimed or latest[REFERENCE])
     shares = (
         f"{_agreement(_texts(latest[who]), expected):.1%}" if who in latest else ""
         for who in (OURS, _CT2)

@@ -75,7 +75,7 @@ def _clip(number: int, text: str) -> Path:
 def _spectrograms() -> list[np.ndarray]:
     from transformers import WhisperFeatureExtractor
 
-    texts = _prose([text for _, text in passages()], 180, 330, 4)
+    texts = _prose([text for _, text in passages()], 180, 330, 3)
     clips = (transcribe.read_audio(_clip(*numbered)) for numbered in enumerate(texts))
     extract = partial(WhisperFeatureExtractor(), sampling_rate=transcribe.RATE, return_tensors="np")
     return [np.ascontiguousarray(extract(clip).input_features) for clip in clips]
@@ -132,7 +132,7 @@ def _uneven_prompts() -> Decoding:
 _INPUTS = {
     "whisper": whisper,
     "t5-batches": partial(_t5, 32, translate.BATCH),
-    "t5-singly": partial(_t5, 8, 1),
+    "t5-singly": partial(_t5, 6, 1),
 }
 _SEARCHES = {"greedy": (1, "float32"), "beams": (4, "float32"), "beams-int8": (4, "int8")}
 DECODINGS: dict[str, Callable[[], Decoding]] = {

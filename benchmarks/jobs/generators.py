@@ -16,6 +16,7 @@ from benchmarks.decoders import cut_to_last_logits
 from benchmarks.jobs import engines
 from benchmarks.jobs.decodings import Decoding, Tokens
 from benchmarks.jobs.workloads import tokenizer
+from benchmarks.models import FOLDER
 from benchmarks.samples import Feed
 
 Engine = Callable[[Any], Tokens]
@@ -24,7 +25,7 @@ Engine = Callable[[Any], Tokens]
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     """Return the folder of this run's builds. A kept build would not follow the checkout."""
-    return tempfile.TemporaryDirectory()
+    return tempfile.TemporaryDirectory(dir=FOLDER)
 
 
 def with_builds(job: Decoding, threads: int) -> Decoding:
