@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.generation import RandomDecoder, follow_a_history
 from tests.networks import assert_close, onnxruntime_outputs
 from tests.random_networks import RandomNetwork, RandomSteps
 from tests.random_sequences import PADDINGS, Transformer
@@ -76,6 +77,17 @@ def test_a_state(seed):
         *expected, past = onnxruntime_outputs(net.proto, inputs | {"past": past})
         assert_close(model.run({"x": inputs["x"]}, state), expected)
     assert_close([state.arrays()["past"]], [past])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_beams_and_uneven_batches(seed):
+    model = built(compiled(net := RandomDecoder(seed), **net.options), seed)
+    follow_a_history(model, net.reference, seed, 12, net.is_fixed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::8])
+def test_beams_in_kernels_as_users_get_them(seed, unchecked):
+    test_beams_and_uneven_batches(seed + 8_000_000)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])

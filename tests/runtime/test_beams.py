@@ -1,7 +1,6 @@
 """The items of a state can be selected, may differ in length, and drive a merged decoder."""
 
 import functools
-import pickle
 import subprocess
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import pytest
 import tilewright as tw
 from tests import decoders
 from tests.decoders import DIMS, STATE, decoder, translator
-from tests.generation import Reference
+from tests.generation import UNREAD, Reference, follow_a_history, step
 from tests.networks import Net, assert_close, onnxruntime_outputs
 from tests.programs import program
 from tilewright.compiler.compilation import Compilation
@@ -26,7 +25,6 @@ SOURCES = {
     "translator": translator,
     "transcriber": functools.partial(translator, False, "encoder_sequence_length_out"),
 }
-UNREAD = "use_cache_branch", "encoder_hidden_states"
 
 
 @functools.cache
@@ -41,14 +39,6 @@ def reference(form, lengths=(3, 7, 1), seed=0):
     return Reference(SOURCES[form](), lengths, sources, form != "grouped", seed)
 
 
-def step(model, state, expected, tokens=1, leaves_out=UNREAD):
-    feeds, logits, is_token = expected.run(tokens)
-    absent = leaves_out if state.length else leaves_out[:1]
-    (found,) = model.run({name: x for name, x in feeds.items() if name not in absent}, state)
-    assert_close([found[is_token]], [logits[is_token]])
-    assert state.lengths == expected.lengths
-
-
 def started(form, steps=2, **keywords):
     model, expected = built(form), reference(form, **keywords)
     state = model.new_state()
@@ -58,34 +48,8 @@ def started(form, steps=2, **keywords):
 
 
 @pytest.mark.parametrize("form", SOURCES)
-@pytest.mark.parametrize("seed", range(3))
-def test_any_history_of_runs_selections_and_cuts_agrees(form, seed):
-    random = np.random.default_rng(seed)
-    model, state, expected = started(form, 1, seed=seed)
-    for _ in range(25):
-        items = len(state.lengths)
-        match random.choice(["beams", "beams", "resize", "repeat", "cut", "copy", "pickle"]):
-            case "beams" | "resize" as kind:
-                count = items if kind == "beams" else random.integers(1, 9)
-                for each in (
-                    (state, expected) if (rows := random.integers(0, items, count)).size else ()
-                ):
-                    each.select(rows)
-            case "repeat" if items <= 4:
-                rows = np.repeat(np.arange(items), random.integers(2, 6)).tolist()
-                state.select(rows), expected.select(rows)
-            case "cut":
-                length = max(state.length - random.integers(0, 4), 7)
-                if length <= state.length:
-                    state.truncate(length), expected.truncate(length)
-            case "copy":
-                state, old = state.copy(), state
-                old.select([0] * items)
-            case "pickle":
-                state = pickle.loads(pickle.dumps(state))
-        # ONNX Runtime takes several new tokens after a past only for one item of grouped attention.
-        tokens = 1 if form == "grouped" else random.choice([1, 1, 1, 3])
-        step(model, state, expected, tokens, UNREAD if random.random() < 0.5 else ())
+def test_any_history_of_runs_selections_and_cuts_agrees(form):
+    state = follow_a_history(model := built(form), expected := reference(form), form, 40)
     found = state.arrays()
     assert found.keys() == expected.past.keys()
     assert_close(list(found.values()), [expected.past[name] for name in found])

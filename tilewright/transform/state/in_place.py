@@ -24,6 +24,7 @@ from tilewright.ir.types import is_float
 from tilewright.ops import caches, movement
 from tilewright.ops import elementwise as ew
 from tilewright.ops.shapes import replaced
+from tilewright.transform.graph.dead_code import remove_dead_code
 from tilewright.transform.state.kinds import Kept, Merged, classified
 from tilewright.transform.state.paths import Paths
 
@@ -39,6 +40,7 @@ _MISPLACED = (
 def write_in_place(module: IRModule) -> IRModule:
     if not module.state:
         return module
+    module = remove_dead_code(module)  # a dead reader would keep a cache among the outputs
     state, merged = classified(module, paths := Paths(module.main.body))
     for cache in (kept for kept in state if kept.tie.axis is not None):
         for size, kind in ((cache.length, "cached tokens"), (cache.tie.new_rows, "new tokens")):
