@@ -1,9 +1,12 @@
 """What `transcribe.py` and `translate.py` share: building an encoder-decoder, and a beam search."""
 
+import heapq
+import math
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,14 +46,15 @@ class Beam(NamedTuple):
 
 
 def continuations(beam: Beam, row: int, logits: np.ndarray, beams: int) -> Iterator[Beam]:
-    """Yield a beam with each of its likeliest next tokens. This overwrites the logits."""
-    peak = logits.max()
+    """Yield a beam with each next token, from the likeliest down. This overwrites the logits."""
+    token = int(logits.argmax())
+    peak = logits.item(token)
     # A lone beam has no rival, so its scores need no normalising.
-    total = float(peak + np.log(np.exp(logits - peak).sum())) if beams > 1 else 0
-    for _ in range(beams + 1):  # One may end the text. So few passes are quicker than a partition.
-        token = int(logits.argmax())
+    total = peak + math.log(np.exp(logits - peak).sum()) if beams > 1 else 0
+    for _ in range(beams + 1):  # One of them may end the text.
         yield Beam(beam.score + logits.item(token) - total, [*beam.tokens, token], row)
         logits[token] = -np.inf
+        token = int(logits.argmax())  # The few passes that are asked for beat a partition.
 
 
 def beam_search(
@@ -77,10 +81,11 @@ def beam_search(
         logits[:, banned if length > 1 else [*banned, *banned_first]] = -np.inf
         rows = enumerate(logits)
         for n, old in list(live.items()):
-            new = [x for beam in old for x in continuations(beam, *next(rows), beams)]
-            new.sort(key=lambda x: -x.score)
-            ended[n] += [x for x in new[:beams] if x.tokens[-1] == stop or length == longest]
-            live[n] = [x for x in new if x.tokens[-1] != stop][:beams]
+            choices = [continuations(beam, *next(rows), beams) for beam in old]
+            ranked = heapq.merge(*choices, key=lambda x: -x.score)
+            top = list(islice(ranked, beams))
+            ended[n] += [x for x in top if x.tokens[-1] == stop or length == longest]
+            live[n] = list(islice((x for x in chain(top, ranked) if x.tokens[-1] != stop), beams))
             if len(ended[n]) >= beams:
                 del live[n]
         if not live:
