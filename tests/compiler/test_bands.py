@@ -138,6 +138,22 @@ def test_few_rows_prefetch_every_line_of_the_weights_before_they_read_it(target,
     assert max(missed) < min(fetched)
 
 
+@pytest.mark.parametrize("variant", ["int8", "int8_weights", "int4"])
+def test_weights_that_are_decoded_as_they_stream_give_the_same_sums_with_avx2(unchecked, variant):
+    if "avx2" not in resolve_target("host").features:
+        pytest.skip("it runs the code")
+    module, settings = (
+        tw.from_onnx(layer("n", width=96), dims={"n": "1:40@1,40"}),
+        Settings.of("x86-64-v3"),
+    )
+    whole = Compilation(module, settings)
+    model = whole.narrowed(Precision(dict.fromkeys(whole.layers, variant))).build({})
+    x = np.random.default_rng(0).standard_normal((17, 96), "float32")
+    (expected,) = model(x)
+    for n in range(1, 17):
+        assert_close(model(x[:n]), [expected[:n]])
+
+
 @pytest.mark.parametrize(
     ("rows", "said"), [(["n"], "1:300"), (["n"], "1:300@1,8"), (["n", 64], "1:300@1,200")]
 )

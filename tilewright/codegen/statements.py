@@ -67,21 +67,21 @@ class Emitter:
                     self.body(inner)
                 case loops.Barrier():
                     self.code.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0")
-                case loops.Prefetch(target):
-                    self._prefetch(target)
+                case loops.Prefetch(target, level):
+                    self._prefetch(target, level)
                 case _ if isinstance(s, loops.WarpStatement):
                     emit_for_warp(s, self.memory, self.value)
                 case _:
                     self.fragments.statement(s)
 
-    def _prefetch(self, target: Load) -> None:
+    def _prefetch(self, target: Load, level: int) -> None:
         # A hint may point anywhere, so a bad index from data must not fail the run.
         before = self.has_failed() if target.checked_values else None
         place = self.memory.address(target.buffer, self._offset(target))
         if before:
             self.code.do(f"store {before}, ptr {self._failed}")
-        to_level_2 = "i32 0", "i32 2", "i32 1"
-        self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_level_2)
+        to_read_data = "i32 0", f"i32 {4 - level}", "i32 1"  # LLVM counts locality the other way
+        self.code.call("void", "llvm.prefetch.p0", f"ptr {place}", *to_read_data)
 
     def _allocate(self, buffer: Buffer, scope: Scope) -> None:
         """Give a buffer its place on the stack. Other scopes' buffers are placed already."""

@@ -80,6 +80,7 @@ class Prefetch:
     """A prefetch is only a hint, so it may point outside its buffer."""
 
     target: Load
+    level: int = 2  # of the cache that it fills
 
 
 @dataclass(frozen=True)

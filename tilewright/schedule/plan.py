@@ -99,6 +99,7 @@ class Nest:
     # These accesses are prefetched for a whole register tile, before it begins.
     warm: tuple[Load, ...] = ()
     tensorized: Tensorized | None = None
+    prefetch_level: int = 2  # of the cache that `prefetch` fills
 
     def inside(self, *outer: Loop) -> Nest:
         return replace(self, loops=(*outer, *self.loops))
@@ -198,6 +199,7 @@ class Schedule(AnySchedule):
             ]
             ahead = [printer.index(offset) for _, offset in nest.prefetch]
             ahead += map(printer.expr, nest.warm)
+            ahead += [f"level {nest.prefetch_level}"] * (nest.prefetch_level != 2)
             vector = nest.vector and printer[nest.vector], nest.lanes
             return [stage, loops, *vector, ahead, *(nest.tensorized or ())[:1]]
 

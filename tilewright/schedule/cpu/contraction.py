@@ -11,7 +11,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, sampled, typical
-from tilewright.ir.structure import Contraction, contraction, has_window, is_constant
+from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, is_packed
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
 from tilewright.schedule.builder import ScheduleBuilder, still_read
@@ -53,6 +53,7 @@ _STREAMED_TASKS = 8  # each thread gets at least so many blocks of streamed rows
 _DECODING_TASKS = 1  # the same number for narrow weights, which each block must decode
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
+_LEADS, _USUAL_LEAD = (0, 2048, 4096, 8192, 16384), 8192  # the bytes by which prefetches lead
 _WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
@@ -74,7 +75,7 @@ def schedule_contraction(
     if builder.func.shares_layout:  # only the usual algorithm can read the shared weights
         usual = usual_instruction(stage, space, builder.func.exact)
         shared = costs.get(usual.name, 1) if usual else 1
-        most = 0 if _has_few_rows(builder.func, form) else _WORTH_A_COPY
+        most = 0 if _few_rows(builder.func, form) > 1 else _WORTH_A_COPY
         costs = {name: c / shared for name, c in costs.items() if c / shared <= most}
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
@@ -90,10 +91,10 @@ def schedule_contraction(
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
 
 
-def _has_few_rows(func: PrimFunc, form: Contraction) -> bool:
-    """Return whether a product by weights is the form for a band of several rows, but few."""
+def _few_rows(func: PrimFunc, form: Contraction) -> int:
+    """Return the most rows of a band's product by weights if they are few, and else 0."""
     (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
-    return func.is_band and is_constant(form.right) and 1 < most <= FEW_ROWS
+    return most if func.is_band and is_constant(form.right) and most <= FEW_ROWS else 0
 
 
 def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
@@ -123,7 +124,8 @@ def _blocked(
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), builder.func.is_band, space)
     tile_rows = form.rows[-1].extent if form.rows else 1
-    if is_few := _has_few_rows(builder.func, form):  # with still fewer, any tile waits for memory
+    few = _few_rows(builder.func, form)
+    if is_few := few > 1:  # with still fewer, any tile waits for memory
         tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), ix.upper(tile_rows))
     tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
 
@@ -165,7 +167,11 @@ def _blocked(
     column_parts = space.count("column_parts", part_counts(-(-columns // LINE)), wanted)
     blocks[form.column] = block(form.column.extent, column_parts, max(panel or 0, tile.columns))
 
-    product = Product(stage, form, tile, blocks, instruction, panel, is_few)
+    lead = 0
+    if few and panels_outside and not is_packed(form.right):
+        # The hardware's own prefetching keeps up with one row, unless the weights need decoding.
+        lead = space.choose("lead", _LEADS, _USUAL_LEAD if is_few or is_decoded else 0)
+    product = Product(stage, form, tile, blocks, instruction, panel, lead)
     nest, copies = product.nest(space, builder, producers, panels_outside)
     if space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):
         nest = replace(nest, warm=tuple(streamed(stage)))
@@ -179,6 +185,8 @@ def _blocked(
     cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
     if before and space.flag("copy_per_block", cheap):
         return builder.finish(nest.inside(*compute_at(outer, *before)))
+    if lead:  # so few rows are usually converted sooner than another thread can join in
+        kind = loop_kind(space.fixed(), *feeding)
     return builder.finish(*(parallelize(each, kind) for each in before), nest.inside(*outer))
 
 

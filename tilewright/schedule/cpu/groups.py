@@ -17,7 +17,7 @@ from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, sums_groups
 from tilewright.schedule.builder import ScheduleBuilder, define, swapped
 from tilewright.schedule.cpu.instructions import choose_algorithm
-from tilewright.schedule.cpu.product import block
+from tilewright.schedule.cpu.product import block, prefetch_level
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE, Layout
@@ -76,7 +76,8 @@ def schedule_groups(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
     )
     nest = Nest(total, loops, column, lanes)
     if rows <= height and space.flag("prefetch", True):
-        nest = replace(nest, prefetch=_stream(total, form, original.reduce_axes))
+        ahead = _stream(total, form, original.reduce_axes)
+        nest = replace(nest, prefetch=ahead, prefetch_level=prefetch_level(space))
     maps = (map_nest(stage, space.fixed()) for stage in producers if stage is not original)
     return builder.finish(*(parallelize(each, kind) for each in maps), nest)
 

@@ -24,7 +24,7 @@ from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weight
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
 from tilewright.schedule.lowering.summation import TILE_CHUNK
-from tilewright.schedule.plan import Loop, Nest, Tensorized
+from tilewright.schedule.plan import Loop, Nest, Tensorized, compute_at
 
 # The cost model of a tile, and the bounds on the defaults, were found by measurement.
 _PANEL_VECTORS = 3  # the best tiles for many rows are this many vectors wide, on every CPU
@@ -40,7 +40,6 @@ _HOISTED_LOADS = 2  # with over 16 registers LLVM hoists loads, so this many are
 _LARGE_TILE = 20  # a tile of so many accumulators is unrolled less, which runs and compiles faster
 _UNROLL_SLACK = 1.5  # an axis up to this multiple of the unroll factor is unrolled whole
 _ROWS_WORTH_PACKING = 32  # so many rows reuse a panel enough to pay for packing it at run time
-_LEADS, _USUAL_LEAD = (0, 2048, 4096, 8192, 16384), 8192  # in bytes; 0 turns paced prefetch off
 _SMALLEST_FREE_BLOCK = 128  # an unsplit free extent stays one block up to this size at least
 
 
@@ -120,6 +119,11 @@ def _good_tiles(
     return tuple(t for t in ranked[:_MOST_TILES] if cycles[t] <= _SLOWEST_TILE * cycles[ranked[0]])
 
 
+def prefetch_level(space: Space) -> int:
+    """Choose the cache that a stream of weights is fetched into. AMD's cores do best with L1."""
+    return space.choose("level", (1, 2), 1 if space.target.cpu.startswith("znver") else 2)
+
+
 def streamed(stage: Stage) -> list[Load]:
     """Return the accesses that the epilogue makes once per element: the output and any residual."""
     inner = expr.loads(stage.reduction) if stage.reduction is not None else []
@@ -164,7 +168,9 @@ class Product:
     blocks: Mapping[Axis, int]
     instruction: Instruction | None = None
     panel: int | None = None  # the width of shared panels; other panels are as wide as the tile
-    has_few_rows: bool = False  # so that its time goes to reading the weights
+    lead: int = (
+        0  # if not zero, weights are streamed: fetched so many bytes early, and decoded late
+    )
 
     def nest(
         self,
@@ -180,7 +186,9 @@ class Product:
             operands = packer.for_instruction(self.instruction)
             blocks = self._blocks_of_instructions(operands.stage, self.instruction)
         else:
-            operands = packer.for_vectors(self._needs_panels(space), self._is_reused)
+            operands = packer.for_vectors(
+                self._needs_panels(space), self._is_reused and not self.lead
+            )
         product = replace(self, stage=operands.stage, blocks=blocks)
         return product._nest(space, builder, operands, panels_outside or bool(operands.decoded))
 
@@ -189,15 +197,15 @@ class Product:
     ) -> tuple[Nest, list[Stage]]:
         form, tile, stage = self.form, self.tile, self.stage
         copies, prefetch = list(operands.left), list[tuple[expr.Buffer, Dim]]()
-        reduction = self._reduction_loops(space)
+        reduction, level = self._reduction_loops(space), 2
         for copy in operands.panels:
             layout = self._panels(copy)
             copies += builder.pack(copy, layout)
             if copy.buffer.constant and panels_outside:
                 unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
                 load, offsets = copy.buffer[operands.at], list[Dim]()
-                if self.has_few_rows and (lead := space.choose("lead", _LEADS, _USUAL_LEAD)):
-                    offsets = self._paced(load, layout, unrolled, lead, bool(operands.decoded))
+                if self.lead:
+                    offsets, level = self._paced(load, layout, unrolled), prefetch_level(space)
                 # A panel that one row uses is a plain stream, which the hardware prefetches best.
                 elif space.flag("prefetch", self._is_reused):
                     offsets = self._next_panel(load, layout, unrolled)
@@ -205,13 +213,16 @@ class Product:
         builder.layouts |= {copy.buffer: self._panels(copy) for copy in operands.decoded}
         rows = [Loop(axis, tile.rows if axis is form.rows[-1] else 1) for axis in form.rows]
         decoding = tuple(map(self._decoding, operands.decoded))
+        if self.lead:  # each turn decodes what it multiplies, so that loads never pause
+            reduction, decoding = list(compute_at(reduction, *decoding)), ()
         panels = [Loop(form.column, tile.columns, producers=decoding)]
         blocked = [Loop(a, self.blocks[a]) for a in stage.reduce_axes if a in self.blocks]
         tiles = panels + rows if panels_outside else rows + panels
         loops = (*map(Loop, form.batch), *blocked, *tiles, *reduction)
         row = form.rows[-1] if form.rows else None
         tensorized = Tensorized(self.instruction, row) if self.instruction else None
-        return Nest(stage, loops, form.column, tile.lanes, tuple(prefetch), (), tensorized), copies
+        nest = Nest(stage, loops, form.column, tile.lanes, tuple(prefetch), prefetch_level=level)
+        return replace(nest, tensorized=tensorized), copies
 
     @property
     def _is_reused(self) -> bool:
@@ -252,7 +263,7 @@ class Product:
         # A longer loop is seldom faster, and is slow to compile. LLVM regroups unrolled sums of
         # integers, and then spills them.
         usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
-        gains = is_float(self.form.right.dtype) and not (self.instruction or self.has_few_rows)
+        gains = is_float(self.form.right.dtype) and not (self.instruction or self.lead)
         default = usual if gains else 1
         options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
         if is_packed(self.form.right):  # unroll a word's fields, so that each shift is a constant
@@ -308,9 +319,7 @@ class Product:
         line = max(LINE_BYTES // itemsize(load.dtype), LINE)
         return [first + at for at in range(0, max(unrolled * width // slowdown, 1), line)]
 
-    def _paced(
-        self, load: Load, layout: Layout, unrolled: int, lead: int, is_decoded: bool
-    ) -> list[Dim]:
+    def _paced(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
         """Return prefetch offsets that keep weights arriving evenly, at least `lead` bytes early.
 
         Each tile of rows passes over the same panels. It fetches a share of the weights to come in
@@ -319,11 +328,12 @@ class Product:
         columns = self.panel or self.tile.columns
         width = columns * (self.instruction.words if self.instruction else 1)
         panels = max(self.tile.columns // columns, 1)
-        extents, last = [axis.extent for axis in self.form.rows], self.form.rows[-1]
+        rows: Sequence[Dim] = self.form.rows or [0]
+        extents = [axis.extent for axis in self.form.rows] or [1]
 
-        def share(rows: Dim) -> Dim:
+        def share(count: Dim) -> Dim:
             """Return the elements that so many rows fetch for each term of the sum."""
-            return (rows * width * panels - 1) // ix.product(extents) + 1
+            return (count * width * panels - 1) // ix.product(extents) + 1
 
         depths = [axis for axis in self._looped if axis in expr.symbols(load)]
         within = [self._within_block(axis) for axis in depths]
@@ -331,13 +341,12 @@ class Product:
         begun = {axis: axis - place for axis, place in zip(depths, within, strict=True)}
         start = layout.offset([ix.substitute(i, begun) for i in load.indices], load.buffer.shape)
         # The first pass reads one panel in order, and so can use what it fetches itself.
-        is_in_order = panels == 1 and not is_decoded
-        late = share(ix.minimum(self.tile.rows, last.extent)) if is_in_order else 0
-        earlier = width * panels - late + share(ix.flatten(self.form.rows, extents))
-        own = share(ix.minimum(self.tile.rows, last.extent - last))
+        late = share(ix.minimum(self.tile.rows, extents[-1])) if panels == 1 else 0
+        earlier = width * panels - late + share(ix.flatten(rows, extents))
+        own = share(ix.minimum(self.tile.rows, extents[-1] - rows[-1]))
         first = start + earlier * math.prod(spans) + own * ix.flatten(within, spans)
         size = itemsize(load.dtype)
-        ahead = range(lead, lead + unrolled * width * panels * size, LINE_BYTES)
+        ahead = range(self.lead, self.lead + unrolled * width * panels * size, LINE_BYTES)
         return [first + distance // size for distance in ahead]
 
     def _within_block(self, axis: Axis) -> Dim:

@@ -20,6 +20,7 @@ from tilewright.schedule.lowering.tile import Carry, Tile
 from tilewright.schedule.plan import Loop, Nest
 
 _STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
+_MOST_EXACT_ROWS = 4  # a form for each count of more rows would take too long to compile
 
 
 def lower_nest(nest: Nest, storage: Storage, given: Ranges) -> Body:
@@ -103,10 +104,14 @@ class _Cursor:
 
         A full tile has no test in its loops, and nor has a single row where that is likely. Other
         tiles share a form that is not unrolled, and in which each turn ends after the last row.
+        That is slow if each turn also decodes weights, so a low tile then has a form per count.
         """
         cut = {a: self.ranges[a] for a in self.stage.axes if self._may_be_partial(a)}
         if self.in_remainder or not cut:
             return self._reduction_loops(turn)
+        (first, r), *others = cut.items()
+        if not others and r.cap <= _MOST_EXACT_ROWS and any(x.producers for x in self.loops):
+            return self._form_for_each_count(first, turn)
 
         def form(rows: Callable[[Range], Range], cursor: _Cursor = self) -> Body:
             ranges = {**self.ranges, **{axis: rows(r) for axis, r in cut.items()}}
@@ -121,6 +126,13 @@ class _Cursor:
             rest = (If(is_single, form(lambda r: Range.of(r.start, 1)), rest),)
         is_full = expr.guard(*(r.size - r.cap for r in cut.values()))
         return (If(is_full, form(lambda r: Range.of(r.start, r.cap)), rest),)
+
+    def _form_for_each_count(self, axis: Axis, turn: Callable[[Ranges], Body]) -> Body:
+        rows, body = self.ranges[axis], tuple[loops.Statement, ...]()
+        for count in range(1, rows.cap + 1):
+            exact = self._at(axis, Range.of(rows.start, count))._reduction_loops(turn)
+            body = (If(expr.guard(rows.size - count), exact, body),) if body else exact
+        return body
 
     def _may_be_partial(self, axis: Axis) -> bool:
         return axis is not self.nest.vector and self.ranges[axis].sizes is None

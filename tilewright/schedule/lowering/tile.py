@@ -150,7 +150,8 @@ class Tile:
             lowered = self.storage.lower(expr.IndexValue(offset), starts)  # it may read a table
             return self.storage.flat(buffer)[expr.indices_of(lowered)]
 
-        return tuple(Prefetch(place(*each)) for each in self.nest.prefetch)
+        level = self.nest.prefetch_level
+        return tuple(Prefetch(place(*each), level) for each in self.nest.prefetch)
 
     def _prefetch(self) -> Body:
         """Return prefetches of the nest's `warm` accesses, for each cache line of the tile."""
