@@ -6,6 +6,7 @@ import numpy as np
 from onnx import helper
 
 from tests.networks import Net
+from tilewright.base.dtypes import numpy_type
 
 WORDS, HEADS, DEPTH, LAYERS = 70, 4, 16, 2
 WIDTH = HEADS * DEPTH
@@ -19,9 +20,13 @@ def _named(net, value, name):
 
 
 class _Net(Net):
-    def __init__(self, heads=HEADS, depth=DEPTH):
+    def __init__(self, heads=HEADS, depth=DEPTH, trained_in="float32"):
         super().__init__()
         self.heads, self.depth, self.width = heads, depth, heads * depth
+        self._trained_in = numpy_type(trained_in)
+
+    def weight(self, *shape, **keywords):
+        return super().weight(*shape, **keywords).astype(self._trained_in).astype("float32")
 
 
 def _by_head(net, x, heads=None):

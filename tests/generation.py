@@ -121,6 +121,7 @@ class RandomDecoder:
             "heads": pick([1, 2, 6]),
             "depth": pick([16, 32] if form == "grouped" else [8, 20, 64]),
         }
+        sizes["trained_in"] = pick(["float32", "bfloat16", "float16"])
         items, self.is_fixed = rng.randint(1, 5), pick([False, False, True])
         self.dims, self.state = DIMS | {"batch_size": items} if self.is_fixed else DIMS, STATE
         self.options = {"read": pick([None, "logits[:, -1:]"]) if form != "grouped" else None}

@@ -75,6 +75,24 @@ def test_no_kernel_copies_the_cache_and_every_weight_is_stored_once(form):
     assert manifest_of(compilation.build({})).weight_bytes < 1.1 * stored
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_weights_that_a_half_type_holds_exactly_are_stored_in_it(dtype):
+    source = decoder("merged", 1, trained_in=dtype)
+    model = tw.build(tw.from_onnx(source, dims=DIMS, state=STATE))
+    halved = manifest_of(model).weight_bytes
+    assert halved < 0.55 * manifest_of(built("merged", 1)).weight_bytes
+    inputs = feed(model, 0, 5)
+    expected = onnxruntime_outputs(source, inputs | blank_state(model, {}))[:1]
+    assert_close(model.run(inputs, model.new_state()), expected)
+
+    # One weight that is a single bit off keeps its whole matrix in float32.
+    last = [each for each in source.graph.initializer if len(each.dims) == 2][-1]
+    (values := np.frombuffer(last.raw_data, "uint32").copy())[-1] ^= 1
+    last.raw_data = values.tobytes()
+    model = tw.build(tw.from_onnx(source, dims=DIMS, state=STATE))
+    assert manifest_of(model).weight_bytes == halved + 2 * values.size
+
+
 def test_states_are_independent_and_can_be_copied_cut_and_reset():
     model = built()
     state, other = advanced(model, 6), advanced(model, 9, seed=1)

@@ -26,6 +26,7 @@ from tilewright.transform.kernels.fuse import fuse
 from tilewright.transform.kernels.late_kernels import delay_kernels
 from tilewright.transform.kernels.legalize import legalize
 from tilewright.transform.kernels.widen_rows import widen_rows
+from tilewright.transform.quantization.exact_halves import store_exact_halves
 from tilewright.transform.quantization.late_decoding import decode_late
 from tilewright.transform.quantization.matching import read_codes
 from tilewright.transform.quantization.scales import fold_scales, scales_as_data
@@ -54,7 +55,13 @@ ON_OPERATORS: tuple[Pass, ...] = (
     remove_dead_code,
 )
 # Layers get their precision before these passes, and devices are planned after them.
-TO_KERNELS: tuple[Pass, ...] = (scales_as_data, share_tables, legalize, delay_kernels)
+TO_KERNELS: tuple[Pass, ...] = (
+    scales_as_data,
+    store_exact_halves,
+    share_tables,
+    legalize,
+    delay_kernels,
+)
 # The analysis of demand follows these passes.
 ON_KERNELS: tuple[Pass, ...] = (channels_last, fuse, remove_dead_code, widen_rows)
 _MERGE_NODES = (decode_late, canonicalize, simplify, fold_batch_norm, merge_matmuls, fold_scales)
