@@ -111,31 +111,29 @@ def test_many_items_of_one_token_share_a_tile(variant):
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3"])
-@pytest.mark.parametrize("columns", [192, 256])
-@pytest.mark.parametrize("rows", [2, 5, 8, 9, 16])
-def test_few_rows_prefetch_every_line_of_the_weights_before_they_read_it(target, columns, rows):
-    (task,) = (
-        t
-        for t in tasks_of(
-            layer("n", width=columns), Settings.of(target, threads=1), dims={"n": "1:99@1,99"}
-        )
-        if "few" in t.name
-    )
-    schedule = task.schedule()[0]
+@pytest.mark.parametrize("width", [384, 256])  # whose tiles read one panel, and several
+@pytest.mark.parametrize(
+    ("said", "rows"), [*(("1:200@1,200", n) for n in (2, 5, 9, 16)), ("1:200", 3)]
+)
+def test_few_rows_prefetch_each_line_of_the_weights_before_they_read_it(target, width, said, rows):
+    tasks = tasks_of(layer("n", width=width), Settings.of(target, threads=1), dims={"n": said})
+    task = tasks[len(tasks) // 2]  # the form for few rows, or the only one
+    schedule = task.replay({"direct.panels_outside": True})[0]
     (nest,), (layout,) = schedule.nests, schedule.layouts.values()
     (row, column), (depth,) = nest.stage.axes, nest.stage.reduce_axes
-    steps = {loop.axis: loop.step for loop in nest.loops}
+    steps, offsets = (
+        {loop.axis: loop.step for loop in nest.loops},
+        nest.partial_prefetch or nest.prefetch,
+    )
+    turns = range(0, width, steps[column]), range(0, rows, steps[row]), range(width)
     fetched, missed = set(), set()
-    for at in itertools.product(
-        *(range(0, n, steps[a]) for a, n in ((column, columns), (row, rows), (depth, columns)))
-    ):
-        point = {task.func.symbols[0]: rows, **dict(zip((column, row, depth), at, strict=True))}
-        fetched.update(ix.evaluate(offset, point) // LINE for _, offset in nest.prefetch)
-        read = range(at[0], at[0] + steps[column])
-        lines = {layout.offset((at[2], n), (columns, columns)) // LINE for n in read[::8]}
-        missed |= lines - fetched
+    for first, top, k in itertools.product(*turns):
+        point = {task.func.symbols[0]: rows, column: first, row: top, depth: k}
+        fetched.update(ix.evaluate(offset, point) // LINE for _, offset in offsets)
+        read = range(first, min(first + steps[column], width), 8)
+        missed |= {layout.offset((k, n), (width, width)) // LINE for n in read} - fetched
     # Only the first weights come unannounced.
-    assert max(missed) < min(fetched)
+    assert max(missed) < min(fetched) < width * width // LINE // 3
 
 
 @pytest.mark.parametrize("variant", ["int8", "int8_weights", "int4"])

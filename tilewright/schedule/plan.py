@@ -100,6 +100,8 @@ class Nest:
     warm: tuple[Load, ...] = ()
     tensorized: Tensorized | None = None
     prefetch_level: int = 2  # of the cache that `prefetch` fills
+    # These take the place of `prefetch` in a tile whose rows are counted at run time.
+    partial_prefetch: tuple[tuple[Buffer, Dim], ...] = ()
 
     def inside(self, *outer: Loop) -> Nest:
         return replace(self, loops=(*outer, *self.loops))

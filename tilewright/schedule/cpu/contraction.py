@@ -23,6 +23,7 @@ from tilewright.schedule.cpu.instructions import (
     usual_instruction,
 )
 from tilewright.schedule.cpu.operands import has_narrow_weights
+from tilewright.schedule.cpu.prefetch import LEADS, USUAL_LEAD
 from tilewright.schedule.cpu.product import (
     Product,
     block,
@@ -53,7 +54,6 @@ _STREAMED_TASKS = 8  # each thread gets at least so many blocks of streamed rows
 _DECODING_TASKS = 1  # the same number for narrow weights, which each block must decode
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
-_LEADS, _USUAL_LEAD = (0, 2048, 4096, 8192, 16384), 8192  # the bytes by which prefetches lead
 _WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
@@ -170,7 +170,7 @@ def _blocked(
     lead = 0
     if few and panels_outside and not is_packed(form.right):
         # The hardware's own prefetching keeps up with one row, unless the weights need decoding.
-        lead = space.choose("lead", _LEADS, _USUAL_LEAD if is_few or is_decoded else 0)
+        lead = space.choose("lead", LEADS, USUAL_LEAD if is_few or is_decoded else 0)
     product = Product(stage, form, tile, blocks, instruction, panel, lead)
     nest, copies = product.nest(space, builder, producers, panels_outside)
     if space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):

@@ -17,7 +17,8 @@ from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, sums_groups
 from tilewright.schedule.builder import ScheduleBuilder, define, swapped
 from tilewright.schedule.cpu.instructions import choose_algorithm
-from tilewright.schedule.cpu.product import block, prefetch_level
+from tilewright.schedule.cpu.prefetch import prefetch_level
+from tilewright.schedule.cpu.product import block
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE, Layout

@@ -15,14 +15,15 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import sampled, typical, weighted_mean
+from tilewright.ir.sizes import FEW_ROWS, sampled, typical, weighted_mean
 from tilewright.ir.structure import Contraction, is_constant, is_packed
-from tilewright.ir.types import is_float, itemsize
+from tilewright.ir.types import is_float
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.instructions import terms
 from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weights
+from tilewright.schedule.cpu.prefetch import Passes, prefetch_level
 from tilewright.schedule.knobs import Space, typical_points
-from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
+from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.summation import TILE_CHUNK
 from tilewright.schedule.plan import Loop, Nest, Tensorized, compute_at
 
@@ -119,11 +120,6 @@ def _good_tiles(
     return tuple(t for t in ranked[:_MOST_TILES] if cycles[t] <= _SLOWEST_TILE * cycles[ranked[0]])
 
 
-def prefetch_level(space: Space) -> int:
-    """Choose the cache that a stream of weights is fetched into. AMD's cores do best with L1."""
-    return space.choose("level", (1, 2), 1 if space.target.cpu.startswith("znver") else 2)
-
-
 def streamed(stage: Stage) -> list[Load]:
     """Return the accesses that the epilogue makes once per element: the output and any residual."""
     inner = expr.loads(stage.reduction) if stage.reduction is not None else []
@@ -196,20 +192,9 @@ class Product:
         self, space: Space, builder: ScheduleBuilder, operands: Operands, panels_outside: bool
     ) -> tuple[Nest, list[Stage]]:
         form, tile, stage = self.form, self.tile, self.stage
-        copies, prefetch = list(operands.left), list[tuple[expr.Buffer, Dim]]()
-        reduction, level = self._reduction_loops(space), 2
+        copies, reduction = list(operands.left), self._reduction_loops(space)
         for copy in operands.panels:
-            layout = self._panels(copy)
-            copies += builder.pack(copy, layout)
-            if copy.buffer.constant and panels_outside:
-                unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
-                load, offsets = copy.buffer[operands.at], list[Dim]()
-                if self.lead:
-                    offsets, level = self._paced(load, layout, unrolled), prefetch_level(space)
-                # A panel that one row uses is a plain stream, which the hardware prefetches best.
-                elif space.flag("prefetch", self._is_reused):
-                    offsets = self._next_panel(load, layout, unrolled)
-                prefetch += [(copy.buffer, offset) for offset in offsets]
+            copies += builder.pack(copy, self._panels(copy))
         builder.layouts |= {copy.buffer: self._panels(copy) for copy in operands.decoded}
         rows = [Loop(axis, tile.rows if axis is form.rows[-1] else 1) for axis in form.rows]
         decoding = tuple(map(self._decoding, operands.decoded))
@@ -221,8 +206,39 @@ class Product:
         loops = (*map(Loop, form.batch), *blocked, *tiles, *reduction)
         row = form.rows[-1] if form.rows else None
         tensorized = Tensorized(self.instruction, row) if self.instruction else None
-        nest = Nest(stage, loops, form.column, tile.lanes, tuple(prefetch), prefetch_level=level)
-        return replace(nest, tensorized=tensorized), copies
+        nest = Nest(stage, loops, form.column, tile.lanes, tensorized=tensorized)
+        for copy in operands.panels:
+            if copy.buffer.constant and panels_outside:
+                nest = self._prefetching(nest, copy, operands, reduction, space)
+        return nest, copies
+
+    def _prefetching(
+        self, nest: Nest, copy: Stage, operands: Operands, reduction: Sequence[Loop], space: Space
+    ) -> Nest:
+        """Return the nest with prefetches of one array of weights added."""
+        load, columns = copy.buffer[operands.at], self.panel or self.tile.columns
+        width = columns * (self.instruction.words if self.instruction else 1)
+        depths = [axis for axis in self._looped if axis in expr.symbols(load)]
+        across = self._panels(copy), width, max(self.tile.columns // columns, 1), depths
+        passes = Passes(load, *across, self.form.rows, self.tile.rows, self.blocks)
+        unrolled = math.prod(min(loop.step, loop.axis.high + 1) for loop in reduction)
+
+        def added(offsets: Sequence[Dim]) -> tuple[tuple[expr.Buffer, Dim], ...]:
+            return tuple((copy.buffer, offset) for offset in offsets)
+
+        if self.lead:
+            ahead = nest.prefetch + added(passes.paced(unrolled, self.lead))
+            return replace(nest, prefetch=ahead, prefetch_level=prefetch_level(space))
+        # A panel that is used only once is a plain stream, which the hardware prefetches best.
+        if not space.flag("prefetch", self._is_reused):
+            return nest
+        nest = replace(nest, prefetch=nest.prefetch + added(passes.next_panels(unrolled)))
+        if not self.form.rows or min(sampled(self.form.rows[-1].extent))[0] > FEW_ROWS:
+            return nest
+        # A partial tile unrolls only whole axes.
+        whole = math.prod(loop.axis.high + 1 for loop in reduction if loop.step > loop.axis.high)
+        last = added(passes.in_last_pass(whole, bool(operands.decoded)))
+        return replace(nest, partial_prefetch=nest.partial_prefetch + last)
 
     @property
     def _is_reused(self) -> bool:
@@ -293,61 +309,3 @@ class Product:
         if copy.buffer.constant and inside and is_split:
             levels.insert(0, (column, self.blocks[self.form.column]))
         return Layout(tuple(levels))
-
-    def _next_panel(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
-        """Return prefetch offsets that cover the next panel evenly while one panel is in use."""
-        words = self.instruction.words if self.instruction else 1
-        width = (self.panel or self.tile.columns) * words
-        depths = [axis for axis in self._looped if axis in expr.symbols(load)]
-
-        def span(axis: Axis) -> int:
-            return min(self.blocks.get(axis, axis.high + 1), max(typical(axis.extent), 1))
-
-        within = self._within_block
-        units = [self.tile.rows if axis is self.form.rows[-1] else 1 for axis in self.form.rows]
-        counts = [-(-span(a) // unit) for a, unit in zip(self.form.rows, units, strict=True)]
-        visits = math.prod(counts)
-        numbers = [within(a) // unit for a, unit in zip(self.form.rows, units, strict=True)]
-        visit = ix.flatten(numbers, counts)
-        begun = {axis: axis - within(axis) for axis in depths}
-        start = layout.offset([ix.substitute(i, begun) for i in load.indices], load.buffer.shape)
-        panel = math.prod(axis.high + 1 for axis in depths) * width
-        used = math.prod(map(span, depths)) * width
-        progress = ix.flatten([within(a) for a in depths], [span(a) for a in depths]) * width
-        slowdown = 1 << (visits.bit_length() - 1)  # a power of two, so dividing is a shift
-        first = start + panel + visit * -(-used // visits) + progress // slowdown
-        line = max(LINE_BYTES // itemsize(load.dtype), LINE)
-        return [first + at for at in range(0, max(unrolled * width // slowdown, 1), line)]
-
-    def _paced(self, load: Load, layout: Layout, unrolled: int) -> list[Dim]:
-        """Return prefetch offsets that keep weights arriving evenly, at least `lead` bytes early.
-
-        Each tile of rows passes over the same panels. It fetches a share of the weights to come in
-        proportion to its rows, and so to its time, however many rows a run has.
-        """
-        columns = self.panel or self.tile.columns
-        width = columns * (self.instruction.words if self.instruction else 1)
-        panels = max(self.tile.columns // columns, 1)
-        rows: Sequence[Dim] = self.form.rows or [0]
-        extents = [axis.extent for axis in self.form.rows] or [1]
-
-        def share(count: Dim) -> Dim:
-            """Return the elements that so many rows fetch for each term of the sum."""
-            return (count * width * panels - 1) // ix.product(extents) + 1
-
-        depths = [axis for axis in self._looped if axis in expr.symbols(load)]
-        within = [self._within_block(axis) for axis in depths]
-        spans = [min(self.blocks.get(axis, axis.high + 1), axis.high + 1) for axis in depths]
-        begun = {axis: axis - place for axis, place in zip(depths, within, strict=True)}
-        start = layout.offset([ix.substitute(i, begun) for i in load.indices], load.buffer.shape)
-        # The first pass reads one panel in order, and so can use what it fetches itself.
-        late = share(ix.minimum(self.tile.rows, extents[-1])) if panels == 1 else 0
-        earlier = width * panels - late + share(ix.flatten(rows, extents))
-        own = share(ix.minimum(self.tile.rows, extents[-1] - rows[-1]))
-        first = start + earlier * math.prod(spans) + own * ix.flatten(within, spans)
-        size = itemsize(load.dtype)
-        ahead = range(self.lead, self.lead + unrolled * width * panels * size, LINE_BYTES)
-        return [first + distance // size for distance in ahead]
-
-    def _within_block(self, axis: Axis) -> Dim:
-        return axis % self.blocks[axis] if axis in self.blocks else axis

@@ -150,8 +150,10 @@ class Tile:
             lowered = self.storage.lower(expr.IndexValue(offset), starts)  # it may read a table
             return self.storage.flat(buffer)[expr.indices_of(lowered)]
 
-        level = self.nest.prefetch_level
-        return tuple(Prefetch(place(*each), level) for each in self.nest.prefetch)
+        rows = (axis for axis in self.axes if axis is not self.nest.vector)
+        is_partial = any(ranges[axis].sizes is None for axis in rows)
+        chosen = (is_partial and self.nest.partial_prefetch) or self.nest.prefetch
+        return tuple(Prefetch(place(*each), self.nest.prefetch_level) for each in chosen)
 
     def _prefetch(self) -> Body:
         """Return prefetches of the nest's `warm` accesses, for each cache line of the tile."""
