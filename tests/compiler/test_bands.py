@@ -67,13 +67,15 @@ def test_a_product_s_form_goes_by_its_rows_however_items_and_tokens_make_them_up
     model, by_row = built(items="1:40@1,8", tokens="1:40@1,40"), built(items=1, tokens=1)
     assert manifest_of(model).weight_bytes == manifest_of(by_row).weight_bytes
     splits = [*((n, 1) for n in range(1, 18)), (1, 2), (1, 16), (1, 17), (2, 4), (5, 3), (3, 6)]
+    splits += (8, 8), (5, 13)
+    most = 16 if variant in ("int4", "int4_weights") else 64
     for items, tokens in splits:
         ((name, x),) = (inputs := feeds(source, items=items, tokens=tokens)).items()
         rows = [by_row.run({name: row})[0] for row in x.reshape(-1, 1, 1, 96)]
         assert_close(model.run(inputs), [np.reshape(rows, x.shape)])
         (form,) = forms_run(model, inputs)
         assert form.partition(".")[2] == (
-            "" if len(rows) == 1 else "few" if len(rows) <= 16 else "many"
+            "" if len(rows) == 1 else "few" if len(rows) <= most else "many"
         )
 
 
@@ -87,7 +89,7 @@ def test_one_row_of_a_free_batch_runs_the_very_products_of_a_fixed_batch():
 
 @pytest.mark.parametrize("tokens", [1, (1, 4), (1, 80)])
 def test_each_form_of_a_decoder_s_products_is_timed_at_rows_that_it_serves(tokens):
-    dims = DIMS | {"batch_size": "1:64@1,8", "sequence_length": tokens}
+    dims = DIMS | {"batch_size": "1:99@1,8", "sequence_length": tokens}
     tasks = tasks_of(decoder(), dims=dims, state=STATE)
     counts = defaultdict(set)
     for task in (task for task in tasks if task.name.startswith("matmul")):
@@ -95,7 +97,7 @@ def test_each_form_of_a_decoder_s_products_is_timed_at_rows_that_it_serves(token
         band = next((word for word in ("few", "prompt", "many") if word in task.name), "one")
         counts[band].update(count for (count,) in sampled(rows))
     one, few, rest = counts.values()
-    assert (one, min(few), max(few) <= 16 < min(rest)) == ({1}, 2, True)
+    assert (one, min(few), max(few) <= 64 < min(rest)) == ({1}, 2, True)
 
 
 @pytest.mark.parametrize("variant", [None, "int8", "int4"])
@@ -113,7 +115,7 @@ def test_many_items_of_one_token_share_a_tile(variant):
 @pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3"])
 @pytest.mark.parametrize("width", [384, 256])  # whose tiles read one panel, and several
 @pytest.mark.parametrize(
-    ("said", "rows"), [*(("1:200@1,200", n) for n in (2, 5, 9, 16)), ("1:200", 3)]
+    ("said", "rows"), [*(("1:200@1,200", n) for n in (2, 5, 9, 16, 41)), ("1:200", 3)]
 )
 def test_few_rows_prefetch_each_line_of_the_weights_before_they_read_it(target, width, said, rows):
     tasks = tasks_of(layer("n", width=width), Settings.of(target, threads=1), dims={"n": said})
@@ -141,12 +143,12 @@ def test_weights_that_are_decoded_as_they_stream_give_the_same_sums_with_avx2(un
     if "avx2" not in resolve_target("host").features:
         pytest.skip("it runs the code")
     module, settings = (
-        tw.from_onnx(layer("n", width=96), dims={"n": "1:40@1,40"}),
+        tw.from_onnx(layer("n", width=96), dims={"n": "1:70@1,70"}),
         Settings.of("x86-64-v3"),
     )
     whole = Compilation(module, settings)
     model = whole.narrowed(Precision(dict.fromkeys(whole.layers, variant))).build({})
-    x = np.random.default_rng(0).standard_normal((17, 96), "float32")
+    x = np.random.default_rng(0).standard_normal((70, 96), "float32")
     (expected,) = model(x)
     for n in range(1, 17):
         assert_close(model(x[:n]), [expected[:n]])

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from tilewright.ir import index as ix
 from tilewright.ir.index import Dim, Symbol
+from tilewright.ir.prim import Stage
+from tilewright.ir.structure import contraction, has_window, is_packed
 
 # Likely sizes by what a dimension counts, the primary one first. All but the "unknown" ones appear
 # in kernels' canonical text, so a change to them orphans tuning records.
@@ -18,13 +20,24 @@ LIKELY = {
     "pixels": (256,),
     "audio samples": (16384,),
     "new tokens": (1, 128),
-    "few rows": (4, 8, 16, 2),  # of a product, in a step on beams or on a batch
+    "few rows": (4, 8, 16, 2, 64),  # of a product, in a step on beams or on a batch
     "cached tokens": (256, 1024),
     "filter reach": (4,),
     "elements": (1 << 16,),  # of a tensor whose whole shape comes from data
 }
 FEW_ROWS = 16  # up to so many rows, a product's time goes to reading its weights
+_STREAMED_ROWS = 64  # up to so many, it still gains by reading them at an even pace
 _LARGEST_BATCH = 32  # a dimension of no known kind is taken for a batch if it cannot exceed this
+
+
+def most_few_rows(stage: Stage) -> int:
+    """Return the most rows for which a product on a CPU is best in its form for few rows.
+
+    Packed weights are best unpacked once for many rows, and a window admits other algorithms.
+    """
+    form = contraction(stage)
+    is_plain = form and not (is_packed(form.right) or has_window(form.left, stage.reduce_axes))
+    return _STREAMED_ROWS if is_plain else FEW_ROWS
 
 
 def nearest(sizes: Iterable[int], symbol: Symbol) -> tuple[int, ...]:

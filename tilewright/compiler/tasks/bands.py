@@ -13,12 +13,13 @@ from weakref import WeakKeyDictionary
 from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes, structural_hash
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
-from tilewright.ir.graph import Call
+from tilewright.ir.graph import Call, device_of
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, rebind
-from tilewright.ir.sizes import FEW_ROWS, LIKELY, nearest, sampled, typical
+from tilewright.ir.sizes import FEW_ROWS, LIKELY, most_few_rows, nearest, sampled, typical
 from tilewright.ir.structure import column_lookups, contraction, is_constant, sums_groups
 from tilewright.ir.traverse import bindings
+from tilewright.ir.types import HOST
 from tilewright.schedule.rules import Structure, structure_of
 from tilewright.transform.state.beams import BEAMS
 
@@ -62,15 +63,18 @@ def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
         tied = _readers_of_tied_tables(module) if module.state else set()
         new_rows = {tie.new_rows for tie in module.state}
         kernels = (func for func in module.functions.values() if isinstance(func, PrimFunc))
-        _found[module] = {func: _bands(func, new_rows, func in tied) for func in kernels}
+        is_on_cpu = all(device_of(each.var) == HOST.kind for each in bindings(module.main.body))
+        _found[module] = {func: _bands(func, new_rows, func in tied, is_on_cpu) for func in kernels}
     return _found[module]
 
 
-def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool) -> list[Band]:
+def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool, is_on_cpu: bool) -> list[Band]:
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    each = _by_beams(func, _conditions(func, _rows_by_weights(func), new_rows))
+    is_plain = is_on_cpu and _lays_out_weights(func)
+    limit = most_few_rows(cast(Stage, func.stages[-1])) if is_plain else FEW_ROWS
+    each = _by_beams(func, _conditions(func, new_rows, limit))
     if is_tied or (each and _lays_out_weights(func)):
         func = replace(func, shares_layout=True)
     if not each:
@@ -88,8 +92,9 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool) -> list[Band]:
     return bands
 
 
-def _conditions(func: PrimFunc, rows: Dim | None, new_rows: set[Dim]) -> list[_Conditions]:
+def _conditions(func: PrimFunc, new_rows: set[Dim], limit: int) -> list[_Conditions]:
     """Return the conditions of a kernel's bands in order, or none if one form serves all runs."""
+    rows = _rows_by_weights(func)
     ranked = ix.leaves(*func.outputs[0].shape, *func.symbols)  # the result's sizes count the most
     small = [size for size in ranked if _may_be_one(size, rows or 0, size in new_rows)]
     size = next((s for s in small if s in new_rows or _is_often_one(s, FEW_ROWS)), None)
@@ -100,7 +105,7 @@ def _conditions(func: PrimFunc, rows: Dim | None, new_rows: set[Dim]) -> list[_C
     if size is None:
         return []
     if rows is not None and size in counted:
-        return list(_by_rows(rows, size, large))
+        return list(_by_rows(rows, size, limit, large))
     likely = [n for n in size.likely if n > 1] or LIKELY["unknown"][:1]
     if typical(size) == 1:  # a prompt matters more than the few rows of a batch
         likely = sorted(likely, key=lambda n: n <= FEW_ROWS)
@@ -129,8 +134,8 @@ def _is_often_one(size: Symbol, and_over: int) -> bool:
     return 1 in size.likely and max(size.likely) > and_over
 
 
-def _by_rows(rows: Dim, size: Symbol, large: str) -> Iterator[_Conditions]:
-    """Yield the bands of a product by weights: one row, few rows, and the rest.
+def _by_rows(rows: Dim, size: Symbol, limit: int, large: str) -> Iterator[_Conditions]:
+    """Yield the bands of a product by weights: one row, a few up to `limit`, and the rest.
 
     The rows may be a product of sizes, such as items and tokens. Forms are timed by varying `size`.
     """
@@ -140,22 +145,24 @@ def _by_rows(rows: Dim, size: Symbol, large: str) -> Iterator[_Conditions]:
         return int(ix.evaluate(rows, least | {symbol: n}))
 
     def most(symbol: Symbol) -> int:
-        sizes = range(least[symbol], min(symbol.high, least[symbol] + FEW_ROWS) + 1)
-        return max((n for n in sizes if count(symbol, n) <= FEW_ROWS), default=least[symbol])
+        sizes = range(least[symbol], min(symbol.high, least[symbol] + limit) + 1)
+        return max((n for n in sizes if count(symbol, n) <= limit), default=least[symbol])
 
     yield _Conditions("", least)
-    if any(most(s) > n for s, n in least.items()):
+    served = 1  # earlier bands take the values of `size` up to this
+    if any(most(s) > n and count(s, n + 1) <= FEW_ROWS for s, n in least.items()):
         usual = (-(-n // max(count(size, 1), 1)) for n in LIKELY["few rows"])
         given = (n for n in size.likely if 1 < n <= most(size))
         own = {s: _within(s, [n], most(s)) for s, n in least.items()}
         own[size] = _within(size, [*given, *usual], most(size))
-        yield (few := _Conditions("few", own, rows - FEW_ROWS))
+        yield (few := _Conditions("few", own, rows - limit))
         if few.unless == 0:
             return
-    likely = [n for n in size.likely if n > most(size)] or LIKELY["unknown"][:1]
-    own = {size: _within(size, likely)}
-    if size.high <= most(size):  # only the other sizes can give many rows
-        own |= {s: _within(s, [FEW_ROWS]) for s in least if s is not size}
+        served = most(size)
+    usual_many = LIKELY["unknown"][0]
+    own = {size: _within(size, [n for n in size.likely if n > served] or [usual_many])}
+    if size.high <= served:  # only the other sizes can give many rows
+        own |= {s: _within(s, [-(-usual_many // size.high)]) for s in least if s is not size}
     yield _Conditions(large, own)
 
 

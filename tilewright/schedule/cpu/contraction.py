@@ -10,7 +10,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
-from tilewright.ir.sizes import FEW_ROWS, sampled, typical
+from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
 from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, is_packed
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
@@ -75,7 +75,7 @@ def schedule_contraction(
     if builder.func.shares_layout:  # only the usual algorithm can read the shared weights
         usual = usual_instruction(stage, space, builder.func.exact)
         shared = costs.get(usual.name, 1) if usual else 1
-        most = 0 if _few_rows(builder.func, form) > 1 else _WORTH_A_COPY
+        most = 0 if _few_rows(builder.func, stage, form) > 1 else _WORTH_A_COPY
         costs = {name: c / shared for name, c in costs.items() if c / shared <= most}
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
@@ -91,10 +91,10 @@ def schedule_contraction(
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
 
 
-def _few_rows(func: PrimFunc, form: Contraction) -> int:
+def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:
     """Return the most rows of a band's product by weights if they are few, and else 0."""
     (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
-    return most if func.is_band and is_constant(form.right) and most <= FEW_ROWS else 0
+    return most if func.is_band and is_constant(form.right) and most <= most_few_rows(stage) else 0
 
 
 def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
@@ -124,9 +124,10 @@ def _blocked(
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), builder.func.is_band, space)
     tile_rows = form.rows[-1].extent if form.rows else 1
-    few = _few_rows(builder.func, form)
-    if is_few := few > 1:  # with still fewer, any tile waits for memory
-        tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), ix.upper(tile_rows))
+    few = _few_rows(builder.func, stage, form)
+    if is_few := few > 1:  # plan for a usual batch, since with fewer rows any tile waits for memory
+        most = min(ix.upper(tile_rows), FEW_ROWS)
+        tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), most)
     tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
