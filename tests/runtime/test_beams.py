@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import tilewright as tw
 from tests import decoders
@@ -133,13 +134,42 @@ def test_other_states_are_selected_along_their_own_batch_axes():
         assert state.lengths == [0] * len(rows)
 
 
-def test_a_state_whose_batch_axis_is_in_doubt_is_not_selected():
+@pytest.mark.parametrize(
+    ("x", "past"), [((2, 5), (2, 2, 5)), ((2, 3, 5), (2, 3, 5)), ((1, 2, 5), (2, 1, 5))]
+)
+def test_a_state_whose_batch_axis_is_in_doubt_is_not_selected(x, past):
     net = Net()
-    total = net.Add(net.input(2, 5), net.input(2, 2, 5, name="past"))
+    total = net.Add(net.ReduceSum(net.input(*x)), net.input(*past, name="past"))
     model = tw.build(tw.from_onnx(net.model(total, net.Neg(total)), state={"past": total}))
-    model(np.ones((2, 5), "float32"), state=(state := model.new_state()))
+    model(np.ones(x, "float32"), state=(state := model.new_state()))
     with pytest.raises(tw.TilewrightError, match="which axis of the state is the batch"):
         state.select([1, 0])
+
+
+def test_arrays_that_disagree_make_no_state():
+    model = tw.build(
+        tw.from_onnx(decoders.streaming(), state={"*_in": "*_out"}, dims={"batch": (1, 4)})
+    )
+    for shape, problem in (((3, 2, 8), "sizes that agree"), ((3,), "must have the shape")):
+        with pytest.raises(tw.TilewrightError, match=problem):
+            model.new_state({"h_in": np.zeros((1, 3, 8), "f"), "window_in": np.zeros(shape, "f")})
+
+
+def test_beams_start_from_the_arrays_of_an_uneven_batch():
+    model, state, expected = started("grouped")
+    state = model.new_state(state.arrays())
+    for rows in ([0, 0, 2, 2], [1, 1, 3, 2]):
+        state.select(rows), expected.select(rows)
+        step(model, state, expected)
+
+
+def test_what_only_the_first_branch_needs_is_left_out_of_later_runs():
+    source, name = translator(), "encoder_hidden_states"
+    for node in (x for arm in source.graph.node[0].attribute for x in arm.g.node):
+        node.input[:] = ["rounded" if each == name else each for each in node.input]
+    source.graph.node.insert(0, helper.make_node("Round", [name], ["rounded"]))
+    model = tw.build(tw.from_onnx(source, dims=DIMS, state=STATE))
+    follow_a_history(model, Reference(source, [1, 1], [5, 9]), 0, 4)
 
 
 @pytest.mark.parametrize("form", ["merged", "translator"])

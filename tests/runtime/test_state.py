@@ -128,12 +128,22 @@ def test_a_failed_run_leaves_the_state_as_it_was_and_a_full_one_says_so():
     assert state.copy().length == 152
 
 
+def test_a_state_moves_to_another_build_of_its_model():
+    state, expected = advanced(built(), 5), next_logits(built(), advanced(built(), 5))
+    assert_close(next_logits(wider := built("plain", 2, 3), state), expected)
+    state.select([0, 0])
+    with pytest.raises(tw.TilewrightError, match="another model"):
+        next_logits(built(), state)
+    wider.run(feed(wider, 6, 1, 2), state)
+    assert state.lengths == [7, 7]
+
+
 def test_a_run_needs_its_own_models_state():
     model = built()
     with pytest.raises(tw.TilewrightError, match="new_state"):
         model.run(feed(model, 0, 1))
     with pytest.raises(tw.TilewrightError, match="another model"):
-        model.run(feed(model, 0, 1), built("plain", 4, 3).new_state())
+        model.run(feed(model, 0, 1), advanced(built("plain", 4, 3), 2))
     with pytest.raises(tw.TilewrightError, match="Did you mean"):
         model.new_state({"past_key_values.0.keys": 0})
 

@@ -59,12 +59,14 @@ def _of_build(manifests: list[Manifest]) -> Facts:
     first = manifests[0]
     ends: dict[str, Sequence[TensorInfo]]
     ends = {"inputs": first.fed, "outputs": first.returned, "state": first.state}
+    hidden = {x.shape[x.batch_axis] for x in first.shared if x.batch_axis is not None}
     sizes_and_errors = "dims", "steps", "precisions", "error"
     how_built = "threads", "math", "source", "imported", "version"
     return (
         {"format": "tw"}
         | {key: list(map(asdict, infos)) for key, infos in ends.items()}
         | {key: getattr(first, key) for key in (*sizes_and_errors, *how_built)}
+        | {"dims": {name: ends for name, ends in first.dims.items() if name not in hidden}}
         | {"targets": list(map(target, manifests))}
     )
 

@@ -94,13 +94,13 @@ class Caches(NamedTuple):
         each = (pair for x in self.stacks for pair in zip(x.names, self._filled(x), strict=True))
         return {name: np.moveaxis(rows, 0, axes[name]) for name, rows in each}
 
-    def lengths(self, name: str) -> np.ndarray | None:
-        """Return each item's own number of rows along a dimension, if a run has recorded them."""
+    def lengths(self, name: str, unknown: int) -> np.ndarray:
+        """Return each item's own rows along a dimension, or `unknown` where no run has told."""
         for stack in self.stacks:
             if stack.info.role and stack.length == name and (count := self.sizes[name]):
                 stored = stack.stores[0, count - 1]
-                return np.where(stored, stored - 1, count)
-        return None
+                return np.where(stored, stored - 1, unknown)
+        return np.array([unknown])
 
     def copy(self, manifest: Manifest) -> "Caches":
         if not self.stacks:
@@ -153,6 +153,7 @@ class Caches(NamedTuple):
         scattered = {stack.length for stack in self.stacks if stack.info.is_scattered}
         kept = {}
         for name, table in writers.items():
-            own = self.lengths(name) if name in scattered else None
-            kept[name] = table[: self.sizes[name] if own is None else own.min()]
+            kept[name] = table[
+                : self.lengths(name, 0).min() if name in scattered else self.sizes[name]
+            ]
         return Caches(self.sizes, self.stacks, self.slots, kept)

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -41,8 +42,8 @@ class State:
     @property
     def lengths(self) -> list[int]:
         """Return each item's own number of rows, which leaves out its padding."""
-        own = self._caches.lengths(next(iter(self._manifest.lengths), ""))
-        return [self.length] * self._items() if own is None else own.tolist()
+        own = self._caches.lengths(next(iter(self._manifest.lengths), ""), self.length)
+        return list(map(int, np.broadcast_to(own, self._items())))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return a copy of each tensor by its input's name, as `new_state` accepts them."""
@@ -79,8 +80,7 @@ class State:
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` rows, as if the later ones had never been appended."""
-        is_count = hasattr(length, "__index__") and not isinstance(length, bool)
-        if not (is_count and 0 <= length <= self.length):
+        if not (_is_count(length) and 0 <= length <= self.length):
             raise TilewrightError(
                 f"A state of {self.length} rows cannot be cut to {length!r}. "
                 f"Give a number from 0 to {self.length}."
@@ -121,6 +121,22 @@ class State:
         finally:
             self._lock.release()
 
+    def _move_to(self, manifest: Manifest) -> None:
+        """Lay the state out for another build of its model, as with other ranges or a later one."""
+        forms = [
+            {x.name: (x.dtype, len(x.shape)) for x in m.state} for m in (self._manifest, manifest)
+        ]
+        known, other = {info.name for info in (*manifest.state, *manifest.caches)}, None
+        with self._locked():
+            if forms[0] == forms[1]:
+                with contextlib.suppress(TilewrightError):
+                    other = State(manifest, {k: x for k, x in self._arrays().items() if k in known})
+            if other is None:
+                raise TilewrightError(
+                    "This state is of another model. Get one from model.new_state()."
+                )
+            vars(self).update(vars(other), _lock=self._lock)
+
     def _clear(self) -> None:
         self._caches, self._shared, self._carried = Caches.empty(self._manifest), Shared(), {}
 
@@ -139,9 +155,9 @@ class State:
         manifest, views = self._manifest, self._carried | self._caches.views(self._manifest)
         arrays = {name: array.copy() for name, array in views.items()}
         for info in (info for info in manifest.caches if info.is_scattered and info.name in arrays):
-            lengths = self._caches.lengths(str(info.shape[info.axis]))
-            for item, length in enumerate(() if lengths is None else lengths):
-                np.moveaxis(arrays[info.name], info.axis, 0)[length:, item] = 0
+            rows = np.moveaxis(arrays[info.name], info.axis, 0)
+            for item, own in enumerate(self._caches.lengths(str(info.shape[info.axis]), len(rows))):
+                rows[own:, item] = 0
         return arrays | self._shared.by_item(manifest, arrays.pop(_sources(manifest), None))
 
     def _fill(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -173,7 +189,13 @@ def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.nda
         raise TilewrightError(
             f"The state has no {name!r}.{nearest(str(name), shown)} It has: {listed(shown)}."
         )
-    return {name: feeds.typed(infos[name], value) for name, value in initial.items()}
+    arrays = {name: feeds.typed(infos[name], value) for name, value in initial.items()}
+    given = [infos[name] for name in arrays if arrays[name].size or infos[name] in manifest.carried]
+    shapes = [arrays[info.name].shape for info in given]
+    named = (n for info in given for n in info.shape if isinstance(n, str))
+    sizes = feeds.free_sizes(dict.fromkeys(named, (0, sys.maxsize)), given, shapes)
+    feeds.require_shapes(given, shapes, [shape_at(info, sizes) for info in given])
+    return arrays
 
 
 def _checked_rows(manifest: Manifest, rows: Any, items: int) -> list[int]:
@@ -210,15 +232,15 @@ def _checked_rows(manifest: Manifest, rows: Any, items: int) -> list[int]:
 
 
 def _is_count(number: object) -> bool:
-    return isinstance(number, int | np.integer) and not isinstance(number, bool)
+    is_scalar = not isinstance(number, bool) and getattr(number, "ndim", 0) == 0
+    return is_scalar and hasattr(number, "__index__")
 
 
 def require_own(state: object, manifest: Manifest) -> State:
     if not isinstance(state, State):
         raise TilewrightError(f"{state!r:.40} is not a state. Get one from model.new_state().")
-    own = state._manifest
-    if own is not manifest and _layout(own) != _layout(manifest):
-        raise TilewrightError("This state is of another model. Get one from model.new_state().")
+    if state._manifest is not manifest and _layout(state._manifest) != _layout(manifest):
+        state._move_to(manifest)
     return state
 
 

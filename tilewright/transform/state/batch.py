@@ -20,14 +20,15 @@ def with_batch_axes(ties: Sequence[Tie], params: Sequence[Var]) -> list[Tie]:
     sizes = [shape[0] for shape in shapes.values() if shape]
     # A recurrent layer's input is [frames, batch, features].
     sizes += [s[1] for s in shapes.values() if len(s) > 2 and (ix.leaves(s[1]) or not lengths)]
-    for size in sorted(sizes, key=lambda n: (isinstance(n, int), n == 1)):
+    found = [n for n in dict.fromkeys(sizes) if n not in lengths and any(n in s for s in state)]
+    # Nothing tells which of two fixed sizes is the batch, and which only equals another by chance.
+    fixed = [n for n in found if isinstance(n, int)]
+    if lengths and len(fixed) > 1:  # a flag or a position has the size 1, and so may shared heads
+        fixed = [n for n in fixed if n > 1]
+    for size in (*(n for n in found if ix.leaves(n)), *(fixed if len(fixed) == 1 else ())):
         axes = [_axis_of(size, shape) for shape in state]
-        if size in lengths or not any(size in shape for shape in state):
-            continue
         if all(d is not None or _lacks(size, s) for d, s in zip(axes, state, strict=True)):
             return [replace(tie, batch_axis=axis) for tie, axis in zip(ties, axes, strict=True)]
-        if isinstance(size, int):
-            break
     return list(ties)
 
 

@@ -37,7 +37,7 @@ class _Rewriter:
         self._table = next(params[tie.input] for tie in module.state if tie.role == "sources")
         (self._items,) = tensor_type(self._table).shape
         most = ix.upper(self._items)
-        self._sources = Symbol("sources", 1, most, (1,))
+        self._sources = Symbol("stored sources", 1, most, (1,))
         self._groups, self._beams = Symbol("groups", 1, most, (1,)), Symbol(BEAMS, 1, most)
         self._beams.likely = nearest(_LIKELY_BEAMS, self._beams)
         self._axes: dict[Value, int] = {}
@@ -121,7 +121,9 @@ class _Rewriter:
         table = func.inputs[-1]
 
         def split(axis: Axis) -> Dim:
-            return Axis("group", groups) * beams + Axis("beam", beams)
+            """Split an axis of items, or one that an exporter has merged with the heads."""
+            item, heads = Axis("group", groups) * beams + Axis("beam", beams), axis.extent // items
+            return item if heads == 1 else item * heads + Axis(axis.name, heads)
 
         def at_first_beam(load: Load) -> Load:
             return table[load.indices[0] // beams * beams] if load.buffer is table else load
@@ -129,7 +131,11 @@ class _Rewriter:
         stages = list[AnyStage]()
         for stage in func.stages:
             assert isinstance(stage, Stage)
-            batch = [axis for axis in stage.axes if axis.extent == items]
+            batch = [
+                axis
+                for axis in stage.axes
+                if list(ix.linear(axis.extent)[0]) == [items] and axis.extent % items == 0
+            ]
             others = (a.extent for a in (*stage.axes, *stage.reduce_axes) if a not in batch)
             if items in ix.leaves(*others):
                 return func

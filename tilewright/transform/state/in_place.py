@@ -27,6 +27,7 @@ from tilewright.ops.shapes import replaced
 from tilewright.transform.graph.dead_code import remove_dead_code
 from tilewright.transform.state.kinds import Kept, Merged, classified
 from tilewright.transform.state.paths import Paths
+from tilewright.transform.state.sinking import sink_operators
 
 _NOTHING = Constant(np.zeros((), "bool"))  # takes the place of a cache among a branch's results
 _NOT_EMPTY = "This branch starts the cache anew. For a new input, reset() the state first"
@@ -40,7 +41,8 @@ _MISPLACED = (
 def write_in_place(module: IRModule) -> IRModule:
     if not module.state:
         return module
-    module = remove_dead_code(module)  # a dead reader would keep a cache among the outputs
+    # A dead reader would keep a cache among the outputs.
+    module = sink_operators(remove_dead_code(module))
     state, merged = classified(module, paths := Paths(module.main.body))
     for cache in (kept for kept in state if kept.tie.axis is not None):
         for size, kind in ((cache.length, "cached tokens"), (cache.tie.new_rows, "new tokens")):
