@@ -15,9 +15,11 @@ from tilewright.bench.samples import Samples
 from tilewright.bench.steps import split
 from tilewright.compiler.compilation import Compilation
 from tilewright.runtime.model import manifest_of
+from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure.usage import usages, usual_keys
 from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.savings import time_builds
+from tilewright.tuner.tuning import Tuning
 
 STATE = "--state past_key_values.*=present.*"
 
@@ -48,6 +50,15 @@ def test_steps_lead_and_the_first_run_counts_once_for_all_of_them(compilation):
     (task,) = (t for t in compilation.tasks if t.key in beams and "beams" in t.signature)
     sizes = {s.name: n for s, n in beams[task.key].cases[0].dims(task.func).items()}
     assert (sizes["beams"], sizes["sources"]) == (4, 1)
+
+
+def test_the_first_trials_go_to_the_kernels_that_the_samples_call(compilation):
+    model, seen = compilation.build({}), []
+    runs = runs_of(model, split(model, sample(0)))
+    tuning = Tuning(Budget.of(6, None), watch=seen.append, runs=runs)
+    tuning.run(compilation, times_the_model=False)
+    tried = {state.task.key for state in seen[-1].states if state.trials}
+    assert len(tried) == 6 and tried <= usages(compilation, runs).keys()
 
 
 def test_plans_are_timed_on_both_branches(compilation):

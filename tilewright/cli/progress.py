@@ -60,7 +60,7 @@ def _row(state: TaskState) -> tuple[object, ...]:
 
 
 def _panel(progress: Progress) -> Group:
-    ranked = sorted(progress.states, key=lambda s: -(s.best_seconds or 0) * s.task.calls)
+    ranked = sorted(progress.states, key=lambda s: -(s.best_seconds or 0) * s.calls * s.share)
     rows = map(_row, ranked[: max(err.height - 5, 3)])
     budget = progress.budget
     done = max(budget.used / budget.trials, budget.elapsed / budget.seconds)

@@ -21,6 +21,7 @@ class Budget:
     counts_earlier_runs: bool = False  # whether stored trials count toward that patience
     used: int = 0
     start: float = field(default_factory=time.monotonic)
+    _search_began: tuple[float, int] = (0, 0)  # the seconds and the trials that went before it
 
     @staticmethod
     def of(trials: int | None, duration: float | str | None) -> "Budget":
@@ -45,9 +46,14 @@ class Budget:
     def is_spent(self) -> bool:
         return self.used >= self.trials or self.elapsed >= self.seconds
 
+    def begin_search(self) -> None:
+        """Judge the pace of trials from now on, since planning may have taken long before."""
+        self._search_began = self.elapsed, self.used
+
     @property
     def seconds_left(self) -> float:
-        by_trials = (self.trials - self.used) * self.elapsed / self.used if self.used else math.inf
+        seconds, made = self.elapsed - self._search_began[0], self.used - self._search_began[1]
+        by_trials = (self.trials - self.used) * seconds / made if made else math.inf
         return max(min(by_trials, self.seconds - self.elapsed), 0)
 
 

@@ -208,6 +208,7 @@ class Tuning:
         compilation: Compilation,
         states: Sequence[TaskState],
     ) -> Progress:
+        self.budget.begin_search()
         self.watch(progress := Progress("searching", self.budget, states))
         with Outbox(database, _entries([state.task for state in states])) as outbox:
             _remember_model(database, compilation, self.fleet)

@@ -51,14 +51,14 @@ class TaskState:
         return best.score * statistics.median(r.baseline_seconds or 0 for r in self.records)
 
     @property
-    def priority(self) -> tuple[bool, float]:
-        """Return the task's rank for the next trial. Unmeasured ones lead, the largest first."""
+    def priority(self) -> tuple[float, float]:
+        """Return the task's rank for the next trial. Unmeasured ones lead, by share and by size."""
         task, search = self.task, self.search
         if not search.seen:
-            return True, task.flops * self.calls * self.share
+            return self.share, task.flops * self.calls
         cost = statistics.median(self.costs or [0]) + _COMPILING
         seconds = (self.best_seconds or 0) * self.calls * self.share
-        return False, expected_saving(seconds, len(search.seen), search.since_progress) / cost
+        return 0, expected_saving(seconds, len(search.seen), search.since_progress) / cost
 
     def has_converged(self, budget: Budget) -> bool:
         stale = self.search.since_progress
