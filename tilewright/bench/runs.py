@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from tilewright.errors import TilewrightError
 from tilewright.runtime.model import Model, manifest_of, profile, repeatable, shapes_at, with_state
 from tilewright.runtime.state import State
 
-FEWEST_STEPS = 32  # are taken to follow a first run; a longer sample gets one for each token
+# So many steps are taken to follow a first run, or one for each of its tokens if that is more.
+FEWEST_STEPS = 32
 _BEAMS = 4
+_warned_of = WeakSet[Model]()
 _log = logging.getLogger(__name__)
 
 
@@ -44,13 +47,15 @@ class Run:
 def played(model: Model, sample: Feed) -> tuple[list[Feed], list[np.ndarray]]:
     """Return the feeds of a sample's runs, and their results.
 
-    A decoder's sample is a first run and a step, unless the model takes it only as it is.
+    A decoder's sample ends in a step, unless the model takes it only as it is.
     """
     try:
         return (feeds := split(model, sample)), results(model, feeds)
     except TilewrightError as error:
         whole = results(model, [sample])
-        _log.warning("A sample stays one run, since the model refuses a step of it. %s", error)
+        if model not in _warned_of:
+            _warned_of.add(model)
+            _log.warning("A sample stays one run, since the model refuses a step of it. %s", error)
         return [sample], whole
 
 
@@ -107,10 +112,8 @@ def whole_feeds(model: Model, sample: Feed) -> list[Feed]:
 def runs_of(model: Model, feeds: Sequence[Feed]) -> list[Run]:
     """Return the runs of one sample. A step leads, and a single item is also run as a few beams."""
     manifest, last = manifest_of(model), last_feed(model, feeds)
-    if not manifest.caches or new_tokens(model, last) != 1:
-        return [Run(last)]
-    sizes = sizes_of(model, last)
-    if not sizes[next(iter(manifest.lengths))]:
+    sizes = sizes_of(model, last) if manifest.caches else {}
+    if not any(sizes[name] for name in manifest.lengths) or new_tokens(model, last) != 1:
         return [Run(last)]
     rare = [Run(feed, 1 / max(new_tokens(model, feed), FEWEST_STEPS)) for feed in feeds[:-1][:1]]
     unread = manifest.merged.unread_later if manifest.merged else ()
