@@ -104,3 +104,12 @@ def test_a_search_begins_with_its_default_and_then_a_known_winner(rows, threads)
     first = state.search.ask()
     state.search.tell(first, 1)
     assert (first.deltas, state.search.ask().knobs["direct.unroll"]) == ({}, 16)
+
+
+@pytest.mark.parametrize("default", [0, 2048])
+def test_a_count_can_change_to_and_from_zero(default):
+    options = 0, 2048, 4096
+    for value in options:
+        choose = applying(deltas_of({"lead": value}, {"lead": default}))
+        assert choose("lead", options, default) == value
+    assert applying({"lead": 2.0})("lead", options, default) == 2 * default

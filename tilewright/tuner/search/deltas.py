@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from tilewright.schedule.knobs import ALGORITHM, Chooser, Knob, Knobs
 
-# By a knob's stem: for a count, the factor on its default; for any other knob, its value.
+# By a knob's stem: for a count, the factor on its default; for any other knob, its value. No factor
+# leads to or from zero, so such a count is given as text.
 Deltas: TypeAlias = Mapping[str, bool | float | str]
 
 
@@ -20,7 +21,9 @@ def stem(name: str, algorithm: Knob | None) -> str:
 
 def deltas_of(knobs: Knobs, defaults: Knobs) -> Deltas:
     def delta(value: Knob, default: Knob) -> bool | float | str:
-        return value if isinstance(value, bool | str) else float(f"{value / int(default):.4g}")
+        if isinstance(value, bool | str):
+            return value
+        return float(f"{value / int(default):.4g}") if value and default else str(value)
 
     changed = (name for name in knobs if knobs[name] != defaults[name])
     return {stem(n, knobs.get(ALGORITHM)): delta(knobs[n], defaults[n]) for n in changed}
@@ -33,10 +36,11 @@ def applying(deltas: Deltas) -> Chooser:
     def choose(name: str, options: Sequence[Knob], default: Knob) -> Knob:
         nonlocal algorithm
         wanted, chosen = deltas.get(stem(name, algorithm)), default
-        if isinstance(wanted, float) and not isinstance(default, bool | str):
-            chosen = min(options, key=lambda n: abs(math.log(int(n) / (wanted * default))))
-        elif type(wanted) is type(default) and wanted in options:
-            chosen = options[options.index(wanted)]
+        if isinstance(wanted, float) and not isinstance(default, bool | str) and default:
+            counts = filter(None, options)
+            chosen = min(counts, key=lambda n: abs(math.log(int(n) / (wanted * default))))
+        elif isinstance(wanted, bool | str):
+            chosen = next((option for option in options if str(option) == str(wanted)), default)
         algorithm = chosen if name == ALGORITHM else algorithm
         return chosen
 
