@@ -86,6 +86,14 @@ def test_a_single_token_is_repeated_and_a_step_stays_as_it_is():
     assert_close(results(model, split(model, longer))[:1], [model.run(longer)[0][:, -1:]])
 
 
+def test_a_mask_with_a_range_of_its_own_is_cut_too():
+    model = built("grouped", total_sequence_length=(1, 100))
+    sample = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
+    feeds = split(model, sample)
+    assert [feed["attention_mask"].shape[1] for feed in feeds] == [5, 6]
+    assert_close(results(model, feeds)[:1], [logits_in_one_run(model, sample)[:, -1:]])
+
+
 def test_a_step_that_the_model_refuses_leaves_one_run(caplog):
     model = built("plain", past_sequence_length=(0, 3))
     with Samples([{"input_ids": IDS, "attention_mask": np.ones_like(IDS)}], model) as samples:

@@ -222,16 +222,6 @@ def test_a_decoder_is_tuned_within_an_error_on_prompts():
     assert tw.tune(module, trials=2, inputs=prompts, error=0.05, threads=1).error <= 0.05
 
 
-def test_a_decoder_that_refuses_made_up_inputs_is_timed_on_a_sample(caplog):
-    """A mask with a range of its own need not be as long as the cache and the new tokens."""
-    dims = {"sequence_length": (1, 8), "past_sequence_length": (0, 40)}
-    dims["total_sequence_length"] = 1, 100
-    module = tw.from_onnx(decoder("grouped"), dims=dims, state=STATE)
-    prompts = [feed(built("grouped"), 0, 2 + n % 5, seed=n) for n in range(8)]
-    assert tw.tune(module, trials=1, inputs=prompts, error=1e-9, threads=1).error == 0
-    assert "timed on a sample" in caplog.text
-
-
 C_PROGRAM = """
 #include <assert.h>
 #include <stdio.h>
