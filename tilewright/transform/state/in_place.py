@@ -45,7 +45,10 @@ def write_in_place(module: IRModule) -> IRModule:
     module = sink_operators(remove_dead_code(module))
     state, merged = classified(module, paths := Paths(module.main.body))
     for cache in (kept for kept in state if kept.tie.axis is not None):
-        for size, kind in ((cache.length, "cached tokens"), (cache.tie.new_rows, "new tokens")):
+        axis = cache.tie.batch_axis
+        items = 1 if axis is None else tensor_type(cache.past).shape[axis]
+        kinds = {"cached tokens": cache.length, "new tokens": cache.tie.new_rows, "batch": items}
+        for kind, size in kinds.items():
             if isinstance(size, Symbol) and not size.likely:
                 size.likely = nearest(LIKELY[kind], size)
     return _Rewriter(module, paths, state, merged).module()
