@@ -72,9 +72,7 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool, is_on_cpu: bool) -
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    is_plain = is_on_cpu and _lays_out_weights(func)
-    limit = most_few_rows(cast(Stage, func.stages[-1])) if is_plain else FEW_ROWS
-    each = _by_beams(func, _conditions(func, new_rows, limit))
+    each = _by_beams(func, _conditions(func, new_rows, _most_rows(func) if is_on_cpu else FEW_ROWS))
     if is_tied or (each and _lays_out_weights(func)):
         func = replace(func, shares_layout=True)
     if not each:
@@ -90,6 +88,13 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool, is_on_cpu: bool) -
         symbols = [sources.get(symbol, symbol) for symbol in form.symbols]
         bands.append(Band(form, symbols, band.unless, band.suffix, band is primary))
     return bands
+
+
+def _most_rows(func: PrimFunc) -> int:
+    """Return the most rows that a product's form for few rows serves on a CPU."""
+    if structure_of(func) is Structure.GROUPS:  # up to here, unpacking as it reads is no slower
+        return 2 * FEW_ROWS
+    return most_few_rows(cast(Stage, func.stages[-1])) if _lays_out_weights(func) else FEW_ROWS
 
 
 def _conditions(func: PrimFunc, new_rows: set[Dim], limit: int) -> list[_Conditions]:
