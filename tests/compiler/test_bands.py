@@ -68,7 +68,7 @@ def test_a_product_s_form_goes_by_its_rows_however_items_and_tokens_make_them_up
     assert manifest_of(model).weight_bytes == manifest_of(by_row).weight_bytes
     splits = [*((n, 1) for n in range(1, 18)), (1, 2), (1, 16), (1, 17), (2, 4), (5, 3), (3, 6)]
     splits += (8, 8), (5, 13)
-    most = 16 if variant in ("int4", "int4_weights") else 64
+    most = {"int4": 32, "int4_weights": 16}.get(variant, 64)
     for items, tokens in splits:
         ((name, x),) = (inputs := feeds(source, items=items, tokens=tokens)).items()
         rows = [by_row.run({name: row})[0] for row in x.reshape(-1, 1, 1, 96)]
