@@ -18,7 +18,7 @@ from tilewright.runtime.model import manifest_of
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure.usage import usages, usual_keys
 from tilewright.tuner.precision import planning
-from tilewright.tuner.precision.savings import time_builds
+from tilewright.tuner.precision.savings import layer_seconds, time_builds
 from tilewright.tuner.tuning import Tuning
 
 STATE = "--state past_key_values.*=present.*"
@@ -49,7 +49,7 @@ def test_steps_lead_and_the_first_run_counts_once_for_all_of_them(compilation):
     assert (rare := first.keys() - step - beams.keys()) and all(every[k].calls < 0.5 for k in rare)
     (task,) = (t for t in compilation.tasks if t.key in beams and "beams" in t.signature)
     sizes = {s.name: n for s, n in beams[task.key].cases[0].dims(task.func).items()}
-    assert (sizes["beams"], sizes["sources"]) == (4, 1)
+    assert (sizes["beams"], sizes["stored sources"]) == (4, 1)
 
 
 def test_the_first_trials_go_to_the_kernels_that_the_samples_call(compilation):
@@ -67,6 +67,16 @@ def test_plans_are_timed_on_both_branches(compilation):
     (seconds,) = time_builds([lambda: model], runs)
     step, _, first = (run.profiler(model)() > 0 for run in runs)
     assert (first & ~step).any() and seconds[step | first].all()
+
+
+def test_a_layer_that_is_stored_in_halves_still_has_its_time():
+    model = decoders.decoder()
+    for tensor in (x for x in model.graph.initializer if x.data_type == onnx.TensorProto.FLOAT):
+        if (array := onnx.numpy_helper.to_array(tensor)).ndim == 2:
+            tensor.raw_data = array.astype("float16").astype("float32").tobytes()
+    halved = Compilation(tw.from_onnx(model, dims=decoders.DIMS, state=decoders.STATE))
+    calls = np.ones(len(manifest_of(halved.build({})).calls))
+    assert halved.layers and set(layer_seconds(halved, calls)) == set(halved.layers)
 
 
 def test_made_up_feeds_take_the_cached_branch_first_and_then_the_other(compilation):
