@@ -42,6 +42,18 @@ def forms_run(model, inputs):
     return {name for name in names if "matmul" in name}
 
 
+def test_a_head_on_the_last_token_goes_by_its_batch():
+    options = {"read": "logits[:, -1:]", "padding": "attention_mask", "state": STATE}
+    tasks = tasks_of(decoder(has_mask=True), dims=DIMS | {"batch_size": (1, 16)}, **options)
+    heads = [t.name for t in tasks if WORDS in t.func.outputs[0].shape and "matmul" in t.name]
+    assert [".few" in name for name in heads] == [False, True]
+
+
+def test_the_attention_of_a_decoder_of_single_tokens_is_one_kernel():
+    tasks = tasks_of(decoder(shared=4), dims=DIMS | {"sequence_length": 1}, state=STATE)
+    assert sum("positions" in task.schedule()[1].chosen for task in tasks) == 1
+
+
 def test_a_size_that_is_likely_to_be_1_or_large_has_three_bands_on_one_copy_of_the_weights():
     model, dims = layer("n"), {"n": "0:300@200,1"}
     one, few, many = tasks_of(model, dims=dims)

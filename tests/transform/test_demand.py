@@ -72,7 +72,7 @@ def test_a_decoder_s_head_computes_only_the_last_position(form):
     source, options = decoders.decoder(form), {"dims": decoders.DIMS, "state": decoders.STATE}
     compilation = Compilation(tw.from_onnx(source, read="logits[:, -1:]", **options))
     shapes = [task.func.outputs[0].shape for task in products(compilation.tasks)]
-    assert {shape for shape in shapes if decoders.WORDS in shape} == {(1, 1, decoders.WORDS)}
+    assert {shape[1:] for shape in shapes if decoders.WORDS in shape} == {(1, decoders.WORDS)}
     models = compilation.build({}), tw.build(tw.from_onnx(source, **options))
     states = [model.new_state() for model in models]
     for length, tokens in ((0, 19), (19, 1), (20, 5)):

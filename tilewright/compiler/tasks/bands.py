@@ -102,11 +102,12 @@ def _conditions(func: PrimFunc, new_rows: set[Dim], limit: int) -> list[_Conditi
     rows = _rows_by_weights(func)
     ranked = ix.leaves(*func.outputs[0].shape, *func.symbols)  # the result's sizes count the most
     small = [size for size in ranked if _may_be_one(size, rows or 0, size in new_rows)]
-    size = next((s for s in small if s in new_rows or _is_often_one(s, FEW_ROWS)), None)
-    large = "prompt" if size in new_rows else "many"
     counted = ix.leaves(rows or 0)
-    if size is None and any(new_rows):  # a decoder of single tokens still has batches of all sizes
-        size = next((s for s in small if s in counted and _is_often_one(s, 1)), None)
+    sizes = [s for s in small if s in new_rows or _is_often_one(s, FEW_ROWS)]
+    if any(new_rows):  # the rows may be a batch alone, as with single tokens or the last one's head
+        sizes += [s for s in small if s in counted and _is_often_one(s, 1)]
+    size = min(sizes, key=lambda s: s not in counted, default=None)
+    large = "prompt" if size in new_rows else "many"
     if size is None:
         return []
     if rows is not None and size in counted:

@@ -6,7 +6,7 @@ transposes between become plain copies, which fusion removes. No operator needs 
 
 from tilewright.ir import IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.expr import Buffer, Load, Op, Reduce, symbols
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import AnyStage, Stage
 from tilewright.ir.structure import contraction
@@ -41,9 +41,18 @@ def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
     return groups
 
 
+def _scores_one_query(stage: Stage) -> bool:
+    """Return whether a stage multiplies a vector by rows of keys. A softmax needs those last."""
+    match stage.reduction:
+        case Reduce("add", (depth,), Op("mul", (Load() as query, Load() as key))) if stage.axes:
+            is_in_rows = ix.stride(key.offset, depth) == 1 and not key.buffer.constant
+            return is_in_rows and depth in symbols(query) and stage.axes[-1] not in symbols(query)
+    return False
+
+
 def _order(stage: Stage) -> list[int] | None:
     """Return a new order of the stage's dimensions, if its main input is stored in another."""
-    if not stage.is_plain or contraction(stage):
+    if not stage.is_plain or contraction(stage) or _scores_one_query(stage):
         return None
     whole = [e for e in stage.loads if set(stage.axes) <= set(ix.leaves(*e.indices))]
     if not whole:
