@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -16,7 +17,9 @@ from tests.networks import Net, assert_close, onnxruntime_outputs
 from tests.programs import program
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.library.linking import Linker
+from tilewright.frontend.loading import import_model
 from tilewright.ir.attention import attention_of
+from tilewright.options.config import Options
 from tilewright.runtime.model import artifact_of, blank_state, manifest_of
 
 SOURCES = {
@@ -213,6 +216,14 @@ def test_a_mask_that_misplaces_an_item_of_grouped_attention_is_an_error():
         with pytest.raises(tw.TilewrightError, match=r"state\.lengths"):
             model.run(feeds | {"attention_mask": mask}, state)
     assert_close(model.run(feeds, state), [logits])
+
+
+def test_samples_of_one_length_leave_the_batch_and_every_text_free():
+    onnx.save(translator(), "m.onnx")
+    sample = {name: x.shape for name, x in reference("translator").run()[0].items()}
+    module = import_model("m.onnx", Options(state=STATE), lambda _: [sample] * 3)
+    shapes = (param.type.shape[:2] for param in module.main.params[:3])
+    assert {(size.low, size.high >= 1024) for shape in shapes for size in shape} == {(1, True)}
 
 
 def test_a_saved_merged_decoder_is_driven_by_its_state_too():

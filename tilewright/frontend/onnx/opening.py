@@ -82,7 +82,7 @@ def open_dims(
 
     def described(places: Sequence[tuple[str, int]]) -> OpenDim:
         (owner, axis), kind = places[0], kinds[places[0][0]].shape.dim
-        is_float = "FLOAT" in onnx.TensorProto.DataType.Name(kinds[owner].elem_type)
+        is_float = _is_float(kinds[owner])
         is_state, own = all(x in tied for x, _ in places), kind[axis].dim_param
         # A cache of keys or values has the form [batch, heads, tokens, depth].
         is_past = is_state and ("past" in own.lower() or (len(kind), axis) == (4, 2))
@@ -93,8 +93,16 @@ def open_dims(
     named = inputs.unset(graph, {}, {}).values() if state else ()
     if not any(described(at).is_past for at in named):
         return found
-    varying = (n for n, dim in found.items() if dim.is_leading or not (dim.is_float or dim.is_past))
+    floats = {name for name, kind in kinds.items() if _is_float(kind)}
+    counts_tokens = (
+        n for n, dim in found.items() if not (dim.is_past or floats >= dict(dim.places).keys())
+    )
+    varying = *counts_tokens, *(name for name, dim in found.items() if dim.is_leading)
     return found | {name: replace(found[name], varies_by_run=True) for name in varying}
+
+
+def _is_float(kind: onnx.TypeProto.Tensor) -> bool:
+    return "FLOAT" in onnx.TensorProto.DataType.Name(kind.elem_type)
 
 
 def outline(file: ModelFile) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Op
 from tilewright.ir.graph import Binding, Block, If, Tuple, TupleGetItem, Value
 from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, count_uses, map_node
 from tilewright.ir.types import ANY_DEVICE, TupleType
 
@@ -51,7 +50,7 @@ def _drops_elements(func: PrimFunc) -> bool:
     is_map = all(isinstance(stage, Stage) and not stage.reduce_axes for stage in func.stages)
     if not is_map or len(func.outputs) > 1 or not func.inputs:
         return False
-    result, *inputs = (typical(ix.product(b.shape)) for b in (*func.outputs, *func.inputs))
+    result, *inputs = (ix.upper(ix.product(b.shape)) for b in (*func.outputs, *func.inputs))
     return result < max(inputs) or any(isinstance(e, Op) and e.name == "select" for e in func.nodes)
 
 

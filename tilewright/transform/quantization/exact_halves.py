@@ -33,10 +33,10 @@ def store_exact_halves(module: IRModule) -> IRModule:
     def narrowed(builder: BlockBuilder, binding: Binding) -> Value | None:
         match binding.node:
             case Call(linear.matmul, (x, Constant() as w), attrs) if w in read_in_steps:
-                if half := _as_half(w):
+                if half := as_half(w):
                     return builder.emit(linear.matmul(x, half, **{"dtype": "float32", **attrs}))
             case Call(movement.gather, (Constant() as table, indices), {"axis": 0}):
-                if half := _as_half(table):  # it may be the table of a product too
+                if half := as_half(table):  # it may be the table of a product too
                     found = builder.emit(movement.gather(half, indices, axis=0))
                     return builder.emit(ew.cast(found, dtype="float32"))
         return None
@@ -44,7 +44,7 @@ def store_exact_halves(module: IRModule) -> IRModule:
     return rewrite(module, narrowed)
 
 
-def _as_half(weights: Constant) -> Constant | None:
+def as_half(weights: Constant) -> Constant | None:
     """Return a float32 matrix in a half type that holds every element exactly, if there is one."""
     data = weights.data
     if data.dtype != np.float32 or data.ndim != 2 or data.size < _FEWEST_WEIGHTS:

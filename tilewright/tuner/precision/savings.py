@@ -6,20 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tilewright.base.dtypes import HALVES
 from tilewright.bench.inputs import typical_runs
 from tilewright.bench.runs import Run
 from tilewright.bench.timing import time_in_turn, time_undisturbed
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.bands import bands_of
-from tilewright.ir.graph import Constant, Value
+from tilewright.ir.graph import Value
 from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.runtime.model import Model, manifest_of
+from tilewright.transform.quantization.exact_halves import as_half
 from tilewright.transform.quantization.layers import Layer
 
 _SECONDS, _FEWEST_ROUNDS = 1.0, 5  # for each build
-_SAMPLED = 256  # so many elements stand for a tensor of weights
 
 
 def time_builds(builds: Sequence[Callable[[], Model]], real: Sequence[Run]) -> list[np.ndarray]:
@@ -62,28 +61,16 @@ def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, fl
         layer.prepared[variants[layer]].codes if layer in variants else layer.source: layer
         for layer in compilation.layers
     }
-    # A decoder's float32 weights may be stored in a half type, as another constant of equal values.
-    exact = {_mark(x.source): x for x in compilation.layers if x not in variants}
-
-    def owner(value: Value) -> Layer | None:
-        if isinstance(value, Constant) and value.data.dtype.name in HALVES:
-            return owners.get(value) or exact.get(_mark(value))
-        return owners.get(value)
-
+    if compilation.module.state:  # a decoder's float32 weights may be stored in a half type
+        owners |= {half: x for x in compilation.layers if (half := as_half(x.source))}
     bands, nodes = bands_of(fused), (binding.node for binding in bindings(fused.main.body))
     launches = (node for node in nodes if (func := fused.kernel(node)) for _ in bands[func])
     seconds, pending = defaultdict[Layer, float](float), 0.0
     for node, own in zip(launches, calls, strict=True):
         pending += own
-        if layer := next(filter(None, map(owner, arguments(node))), None):
+        if layer := next(filter(None, map(owners.get, arguments(node))), None):
             seconds[layer], pending = seconds[layer] + pending, 0.0
     return seconds
-
-
-def _mark(weights: Constant) -> object:
-    """Return the shape and a sample of some weights, which nearly always tell them from others."""
-    data = weights.data
-    return data.shape, data.flat[:: data.size // _SAMPLED | 1].astype(np.float32).tobytes()
 
 
 def savings(
