@@ -43,6 +43,14 @@ def test_the_hot_loop_holds_full_width_accumulators_without_spills(target, unche
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|\bst[rp]\s+q", hot)
 
 
+def test_a_select_around_a_product_leaves_its_sums_in_registers(unchecked):
+    net = Net()
+    product = net.linear(net.input(8, 256), 256, 384)
+    model = net.model(net.Where(net.input(8, 1, name="kept", dtype="bool"), product, 0.0))
+    hot = hot_loop(tw.from_onnx(model), "matmul", "x86-64-v4")
+    assert "vfmadd" in hot and not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", hot)
+
+
 @pytest.mark.parametrize("width", [14, "width"])
 def test_the_hot_loop_of_a_convolution_divides_nothing(width, unchecked):
     net = Net()

@@ -185,7 +185,10 @@ class Emitter:
             case Load(buffer):
                 if (number := self._literal(e)) is not None:
                     return Value.of(number, e.dtype)
-                return self.memory.load(buffer, self._offset(e), self.lanes)
+                lanes = self.lanes
+                if lanes.fill is None and self._is_in_registers(e):
+                    lanes = replace(lanes, uniform=None, varying=None)
+                return self.memory.load(buffer, self._offset(e), lanes)
             case Const(number, dtype):
                 return Value.of(number, dtype)
             case expr.IndexValue(index):
@@ -241,7 +244,8 @@ class Emitter:
             result, self.lanes = self.value(e), self._enclosing.pop()
             return result
 
-        if isinstance(otherwise, Const) and _is_padded_load(then, otherwise):
+        is_plain = outer.fill is None and isinstance(then, Load) and self._is_in_registers(then)
+        if isinstance(otherwise, Const) and _is_padded_load(then, otherwise) and not is_plain:
             return side(then, True, otherwise)
         return self.math.select(condition, side(then, True), side(otherwise, False))
 
@@ -252,6 +256,16 @@ class Emitter:
             reads = isinstance(n, Load) or bool(n.checked_values)
             unread[n] = (reads or any(map(unread.get, expr.children(n)))) and self._known(n) is None
         return not unread[e]
+
+    def _is_in_registers(self, load: Load) -> bool:
+        """Return whether a load reads within an array on the stack, such as a tile's sums.
+
+        To guard such a load would take the array's address, and so keep all of it in memory.
+        """
+        if load.buffer not in self.memory.stacked or load.checked_values:
+            return False
+        low, high = ix.bounds(self._offset(load))
+        return low >= 0 and high < ix.upper(load.buffer.shape[0])
 
     def _checked(self, index: Checked) -> Value:
         lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # an index has no fill

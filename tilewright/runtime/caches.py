@@ -13,6 +13,9 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.runtime.artifact import CacheInfo, Manifest, TensorInfo
 from tilewright.runtime.native import reserve
 
+_WIDE_ROW = (
+    1 << 14
+)  # rows of so many bytes soon fill a huge page, which is quicker to write and read
 _CHUNK = 1 << 18  # rows move through a copy of about so many bytes, which stays in the CPU's cache
 
 
@@ -43,7 +46,8 @@ class _Stack(NamedTuple):
     def reserved(info: CacheInfo, names: Sequence[str], rooms: Mapping[str, int]) -> "_Stack":
         size = math.prod(shape_at(info, rooms)) * numpy_type(info.dtype).itemsize
         shape = len(names), size + -size % mmap.PAGESIZE
-        memory = np.ndarray(shape, np.uint8, reserve(math.prod(shape)))
+        is_wide = size >= _WIDE_ROW * rooms[str(info.shape[0])]
+        memory = np.ndarray(shape, np.uint8, reserve(math.prod(shape), is_wide))
         return _Stack(info, names, memory, memory).viewed(rooms)
 
     @property
@@ -143,9 +147,10 @@ class Caches(NamedTuple):
         for before, after in zip(self.stacks, other.stacks, strict=True):
             for old, new in zip(self._filled(before), other._filled(after), strict=True):
                 count = max(_CHUNK // max(new[:1].nbytes, 1), 1)
-                # In place, shorter rows only overwrite those that have already moved.
+                # In place, shorter rows only overwrite those that have already moved. NumPy goes by
+                # way of a copy where a part overlaps itself, and always if it checks the indices.
                 for part in (slice(n, n + count) for n in range(0, len(old), count)):
-                    new[part] = old[part].take(rows, before.info.batch_axis)
+                    old[part].take(rows, before.info.batch_axis, new[part], "clip")
         return other
 
     def _with_writers(self, writers: Mapping[str, np.ndarray]) -> "Caches":
