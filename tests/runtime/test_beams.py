@@ -85,7 +85,8 @@ def test_the_beams_of_one_input_are_rows_of_one_attention(form):
 
 
 def test_a_fixed_batch_is_selected_within_its_size():
-    model, expected = built("translator", batch_size=4), reference("translator", [1] * 4)
+    sizes = {"batch_size": decoders.HEADS, "encoder_sequence_length": 102}
+    model, expected = built("translator", **sizes), reference("translator", [1] * 4)
     state = model.new_state()
     for rows in ([2, 2, 0, 1], [3, 0, 0, 1], [0, 1, 2, 3]):
         step(model, state, expected)

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -10,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.base.dtypes import numpy_type
-from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.errors import TilewrightError, listed
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Manifest, StateInfo
 from tilewright.runtime.caches import Caches, shape_at
 from tilewright.runtime.context import Context, Empty, Held
 from tilewright.runtime.merged import Shared, needed_inputs, sources_in
+from tilewright.runtime.state_checks import checked_arrays, checked_rows, is_count
 
 
 class State:
@@ -27,7 +27,7 @@ class State:
     def __init__(self, manifest: Manifest, initial: Mapping[str, Any]) -> None:
         self._manifest, self._lock = manifest, threading.Lock()
         self._caches, self._shared = Caches.empty(manifest), Shared()
-        arrays = _checked(manifest, initial)
+        arrays = checked_arrays(manifest, initial)
         carried = (info.name for info in manifest.carried if info.name in arrays)
         # Runs and selections replace these arrays, and never write to them.
         self._carried = {name: np.array(arrays[name], order="C") for name in carried}
@@ -66,7 +66,7 @@ class State:
         """
         manifest = self._manifest
         with self._locked():
-            numbers = _checked_rows(manifest, rows, items := self._items())
+            numbers = checked_rows(manifest, rows, items := self._items())
             if not numbers:
                 self._clear()
             elif numbers != list(range(items)):
@@ -80,7 +80,7 @@ class State:
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` rows, as if the later ones had never been appended."""
-        if not (_is_count(length) and 0 <= length <= self.length):
+        if not (is_count(length) and 0 <= length <= self.length):
             raise TilewrightError(
                 f"A state of {self.length} rows cannot be cut to {length!r}. "
                 f"Give a number from 0 to {self.length}."
@@ -123,9 +123,8 @@ class State:
 
     def _move_to(self, manifest: Manifest) -> None:
         """Lay the state out for another build of its model, as with other ranges or a later one."""
-        forms = [
-            {x.name: (x.dtype, len(x.shape)) for x in m.state} for m in (self._manifest, manifest)
-        ]
+        both = self._manifest, manifest
+        forms = [{x.name: (x.dtype, len(x.shape)) for x in each.state} for each in both]
         known, other = {info.name for info in (*manifest.state, *manifest.caches)}, None
         with self._locked():
             if forms[0] == forms[1]:
@@ -182,60 +181,6 @@ def _sources(manifest: Manifest) -> str:
     return next((info.name for info in manifest.carried if info.role), "")
 
 
-def _checked(manifest: Manifest, initial: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    shown = [info.name for info in manifest.state]
-    infos = {info.name: info for info in (*manifest.state, *manifest.caches)}
-    for name in (name for name in initial if name not in infos):
-        raise TilewrightError(
-            f"The state has no {name!r}.{nearest(str(name), shown)} It has: {listed(shown)}."
-        )
-    arrays = {name: feeds.typed(infos[name], value) for name, value in initial.items()}
-    given = [infos[name] for name in arrays if arrays[name].size or infos[name] in manifest.carried]
-    shapes = [arrays[info.name].shape for info in given]
-    named = (n for info in given for n in info.shape if isinstance(n, str))
-    sizes = feeds.free_sizes(dict.fromkeys(named, (0, sys.maxsize)), given, shapes)
-    feeds.require_shapes(given, shapes, [shape_at(info, sizes) for info in given])
-    return arrays
-
-
-def _checked_rows(manifest: Manifest, rows: Any, items: int) -> list[int]:
-    chosen = rows.tolist() if hasattr(rows, "tolist") else rows
-    is_list = isinstance(chosen, Sequence) and not isinstance(chosen, str | bytes)
-    if not (is_list and all(map(_is_count, chosen))):
-        raise TilewrightError(
-            f"select() takes a list of item numbers, not {rows!r:.60}. "
-            "Turn a mask into those with np.flatnonzero."
-        )
-    if not (chosen := list(map(operator.index, chosen))):
-        return []
-    if (batch := manifest.batch) is None:
-        raise TilewrightError(
-            "The shapes do not show which axis of the state is the batch. Build the model again, "
-            "with a range for one dimension that the inputs and the state share, as in "
-            "--dim batch_size=1:16."
-        )
-    if not items:
-        raise TilewrightError("The state has no items to select yet. Run the model on it first.")
-    for row in (row for row in chosen if not 0 <= row < items):
-        raise TilewrightError(
-            f"The state has {items} item(s), so it has no item {row}. "
-            f"Give numbers from 0 to {items - 1}."
-        )
-    low, high = manifest.dims[batch] if isinstance(batch, str) else (batch, batch)
-    if not low <= len(chosen) <= high:
-        raise TilewrightError(
-            f"The state cannot have {len(chosen)} item(s), since the model was built for a batch "
-            f"of {low}:{high}. Build it with a wider range, as in --dim "
-            f"{batch if isinstance(batch, str) else 'batch_size'}=1:{max(high, len(chosen))}."
-        )
-    return list(chosen)
-
-
-def _is_count(number: object) -> bool:
-    is_scalar = not isinstance(number, bool) and getattr(number, "ndim", 0) == 0
-    return is_scalar and hasattr(number, "__index__")
-
-
 def require_own(state: object, manifest: Manifest) -> State:
     if not isinstance(state, State):
         raise TilewrightError(f"{state!r:.40} is not a state. Get one from model.new_state().")
@@ -254,15 +199,10 @@ def blank_arrays(
     """Return zeros for some tensors of a state. A dimension not in `sizes` gets its least size."""
     every = {name: sizes.get(name, low) for name, (low, _) in manifest.dims.items()}
     # Only the entry point can work out a size that is a formula.
-    shapes = dict(
-        zip((info.name for info in manifest.inputs), context.shapes_at(every), strict=False)
-    )
-    return {
-        x.name: np.zeros(
-            shapes[x.name] if x.name in shapes else shape_at(x, every), numpy_type(x.dtype)
-        )
-        for x in infos
-    }
+    names, found = (info.name for info in manifest.inputs), context.shapes_at(every)
+    known = dict(zip(names, found, strict=False))
+    shapes = {x.name: known[x.name] if x.name in known else shape_at(x, every) for x in infos}
+    return {info.name: np.zeros(shapes[info.name], numpy_type(info.dtype)) for info in infos}
 
 
 def advance(

@@ -90,7 +90,7 @@ def open_dims(
         return replace(dim, is_in_state=any(x in tied for x, _ in places))
 
     found = {name: described(at) for name, at in inputs.unset(graph, shapes, dims, loose).items()}
-    named = inputs.unset(graph, {}, {}).values() if state else ()
+    named = inputs.unset(graph, shapes, {}).values() if state else ()
     if not any(described(at).is_past for at in named):
         return found
     floats = {name for name, kind in kinds.items() if _is_float(kind)}

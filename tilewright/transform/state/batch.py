@@ -26,16 +26,16 @@ def with_batch_axes(ties: Sequence[Tie], params: Sequence[Var]) -> list[Tie]:
     if lengths and len(fixed) > 1:  # a flag or a position has the size 1, and so may shared heads
         fixed = [n for n in fixed if n > 1]
     for size in (*(n for n in found if ix.leaves(n)), *(fixed if len(fixed) == 1 else ())):
-        axes = [_axis_of(size, shape) for shape in state]
+        axes = [_axis_of(size, shape, bool(lengths)) for shape in state]
         if all(d is not None or _lacks(size, s) for d, s in zip(axes, state, strict=True)):
             return [replace(tie, batch_axis=axis) for tie, axis in zip(ties, axes, strict=True)]
     return list(ties)
 
 
-def _axis_of(size: Dim, shape: Shape) -> int | None:
+def _axis_of(size: Dim, shape: Shape, has_caches: bool) -> int | None:
     axes = [d for d, n in enumerate(shape) if n == size]
     # Keys and values have the form [batch, heads, tokens, depth], and any axis of size 1 will do.
-    is_usual = axes[:1] == [0] and len(shape) == 4 and not isinstance(shape[2], int)
+    is_usual = has_caches and axes[:1] == [0] and len(shape) == 4
     return axes[0] if axes and (len(axes) == 1 or is_usual or size == 1) else None
 
 
