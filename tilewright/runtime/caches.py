@@ -13,9 +13,6 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.runtime.artifact import CacheInfo, Manifest, TensorInfo
 from tilewright.runtime.native import reserve
 
-_WIDE_ROW = (
-    1 << 14
-)  # rows of so many bytes soon fill a huge page, which is quicker to write and read
 _CHUNK = 1 << 18  # rows move through a copy of about so many bytes, which stays in the CPU's cache
 
 
@@ -46,8 +43,7 @@ class _Stack(NamedTuple):
     def reserved(info: CacheInfo, names: Sequence[str], rooms: Mapping[str, int]) -> "_Stack":
         size = math.prod(shape_at(info, rooms)) * numpy_type(info.dtype).itemsize
         shape = len(names), size + -size % mmap.PAGESIZE
-        is_wide = size >= _WIDE_ROW * rooms[str(info.shape[0])]
-        memory = np.ndarray(shape, np.uint8, reserve(math.prod(shape), is_wide))
+        memory = np.ndarray(shape, np.uint8, reserve(math.prod(shape)))
         return _Stack(info, names, memory, memory).viewed(rooms)
 
     @property

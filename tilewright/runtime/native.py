@@ -79,11 +79,11 @@ def _mapped(size: int, flags: int = 0) -> mmap.mmap:
         ) from error
 
 
-def reserve(size: int, in_huge_pages: bool) -> mmap.mmap:
-    """Reserve addresses that may stay mostly unused. They take memory one page at a time."""
+def reserve(size: int) -> mmap.mmap:
+    """Reserve addresses that may stay mostly unused. They take memory one small page at a time."""
     memory = _mapped(size, _MAP_NORESERVE)
     with contextlib.suppress(OSError):  # the system has no huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE if in_huge_pages else mmap.MADV_NOHUGEPAGE)
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
     return memory
 
 

@@ -1,7 +1,5 @@
 /* The state of net.h, as in runtime/state.py and runtime/caches.py. net.c includes this. */
 
-#define WIDE_ROW 16384 /* rows of so many bytes soon fill a huge page */
-
 struct net_state {
     int64_t dims[DIMS + 1]; /* those of the caches, once they have memory */
     slot memory, shared_memory, caches[CACHES + SHARED + 1];
@@ -107,8 +105,7 @@ static int reserve(slot *whole, slot *slots, int first, int end, const int64_t *
     char *memory = mmap(NULL, starts[end], PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) return -1;
-    int is_wide = first == CACHES || bytes_from(&caches[first], 1, dims) >= WIDE_ROW;
-    madvise(memory, starts[end], is_wide ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    madvise(memory, starts[end], first < CACHES ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
     *whole = (slot){memory, starts[end]};
     for (int n = first; n < end; n++) slots[n].data = memory + starts[n];
     return 0;
