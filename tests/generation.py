@@ -123,12 +123,13 @@ class RandomDecoder:
         }
         sizes["trained_in"] = pick(["float32", "bfloat16", "float16"])
         items, self.is_fixed = rng.randint(1, 5), pick([False, False, True])
-        self.dims, self.state = DIMS | {"batch_size": items} if self.is_fixed else DIMS, STATE
+        self.dims, self.state = DIMS | {"batch_size": items if self.is_fixed else (1, 20)}, STATE
         self.options = {"read": pick([None, "logits[:, -1:]"]) if form != "grouped" else None}
         lengths, sources = [rng.randint(1, 70) for _ in range(items)], []
         if form == "translator":
-            past = pick(["encoder_sequence_length", "encoder_sequence_length_out"])
+            past = pick(["encoder_sequence_length", "encoder_sequence_length_out", "cached"])
             self.proto = translator(pick([False, True]), past, **sizes)
+            self.dims["encoder_sequence_length"] = 1, 300  # checked kernels fill all their room
             lengths, sources = [rng.randint(1, 4)] * items, [rng.randint(1, 300) for _ in lengths]
         else:
             self.proto = decoder(form, pick([1, sizes["heads"]]), has_mask=True, **sizes)

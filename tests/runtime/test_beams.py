@@ -27,7 +27,7 @@ SOURCES = {
     "merged": functools.partial(decoder, "merged", has_mask=True),
     "grouped": functools.partial(decoder, "grouped"),
     "translator": translator,
-    "transcriber": functools.partial(translator, False, "encoder_sequence_length_out"),
+    "transcriber": functools.partial(translator, False, "cached_length"),
 }
 
 
@@ -77,9 +77,11 @@ def test_selecting_moves_neither_a_cross_attention_cache_nor_a_common_prefix():
     assert {len(store) for store in model.new_state(restored.arrays())._shared.stores} == {1}
 
 
-@pytest.mark.parametrize("form", ["translator", "transcriber"])
+@pytest.mark.parametrize(
+    "form", [(True,), (True, "encoder_sequence_length_out"), (False, "cached_length")]
+)
 def test_the_beams_of_one_input_are_rows_of_one_attention(form):
-    tasks = Compilation(tw.from_onnx(SOURCES[form](), dims=DIMS, state=STATE)).tasks
+    tasks = Compilation(tw.from_onnx(translator(*form), dims=DIMS, state=STATE)).tasks
     found = (attention_of(t.func.stages, t.func.outputs) for t in tasks if not t.func.is_opaque)
     assert "beams" in {str(axis.extent) for parts in filter(None, found) for axis in parts.rows}
 

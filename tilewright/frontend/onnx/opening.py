@@ -21,6 +21,9 @@ from tilewright.ir import IRModule
 
 # Given each input's declared shape, this yields the inputs' shapes in each sample.
 SampleShapes = Callable[[Mapping[str, Sequence[int | str]]], Iterable[inputs.Shapes]]
+# Optimum has had two names for the encoded length. In a state they are equal, and a mask that is
+# known to fit its cache leaves attention one kernel.
+_SOURCE, _CACHED_SOURCE = "encoder_sequence_length", "encoder_sequence_length_out"
 
 
 def from_onnx(
@@ -56,6 +59,9 @@ def import_open(
     surveyed(file)
     with blaming(file.title):
         opens = open_dims(file, shapes, dims, state)
+        if state and _CACHED_SOURCE in opens and (_SOURCE in opens or _SOURCE in dims):
+            dims = {**dims, _CACHED_SOURCE: _SOURCE}
+            del opens[_CACHED_SOURCE]
     if opens:
         seen = list(samples(declared := inputs.declared_shapes(file.proto.graph, shapes)))
         if loose := inputs.contradicted(declared, seen):
