@@ -16,10 +16,8 @@ from tilewright.ir.types import itemsize
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.layout import LINE, LINE_BYTES, Layout
 
-LEADS, USUAL_LEAD = (
-    (0, 2048, 4096, 8192, 16384),
-    8192,
-)  # how many bytes early a stream is fetched
+LEADS = 0, 2048, 4096, 8192, 16384  # how many bytes early a stream is fetched
+USUAL_LEAD = 8192
 
 
 def prefetch_level(space: Space) -> int:

@@ -131,9 +131,8 @@ def _time_calls(models: Sequence[Model], points: Sequence[Run]) -> list[np.ndarr
     times = []
     for point in points:
         profilers = list(map(point.profiler, models))
-        for (
-            each
-        ) in profilers:  # the first run takes memory, and BLAS's threads fall asleep meanwhile
+        # The first run takes memory, and BLAS's threads fall asleep meanwhile.
+        for each in profilers:
             each()
         timers = [partial(turn, each) for each in profilers]
         times.append(time_undisturbed(timers, _SECONDS / len(points), _FEWEST_ROUNDS)[0])
