@@ -79,9 +79,10 @@ def sizes_of(model: Model, feed: Feed) -> dict[str, int]:
     """Return each free dimension's size in a feed. One that the feed lacks has its least size."""
     manifest = manifest_of(model)
     infos = [info for info in (*manifest.fed, *manifest.state) if info.name in feed]
-    lows = {name: low for name, (low, _) in manifest.dims.items()}
     unlimited = dict.fromkeys(manifest.dims, (0, sys.maxsize))  # a run checks the ranges
-    return lows | free_sizes(unlimited, infos, [feed[info.name].shape for info in infos])
+    return manifest.least_sizes | free_sizes(
+        unlimited, infos, [feed[info.name].shape for info in infos]
+    )
 
 
 def _growth(model: Model, sizes: Mapping[str, int]) -> int:

@@ -187,5 +187,10 @@ class PrimFunc:
             counts.append(ix.product(axis.extent for axis in stage.axes) * each)
         return ix.total(counts)
 
+    def buffers_at(self, sizes: Mapping[Symbol, Dim]) -> dict[Buffer, Buffer]:
+        """Map each of the kernel's buffers to a new one, whose shape has these sizes put in."""
+        every = (*self.inputs, *(buffer for stage in self.stages for buffer in stage.writes))
+        return {b: replace(b, shape=tuple(ix.substitute(n, sizes) for n in b.shape)) for b in every}
+
     def __repr__(self) -> str:
         return as_text(self)

@@ -174,6 +174,10 @@ class Manifest:
         return self.outputs[: len(self.outputs) - len(self.carried)]
 
     @property
+    def least_sizes(self) -> dict[str, int]:
+        return {name: low for name, (low, _) in self.dims.items()}
+
+    @property
     def optional(self) -> set[str]:
         """Return the inputs that some runs do not need."""
         return {*self.merged.unread_first, *self.merged.unread_later} if self.merged else set()

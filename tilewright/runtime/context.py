@@ -59,7 +59,7 @@ class Context:
         self._find_shapes = library[f"tw_shapes{manifest.suffix}"]
         self._found_shapes: Any = (INT64 * sum(ranks))()
         self._parts = list(starmap(slice, pairwise(accumulate(ranks, initial=0))))
-        self._least = {name: low for name, (low, _) in manifest.dims.items()}
+        self._least = manifest.least_sizes
         # What follows from the inputs' shapes is kept for as long as they stay the same.
         self._given: object = None
         self._sizes: list[int] = []

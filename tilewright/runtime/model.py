@@ -91,7 +91,8 @@ class Model:
         if self._manifest.defaults and (shapes := replaced_defaults(self._manifest, feeds)):
             variant = self._variants.get(shapes, partial(self._build_variant, shapes))
             return variant.run(feeds, state, device=device, stream=stream)
-        has_all = state is None and isinstance(feeds, Mapping) and feeds.keys() & self._state_names
+        lacks_state = state is None and self._state_names
+        has_all = lacks_state and isinstance(feeds, Mapping) and feeds.keys() & self._state_names
         names = self._names + self._state_names if has_all else self._names
         return self(
             *by_position(names, feeds, self._optional), state=state, device=device, stream=stream

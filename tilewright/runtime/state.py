@@ -197,7 +197,7 @@ def blank_arrays(
     infos: Sequence[StateInfo], manifest: Manifest, context: Context, sizes: Mapping[str, int]
 ) -> dict[str, np.ndarray]:
     """Return zeros for some tensors of a state. A dimension not in `sizes` gets its least size."""
-    every = {name: sizes.get(name, low) for name, (low, _) in manifest.dims.items()}
+    every = {**manifest.least_sizes, **sizes}
     # Only the entry point can work out a size that is a formula.
     names, found = (info.name for info in manifest.inputs), context.shapes_at(every)
     known = dict(zip(names, found, strict=False))
@@ -222,7 +222,7 @@ def advance(
         if len(carried) < len(manifest.carried) or (manifest.caches and not state.length):
             pairs = zip(manifest.fed, values, strict=True)
             shapes = [None if x is None else feeds.typed(info, x).shape for info, x in pairs]
-            sizes = {name: low for name, (low, _) in manifest.dims.items()}
+            sizes = manifest.least_sizes
             sizes |= feeds.free_sizes(manifest.dims, manifest.fed, shapes) | dict(caches.sizes)
             carried = blank_arrays(manifest.carried, manifest, context, sizes) | carried
             caches = caches if caches.stacks else Caches.at(manifest, sizes)

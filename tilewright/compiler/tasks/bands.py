@@ -208,15 +208,11 @@ def _readers_of_tied_tables(module: IRModule) -> set[PrimFunc]:
 
 
 def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
-    def resized(buffer: Buffer) -> Buffer:
-        return replace(buffer, shape=tuple(ix.substitute(n, sizes) for n in buffer.shape))
-
     def narrowed(axis: Axis) -> Dim:
         extent = ix.substitute(axis.extent, sizes)
         return 0 if extent == 1 else Axis(axis.name, extent)
 
-    written = (buffer for stage in func.stages for buffer in stage.writes)
-    buffers = {buffer: resized(buffer) for buffer in (*func.inputs, *written)}
+    buffers = func.buffers_at(sizes)
     stages = list[Stage]()
     for stage in func.stages:
         assert isinstance(stage, Stage)

@@ -114,11 +114,7 @@ class _Rewriter:
         if not (isinstance(items, Symbol) and all(isinstance(s, Stage) for s in func.stages)):
             return func
         sizes: dict[Symbol, Dim] = {items: groups * beams}
-        every = (*func.inputs, *(buffer for stage in func.stages for buffer in stage.writes))
-        buffers = {
-            b: replace(b, shape=tuple(ix.substitute(n, sizes) for n in b.shape)) for b in every
-        }
-        table = func.inputs[-1]
+        buffers, table = func.buffers_at(sizes), func.inputs[-1]
 
         def split(axis: Axis) -> Dim:
             """Split an axis of items, or one that an exporter has merged with the heads."""
