@@ -18,7 +18,8 @@ from tilewright.runtime.model import manifest_of
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure.usage import usages, usual_keys
 from tilewright.tuner.precision import planning
-from tilewright.tuner.precision.savings import layer_seconds, time_builds
+from tilewright.tuner.precision.savings import layer_seconds
+from tilewright.tuner.precision.timing import time_builds
 from tilewright.tuner.tuning import Tuning
 
 STATE = "--state past_key_values.*=present.*"

@@ -16,7 +16,7 @@ from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.bench.error import PooledError, error_on
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.precision import plan_key
+from tilewright.compiler.plans import plan_key
 from tilewright.database.store import Database
 from tilewright.database.tables import plans
 from tilewright.nightly.budget_check import BudgetCheck

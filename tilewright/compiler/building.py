@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from tilewright.base.files import PathLike
 from tilewright.base.target import level_of, resolve_target, target_name
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.precision import with_plan, with_precision
+from tilewright.compiler.plans import with_plan
+from tilewright.compiler.precision import with_precision
 from tilewright.compiler.sources import find_source
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.compiler.tasks.records import NoRecords, best_knobs, recorded_knobs

@@ -20,7 +20,7 @@ from tilewright.bench.runs import played, runs_of
 from tilewright.bench.samples import checked, first_sample, shapes_in
 from tilewright.compiler.building import load_fleet
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.precision import at_point, stored_curve
+from tilewright.compiler.plans import at_point, stored_curve
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.nights import Outcome, Scope

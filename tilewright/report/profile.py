@@ -9,7 +9,7 @@ from tilewright.backend.peaks import Peaks
 from tilewright.bench.peers import Feeds
 from tilewright.bench.report import KernelTime, instructions_of, per_kernel
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.precision import stored_curve
+from tilewright.compiler.plans import stored_curve
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database import nights
 from tilewright.database.plans import Curve

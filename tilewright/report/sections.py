@@ -9,7 +9,7 @@ import pydantic
 
 from tilewright.bench.inputs import sample_inputs
 from tilewright.compiler.building import load_compilation, recorded_target
-from tilewright.compiler.precision import with_plan
+from tilewright.compiler.plans import with_plan
 from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.nights import histories
 from tilewright.database.store import Database

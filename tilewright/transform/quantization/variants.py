@@ -10,8 +10,10 @@ from functools import reduce
 import numpy as np
 
 from tilewright.base.dtypes import HALVES, numpy_type
+from tilewright.base.target import Target
 from tilewright.ir import BlockBuilder, Constant
 from tilewright.ir.graph import Call, Value, tensor_type
+from tilewright.ir.matrix import INSTRUCTIONS
 from tilewright.ops import linear, movement, packed
 from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.product import Product, Quantized
@@ -38,6 +40,19 @@ class Variant:
             return True
         limits = np.finfo("float16")
         return bool(limits.smallest_normal <= abs(layer.weights).max() < limits.max)
+
+    def rates(self, target: Target) -> list[int]:
+        """Return the rates of the target's instructions that take this variant's operands."""
+        rows = [row for row in INSTRUCTIONS.values() if row.feature_of(target)]
+        if self.operands == "codes":
+            return [row.rate_on(target) for row in rows if row.takes_codes]
+        kinds = ("int8", "int16") if self.operands == "int8" else (self.operands,)
+        return [row.rate_on(target) for row in rows if row.right in kinds]
+
+    def speedup(self, target: Target) -> float:
+        """Return the peak of this variant's best instruction over that of FMA."""
+        suits_fma = self.operands in (None, "bfloat16")
+        return max(self.rates(target), default=suits_fma * target.fma_rate) / target.fma_rate
 
     def emit(self, builder: BlockBuilder, call: Call, layer: Layer) -> Value:
         """Emit one call of a layer in this variant."""

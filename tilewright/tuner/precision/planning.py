@@ -14,7 +14,8 @@ from tilewright.bench.error import Metric
 from tilewright.bench.samples import Given
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.compiler.compilation import Compilation, Precision
-from tilewright.compiler.precision import plan_key, promising
+from tilewright.compiler.plans import plan_key
+from tilewright.compiler.precision import promising
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.compiler.tasks.records import recorded_knobs
 from tilewright.database.plans import Curve, Point, store_curve
@@ -27,8 +28,9 @@ from tilewright.tuner.executors import open_executor
 from tilewright.tuner.precision.effects import layer_effects
 from tilewright.tuner.precision.knapsack import Moves, Option
 from tilewright.tuner.precision.reach import reached_layers
-from tilewright.tuner.precision.savings import layer_seconds, savings, time_builds
+from tilewright.tuner.precision.savings import layer_seconds, savings
 from tilewright.tuner.precision.search import PlanSearch, enough_samples, errors_of, halves
+from tilewright.tuner.precision.timing import time_builds
 from tilewright.tuner.tuning import Progress, TuneResult, Tuning, remote_build
 
 _SCREENING = 0.4  # the largest share of the budget that goes to choosing instructions
