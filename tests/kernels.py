@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,6 +39,11 @@ class Guarded:
         return (self.bytes[: self.start] == PATTERN).all() and (
             self.bytes[self.end :] == PATTERN
         ).all()
+
+
+def without_extensions(settings):
+    """The same CPU, but with no VNNI, so that an x86 one multiplies bytes by `pmaddubsw`."""
+    return settings.with_targets(replace(settings.target, extensions=()))
 
 
 def tasks_of(model, settings=None, **options):

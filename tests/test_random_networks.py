@@ -9,6 +9,7 @@ import pytest
 
 import tilewright as tw
 from tests.generation import RandomDecoder, follow_a_history
+from tests.kernels import without_extensions
 from tests.networks import assert_close, onnxruntime_outputs
 from tests.random_networks import RandomNetwork, RandomSteps
 from tests.random_sequences import PADDINGS, Transformer
@@ -105,9 +106,20 @@ def test_steps_of_few_rows(seed):
     check_narrowed(net, compilation, seed)
 
 
-def check_narrowed(net, compilation, seed):
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_bytes_without_vnni(seed):
+    nets = (RandomNetwork(9_000_000 + 100 * seed + n) for n in range(100))
+    sevens = [variant for variant in VARIANTS.values() if variant.headroom]
+    for net in (next(n for n in nets if compiled(n).layers), RandomSteps(seed + 9_000_000)):
+        compilation = compiled(net)
+        bare = compilation.retargeted(without_extensions(compilation.settings))
+        check_narrowed(net, bare, seed, sevens)
+
+
+def check_narrowed(net, compilation, seed, variants=None):
     """A build with a random variant for each layer agrees with its own definition."""
-    suited = {x: [v.name for v in VARIANTS.values() if v.suits(x)] for x in compilation.layers}
+    variants = variants or VARIANTS.values()
+    suited = {x: [v.name for v in variants if v.suits(x)] for x in compilation.layers}
     narrow = compilation.narrowed(Precision({x: net.pick(v) for x, v in suited.items() if v}))
     model = built(narrow, seed)
     for inputs in map(net.feed, net.sizes()):

@@ -64,6 +64,9 @@ class Operands:
         kinds = kinds + ["float32", "float16"] * (instruction.name == SPLIT) if kinds else None
         self.left = net.pick(kinds or ["uint8", "int8"])
         self.right = self.left if kinds else net.pick(["int8", "int8", "uint8"])
+        # Weights lie around `middle`, within the headroom that the instruction needs.
+        self.reach = 64 // instruction.words if instruction.needs_headroom else 128
+        self.middle = (64 if instruction.needs_headroom else 128) * (self.right == "uint8")
         self.zeros = [
             np.array(net.pick([0, 5]), kind) for kind in (self.left, self.right) if not kinds
         ]
@@ -73,7 +76,8 @@ class Operands:
 
     def weight(self, *shape):
         if self.is_exact:
-            return self.net.random.integers(0, 256, shape).astype(self.right)
+            codes = self.net.random.integers(-self.reach, self.reach, shape)
+            return (codes + self.middle).astype(self.right)
         return self.net.weight(*shape, fan_in=100).astype(numpy_type(self.right))
 
 
@@ -94,7 +98,7 @@ def convolution(net, make):
     window = {"pads": [net.pick([0, 1])] * 2 * rank, "strides": [net.pick([1, 2])] * rank}
     if not make.is_exact:
         return net.Conv(x, w, group=groups, **window)
-    zeros = make.zeros[0], np.array(128 * (make.right == "uint8"), make.right)
+    zeros = make.zeros[0], np.array(make.middle, make.right)
     return net.ConvInteger(x, w, *(make.zeros if groups == 1 else zeros), group=groups, **window)
 
 
@@ -147,11 +151,11 @@ def test_a_sampled_schedule_equals_the_definition(all_offered, tiles, name, fami
             assert each.error(found) <= ERROR_BUDGET, f"{task.func}\n{knobs} {sizes}"
 
 
-def product_task(left, right, settings, rows=128, depth=256, columns=128):
+def product_task(left, right, settings, rows=128, depth=256, columns=128, weight=1):
     net = Net()
     x, w = (
         net.input(rows, depth, dtype=numpy_type(left)),
-        np.ones((depth, columns), numpy_type(right)),
+        np.full((depth, columns), weight, numpy_type(right)),
     )
     (task,) = tasks_of(
         net.model((net.MatMul if "float" in left else net.MatMulInteger)(x, w)), settings
@@ -162,7 +166,8 @@ def product_task(left, right, settings, rows=128, depth=256, columns=128):
 @pytest.mark.parametrize("name", GENERAL)
 def test_llvm_selects_the_instruction_itself(all_offered, name):
     row = INSTRUCTIONS[name]
-    settings = Settings.of("neoverse-v2" if "aarch64" in row.intrinsic else "graniterapids", 1)
+    on_x86 = "x86-64-v4" if row.needs_headroom else "graniterapids"
+    settings = Settings.of("neoverse-v2" if "aarch64" in row.intrinsic else on_x86, 1)
     kinds = ("uint8", "int8") if row.is_exact else (row.left, row.right)
     task = product_task(*kinds, settings)
     (module,), _ = task.backend.emit(task.lower({ALGORITHM: name}), "kernel")
@@ -187,7 +192,8 @@ def test_llvm_selects_the_instruction_itself(all_offered, name):
 def test_the_default_is_the_quickest_instruction_that_has_run(
     target, left, right, default, offered
 ):
-    space = product_task(left, right, Settings.of(target, 1), rows=48, depth=128).schedule()[1]
+    task = product_task(left, right, Settings.of(target, 1), rows=48, depth=128, weight=100)
+    space = task.schedule()[1]
     assert space.chosen[ALGORITHM] == default
     assert offered is None or offered in space.options[ALGORITHM]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.kernels import without_extensions
 from tests.networks import Net, feeds
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.options.settings import Settings
@@ -19,14 +20,18 @@ EXPECTED = {
     "int8_weights": (3e-3, 1e-2, 1),
     "int8_rotated": (4e-3, 1.5e-2, 1),
     "int8": (4e-3, 1.5e-2, 1),
+    "int7_rotated": (1e-2, 2.5e-2, 1),
+    "int7": (8e-3, 2e-2, 1),
     "int4_weights": (4e-2, 1.2e-1, 0.6),
     "int4": (4e-2, 1.2e-1, 0.6),
 }
-CONVOLVING = ["int16", "float16", "bfloat16", "int8_weights", "int8"]
+CONVOLVING = ["int16", "float16", "bfloat16", "int8_weights", "int8", "int7"]
 
 
 def narrowed(model, variant, **options):
-    compilation = Compilation(tw.from_onnx(model, **options), Settings.of(threads=2))
+    settings = Settings.of(threads=2)
+    settings = without_extensions(settings) if VARIANTS[variant].headroom else settings
+    compilation = Compilation(tw.from_onnx(model, **options), settings)
     suited = filter(VARIANTS[variant].suits, compilation.layers)
     return compilation.build({}), compilation.narrowed(
         Precision(dict.fromkeys(suited, variant))
@@ -63,14 +68,15 @@ def test_convolutions_do_too_with_padding_and_strides(variant):
         assert least < distance(ours, theirs) < most
 
 
-@pytest.mark.parametrize("variant", ["int16", "int8", "int8_rotated"])
+@pytest.mark.parametrize("variant", ["int16", "int8", "int8_rotated", "int7", "int7_rotated"])
 def test_sums_do_not_overflow_and_zeros_and_nan_stay_in_their_rows(variant):
     net = Net()
     model = net.model(net.MatMul(net.input(4, 4096), np.ones((4096, 8), "float32")))
     x = np.ones((4, 4096), "float32")
     x[1], x[2, 7], x[3, 1:] = 0, np.nan, 0
     (found,) = narrowed(model, variant)[1](x)
-    np.testing.assert_allclose(found[:, 0], [4096, 0, np.nan, 1], rtol=0.01)
+    most = 1 / 62 if variant == "int7" else 0.01  # there, four equal weights have 31 codes each
+    np.testing.assert_allclose(found[:, 0], [4096, 0, np.nan, 1], rtol=most)
 
 
 def magnitudes(variant):

@@ -1,6 +1,7 @@
 """This module emits the statements on fragments: natively, or else by their portable definition."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.text import Value, llvm_type, scalar_type
@@ -8,7 +9,7 @@ from tilewright.codegen.vector_math import expand_math
 from tilewright.ir import loops
 from tilewright.ir.expr import Buffer, Const
 from tilewright.ir.index import Dim, Symbol
-from tilewright.ir.loops import Body, For, Fragment, Kind, Store
+from tilewright.ir.loops import Body, For, Fragment, Kind, Role, Store
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.types import itemsize
 
@@ -48,9 +49,11 @@ class Fragments:
             case loops.FragmentZero(fragment):
                 self._write(fragment, Value("zeroinitializer", fragment.dtype, fragment.size))
             case loops.FragmentCopy(fragment, _, _, is_store):
-                if is_store and is_native and instruction.widening:
-                    self._widen(fragment)
+                if is_store and is_native and instruction.widening and instruction.is_for_codes:
+                    self._write(fragment, self._widened(instruction, self._read(fragment)))
                 self._copy(s)
+            case loops.FragmentMultiply() if is_native and instruction.needs_headroom:
+                self._multiply_bytes(s)
             case loops.FragmentMultiply() if is_native:
                 self._multiply(s)
             case loops.FragmentMultiply():
@@ -100,9 +103,11 @@ class Fragments:
             self._memory.pointers[buffer] = self._code.alloca(kind)
         return self._arrays[fragment]
 
-    def _read(self, fragment: Fragment) -> Value:
-        like = Value("", fragment.dtype, fragment.size if fragment.size > 1 else 0)
-        pointer = self._memory.address(self._array(fragment), 0)
+    def _read(self, fragment: Fragment, start: int = 0, count: int = 0) -> Value:
+        """Return `count` elements of a fragment, or all of them."""
+        count = count or fragment.size
+        like = Value("", fragment.dtype, count if count > 1 else 0)
+        pointer = self._memory.address(self._array(fragment), start)
         return like.named(self._code.fresh(f"load {like.type}, ptr {pointer}, align 4"))
 
     def _write(self, fragment: Fragment, value: Value) -> None:
@@ -111,16 +116,23 @@ class Fragments:
         )
 
     def _copy(self, s: loops.FragmentCopy) -> None:
-        rows, width = s.fragment.shape
-        kind = llvm_type(s.fragment.dtype, width if width > 1 else 0)
+        (rows, width), by_words = s.fragment.shape, s.fragment.instruction.needs_headroom
+        # Words that are broadcast one by one must be loaded so, or else they would be shuffled.
+        count = 1 if by_words and s.fragment.role is Role.LEFT else width
+        kind = llvm_type(s.fragment.dtype, count if count > 1 else 0)
 
         def copy(row: Dim) -> None:
-            ends = self._address(s, row), self._memory.address(self._array(s.fragment), row * width)
-            source, target = ends[::-1] if s.is_store else ends
-            value = self._code.fresh(f"load {kind}, ptr {source}, align 1")
-            self._code.do(f"store {kind} {value}, ptr {target}, align 1")
+            whole = (
+                self._address(s, row),
+                self._memory.address(self._array(s.fragment), row * width),
+            )
+            for at in range(0, width, count):
+                ends = [self._code.element(each, "i32", at) for each in whole]
+                source, target = ends[::-1] if s.is_store else ends
+                value = self._code.fresh(f"load {kind}, ptr {source}, align 1")
+                self._code.do(f"store {kind} {value}, ptr {target}, align 1")
 
-        if rows <= _MOST_UNROLLED:
+        if rows <= _MOST_UNROLLED or by_words:
             for number in range(rows):
                 copy(number)
             return
@@ -142,12 +154,30 @@ class Fragments:
         result = result if instruction.accumulates else math.apply("add", sums, result)
         self._write(s.fragment, math.bitcast(result, total.dtype, total.lanes))
 
-    def _widen(self, fragment: Fragment) -> None:
-        math, total = self._memory.math, self._read(fragment)
-        halves = math.bitcast(total, "int16", 2 * total.lanes)
+    def _multiply_bytes(self, s: loops.FragmentMultiply) -> None:
+        """Multiply word by word, add the results in 16 bits, and widen their sum once."""
+        instruction, math, total = s.fragment.instruction, self._memory.math, self._read(s.fragment)
+        columns, halves = instruction.columns, Value("", "int16", 2 * instruction.columns)
+
+        def product(word: int) -> Value:
+            left = math.widen(self._read(s.left, word, 1), columns)
+            right = self._read(s.right, word * columns, columns)
+            args = (math.bitcast(each, "int8", 4 * columns) for each in (left, right))
+            return halves.named(
+                self._code.call(halves.type, f"llvm.{instruction.intrinsic}", *args)
+            )
+
+        sums = reduce(partial(math.apply, "add"), map(product, range(instruction.words)))
+        self._write(s.fragment, math.apply("add", total, self._widened(instruction, sums)))
+
+    def _widened(self, instruction: Instruction, sums: Value) -> Value:
+        """Return the 32-bit sum of each pair of 16-bit ones."""
+        math, total = self._memory.math, Value("", "int32", instruction.columns)
+        halves = math.bitcast(sums, "int16", 2 * total.lanes)
         ones = math.widen(Value.of(1, "int16"), halves.lanes)
-        name = f"llvm.{fragment.instruction.widening}"
-        self._write(fragment, total.named(self._code.call(total.type, name, halves, ones)))
+        return total.named(
+            self._code.call(total.type, f"llvm.{instruction.widening}", halves, ones)
+        )
 
     def _definition(self, s: loops.FragmentMultiply) -> Body:
         instruction = s.fragment.instruction

@@ -19,11 +19,13 @@ from tilewright.compiler.tasks.extraction import Task, extract_tasks
 from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.ir import IRModule
 from tilewright.ir.graph import Defaults
+from tilewright.ir.matrix import needs_headroom
 from tilewright.options.settings import Settings
 from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
 from tilewright.transform.devices.placement import node_pins
 from tilewright.transform.pipeline import optimize_kernels, optimize_operators
+from tilewright.transform.quantization.headroom import state_headroom
 from tilewright.transform.quantization.layers import Layer, Use, find_layers
 from tilewright.transform.quantization.narrow import disturb_on_request, narrow, narrow_on_request
 
@@ -58,7 +60,11 @@ class Compilation:
 
     def _cut(self, operators: IRModule) -> None:
         pins = node_pins(self.module, self.settings)
-        self.fused = optimize_kernels(operators, pins, self.settings, self.preferred.obstacle)
+        self._kernels = optimize_kernels(operators, pins, self.settings, self.preferred.obstacle)
+        self._extract()
+
+    def _extract(self) -> None:
+        self.fused = state_headroom(self._kernels, self.preferred.settings.target)
         self.tasks = extract_tasks(self.fused, self.backends, self.module.operators)
 
     @property
@@ -99,6 +105,8 @@ class Compilation:
         other = copy.copy(self)
         other.settings, other.backends = settings, backends_for(settings)
         other.tasks = [replace(task, backend=other.backends[task.device]) for task in self.tasks]
+        if len({needs_headroom(each.preferred.settings.target) for each in (self, other)}) > 1:
+            other._extract()
         return other
 
     def knobs_like(self, knobs: Mapping[Task, Knobs]) -> dict[Task, Knobs]:

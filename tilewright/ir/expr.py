@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,13 @@ from tilewright.ir.index import Axis, Dim, Shape, Symbol
 from tilewright.ir.types import is_float, itemsize
 
 
+class Headroom(NamedTuple):
+    """Along a dimension of weights, a kernel's products of so many words can be summed in int16."""
+
+    dimension: int
+    words: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Buffer:
     """A buffer is a row-major array. It is `constant` if its contents are known at build time."""
@@ -28,6 +35,7 @@ class Buffer:
     shape: Shape
     dtype: str = "float32"
     constant: bool = False
+    headroom: Headroom | None = None  # the kernel is defined only for contents that have it
 
     def __getitem__(self, indices: Dim | Sequence[Dim]) -> Load:
         where = tuple(indices) if isinstance(indices, Sequence) else (indices,)

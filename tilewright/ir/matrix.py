@@ -14,6 +14,7 @@ from tilewright.ir.types import itemsize
 
 WORD = "uint32"
 CODES_SUMMED = 32  # products of bytes and 4-bit codes that two sums of 16 bits can always hold
+SUMMED_WORDS = 1, 2, 4  # of whole bytes in 16 bits, as far as the weights have the headroom
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +31,8 @@ class Instruction:
     accumulates: bool = True  # else it gives only the products, and an addition follows
     is_transposed: bool = False  # the right operand holds one column after another
     tiles: int = 0  # the number of tile registers, if the operands are in tiles and not vectors
-    # If totals are pairs of 16-bit sums, which suit only 4-bit codes, this intrinsic adds a pair.
+    # If the products come as pairs of 16-bit sums, this intrinsic adds each pair. For 4-bit codes
+    # that is done when a total is stored, and for whole bytes in each multiplication.
     widening: str = ""
     zen_rate: int = 0  # the rate on AMD's cores, if it differs
 
@@ -38,6 +40,11 @@ class Instruction:
     def is_for_codes(self) -> bool:
         """Return whether the instruction serves only products by packed weights."""
         return self.right == "uint8" and not self.is_for_warps
+
+    @property
+    def needs_headroom(self) -> bool:
+        """Return whether the weights must prove that the instruction's words sum in 16 bits."""
+        return bool(self.widening) and not self.is_for_codes
 
     @property
     def is_for_warps(self) -> bool:
@@ -113,6 +120,20 @@ def _mma(name: str, left: str, right: str, intrinsic: str, rate: int) -> Instruc
     return Instruction(f"mma_{name}", *form, is_proven=False, is_transposed=True)
 
 
+def _pmaddubsw(
+    bits: int, features: str, intrinsic: str, widening: str, rate: int, byte_rates: tuple[int, ...]
+) -> list[Instruction]:
+    """Return the rows for one width: for codes, and for bytes of which 1, 2 or 4 words are summed."""
+    row, columns = functools.partial(_pmadd, widening=widening), bits // 32
+    return [
+        row(f"pmaddubsw_{bits}", _I8, _U8, (1, 1, columns), features, intrinsic, rate),
+        *(
+            row(f"pmaddubsw_x{n}_{bits}", _U8, _I8, (1, n, columns), features, intrinsic, own)
+            for n, own in zip(SUMMED_WORDS, byte_rates, strict=True)
+        ),
+    ]
+
+
 _I8, _U8, _I16, _BF16, _F16 = "int8", "uint8", "int16", "bfloat16", "float16"
 _VNNI, _ANY_VNNI = "avx512vnni", "avx512vnni avxvnni"
 _AVX512, _NEON, _TILE = "x86.avx512", "aarch64.neon", (16, 16, 16)
@@ -122,12 +143,10 @@ _ROWS = (
     _pmadd("pmaddwd_128", _I16, _I16, (1, 1, 4), "sse2", "x86.sse2.pmadd.wd", 12),
     _pmadd("pmaddwd_256", _I16, _I16, (1, 1, 8), "avx2", "x86.avx2.pmadd.wd", 24),
     _pmadd("pmaddwd_512", _I16, _I16, (1, 1, 16), "avx512bw", f"{_AVX512}.pmaddw.d.512", 32),
-    _pmadd("pmaddubsw_128", _I8, _U8, (1, 1, 4), "ssse3", "x86.ssse3.pmadd.ub.sw.128", 24,
-           widening="x86.sse2.pmadd.wd"),
-    _pmadd("pmaddubsw_256", _I8, _U8, (1, 1, 8), "avx2", "x86.avx2.pmadd.ub.sw", 48,
-           widening="x86.avx2.pmadd.wd"),
-    _pmadd("pmaddubsw_512", _I8, _U8, (1, 1, 16), "avx512bw", f"{_AVX512}.pmaddubs.w.512", 64,
-           widening=f"{_AVX512}.pmaddw.d.512"),
+    *_pmaddubsw(128, "ssse3", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd", 24, (16, 20, 22)),
+    *_pmaddubsw(256, "avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd", 48, (32, 40, 44)),
+    *_pmaddubsw(512, "avx512bw", f"{_AVX512}.pmaddubs.w.512", f"{_AVX512}.pmaddw.d.512", 64,
+                (43, 51, 57)),
     Instruction("vnni_int16_256", _I16, _I16, (1, 1, 8), _ANY_VNNI, f"{_AVX512}.vpdpwssd.256", 32),
     Instruction("vnni_int16_512", _I16, _I16, (1, 1, 16), _VNNI, f"{_AVX512}.vpdpwssd.512", 64),
     Instruction("vnni_int8_256", _U8, _I8, (1, 1, 8), _ANY_VNNI, f"{_AVX512}.vpdpbusd.256", 64),
@@ -158,3 +177,9 @@ _ROWS = (
     _mma("int8_uint8", _I8, _U8, "m16n8k32.row.col.s8.u8", 2560),
 )  # fmt: skip
 INSTRUCTIONS = {row.name: row for row in _ROWS}
+
+
+def needs_headroom(target: Target) -> bool:
+    """Return whether all of a target's instructions for whole bytes need headroom."""
+    rows = [row for row in _ROWS if row.right == _I8 and row.feature_of(target)]
+    return bool(rows) and all(row.needs_headroom for row in rows)

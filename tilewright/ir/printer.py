@@ -55,7 +55,8 @@ class Printer(dict[Any, str]):
         return ", ".join(f"{self[axis]} < {self.index(axis.extent)}" for axis in axes)
 
     def buffer(self, b: Buffer) -> str:
-        return f"{self[b]}: {'const ' * b.constant}{b.dtype}[{self.index(*b.shape)}]"
+        proven = f" headroom{tuple(b.headroom)}" if b.headroom else ""
+        return f"{self[b]}: {'const ' * b.constant}{b.dtype}[{self.index(*b.shape)}]{proven}"
 
     def symbols(self, symbols: Sequence[Symbol]) -> str:
         ranges = ", ".join(

@@ -62,8 +62,8 @@ def norm_scales(x: Tensor, *, axis: int, shared: Sequence[int], norm: float) -> 
 
 
 @operator
-def byte_ranges(x: Tensor, *, axis: int, shared: Sequence[int]) -> Tensor:
-    """Return a scale and a zero point, side by side, that fit each row along `axis` into uint8.
+def byte_ranges(x: Tensor, *, axis: int, shared: Sequence[int], top: int) -> Tensor:
+    """Return a scale and a zero point, side by side, that fit each row along `axis` into 0..`top`.
 
     Rows that differ only along the `shared` axes get one range.
     """
@@ -72,7 +72,7 @@ def byte_ranges(x: Tensor, *, axis: int, shared: Sequence[int]) -> Tensor:
 
     def element(*at: Dim) -> Expr:
         low, high = (apply("max", end[at[:-1]], 0) for end in (below, above))
-        scale = _scale(cast(low, "float64") + cast(high, "float64"), 255)
+        scale = _scale(cast(low, "float64") + cast(high, "float64"), top)
         return select(te.index(at[-1]) > 0, apply("round", low / scale), scale)
 
     return te.compute((*below.shape, 2), element, "row_scales")
@@ -112,5 +112,11 @@ def _to_code(x: Expr, scale: Expr, zero: Expr, dtype: str, any_magnitude: bool =
     return saturated(apply("fma", x, 1 / scale, zero), te.const(0, dtype))
 
 
+def _to_code_up_to(x: Expr, scale: Expr, zero: Expr, top: int) -> Expr:
+    code = _to_code(x, scale, zero, "uint8")
+    return code if top == np.iinfo("uint8").max else apply("min", code, top)
+
+
 to_codes = elementwise("quantize", _to_code)
+to_bytes = elementwise("quantize", _to_code_up_to)
 to_halves = elementwise("quantize", lambda x, scale: cast(x * (1 / scale), "float16"))

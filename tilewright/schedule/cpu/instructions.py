@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.base.dtypes import BYTES
 from tilewright.ir.expr import Expr, unwidened
+from tilewright.ir.headroom import has_headroom
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
@@ -59,6 +60,8 @@ def takes(instruction: Instruction, stage: Stage, space: Space, exact: bool) -> 
     """Return whether an instruction may compute a stage. `exact` rules out split operands."""
     form = sum_of_products(stage) if instruction.feature_of(space.target) else None
     if form is None or form.left.dtype != instruction.total or instruction.is_for_codes:
+        return False
+    if instruction.needs_headroom and not has_headroom(stage, instruction.words):
         return False
     counts = plane_counts(form, instruction)
     if not all(counts) or any(axis.extent == 0 for axis in stage.reduce_axes):

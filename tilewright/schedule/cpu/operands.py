@@ -80,8 +80,9 @@ class Packer:
         number = turn * instruction.words + within // instruction.per_word
         is_in_place = self._is_in_place(instruction)
         # A word may hold any terms of the sum, if both operands agree. Terms that lie far apart can
-        # be packed a whole vector at a time, with no shuffles.
-        apart, next_word = (1, instruction.per_word) if is_in_place else (word.extent, 1)
+        # be packed a whole vector at a time, with no shuffles, but headroom is about neighbours.
+        in_order = is_in_place or instruction.needs_headroom
+        apart, next_word = (1, instruction.per_word) if in_order else (word.extent, 1)
 
         def elements(operand: Expr) -> list[Expr]:
             places = (word * next_word + n * apart for n in range(instruction.per_word))
@@ -93,7 +94,11 @@ class Packer:
         roundings = (words.BELOW, words.BELOW) if count == 4 else (words.DOWN, words.NEAREST)
         copies: list[Stage] = []
         lefts = [expr.rewrite(unwidened(form.left), {depth: turn * instruction.depth + within})]
-        if not is_in_place:
+        if not is_in_place and in_order and depth.high >= instruction.per_word:
+            copy, at = self._unsigned_bytes(Axis("byte", turn.extent * instruction.depth))
+            copies = [copy]
+            lefts = [expr.rewrite(copy.buffer[at], {depth: turn * instruction.depth + within})]
+        elif not is_in_place:
             # A fragment's rows must be evenly spaced, which pixels of several image rows are not.
             is_even = instruction.rows == 1 or self._has_even_rows()
             grid, at, value = self._left_grid(depth, is_even, depth_last=instruction.words > 1)
@@ -125,6 +130,16 @@ class Packer:
         if changes_sign(form, instruction):
             sums += self._column_sums(128 if instruction.left == "int8" else -128)
         return Operands(swapped(self.stage, total, sums), copies, panels, decoded, place)
+
+    def _unsigned_bytes(self, padded: Axis) -> tuple[Stage, list[Dim]]:
+        """Return the left operand as unsigned bytes along a padded depth, and where it is read."""
+        depth = self.stage.reduce_axes[-1]
+        grid, at, value = self._left_grid(depth, keeps_window=True, depth_last=True)
+        value = expr.rewrite(self._inlined_once(unwidened(value)), {depth: padded})
+        value = expr.select(expr.guard(depth.extent - 1 - padded), value, 0)
+        if value.dtype == "int8":
+            value = expr.apply("xor", expr.bitcast(value, "uint8"), 128)
+        return define("bytes", [*grid[:-1], padded], value, at_run_time=True), at
 
     def _is_in_place(self, instruction: Instruction) -> bool:
         left, depth = unwidened(self.form.left), self.stage.reduce_axes[-1]

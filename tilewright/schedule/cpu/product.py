@@ -85,6 +85,9 @@ def choose_tile(
     registers = space.target.registers - _HOISTED_LOADS * (space.target.registers > 16)
     # Without a fused multiply-add, each product needs a register until it is added.
     registers -= not (instruction.accumulates if instruction else is_float(dtype))
+    # Sums in 16 bits need a vector of ones to widen them, and a register while they grow.
+    words = instruction.words if instruction and instruction.needs_headroom else 0
+    registers -= min(words, 2)
     if instruction:
         lanes = widest = max(instruction.columns, _FEWEST_LANES)
         registers = instruction.tiles or registers * instruction.columns // lanes
@@ -93,7 +96,8 @@ def choose_tile(
         # Options must not depend on the choice of lanes, so they are ranked at full width.
         widest = int(max(space.options.get(space.prefix + "lanes", [lanes])))
     holds_rows = bool(instruction and instruction.tiles)
-    good = _good_tiles(heights, typical(column.extent), widest, registers, holds_rows, panel)
+    room = registers, holds_rows, max(words, 1)
+    good = _good_tiles(heights, typical(column.extent), widest, *room, panel)
     chosen = space.pick("tile", {f"{tile.rows}x{tile.vectors}": tile for tile in good})
     return RegisterTile(chosen.rows * unit, chosen.vectors, lanes)
 
@@ -105,14 +109,18 @@ def _good_tiles(
     lanes: int,
     registers: int,
     holds_rows: bool,
+    words: int,
     panel: int | None,
 ) -> tuple[RegisterTile, ...]:
-    """Return the best tiles that fit. With `holds_rows`, each row's operand has a register."""
+    """Return the best tiles that fit. With `holds_rows`, each row's operand has a register.
+
+    Each vector of the right operand takes a register for each of its `words`.
+    """
     fitting = [
         RegisterTile(r, v, lanes)
         for v in range(1, min(-(-columns // lanes), _MOST_VECTORS) + 1)
         for r in range(1, min(max(heights), _MOST_ROWS) + 1)
-        if r * v + (r + v if holds_rows else v + 1 if r > 1 and v > 1 else 2) <= registers
+        if r * v + (r + v if holds_rows else words * (v if r > 1 else 1) + 1) <= registers
         and not (panel and panel % (v * lanes) and v * lanes % panel)
     ] or [RegisterTile(1, 1, lanes)]
     cycles = {t: weighted_mean([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}

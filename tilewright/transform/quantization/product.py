@@ -79,7 +79,7 @@ class Product:
         """Return whether weights are constant, with a zero point that can leave the sums."""
         if not (isinstance(right.codes, Constant) and isinstance(right.zero, Constant)):
             return False
-        return self.groups == 1 or not _signed(right.zero).data.any()
+        return self.groups == 1 or not _signed(right)[1].any()
 
     def _sums(self, left: Quantized, right: Quantized) -> Value:
         """Return Σ (x - a)(w - b), which is exact for integers."""
@@ -91,7 +91,8 @@ class Product:
             return self.emit(quantized.to_integers(sums))
         if not self.can_correct_for(right):
             return self._contracted(*self._centred(left, right, dtype="int16"), dtype=dtype)
-        weights, zero = _signed(right.codes), _signed(right.zero).data.astype(dtype)
+        weights, zero = _signed(right)
+        zero = zero.astype(dtype)
         x = left.codes if left.zero is NO_ZERO else self.padded(left.codes, left.zero)
         sums = self._contracted(x, weights, dtype=dtype)
         if left.zero is not NO_ZERO:
@@ -170,8 +171,14 @@ class Product:
         return self.emit(movement.reshape(parameter, shape=shape))
 
 
-def _signed(codes: Value) -> Constant:
-    """Return constant codes or their zero point, with unsigned bytes moved down by 128."""
-    assert isinstance(codes, Constant)
-    is_unsigned = codes.data.dtype == np.uint8
-    return Constant(np.asarray(codes.data ^ 128).view(np.int8)) if is_unsigned else codes
+def _signed(weights: Quantized) -> tuple[Constant, np.ndarray]:
+    """Return constant codes and their zero point, with unsigned bytes moved down to lie around 0.
+
+    Codes of 7 bits move by 64, which gives them headroom. All others move by 128.
+    """
+    codes, zero = weights.codes, weights.zero
+    assert isinstance(codes, Constant) and isinstance(zero, Constant)
+    if codes.data.dtype != np.uint8:
+        return codes, zero.data
+    middle = 64 if max(codes.data.max(initial=0), zero.data.max(initial=0)) < 128 else 128
+    return Constant(np.asarray(codes.data - middle).view(np.int8)), zero.data.astype(int) - middle

@@ -10,8 +10,13 @@ from tilewright.transform.quantization.product import NO_BIAS, NO_ZERO, Product,
 ROW_NORM, COLUMN_NORM = 32000, 65000
 
 
-def rounded(product: Product, x: Value, kind: str | None, form: packed.Format | None) -> Quantized:
-    """Round `x` to a `kind` as in `Variant.operands`. `form` is that of packed weights, or None."""
+def rounded(
+    product: Product, x: Value, kind: str | None, form: packed.Format | None, top: int = 255
+) -> Quantized:
+    """Round `x` to a `kind` as in `Variant.operands`. `form` is that of packed weights, or None.
+
+    Unsigned bytes go up to `top`.
+    """
     if kind is None or kind in ("bfloat16", tensor_type(x).dtype):  # these need no scale
         return Quantized(product.cast(x, kind) if kind else x)
     if form:
@@ -23,12 +28,12 @@ def rounded(product: Product, x: Value, kind: str | None, form: packed.Format | 
     if kind == "int16":
         scale = emit(row_scales.norm_scales(x, norm=ROW_NORM, **rows))
         return Quantized(emit(row_scales.to_codes(x, scale, NO_BIAS, dtype="int16")), scale)
-    ranges = emit(row_scales.byte_ranges(x, **rows))
+    ranges = emit(row_scales.byte_ranges(x, top=top, **rows))
     *shape, _ = tensor_type(ranges).shape
     halves = (emit(movement.slice_(ranges, axis=len(shape), start=n, size=1)) for n in range(2))
     scale, zero = (emit(movement.reshape(half, shape=tuple(shape))) for half in halves)
     x = product.padded(x, NO_ZERO)  # so that the padding gets its image's zero point
-    return Quantized(emit(row_scales.to_codes(x, scale, zero, dtype="uint8")), scale, zero)
+    return Quantized(emit(row_scales.to_bytes(x, scale, zero, top=top)), scale, zero)
 
 
 def _rows(product: Product, x: Value) -> tuple[Value, dict[str, object]]:

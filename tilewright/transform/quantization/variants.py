@@ -13,7 +13,8 @@ from tilewright.base.dtypes import HALVES, numpy_type
 from tilewright.base.target import Target
 from tilewright.ir import BlockBuilder, Constant
 from tilewright.ir.graph import Call, Value, tensor_type
-from tilewright.ir.matrix import INSTRUCTIONS
+from tilewright.ir.headroom import LARGEST_BYTE, heaviest_sums, most_weight
+from tilewright.ir.matrix import INSTRUCTIONS, needs_headroom
 from tilewright.ops import linear, movement, packed
 from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.product import Product, Quantized
@@ -32,6 +33,8 @@ class Variant:
     # The type that it multiplies in, "codes" for bytes times packed codes, or None for float32.
     operands: str | None
     rotates: bool = False  # both operands by a Hadamard matrix, before they are rounded
+    headroom: int = 0  # the weights are scaled so that `pmaddubsw` can sum so many words
+    top: int = LARGEST_BYTE  # the largest code of an activation, if those are unsigned bytes
 
     def suits(self, layer: Layer) -> bool:
         if (self.rotates or self.precision == "int4") and (layer.window or layer.depth % _GROUP):
@@ -42,17 +45,17 @@ class Variant:
         return bool(limits.smallest_normal <= abs(layer.weights).max() < limits.max)
 
     def rates(self, target: Target) -> list[int]:
-        """Return the rates of the target's instructions that take this variant's operands."""
-        rows = [row for row in INSTRUCTIONS.values() if row.feature_of(target)]
-        if self.operands == "codes":
-            return [row.rate_on(target) for row in rows if row.takes_codes]
-        kinds = ("int8", "int16") if self.operands == "int8" else (self.operands,)
-        return [row.rate_on(target) for row in rows if row.right in kinds]
+        """Return the rates of the target's instructions that make this variant worth trying.
+
+        Where bytes need headroom, those that lack it are no faster than int16, and err more.
+        """
+        is_pointless = self.operands == "int8" and bool(self.headroom) != needs_headroom(target)
+        return [] if is_pointless else self._rates(target)
 
     def speedup(self, target: Target) -> float:
         """Return the peak of this variant's best instruction over that of FMA."""
         suits_fma = self.operands in (None, "bfloat16")
-        return max(self.rates(target), default=suits_fma * target.fma_rate) / target.fma_rate
+        return max(self._rates(target), default=suits_fma * target.fma_rate) / target.fma_rate
 
     def emit(self, builder: BlockBuilder, call: Call, layer: Layer) -> Value:
         """Emit one call of a layer in this variant."""
@@ -63,7 +66,16 @@ class Variant:
         if self.rotates:
             blocks = builder.emit(linear.rotate_blocks(product.cast(x, "float32"), _HADAMARD))
             x = builder.emit(movement.reshape(blocks, shape=tensor_type(x).shape))
-        return product.multiply(rounded(product, x, self.operands, weights.form), weights)
+        return product.multiply(rounded(product, x, self.operands, weights.form, self.top), weights)
+
+    def _rates(self, target: Target) -> list[int]:
+        """Return the rates of the target's instructions that take this variant's operands."""
+        rows = [row for row in INSTRUCTIONS.values() if row.feature_of(target)]
+        if self.operands == "codes":
+            return [row.rate_on(target) for row in rows if row.takes_codes]
+        kinds = ("int8", "int16") if self.operands == "int8" else (self.operands,)
+        safe = (row for row in rows if not row.needs_headroom or row.words <= self.headroom)
+        return [row.rate_on(target) for row in safe if row.right in kinds]
 
     def _weights(self, layer: Layer) -> Quantized:
         weights = layer.weights
@@ -74,18 +86,22 @@ class Variant:
             return Quantized(Constant(weights.astype(numpy_type(self.precision))))
         if self.precision == "int4":
             return _in_groups(weights)
-        return _in_columns(layer, weights, self.precision)
+        return self._in_columns(layer, weights)
 
-
-def _in_columns(layer: Layer, weights: np.ndarray, dtype: str) -> Quantized:
-    """Round weights to signed integers, with a scale for each column."""
-    scales = abs(weights).max(layer.summed, keepdims=True) / np.iinfo(dtype).max
-    if dtype == "int16":  # a window's norm is up to the root of its taps times one pixel's
-        squares = np.square(weights, dtype="float64").sum(layer.summed, keepdims=True)
-        scales = np.maximum(scales, np.sqrt(squares * layer.taps) / COLUMN_NORM)
-    scales = np.maximum(scales, np.finfo("float32").tiny).astype("float32")
-    codes = np.rint(weights / scales).astype(dtype)
-    return Quantized(Constant(codes), Constant(scales if layer.window else scales[0]))
+    def _in_columns(self, layer: Layer, weights: np.ndarray) -> Quantized:
+        """Round weights to signed integers, with a scale for each column."""
+        dtype = self.operands or self.precision
+        scales = abs(weights).max(layer.summed, keepdims=True) / np.iinfo(dtype).max
+        if words := self.headroom:  # each of the 2 * words weights in a sum may gain a half
+            shares = weights / np.float32(most_weight(self.top) - words)
+            sums = dict(heaviest_sums(shares, layer.summed[0]))[words]
+            scales = np.maximum(scales, sums.max(layer.summed, keepdims=True))
+        if dtype == "int16":  # a window's norm is up to the root of its taps times one pixel's
+            squares = np.square(weights, dtype="float64").sum(layer.summed, keepdims=True)
+            scales = np.maximum(scales, np.sqrt(squares * layer.taps) / COLUMN_NORM)
+        scales = np.maximum(scales, np.finfo("float32").tiny).astype("float32")
+        codes = np.rint(weights / scales).astype(dtype)
+        return Quantized(Constant(codes), Constant(scales if layer.window else scales[0]))
 
 
 def _in_groups(matrix: np.ndarray) -> Quantized:
@@ -108,6 +124,9 @@ _VARIANTS = (
     Variant("int8_weights", "int8", None),
     Variant("int8_rotated", "int8", "int8", rotates=True),
     Variant("int8", "int8", "int8"),
+    # A rotation evens the activations out, so they can spare a bit, which doubles the headroom.
+    Variant("int7_rotated", "int7", "int8", rotates=True, headroom=4, top=127),
+    Variant("int7", "int7", "int8", headroom=2),
     Variant("int4_weights", "int4", None),
     Variant("int4", "int4", "codes"),
 )

@@ -10,6 +10,7 @@ from tilewright.base.dtypes import INTEGERS, numpy_type
 from tilewright.ir import PrimFunc, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer
+from tilewright.ir.headroom import largest_weight
 from tilewright.ir.prim import reads
 from tilewright.ir.sizes import typical
 from tilewright.tuner.measure.reference import Sizes
@@ -60,18 +61,21 @@ def large_mean_inputs(func: PrimFunc, inputs: Inputs) -> Iterator[Inputs]:
 def full_range_inputs(
     func: PrimFunc, inputs: Inputs, random: np.random.Generator
 ) -> Iterator[Inputs]:
-    """Yield inputs whose integers, except indices, span their types, the hardest first."""
+    """Yield inputs whose integers, except indices, span all that they may, the hardest first."""
     indices = _index_sources(func)
-    changed = [buffer.dtype in INTEGERS and buffer not in indices for buffer in func.inputs]
+    changed = {buffer for buffer in func.inputs if buffer.dtype in INTEGERS} - indices
 
-    def drawn(x: np.ndarray, is_changed: bool, bits: int, factor: float) -> np.ndarray:
-        if is_changed:
-            return np.resize(_wide_integers(x.dtype, bits, min(x.size, _DRAWS), random), x.shape)
+    def drawn(x: np.ndarray, buffer: Buffer, bits: int, factor: float) -> np.ndarray:
+        if buffer in changed:
+            wide = _wide_integers(x.dtype, bits, min(x.size, _DRAWS), random)
+            if buffer.headroom:
+                wide = wide.clip(-largest_weight(buffer.headroom), largest_weight(buffer.headroom))
+            return np.resize(wide, x.shape)
         is_scaled = factor != 1 and "float" in x.dtype.name
         return np.asarray(x * np.float32(factor), x.dtype) if is_scaled else x
 
-    for bits, factor in _INTEGER_RANGES if any(changed) else ():
-        yield [drawn(*pair, bits, factor) for pair in zip(inputs, changed, strict=True)]
+    for bits, factor in _INTEGER_RANGES if changed else ():
+        yield [drawn(*pair, bits, factor) for pair in zip(inputs, func.inputs, strict=True)]
 
 
 def _wide_integers(
