@@ -34,8 +34,7 @@ from benchmarks.models import (
     example,
 )
 from benchmarks.table import render
-from tilewright.backend.peaks import measure_peaks
-from tilewright.bench import report
+from tilewright.bench.kernels import time_kernels
 from tilewright.bench.peers import PEERS, open_peer, output_error
 from tilewright.bench.timing import latencies
 from tilewright.runtime.model import manifest_of
@@ -115,9 +114,7 @@ def measure(name: str, threads: int, trials: int, with_torch: bool) -> dict[str,
     elif with_torch:
         runners |= _torch_runners(model, feeds, threads)
     result["ms"] = {n: 1e3 * s for n, s in latencies(runners).items()}
-    kernels = report.per_kernel(
-        best, feeds, measure_peaks(threads, report.instructions_of(best)), runs=5
-    )
+    kernels = time_kernels(best, feeds).kernels
     return result | {"kernels": [vars(kernel) for kernel in kernels]}
 
 

@@ -12,10 +12,9 @@ from tests.compiler.test_library import on_x86, run_example
 from tests.networks import Net, assert_close, feeds
 from tests.programs import program
 from tests.runtimes import plain_outputs
-from tilewright.backend.peaks import measure_peaks
 from tilewright.base import extensions, target
 from tilewright.base.dtypes import numpy_type
-from tilewright.bench.report import instructions_of, per_kernel
+from tilewright.bench.kernels import time_kernels
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.library.linking import Linker
 from tilewright.errors import TilewrightWarning
@@ -44,7 +43,7 @@ def bfloat16_layer():
 def built_on(instruction, model, settings):
     compilation = Compilation(tw.from_onnx(model, dims={"n": (1, 64)}), settings)
     built = compilation.build({task: {ALGORITHM: instruction} for task in compilation.tasks})
-    assert instructions_of(built) == {instruction}
+    assert {kernel.instruction for kernel in manifest_of(built).kernels} == {instruction}
     return built
 
 
@@ -109,9 +108,8 @@ def test_a_refusal_of_amx_counts_as_its_absence(monkeypatch, is_granted):
 def test_a_kernel_is_measured_against_the_peak_of_its_instruction():
     model, inputs, _ = quantized_layers()
     built = built_on("pmaddwd_128", model, Settings.of("x86-64-v2", 1))
-    peaks = measure_peaks(1, instructions_of(built))
-    for row in per_kernel(built, inputs, peaks, runs=1):
+    times = time_kernels(built, inputs)
+    peak = times.peaks.instructions["pmaddwd_128"]
+    for row in times.kernels:
         assert row.instruction == "pmaddwd_128"
-        assert row.of_peak_flops == pytest.approx(
-            row.gflops * 1e9 / peaks.instructions["pmaddwd_128"]
-        )
+        assert row.of_peak_flops == pytest.approx(row.gflops * 1e9 / peak)

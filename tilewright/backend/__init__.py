@@ -1,4 +1,4 @@
-"""A back end holds what differs by device: rules, code generation, timing and peaks."""
+"""A back end holds what differs by device: rules, code generation and timing."""
 
 from tilewright.backend.cpu import CpuBackend
 from tilewright.backend.cuda import CudaBackend

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewright.backend.interface import Backend, Call, DeviceMemory
 from tilewright.backend.kernel import Kernel, Linked, thread_pool
-from tilewright.backend.peaks import Peaks, measure_peaks
 from tilewright.base.target import Target, host, level_features, level_of, missing_on_host
 from tilewright.codegen.kernel import Scratch, aligned, emit_kernel
 from tilewright.codegen.linkage import Linkage
@@ -54,9 +53,6 @@ class CpuBackend(Backend):
         is_cold = call.model_weight_bytes > _WEIGHTS_SHARE * cache_bytes
         cold = _cold_weights(cache_bytes) if is_cold else None
         return _Runner(kernel, call, self.settings.threads, cold)
-
-    def peaks(self, instructions: Collection[str]) -> Peaks:
-        return measure_peaks(self.settings.threads, instructions)
 
     @property
     def machine(self) -> Machine:

@@ -4,14 +4,14 @@ import abc
 import copy
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from tilewright.backend.kernel import Kernel, traffic_of
-from tilewright.backend.peaks import Peaks
+from tilewright.backend.kernel import Kernel
+from tilewright.backend.work import traffic_of, work_of
 from tilewright.base.target import Target
 from tilewright.codegen import machine
 from tilewright.codegen.kernel import Scratch, emit_dispatch, emit_kernel
@@ -20,6 +20,7 @@ from tilewright.codegen.text import Module
 from tilewright.database.records import Machine
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.loops import LoopFunc, instruction_of
+from tilewright.ir.sizes import typical
 from tilewright.options.settings import Settings
 from tilewright.schedule.knobs import DEFAULTS, TIMED_AT, Chooser, Knobs, Space, replaying
 from tilewright.schedule.plan import AnySchedule
@@ -119,9 +120,9 @@ class Backend(abc.ABC):
         loops = self.lower(schedule)
         (host, *device), scratch = self.emit(loops, symbol)
         code = machine.object_code(host), "".join(map(machine.assembly, device))
-        traffic, may_fail = traffic_of(schedule, loops), bool(func.checks)
+        facts = scratch, typical(traffic_of(schedule, loops)[0]), bool(func.checks)
         needs = str(instruction_of(loops.body) or ""), "".join(host.extensions)
-        return Kernel(*code, symbol, arguments(schedule), scratch, traffic, may_fail, *needs)
+        return Kernel(*code, symbol, arguments(schedule), *facts, *needs, work_of(schedule, loops))
 
     def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
         """Compile a form with no CPU extension, and a function that picks it or the native form."""
@@ -135,7 +136,7 @@ class Backend(abc.ABC):
         emit_dispatch(module, either := f"{native}_either", native, portable, extension)
         return Kernel(machine.object_code(module), "", either, arguments(schedule), scratch)
 
-    # Timing and peaks
+    # Timing
 
     @abc.abstractmethod
     def attach(self) -> Target:
@@ -144,10 +145,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def runner(self, kernel: Kernel, call: Call) -> Runner:
         """Copy the arrays of a call to the device, and return a runner of the kernel on them."""
-
-    def peaks(self, instructions: Collection[str]) -> Peaks | None:
-        """Measure the peak bandwidth and arithmetic, also of `instructions`, or return None."""
-        return None
 
     # Records
 

@@ -8,12 +8,8 @@ from dataclasses import dataclass
 from tilewright.base.target import host
 from tilewright.codegen.kernel import Scratch
 from tilewright.codegen.support import support_code
-from tilewright.ir.expr import Load, children
-from tilewright.ir.loops import LoopFunc
-from tilewright.ir.sizes import typical
-from tilewright.ir.types import itemsize
+from tilewright.runtime.artifact import Work
 from tilewright.runtime.native import INT32, POINTER, POOL_FUNCTIONS, Library, Pool
-from tilewright.schedule.plan import AnySchedule
 from tilewright.schedule.weights import Weight
 
 
@@ -28,18 +24,11 @@ class Kernel:
     may_fail: bool = False
     instruction: str = ""  # the matrix instruction that it runs on
     extension: str = ""  # the CPU extension that the instruction needs, if any
+    work: Work | None = None
 
     @property
     def weight_bytes(self) -> int:
         return sum(need.nbytes for need in self.arguments if isinstance(need, Weight))
-
-
-def traffic_of(schedule: AnySchedule, loops: LoopFunc) -> int:
-    """Return the bytes of a kernel's arguments. A gather reads no more than it writes."""
-    tables = {e.buffer for e in schedule.func.nodes if isinstance(e, Load) and children(e)}
-    sizes = [typical(flat.shape[0]) * itemsize(flat.dtype) for flat in loops.params]
-    pairs = zip(schedule.parameters, sizes, strict=True)
-    return sum(min(size, sizes[-1]) if buffer in tables else size for buffer, size in pairs)
 
 
 @functools.cache

@@ -1,15 +1,19 @@
-"""This module measures the host's peak arithmetic and memory bandwidth with generated loops."""
+"""Measures the peaks of arithmetic and of memory bandwidth, with generated loops.
+
+A machine may be slow at any moment but never too fast. So a probe is brief enough to fall between
+two interruptions, is timed many times, and counts with its best time.
+"""
 
 import functools
 import itertools
-import timeit
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tilewright.backend.kernel import Kernel, Linked, thread_pool
-from tilewright.base.target import host
+from tilewright.base.target import Target, host
 from tilewright.codegen import machine
 from tilewright.codegen.kernel import emit_kernel
 from tilewright.codegen.text import Module
@@ -34,9 +38,11 @@ from tilewright.ir.matrix import INSTRUCTIONS, WORD, Instruction
 from tilewright.runtime.native import allocate
 
 _CHAINS = 12  # independent sums, enough to hide the latency of an FMA
-_TURNS = 1 << 21  # a few milliseconds of arithmetic
+_TURNS = 1 << 17  # a fifth of a millisecond of arithmetic
 _CACHES_STREAMED = 8  # times the last-level cache, so that nearly all comes from memory
-_REPEATS = 9  # the quickest of so many timings is the least disturbed
+_SLICE_BYTES = 4 << 20  # that each thread reads in one call
+_CALLS = 6  # of a probe in each turn; the first wakes the threads and the vector units
+_TURNS_ALONE = 30  # of the probes, if nothing else is timed between them
 
 
 @dataclass(frozen=True)
@@ -46,25 +52,76 @@ class Peaks:
     instructions: Mapping[str, float] = field(default_factory=dict)  # operations, by instruction
 
 
-def measure_peaks(threads: int, instructions: Collection[str] = ()) -> Peaks:
-    """Measure the peaks, and those of the named instructions that this machine has."""
-    rows = (INSTRUCTIONS[name] for name in sorted(instructions) if name in INSTRUCTIONS)
-    own = {row.name: _instruction_peak(threads, row) for row in rows if row.feature_of(host())}
-    return Peaks(*_vector_peaks(threads), own)
+class _Probe:
+    """Runs a body on each thread, and keeps the best rate at which it has done its `amount`.
+
+    The data come in `slices`, and each call reads the next.
+    """
+
+    def __init__(
+        self, loops: LoopFunc, threads: int, target: Target, amount: int, slices: int = 1
+    ) -> None:
+        scratch = emit_kernel(module := Module(target), loops, "peak")
+        compiled = Kernel(machine.object_code(module), "", "peak", [], scratch)
+        self._kernel = Linked(compiled, thread_pool(threads).address)
+        data, sums = (upper(buffer.shape[0]) for buffer in loops.params)
+        self._data = allocate(4 * data * slices).view(np.float32).reshape(slices, data)
+        self._data.fill(1e-3)
+        self._sums, self._amount, self.rate = allocate(4 * sums), amount * threads, 0.0
+        addresses = ([each.ctypes.data, self._sums.ctypes.data] for each in self._data)
+        calls = [self._kernel.bind(each, [], 0) for each in addresses]
+        self._calls: Iterator[Callable[[], int]] = itertools.cycle(calls)
+
+    def take_turn(self) -> None:
+        for call in itertools.islice(self._calls, _CALLS):
+            start = time.perf_counter()
+            call()
+            self.rate = max(self.rate, self._amount / (time.perf_counter() - start))
+
+
+class Probes:
+    """Measures the peaks of a target's code on this machine, whenever it is given a turn."""
+
+    def __init__(
+        self, threads: int, instructions: Collection[str] = (), target: Target | None = None
+    ) -> None:
+        """Prepare the probes, also for those of the named instructions that this machine has."""
+        target = replace(target or host(), extensions=host().extensions)
+        rows = (INSTRUCTIONS[name] for name in sorted(instructions) if name in INSTRUCTIONS)
+        self._flops = _vector_probe(threads, target, streams=False)
+        self._bytes = _vector_probe(threads, target, streams=True)
+        self._instructions = {
+            row.name: _instruction_probe(threads, target, row)
+            for row in rows
+            if row.feature_of(target)
+        }
+
+    def take_turn(self) -> None:
+        for probe in (self._bytes, *self._instructions.values(), self._flops):
+            probe.take_turn()
+
+    @property
+    def peaks(self) -> Peaks:
+        """Return the best rates in all turns so far."""
+        own = {name: probe.rate for name, probe in self._instructions.items()}
+        return Peaks(self._flops.rate, self._bytes.rate, own)
 
 
 @functools.cache
-def _vector_peaks(threads: int) -> tuple[float, float]:
-    width = _CHAINS * host().vector_bytes // 4
-    rows = _CACHES_STREAMED * host().l3_bytes // (4 * width * threads)
-    spin, stream = _vector_seconds(threads, _TURNS, False), _vector_seconds(threads, rows, True)
-    return 2 * width * _TURNS * threads / spin, 4 * width * rows * threads / stream
+def measure_peaks(threads: int) -> Peaks:
+    """Measure the host's peaks by themselves."""
+    probes = Probes(threads)
+    for _ in range(_TURNS_ALONE):
+        probes.take_turn()
+    return probes.peaks
 
 
-def _vector_seconds(threads: int, turns: int, streams: bool) -> float:
-    """Time a loop of multiply-adds in each thread, which reads new data if it `streams`."""
-    lanes = host().vector_bytes // 4
-    width, share = _CHAINS * lanes, turns if streams else 1
+def _vector_probe(threads: int, target: Target, streams: bool) -> _Probe:
+    """Return a loop of multiply-adds. If it `streams`, each sum reads new data of its own."""
+    lanes = target.vector_bytes // 4
+    width = _CHAINS * lanes
+    turns = _SLICE_BYTES // (4 * width) | 1 if streams else _TURNS
+    share = turns if streams else 1
     data, sums = Buffer("data", (threads * share * width,)), Buffer("sums", (threads * width,))
     acc = Buffer("acc", (width,))
     task, turn = Axis("task", threads), Axis("turn", turns)
@@ -74,18 +131,23 @@ def _vector_seconds(threads: int, turns: int, streams: bool) -> float:
     def each(store: Store) -> For:
         return For(chain, _CHAINS, (For(lane, lanes, (store,), Kind.VECTOR, lanes),), Kind.UNROLLED)
 
-    operand: Expr = data[(task * turns + turn) * width + slot if streams else lane]
+    operand: Expr = data[
+        ((task * _CHAINS + chain) * turns + turn) * lanes + lane if streams else lane
+    ]
     body: Body = (
         each(Store(acc[slot], sums[task * width + slot])),
         For(turn, turns, (each(Store(acc[slot], operand * data[lane], "add")),)),
         each(Store(sums[task * width + slot], acc[slot])),
     )
-    return _seconds(data, sums, task, (Alloc(acc, Scope.REGISTER, body),))
+    loops = _on_threads(data, sums, task, (Alloc(acc, Scope.REGISTER, body),))
+    if not streams:
+        return _Probe(loops, threads, target, 2 * width * turns)
+    slices = -(-_CACHES_STREAMED * host().l3_bytes // (_SLICE_BYTES * threads))
+    return _Probe(loops, threads, target, 4 * width * turns, slices)
 
 
-@functools.cache
-def _instruction_peak(threads: int, instruction: Instruction) -> float:
-    """Return an instruction's operations per second, in a tile whose operands are cached."""
+def _instruction_probe(threads: int, target: Target, instruction: Instruction) -> _Probe:
+    """Return a loop that counts an instruction's operations, in a tile with cached operands."""
     down, across = (2, 2) if instruction.tiles else (_CHAINS // 2, 2)
     numbers = itertools.count()
     totals, lefts, rights = (
@@ -112,16 +174,9 @@ def _instruction_peak(threads: int, instruction: Instruction) -> float:
     loop = For(turn, turn.extent, tuple(products))
     body: Body = (*map(FragmentZero, totals), loop, *map(stored, totals))
     each = 2 * instruction.rows * instruction.depth * instruction.columns
-    return each * len(totals) * (turn.high + 1) * threads / _seconds(data, sums, task, body)
+    amount = each * len(totals) * (turn.high + 1)
+    return _Probe(_on_threads(data, sums, task, body), threads, target, amount)
 
 
-def _seconds(data: Buffer, sums: Buffer, task: Axis, body: Body) -> float:
-    """Return the shortest time in which some threads each run a body."""
-    loops = LoopFunc((data, sums), (), (For(task, task.extent, body, Kind.PARALLEL),))
-    scratch = emit_kernel(module := Module(host()), loops, "peak")
-    compiled = Kernel(machine.object_code(module), "", "peak", [], scratch)
-    kernel = Linked(compiled, thread_pool(task.high + 1).address)
-    arrays = [allocate(4 * upper(buffer.shape[0])).view(np.float32) for buffer in (data, sums)]
-    arrays[0].fill(1e-3)
-    call = kernel.bind([array.ctypes.data for array in arrays], [], 0)
-    return min(timeit.repeat(call, repeat=_REPEATS, number=1))
+def _on_threads(data: Buffer, sums: Buffer, task: Axis, body: Body) -> LoopFunc:
+    return LoopFunc((data, sums), (), (For(task, task.extent, body, Kind.PARALLEL),))

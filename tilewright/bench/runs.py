@@ -12,7 +12,16 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.steps import Feed, new_tokens, sizes_of, split
 from tilewright.errors import TilewrightError
-from tilewright.runtime.model import Model, manifest_of, profile, repeatable, shapes_at, with_state
+from tilewright.runtime.model import (
+    Model,
+    Tally,
+    manifest_of,
+    profile,
+    repeatable,
+    shapes_at,
+    tally,
+    with_state,
+)
 from tilewright.runtime.state import State
 
 # So many steps are taken to follow a first run, or one for each of its tokens if that is more.
@@ -32,16 +41,23 @@ class Run:
 
     def profiler(self, model: Model) -> Callable[[], np.ndarray]:
         """Return a call that gives the seconds of each kernel call. It makes the state once."""
-        model = with_fixed_draws(model)  # noise may decide sizes
-        if (state := _state(model, self.feed)) and self.beams > 1:
-            state.select([0] * self.beams)
-        return partial(profile, model, [self.feed.get(info.name) for info in model.inputs], state)
+        return partial(profile, *self._arguments(model))
+
+    def tally(self, model: Model) -> Tally:
+        """Make the run, and return its sizes and how often it makes each kernel call."""
+        return tally(*self._arguments(model))
 
     def caller(self, model: Model) -> Callable[[], object]:
         """Return a call that makes the run, to time as a whole."""
         if self.beams > 1:
             return self.profiler(model)
         return repeatable(with_fixed_draws(model), with_state(model, self.feed))
+
+    def _arguments(self, model: Model) -> tuple[Model, list[np.ndarray | None], State | None]:
+        model = with_fixed_draws(model)  # noise may decide sizes
+        if (state := _state(model, self.feed)) and self.beams > 1:
+            state.select([0] * self.beams)
+        return model, [self.feed.get(info.name) for info in model.inputs], state
 
 
 def played(model: Model, sample: Feed) -> tuple[list[Feed], list[np.ndarray]]:

@@ -16,6 +16,7 @@ from tilewright.runtime.model import manifest_of, with_state
 from tilewright.runtime.npz import read_arrays, write_arrays
 
 if TYPE_CHECKING:
+    from tilewright.bench.kernels import KernelTimes
     from tilewright.bench.report import Latency
 
 _INPUTS = typer.Option(metavar="FILE", help="An .npz with an array for each input.")
@@ -60,12 +61,13 @@ def bench(
     json: opt.Json = False,
 ) -> None:
     """Measure a model's latency."""
-    from tilewright.backend import peaks
     from tilewright.bench import report
     from tilewright.bench.error import error_on
     from tilewright.bench.inputs import sample_inputs
+    from tilewright.bench.kernels import time_kernels
     from tilewright.bench.runs import whole_feeds
     from tilewright.bench.samples import Samples, first_sample, holds_several, shapes_in
+    from tilewright.cli.kernel_tables import say_kernels
     from tilewright.compiler import building
     from tilewright.frontend.loading import load_plugins
 
@@ -86,7 +88,6 @@ def bench(
         built = building.with_source(built, model, source)
     feeds = whole_feeds(built, first_sample(inputs, built)) if inputs else [sample_inputs(built)]
     reading = building.reading_of(manifest_of(built)) if against or measures_error else None
-    peak = peaks.measure_peaks(built.threads, report.instructions_of(built)) if per_kernel else None
     timings: list[dict[str, Any]] = []
     for feed in feeds:
         latencies = report.compare(built, feed, against.replace(",", " ").split(), reading)
@@ -94,13 +95,15 @@ def bench(
             "ms": latencies[0].ms,
             "against": list(map(asdict, latencies[1:])),
         }
-        if peak:
-            timing["kernels"] = list(map(asdict, report.per_kernel(built, feed, peak)))
         if not json:
             if len(feeds) > 1:
                 say("\nA step on its last token:" if timings else "The sample in one run:")
             headings = "runtime", ">ms", ">its time / ours", ">our error against it"
             say_table(headings, map(_latency_row, latencies))
+        if per_kernel:
+            timing |= _kernel_keys(times := time_kernels(built, feed))
+            if not json:
+                say_kernels(times, built.threads)
         timings.append(timing)
     result: dict[str, Any] = {"threads": built.threads, **timings[0]}
     result |= {"step": timings[1]} if len(timings) > 1 else {}
@@ -111,11 +114,6 @@ def bench(
         result |= {"error": error, "samples": count}
         if not json:
             say(f"\nThe error against the strict build is {error:.2g}, on {count} samples.")
-    if peak:
-        result |= {"peak_gflops": peak.flops / 1e9, "peak_gbytes": peak.bytes / 1e9}
-        result["instruction_peaks"] = {name: ops / 1e9 for name, ops in peak.instructions.items()}
-        if not json:
-            _say_kernels(result)
     if json:
         say_json(result)
 
@@ -125,31 +123,11 @@ def _latency_row(latency: "Latency") -> list[str]:
     return [latency.runtime, f"{latency.ms:.3f}", f"{latency.ratio:.2f}", error]
 
 
-def _say_kernels(result: dict[str, Any]) -> None:
-    say(
-        f"\nPeaks on {result['threads']} thread(s): {result['peak_gflops']:.0f} GFLOP/s, and "
-        f"{result['peak_gbytes']:.0f} GB/s from memory. Fast algorithms and caches can pass them."
-    )
-    for name, peak in result["instruction_peaks"].items():
-        say(f"Kernels on {name} are measured against its peak, {peak:.0f} GOP/s.")
-    columns = {
-        "kernel": "{name}",
-        ">calls": "{calls}",
-        ">ms": "{ms:.3f}",
-        ">share": "{share:.1%}",
-        ">GFLOP/s (of peak)": "{gflops:.1f} {of_flops}",
-        ">GB/s (of peak)": "{gbytes:.1f} {of_bytes}",
-        **({"instruction": "{instruction}"} if result["instruction_peaks"] else {}),
-        "shapes": "{signature}",
-        "first node": "{node}",
+def _kernel_keys(times: "KernelTimes") -> dict[str, Any]:
+    return {
+        "kinds": list(map(asdict, times.kinds)),
+        "kernels": list(map(asdict, times.kernels)),
+        "peak_gflops": times.peaks.flops / 1e9,
+        "peak_gbytes": times.peaks.bytes / 1e9,
+        "instruction_peaks": {name: ops / 1e9 for name, ops in times.peaks.instructions.items()},
     }
-
-    def row(kernel: dict[str, Any]) -> list[str]:
-        shares = {f"of_{kind}": kernel[f"of_peak_{kind}"] for kind in ("flops", "bytes")}
-        shown = {key: "  GPU" if part is None else f"{part:>5.0%}" for key, part in shares.items()}
-        return [column.format(**kernel, **shown) for column in columns.values()]
-
-    say_table(list(columns), map(row, result["kernels"]))
-    if "step" in result:
-        say("\nIn the step:")
-        say_table(list(columns), map(row, result["step"]["kernels"]))

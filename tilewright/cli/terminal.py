@@ -41,7 +41,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    # Lines that go to a file or a pipe are never folded.
-    console = out if out.is_terminal else Console(width=10_000)
+def say_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
+) -> None:
+    """Print a table. Without a `width`, lines that go to a file or a pipe are never folded."""
+    console = out if out.is_terminal and not width else Console(width=width or 10_000)
     console.print(table(headings, rows))

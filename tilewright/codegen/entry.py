@@ -6,7 +6,8 @@
 whose sizes vary. The queue has slots for the GPU's memory in the same order. `tensors` has a
 slot for each input, output and cache. `dims` has the free dimensions, and room for the sizes
 that the run finds. The status is 0, or one more than the position of an error's message. `clocks`
-may be null. Else word 0 holds the last reading, and word N gains the nanoseconds of call N.
+may be null. Else it has two rows, each with a word for the start and one for each call. Word 0
+holds the last reading. In the first row a call gains its nanoseconds, and in the second it counts.
 
 A run that needs entropy asks the system itself, so no caller has to supply or guard any.
 """
@@ -92,7 +93,7 @@ class Entry:
             own = max((each.per_thread for each in fixed), default=0)
             self._reserve_scratch(shared, own, device)
         self._keys = self._first_keys([s.stream for s in instructions if isinstance(s, Draw)])
-        _emit_clock(code.module)
+        _emit_clock(code.module, len(launches) + 1)
         code.do("call void @tw_clock(ptr %clocks, i64 0)")
         for instruction in instructions:
             self._instruction(instruction)
@@ -225,7 +226,7 @@ class Entry:
             self._linkages[place.device].reserve(place, size, f"i64 {kept}")
 
 
-def _emit_clock(module: Module) -> None:
+def _emit_clock(module: Module, row: int) -> None:
     code = Function(module, "internal void @tw_clock(ptr %clocks, i64 %number) noinline")
     time = code.alloca("[2 x i64]")
     with code.when(code.pure("icmp ne ptr %clocks, null")):
@@ -237,6 +238,9 @@ def _emit_clock(module: Module) -> None:
         passed = code.pure(f"sub i64 {now}, {before}")
         code.do(f"store i64 {code.pure(f'add i64 {total}, {passed}')}, ptr {own}")
         code.do(f"store i64 {now}, ptr %clocks")
+        counter = code.element(own, "i64", row)
+        count = code.fresh(f"load i64, ptr {counter}")
+        code.do(f"store i64 {code.pure(f'add i64 {count}, 1')}, ptr {counter}")
     code.finish("ret void")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilewright.base.units import format_ms
+from tilewright.bench.kernels import Remark
 from tilewright.database.nights import Outcome
 from tilewright.report import axes
 from tilewright.report.profile import Profile
@@ -13,6 +14,7 @@ from tilewright.report.profile import Profile
 Point: TypeAlias = tuple[float, float]
 _NUMBERED = 10  # of the slowest kernels get a number on the roofline
 _APART = 0.07  # the least distance between two numbers, as a fraction of the chart
+_OFF_THE_ROOFLINE = Remark.GPU, Remark.NO_PEAK
 _CROWDED = 45  # with this many nights or more, ordinary nights get smaller dots
 
 
@@ -82,11 +84,13 @@ def time_against_error(profile: Profile) -> Chart | None:
 
 def roofline(profile: Profile) -> Chart | None:
     """Chart the CPU's kernels that do arithmetic. A dot's area grows with its share of time."""
-    timed = [(rank, k.time) for rank, k in enumerate(profile.kernels, 1) if k.time]
-    timed = [(rank, time) for rank, time in timed if time.of_peak_flops and time.gbytes]
+    timed, points = [], []
+    for rank, time in enumerate((kernel.time for kernel in profile.kernels), 1):
+        if time and time.gflops and time.gbytes and time.remark not in _OFF_THE_ROOFLINE:
+            timed.append((rank, time))
+            points.append((time.gflops / time.gbytes, time.gflops))
     if not (timed and profile.peaks):
         return None
-    points = [(time.gflops / time.gbytes, time.gflops) for _, time in timed]
     peak, bandwidth = profile.peaks.flops / 1e9, profile.peaks.bytes / 1e9
     ridge, others = peak / bandwidth, profile.peaks.instructions.items()
     corners = {name: (ops / 1e9 / bandwidth, ops / 1e9) for name, ops in others}
@@ -102,8 +106,10 @@ def roofline(profile: Profile) -> Chart | None:
         place = x.place(at[0]), y.place(at[1])
         has_room = rank <= _NUMBERED and all(math.dist(place, p) > _APART for p in numbered)
         numbered += [place] * has_room
+        bound = "at most " * (time.remark is Remark.AT_MOST)
         hint = (
-            f"{rank}. {time.name}: {time.gflops:,.1f} GFLOP/s, {time.gbytes:,.1f} GB/s, "
+            f"{rank}. {time.name}: {bound}{at[1]:,.1f} GFLOP/s, "
+            f"{time.gbytes:,.1f} GB/s{' from a cache' * (at[1] > at[0] * bandwidth)}, "
             f"{time.share:.1%} of the time{time.instruction and f', on {time.instruction}'}"
         )
         radius = max(3.5 + 14 * math.sqrt(time.share), 8 * has_room)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.backend.peaks import Peaks
+from tilewright.bench.kernels import KernelTime, time_kernels
 from tilewright.bench.peers import Feeds
-from tilewright.bench.report import KernelTime, instructions_of, per_kernel
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.plans import stored_curve
 from tilewright.compiler.tasks.extraction import Task
@@ -82,19 +82,16 @@ def profile_of(
     tasks, scope = compilation.tasks, scope_of(compilation)
     gains, counts = nights.gains(database, scope)
     best_trials = {task: database.best(*task.record_key, scope.strict) for task in tasks}
-    peaks, times = None, {}
-    host = compilation.backends[compilation.settings.target.device]
-    if running and (peaks := host.peaks(instructions_of(running[0]))):
-        times = {row.name: row for row in per_kernel(*running, peaks)}
+    timed = running and time_kernels(*running)
+    times = {row.name: row for row in timed.kernels if row.calls} if timed else {}
 
     def kernel(task: Task) -> KernelProfile:
         chosen, space = task.replay(knobs.get(task, {}))
         loops = format_loops(task.backend.lower(chosen), task.name)
-        identity = task.name, task.signature, task.calls, task.nodes
+        time = times.get(task.name)
+        identity = task.name, (time or task).signature, (time or task).calls, task.nodes
         schedule = space.chosen, space.defaults, loops
-        return KernelProfile(
-            *identity, *schedule, counts[task.key], speedup(task), times.get(task.name)
-        )
+        return KernelProfile(*identity, *schedule, counts[task.key], speedup(task), time)
 
     def speedup(task: Task) -> float | None:
         default = database.find(*task.record_key, task.schedule()[0].fingerprint())
@@ -112,7 +109,7 @@ def profile_of(
     plans = None if compilation.precision.budget is None else stored_curve(compilation, database)
     return Profile(
         sorted(map(kernel, tasks), key=lambda k: -k.time.ms if k.time else 0),
-        peaks,
+        timed.peaks if timed else None,
         _curve(gains, baselines),
         [replace(each, task=names[each.task]) for each in nights.failures(database, scope)],
         _layers(compilation, plans) if plans or compilation.precision.variants else (),

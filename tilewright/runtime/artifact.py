@@ -5,6 +5,7 @@ has a checksum of all the rest. A file is read, not mapped: a mapping would foll
 the file, and kill the process once the file was cut short.
 """
 
+import enum
 import hashlib
 import itertools
 import json
@@ -24,7 +25,7 @@ from tilewright.base.host import MOST_THREADS
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.runtime.native import allocate
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MAGIC = b"TILEWRIGHT\r\n"
 # Magic, version; sizes of the manifest, the model's code, the support code and weights; checksum.
 _HEADER = struct.Struct("<12sI4Q32s")
@@ -83,16 +84,43 @@ class MergedInfo:
     first_sizes: dict[str, int | str]  # the size that each of their free dimensions gets from it
 
 
+class Kind(enum.StrEnum):
+    """Names the kinds of kernels that a profile has totals for."""
+
+    PRODUCT = "products"
+    CONVOLUTION = "convolutions"
+    ATTENTION = "attention"
+    REDUCTION = "norms and reductions"
+    ELEMENTWISE = "element-wise"
+    MOVEMENT = "data movement"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Describes one call of a kernel, in formulas of the sizes `s0`, `s1`, ... that it is given."""
+
+    kind: str
+    shapes: list[list[str]]  # of its largest inputs, and last of its output
+    flops: str  # if it sums products, only those that its schedule computes, as two each
+    bytes: str  # read and written, at least
+    weight_bytes: str
+    is_float32: bool  # whether its products are summed in float32
+    is_fast_algorithm: bool  # whether it runs Winograd or Strassen
+    may_skip: bool  # whether masks or padding may spare it some of its products
+
+
 @dataclass(frozen=True)
 class KernelInfo:
     name: str
     signature: str
-    flops: int
-    bytes: int  # read and written by one call, at least
+    flops: int  # of one call by its definition, at the likely sizes
+    bytes: int  # read and written by such a call, at least
     tuned: bool
     on_gpu: bool = False
     node: str = ""  # the first of the model's own nodes that it computes
     instruction: str = ""  # the matrix instruction that it runs on
+    work: Work | None = None  # from format 6 on
 
 
 @dataclass(frozen=True)
@@ -144,6 +172,8 @@ class Manifest:
     leaves_threads_open: bool = False  # `threads` was only the default of the machine that built it
     guards_remainders: bool = False  # the code of formats 1 to 3 may not, at free sizes
     merged: MergedInfo | None = None
+    # For each call, the positions of its kernel's sizes among `dims` and `found`.
+    call_sizes: list[list[int]] = field(default_factory=list)
 
     @property
     def most_threads(self) -> int:
@@ -207,7 +237,6 @@ class Manifest:
 _LISTS = {
     "inputs": TensorInfo,
     "outputs": TensorInfo,
-    "kernels": KernelInfo,
     "carried": CarriedInfo,
     "caches": CacheInfo,
 }
@@ -300,6 +329,10 @@ def parse_artifact(file: BufferedIOBase, path: PathLike) -> Artifact:
 def _manifest(fields: dict[str, Any]) -> Manifest:
     lists = {key: [kind(**entry) for entry in fields.get(key, ())] for key, kind in _LISTS.items()}
     parsed: dict[str, Any] = {**lists, "gpu": fields.get("gpu") and GpuInfo(**fields["gpu"])}
+    parsed["kernels"] = [
+        KernelInfo(**each | {"work": each.get("work") and Work(**each["work"])})
+        for each in fields["kernels"]
+    ]
     if merged := fields.get("merged"):
         parsed["merged"] = MergedInfo(
             **merged | {"shared": [StateInfo(**x) for x in merged["shared"]]}

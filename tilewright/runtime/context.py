@@ -97,6 +97,11 @@ class Context:
                 _free(self._tensors[2 * (first + n)])
         return outputs
 
+    @property
+    def sizes(self) -> list[int]:
+        """Return the last run's free dimensions, in steps, and then the sizes that it found."""
+        return list(self._dims)
+
     def shapes_at(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
         """Return the inputs' and then the outputs' shapes, given the free dimensions' sizes."""
         self._dims[:] = self._counted(sizes)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -250,11 +250,30 @@ def run_on_gpu(
         model._idle.append(context)
 
 
+class Tally(NamedTuple):
+    """Says what one run did."""
+
+    counts: np.ndarray  # how often it made each kernel call
+    sizes: list[int]  # its free dimensions, in steps, and the last value of each size that it found
+
+
 def profile(model: Model, inputs: Sequence[Any], state: State | None = None) -> np.ndarray:
     """Return the seconds that each kernel call takes within one run. A state is left as it was."""
-    clocks = np.zeros(len(model._manifest.calls) + 1, np.int64)
+    return _clocked(model, inputs, state)[0] * 1e-9
+
+
+def tally(model: Model, inputs: Sequence[Any], state: State | None = None) -> Tally:
+    """Run a model that no other thread is running, and say what it did. A state stays as it was."""
+    nanoseconds, counts = _clocked(model, inputs, state)
+    # The code of formats 1 to 5 counts nothing.
+    return Tally(np.maximum(counts, nanoseconds > 0), model._idle[-1].sizes)
+
+
+def _clocked(model: Model, inputs: Sequence[Any], state: State | None) -> np.ndarray:
+    """Return a row with the nanoseconds of each kernel call in one run, and one with its count."""
+    clocks = np.zeros((2, len(model._manifest.calls) + 1), np.int64)
     model._run(inputs, clocks.ctypes.data, state=state, keeps=False)
-    return clocks[1:] * 1e-9
+    return clocks[:, 1:]
 
 
 def repeatable(model: Model, feeds: Mapping[str, Any]) -> Callable[[], list[np.ndarray]]:

@@ -133,12 +133,14 @@ class Assembly:
         def info(task: Task) -> KernelInfo:
             figures = task.flops, kernels[task].traffic, task in knobs
             on_gpu = task.device != settings.target.device
-            details = next(iter(task.nodes), ""), kernels[task].instruction
+            details = next(iter(task.nodes), ""), kernels[task].instruction, kernels[task].work
             return KernelInfo(task.name, task.signature, *figures, on_gpu, *details)
 
         if module.source:
             remember_source(module.source)
         outputs = ends[len(run.inputs) :]
+        launches = [each for each in run.instructions if isinstance(each, Launch)]
+        positions = {symbol: n for n, symbol in enumerate(free + found)}
         self.manifest = Manifest(
             source=module.source.path if module.source else None,
             arch=settings.target.arch,
@@ -158,7 +160,8 @@ class Assembly:
             unforeseen=[n for n, t in enumerate(outputs) if set(ix.leaves(*t.shape)) - set(free)],
             weight_bytes=sum(weights.size for weights in self._weights.values()),
             kernels=list(map(info, kernels)),
-            calls=[each.kernel for each in run.instructions if isinstance(each, Launch)],
+            calls=[each.kernel for each in launches],
+            call_sizes=[[positions[symbol] for symbol in each.symbols] for each in launches],
             errors=errors,
             extensions=extensions,
             suffix=suffix,

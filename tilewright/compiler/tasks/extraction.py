@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.backend import Backend
+from tilewright.backend.work import main_shapes
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.features import Features, features_of
 from tilewright.compiler.tasks.names import kernel_name
@@ -85,9 +86,8 @@ class Task:
             sizes = (size if len(size) <= _LONGEST_SIZE else "?" for size in map(str, shape))
             return "x".join(sizes) or "scalar"
 
-        inputs = sorted(self.func.inputs, key=lambda b: -typical(ix.product(b.shape)))[:2]
-        kept = (shown(b.shape) for b in self.func.inputs if b in inputs)
-        return f"{', '.join(kept)} -> {shown(self.func.outputs[0].shape)}"
+        *inputs, output = map(shown, main_shapes(self.func))
+        return f"{', '.join(inputs)} -> {output}"
 
 
 def _counted(block: Block, times: int = 1) -> Iterator[tuple[Binding, int]]:
