@@ -120,9 +120,9 @@ class Backend(abc.ABC):
         loops = self.lower(schedule)
         (host, *device), scratch = self.emit(loops, symbol)
         code = machine.object_code(host), "".join(map(machine.assembly, device))
-        facts = scratch, typical(traffic_of(schedule, loops)[0]), bool(func.checks)
-        needs = str(instruction_of(loops.body) or ""), "".join(host.extensions)
-        return Kernel(*code, symbol, arguments(schedule), *facts, *needs, work_of(schedule, loops))
+        traffic, work = typical(traffic_of(schedule, loops)[0]), work_of(schedule, loops)
+        needs = bool(func.checks), str(instruction_of(loops.body) or ""), "".join(host.extensions)
+        return Kernel(*code, symbol, arguments(schedule), scratch, traffic, *needs, work)
 
     def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
         """Compile a form with no CPU extension, and a function that picks it or the native form."""

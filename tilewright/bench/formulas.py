@@ -57,7 +57,7 @@ def with_sizes(signature: str, sizes: Mapping[str, int]) -> str:
         except ValueError:
             return "?"
 
-    parts, size = [], ""
+    parts, size = list[str](), ""
     for piece in re.split(r"((?<!ma)x|, | -> )", signature):
         if piece in ("x", ", ", " -> ") and size.count("(") == size.count(")"):
             parts += number(size), piece
