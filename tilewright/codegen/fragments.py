@@ -74,6 +74,9 @@ class Fragments:
     def _call(self, intrinsic: str, *args: object) -> None:
         self._code.call("void", f"llvm.{intrinsic}", *args)
 
+    def _result(self, like: Value, intrinsic: str, *args: object) -> Value:
+        return like.named(self._code.call(like.type, f"llvm.{intrinsic}", *args))
+
     def _on_tiles(self, s: loops.FragmentStatement) -> None:
         tile = f"i8 {s.fragment.number}"
         match s:
@@ -122,12 +125,9 @@ class Fragments:
         kind = llvm_type(s.fragment.dtype, count if count > 1 else 0)
 
         def copy(row: Dim) -> None:
-            whole = (
-                self._address(s, row),
-                self._memory.address(self._array(s.fragment), row * width),
-            )
+            both = self._address(s, row), self._memory.address(self._array(s.fragment), row * width)
             for at in range(0, width, count):
-                ends = [self._code.element(each, "i32", at) for each in whole]
+                ends = [self._code.element(each, "i32", at) for each in both]
                 source, target = ends[::-1] if s.is_store else ends
                 value = self._code.fresh(f"load {kind}, ptr {source}, align 1")
                 self._code.do(f"store {kind} {value}, ptr {target}, align 1")
@@ -150,7 +150,7 @@ class Fragments:
             args.reverse()
         sums = math.bitcast(total, "int16", 2 * total.lanes) if instruction.widening else total
         args = [str(total)] * instruction.accumulates + args
-        result = sums.named(self._code.call(sums.type, f"llvm.{instruction.intrinsic}", *args))
+        result = self._result(sums, instruction.intrinsic, *args)
         result = result if instruction.accumulates else math.apply("add", sums, result)
         self._write(s.fragment, math.bitcast(result, total.dtype, total.lanes))
 
@@ -163,9 +163,7 @@ class Fragments:
             left = math.widen(self._read(s.left, word, 1), columns)
             right = self._read(s.right, word * columns, columns)
             args = (math.bitcast(each, "int8", 4 * columns) for each in (left, right))
-            return halves.named(
-                self._code.call(halves.type, f"llvm.{instruction.intrinsic}", *args)
-            )
+            return self._result(halves, instruction.intrinsic, *args)
 
         sums = reduce(partial(math.apply, "add"), map(product, range(instruction.words)))
         self._write(s.fragment, math.apply("add", total, self._widened(instruction, sums)))
@@ -175,9 +173,7 @@ class Fragments:
         math, total = self._memory.math, Value("", "int32", instruction.columns)
         halves = math.bitcast(sums, "int16", 2 * total.lanes)
         ones = math.widen(Value.of(1, "int16"), halves.lanes)
-        return total.named(
-            self._code.call(total.type, f"llvm.{instruction.widening}", halves, ones)
-        )
+        return self._result(total, instruction.widening, halves, ones)
 
     def _definition(self, s: loops.FragmentMultiply) -> Body:
         instruction = s.fragment.instruction

@@ -123,7 +123,7 @@ def _mma(name: str, left: str, right: str, intrinsic: str, rate: int) -> Instruc
 def _pmaddubsw(
     bits: int, features: str, intrinsic: str, widening: str, rate: int, byte_rates: tuple[int, ...]
 ) -> list[Instruction]:
-    """Return the rows for one width: for codes, and for bytes of which 1, 2 or 4 words are summed."""
+    """Return the rows for one width: one for codes, and one for each count of summed words."""
     row, columns = functools.partial(_pmadd, widening=widening), bits // 32
     return [
         row(f"pmaddubsw_{bits}", _I8, _U8, (1, 1, columns), features, intrinsic, rate),

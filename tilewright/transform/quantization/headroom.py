@@ -52,7 +52,7 @@ def _proven(func: PrimFunc, calls: Sequence[Call]) -> dict[Buffer, Buffer]:
 
 
 def _largest(byte: Expr, stages: Mapping[Buffer, Stage]) -> int:
-    """Return a bound on a byte, as the instruction takes it. Only the kernel itself can lower it."""
+    """Return a bound on a byte, taken as unsigned. Only a stage of this kernel can lower it."""
     match byte:
         case Load(buffer) if buffer in stages:
             return _largest(stages[buffer].value, stages)
