@@ -1,8 +1,10 @@
 """Tunes each model from nothing, builds it, and times it in turn with its peers.
 
     python -m benchmarks.compare [NAME ...] [--threads 1 2] [--trials 500] [--no-torch]
+                                 [--target x86-64-v3]
 
 Each result is added to a JSON Lines file as it comes, and `benchmarks.table` renders that file.
+If the target is a level, OpenVINO is held to its instructions. ONNX Runtime has no such setting.
 """
 
 import argparse
@@ -28,6 +30,7 @@ from benchmarks.models import (
     MODELS,
     OTHERS,
     QUANTIZED,
+    REDUCED,
     Benchmark,
     Quantized,
     dim_flags,
@@ -40,6 +43,7 @@ from tilewright.bench.timing import latencies
 from tilewright.runtime.model import manifest_of
 
 _UNSEEN = 100  # the seed of inputs on which no file was calibrated
+_ONEDNN_LEVELS = {"x86-64-v2": "SSE41", "x86-64-v3": "AVX2", "x86-64-v4": "AVX512_CORE"}
 # Run in a new interpreter, since imports are part of the cost.
 _LOAD = """
 import sys, time
@@ -76,16 +80,18 @@ def _torch_runners(model: Benchmark, feeds: dict[str, np.ndarray], threads: int)
     return {"eager": partial(module, *inputs), "torch.compile": partial(compiled, *inputs)}
 
 
-def measure(name: str, threads: int, trials: int, with_torch: bool) -> dict[str, Any]:
+def measure(name: str, threads: int, trials: int, with_torch: bool, target: str) -> dict[str, Any]:
     model = MODELS[name]
     path, result = model.path(), {"model": name, "threads": threads, "trials": trials}
-    built = {"untuned": tw.build(model.imported(), threads=threads)}
+    result["target"] = target
+    built = {"untuned": tw.build(model.imported(), threads=threads, target=target)}
     if trials:
         with tempfile.TemporaryDirectory() as folder:
             db, file = Path(folder, "bench.db"), Path(folder, "model.tw")
             flags = *dim_flags(model.dims), "--trials", trials, "--threads", threads
+            flags += "--target", target
             result["tune_s"] = _command(folder, "tune", path, *flags, "--db", db)
-            _command(folder, "build", "--db", db, "-o", file)
+            _command(folder, "build", "--db", db, "--target", target, "-o", file)
             loading = subprocess.check_output([sys.executable, "-c", _LOAD, file])
             result["load_s"], result["resident"] = map(float, loading.split())
             built["tuned"] = tw.load(file)
@@ -123,14 +129,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "names", nargs="*", help=f"'others', 'quantized', or some of: {' '.join(MODELS)}"
+        "names", nargs="*", help=f"'others', 'quantized', 'reduced', or some of: {' '.join(MODELS)}"
     )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--trials", type=int, default=500, help="0 times the defaults alone")
+    parser.add_argument("--target", default="host", help="one that this machine can run")
     parser.add_argument("--no-torch", action="store_true")
     parser.add_argument("--output", type=Path, default=FOLDER / "results.jsonl")
     args = parser.parse_args()
-    groups = {"others": OTHERS, "quantized": QUANTIZED}
+    groups = {"others": OTHERS, "quantized": QUANTIZED, "reduced": REDUCED}
+    if args.target in _ONEDNN_LEVELS:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = _ONEDNN_LEVELS[args.target]
     names = [m.name for name in args.names for m in groups.get(name) or [MODELS[name]]]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     results = []
@@ -138,8 +147,8 @@ def main() -> None:
         for threads in args.threads:
             # A process for each, so that no runtime's threads or memory linger into the next.
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                job = fresh.submit(measure, name, threads, args.trials, not args.no_torch)
-                results.append(job.result())
+                options = args.trials, not args.no_torch, args.target
+                results.append(fresh.submit(measure, name, threads, *options).result())
             with args.output.open("a") as file:
                 print(json.dumps(results[-1]), file=file)
             times = ", ".join(f"{who} {ms:.2f}" for who, ms in results[-1]["ms"].items())

@@ -78,13 +78,15 @@ class Quantized:
     source: "Benchmark"
     form: str
     samples: Sequence[Any] = ()  # to calibrate on, in the place of random ones
+    reduce_range: bool = False  # weights of 7 bits, as advised for CPUs without VNNI
 
     def write(self, path: Path) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         from onnxruntime import quantization as q
 
+        weights = {"weight_type": q.QuantType.QInt8, "reduce_range": self.reduce_range}
         if self.form == "dynamic":
-            return q.quantize_dynamic(self.source.path(), path, weight_type=q.QuantType.QInt8)
+            return q.quantize_dynamic(self.source.path(), path, **weights)
         inputs = self.source.torch.inputs.items()
         drawn = ({name: example(name, shape, seed) for name, shape in inputs} for seed in range(8))
         feeds = iter(self.samples or drawn)
@@ -94,7 +96,7 @@ class Quantized:
                 return next(feeds, None)
 
         form = q.QuantFormat.QDQ if self.form == "qdq" else q.QuantFormat.QOperator
-        types = {"activation_type": q.QuantType.QUInt8, "weight_type": q.QuantType.QInt8}
+        types = {"activation_type": q.QuantType.QUInt8, **weights}
         return q.quantize_static(
             self.source.path(), path, Samples(), form, per_channel=True, **types
         )
@@ -264,10 +266,13 @@ OTHERS = (
 
 _FORMS = dict.fromkeys(("minilm", "bert"), ("dynamic",))
 _FORMS |= dict.fromkeys(("resnet50", "mobilenetv2"), ("qdq", "qoperator"))
-QUANTIZED = tuple(
-    replace(model, name=f"{model.name}-{form}", file=Quantized(model, form))
-    for model in HEADLINE
-    for form in _FORMS.get(model.name, ())
+QUANTIZED, REDUCED = (
+    tuple(
+        replace(model, name=f"{model.name}-{form}{end}", file=Quantized(model, form, (), reduced))
+        for model in HEADLINE
+        for form in _FORMS.get(model.name, ())
+    )
+    for end, reduced in (("", False), ("-reduced", True))
 )
 
 RERANKER = Benchmark(
@@ -281,7 +286,7 @@ RERANKER = Benchmark(
     dims={"batch_size": 2, "sequence_length": 128},
 )
 
-MODELS = {model.name: model for model in (*HEADLINE, *QUANTIZED, *OTHERS, RERANKER)}
+MODELS = {model.name: model for model in (*HEADLINE, *QUANTIZED, *REDUCED, *OTHERS, RERANKER)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:
