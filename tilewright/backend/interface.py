@@ -120,9 +120,10 @@ class Backend(abc.ABC):
         loops = self.lower(schedule)
         (host, *device), scratch = self.emit(loops, symbol)
         code = machine.object_code(host), "".join(map(machine.assembly, device))
-        traffic, work = typical(traffic_of(schedule, loops)[0]), work_of(schedule, loops)
-        needs = bool(func.checks), str(instruction_of(loops.body) or ""), "".join(host.extensions)
-        return Kernel(*code, symbol, arguments(schedule), scratch, traffic, *needs, work)
+        traffic, may_fail = typical(traffic_of(schedule, loops)[0]), bool(func.checks)
+        needs = str(instruction_of(loops.body) or ""), "".join(host.extensions)
+        given, work = arguments(schedule), work_of(schedule, loops)
+        return Kernel(*code, symbol, given, scratch, traffic, may_fail, *needs, work)
 
     def compile_portable(self, func: PrimFunc, knobs: Knobs) -> Kernel:
         """Compile a form with no CPU extension, and a function that picks it or the native form."""

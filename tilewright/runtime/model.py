@@ -259,7 +259,7 @@ class Tally(NamedTuple):
 
 def profile(model: Model, inputs: Sequence[Any], state: State | None = None) -> np.ndarray:
     """Return the seconds that each kernel call takes within one run. A state is left as it was."""
-    return _clocked(model, inputs, state)[0, :] * 1e-9
+    return np.asarray(1e-9 * _clocked(model, inputs, state)[0])
 
 
 def tally(model: Model, inputs: Sequence[Any], state: State | None = None) -> Tally:
