@@ -28,7 +28,19 @@ def test_vector_math_is_within_its_stated_error(op, reach):
     np.testing.assert_allclose(*compiled_and_defined(op, x), rtol=1e-6)
 
 
-@pytest.mark.parametrize("op", ["Exp", "Erf", "Tanh", "Log", "Sigmoid", "Relu", "Sqrt"])
+@pytest.mark.parametrize("op", ["Sin", "Cos"])
+def test_sines_are_within_their_stated_error_near_every_zero_and_at_any_size(op):
+    zeros = np.arange(1, 700_000, 7) * np.pi / 2
+    x = np.concatenate([np.geomspace(1e-30, 3e38, 50001), np.linspace(0, 7, 50000), zeros])
+    x = np.random.default_rng(0).permutation(np.concatenate([x, -x])).astype("float32")
+    found, exact = compiled_and_defined(op, x)
+    np.testing.assert_allclose(found, exact, rtol=1e-6)
+    assert (found.min(), found.max()) == (-1, 1)
+
+
+@pytest.mark.parametrize(
+    "op", ["Exp", "Erf", "Tanh", "Log", "Sigmoid", "Relu", "Sqrt", "Sin", "Cos"]
+)
 def test_vector_math_is_right_at_the_edges(op):
     found, exact = compiled_and_defined(op, SPECIAL)
     with np.errstate(over="ignore"):

@@ -1,6 +1,7 @@
 """This module emits the operations of `ir.scalar` as LLVM instructions, on scalars or vectors."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -132,13 +133,16 @@ class Arithmetic:
         if name == "neg":
             return a.named(self.code.pure(f"fneg {a}"))
         if name in FROM_LIBRARY or name == "erf":  # erf comes here only in float64
-            return self._each_lane(name + "f" * (a.dtype == "float32"), args)
+            return self.from_library(name, *args)
         return self.intrinsic(_INTRINSICS.get(name, name), *args)
 
-    def _each_lane(self, function: str, args: tuple[Value, ...]) -> Value:
+    def from_library(self, name: str, *args: Value, is_rare: bool = False) -> Value:
+        """Call the C library for each lane. A rare call stays in its branch, off the fast path."""
         lanes, scalar = max(arg.lanes for arg in args), Value("", args[0].dtype)
+        function = name + "f" * (scalar.dtype == "float32")
+        call = partial(self.code.call, pure=not is_rare, attributes=" cold" * is_rare)
         each = ([self.lane(arg, lane) for arg in args] for lane in range(lanes or 1))
-        results = [scalar.named(self.code.call(scalar.type, function, *xs)) for xs in each]
+        results = [scalar.named(call(scalar.type, function, *xs)) for xs in each]
         return self.gather(results, lanes) if lanes else results[0]
 
     def _shift(self, name: str, a: Value, b: Value) -> Value:

@@ -71,9 +71,10 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     indices = load_dims(Indices(code), func.symbols, "%dims")
     if module.is_checked:
         _start_checking(code, func, indices, scratch)
-    expand = partial(
-        expand_math, has_float16=not {"f16c", "neon"}.isdisjoint(module.target.features)
+    has_float16, has_fma = (
+        not {name, "neon"}.isdisjoint(module.target.features) for name in ("f16c", "fma")
     )
+    expand = partial(expand_math, has_float16=has_float16, has_fma=has_fma)
     for number, nest in enumerate(top_nests(loops.map_expressions(func.body, expand))):
         task = f"@{name}.{number}"
         _emit_task(module, func, nest, task, offsets, scratch)

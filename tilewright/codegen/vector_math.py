@@ -1,4 +1,4 @@
-"""This module expands float32 exp, log, erf and tanh, for which LLVM would call libm per lane.
+"""This module expands float32 exp, log, erf, tanh, sin and cos, which libm computes lane by lane.
 
 Each is within 1e-6 of the true value, relative, and passes NaN on. exp flushes results below
 1.7e-38 to zero, which keeps denormals, and their cost, out of softmax. The coefficients are
@@ -16,6 +16,10 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_VANISHES, _EXP_OVERFLOWS = -87.4, 89.0  # beyond these, exp is 0 and infinity
 _ROUNDER = 1.5 * 2**23  # next to it, float32 holds only whole numbers
 _EXP_SERIES = (1, 0.999999707, 0.499991483, 0.166676376, 0.0418980991, 0.00829028369)
+_PI_PARTS = 3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15  # each a float32
+# From x³ on. It overshoots a little at π/2, so that the clamp gives exactly 1 there.
+_SINE_SERIES = (-0.166666575, 0.00833301087, -0.00019805404, 2.5985e-06)
+_SINE_REACH = 2.0**20  # three parts of π are too few for larger arguments
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
@@ -87,6 +91,28 @@ def _tanh(x: Expr) -> Expr:
     return _odd_sigmoid(x, 8.5, above, below)
 
 
+def _sine(name: str, x: Expr) -> Expr:
+    """Return sin or cos as ±sin(r), for |x| = n π + r. The reduction needs a fused multiply-add."""
+    size, is_cosine = abs(x), name == "cos"
+    # The lowest bit of `shifted` says whether the sign changes.
+    if is_cosine:
+        shifted = _fma(size, 1 / math.pi, 0.5) + _ROUNDER
+        n = (shifted - _ROUNDER) - 0.5
+    else:
+        shifted = _fma(size, 1 / math.pi, _ROUNDER)
+        n = shifted - _ROUNDER
+    r = size
+    for part in _PI_PARTS:
+        r = _fma(n, -part, r)
+    square = r * r
+    value = _clamp(_fma(r * square, polynomial(square, _SINE_SERIES), r), -1, 1)
+    sign = bitcast(shifted, "uint32") * 2**31
+    if not is_cosine:
+        sign = apply("xor", sign, bitcast(x, "uint32") & 2**31)
+    near = bitcast(apply("xor", bitcast(value, "uint32"), sign), "float32")
+    return Op("seldom", (size > _SINE_REACH, apply(name, x), near), "float32")
+
+
 _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "decay": _decay,
@@ -96,8 +122,8 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def expand_math(root: Expr, has_float16: bool = False) -> Expr:
-    """Expand exp, log, erf and tanh, and the conversions that the target has no instruction for."""
+def expand_math(root: Expr, has_float16: bool = False, has_fma: bool = False) -> Expr:
+    """Expand the functions above, and the conversions that the target has no instruction for."""
 
     def expand(e: Expr) -> Expr:
         match e:
@@ -110,6 +136,8 @@ def expand_math(root: Expr, has_float16: bool = False) -> Expr:
                 return bitcast(x + rounder, "int32") - bitcast(rounder, "int32")
             case Op(name, (x,), "float32") if name in _EXPANSIONS:
                 return _EXPANSIONS[name](x)
+            case Op("sin" | "cos" as name, (x,), "float32") if has_fma:
+                return _sine(name, x)
         return e
 
     return rewrite(root, None, expand)
