@@ -151,6 +151,17 @@ def _convolution(net, x):
     return x.sized(y, c=filters, h=strided(h, strides[0]), w=strided(w, strides[1]))
 
 
+def _long_filter(net, x):
+    """A wide or dilated filter along one axis, after a sine, as in a vocoder."""
+    _, c, h, w = x.shape
+    if isinstance(c, Free) or math.prod(map(most, (x.shape[0], h, w))) > 1500:
+        return None
+    taps, dilation, order = net.pick([3, 5, 7, 11]), net.pick([1, 3, 5]), net.pick([1, -1])
+    window = {"dilations": [dilation, 1][::order], "pads": [taps // 2 * dilation, 0][::order] * 2}
+    wide = net.pick([net.Sin, net.Relu])(net.conv(x.name, c, 48, 1, 1))
+    return x.sized(net.conv(wide, 48, 56, *[taps, 1][::order], **window), c=56)
+
+
 def _transposed_convolution(net, x):
     _, c, h, w = x.shape
     if isinstance(c, Free):
@@ -313,6 +324,7 @@ def _control_flow(net, x):
 _OPERATORS = (
     *[_convolution, _linear, _attention] * 3,
     *[_pool, _rows, _merge, _concatenation, _movement, _size_from_data, _wide_layers] * 2,
+    *[_long_filter] * 2,
     *[_transposed_convolution, _upsampling, _skip_connection, _reduction, _elementwise],
     *[_transpose, _control_flow],
 )

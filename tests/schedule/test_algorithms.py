@@ -12,7 +12,7 @@ from tilewright.backend import backends_for
 from tilewright.ir.evaluator import evaluate_prim_func
 from tilewright.options.settings import Settings
 from tilewright.schedule.algorithms.winograd import strided_matrices
-from tilewright.schedule.knobs import Space
+from tilewright.schedule.knobs import Space, typical_points
 
 FAST, STRICT = Settings.of(threads=2), Settings.of(threads=2, math="strict")
 
@@ -24,6 +24,13 @@ def convolution(size, batch=1, side=30, channels=128, stride=1):
         x, net.weight(channels, channels, size, size), pads=[size // 2] * 4, strides=[stride] * 2
     )
     return net.model(net.Transpose(y, perm=[0, 2, 3, 1]))
+
+
+def signal(taps, dilation=1, before="Identity", channels=128):
+    net = Net()
+    x = getattr(net, before)(net.Transpose(net.input(1, 700, channels), perm=[0, 2, 1]))
+    y = net.Conv(x, net.weight(channels, channels, taps), dilations=[dilation], pads=[1, 1])
+    return net.model(net.Transpose(y, perm=[0, 2, 1]))
 
 
 def product(*rows):
@@ -45,7 +52,9 @@ def run(task, algorithm, inputs, like):
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4])
-@pytest.mark.parametrize(("outputs", "taps"), [(2, 3), (3, 3), (4, 3), (5, 3), (6, 3), (4, 5)])
+@pytest.mark.parametrize(
+    ("outputs", "taps"), [(2, 3), (3, 3), (4, 3), (5, 3), (6, 3), (4, 7), (5, 6)]
+)
 def test_derived_matrices_give_the_correlation(outputs, taps, stride):
     random = np.random.default_rng(0)
     data, weights = random.normal(size=(outputs - 1) * stride + taps), random.normal(size=taps)
@@ -61,9 +70,12 @@ def test_derived_matrices_give_the_correlation(outputs, taps, stride):
         (convolution(3), "winograd6x6"),
         (convolution(5), "winograd4x4"),
         (convolution(3, side=60, stride=2), "winograd6x6"),
+        (signal(5, dilation=3), "winograd6"),
+        (signal(7), "winograd4"),
+        (signal(11, dilation=5), "winograd5"),
         (product(1, 197), "strassen"),
     ],
-    ids=["3x3", "5x5", "strided", "matmul"],
+    ids=["3x3", "5x5", "strided", "5 taps", "7 taps", "11 taps", "matmul"],
 )
 def test_every_algorithm_keeps_the_error_budget(model, among):
     (task,), random = tasks_of(model), np.random.default_rng(0)
@@ -73,6 +85,21 @@ def test_every_algorithm_keeps_the_error_budget(model, among):
     for name in algorithms(task):
         error = abs(run(task, name, inputs, exact) - exact).max(axis=-1) / abs(exact).max(axis=-1)
         assert error.max() <= 1e-4, name
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(3, 5), (7, 1), (11, 3), (31, 1)])
+def test_a_long_filter_takes_half_the_multiplications_by_default(taps, dilation):
+    (task,) = tasks_of(signal(taps, dilation), FAST)
+    nests = (nest for root in task.schedule()[0].nests for nest in root.walk())
+    (sums,) = (nest.stage for nest in nests if nest.stage.buffer.name == "product")
+    assert 2 * typical_points((*sums.axes, *sums.reduce_axes)) < task.flops / 2
+
+
+def test_only_the_filters_that_were_revised_lose_their_first_records():
+    kept = convolution(3), convolution(5), signal(3), signal(7, channels=4), product(1, 197)
+    revised = signal(3, dilation=2), signal(7), signal(3, before="Sin")
+    versions = [task.rule.version for model in (*kept, *revised) for task in tasks_of(model)]
+    assert versions == [1] * len(kept) + [2] * len(revised)
 
 
 def test_the_rows_of_a_plain_matrix_may_be_batch_items_and_are_never_paired():

@@ -94,7 +94,7 @@ def convolution(net):
 
 
 def deep_convolution(net):
-    """Its sums are long enough to be taken in blocks, and the dilation keeps it direct."""
+    """Its sums are long enough to be taken in blocks."""
     channels, size = net.pick([(67, 3), (130, 3), (135, 2)])
     x = net.input(net.pick([1, 2]), channels, net.size(5, 7), net.size(6, 9))
     window = {"pads": [net.pick([1, 2])] * 4, "strides": [net.pick([1, 2])] * 2}
@@ -107,10 +107,32 @@ def winograd(net):
     x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
     size, pad = net.pick([3, 3, 5]), net.pick([0, 1, 2])
     window = {"pads": [pad] * 2 * rank, "strides": [net.pick([1, 1, 2])] * rank}
+    window["dilations"] = [net.pick([1, 1, 2]) for _ in range(rank)]
     y = net.activation(net.conv(x, channels, filters, *[size] * rank, **window))
     return (
         net.Transpose(y, perm=[0, *range(2, rank + 2), 1]) if net.pick([False, True, True]) else y
     )
+
+
+def long_filter(net):
+    """A filter along one axis of a signal or an image, which may be wide, dilated or strided."""
+    channels, taps = net.pick([33, 64]), net.pick([2, 3, 4, 5, 7, 8, 11, 11, 16, 23])
+    stride, dilation = net.pick([(1, 1), (1, 1), (1, 2), (1, 3), (1, 5), (2, 1), (3, 1)])
+    sides = [net.size(131, 200, 257), *net.pick([[], [], [3]])]
+    order = net.pick([1, -1])
+
+    def along(value, elsewhere):
+        return [value, elsewhere][: len(sides)][::order]
+
+    x = net.input(net.size(1, 2), *sides[::order], channels)
+    x = net.Transpose(x, perm=[0, len(sides) + 1, *range(1, len(sides) + 1)])
+    x = net.pick([net.Identity, net.Relu, net.Sin])(x)
+    reach = dilation * (taps - 1)
+    before, after = net.pick([(0, 0), (reach, 0), (reach // 2, reach // 2)])
+    window = {"strides": along(stride, 1), "dilations": along(dilation, 1)}
+    pads = along(before, 0) + along(after, 0)
+    y = net.conv(x, channels, net.pick([40, 67]), *along(taps, 1), pads=pads, **window)
+    return net.Transpose(net.activation(y), perm=[0, *range(2, len(sides) + 2), 1])
 
 
 def stencil(net):
@@ -252,6 +274,7 @@ FAMILIES = (
     convolution,
     deep_convolution,
     winograd,
+    long_filter,
     stencil,
     rows,
     attention,

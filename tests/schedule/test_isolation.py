@@ -18,11 +18,11 @@ from tilewright.schedule.algorithms import winograd
 INTRUDERS = np.nan, np.inf, -np.inf, -3.4e38, -1e9, 3e4, 1e-25, 0
 
 
-def convolution(*taps, stride=1, side=23):
+def convolution(*taps, stride=1, side=23, dilation=1):
     net, rank = Net(), len(taps)
     x = net.Transpose(net.input(2, *[side] * rank, 48), perm=[0, rank + 1, *range(1, rank + 1)])
     window = {"pads": [taps[0] // 2] * 2 * rank, "strides": [stride] * rank}
-    y = net.Conv(x, net.weight(70, 48, *taps), **window)
+    y = net.Conv(x, net.weight(70, 48, *taps), dilations=[dilation] * rank, **window)
     return net.model(net.Transpose(y, perm=[0, *range(2, rank + 2), 1]))
 
 
@@ -39,6 +39,10 @@ CASES = {
     "strided": (convolution(3, 3, stride=2, side=47), "winograd4x4"),
     "free sides": (convolution(3, 3, side="n"), "winograd4x4"),
     "7 taps": (convolution(7, side=301), "winograd2"),
+    "dilated": (convolution(3, 3, side=34, dilation=2), "winograd4x4"),
+    "7 taps whole": (convolution(7, side=301), "winograd4"),
+    "11 dilated taps in pieces": (convolution(11, side=601, dilation=3), "winograd5"),
+    "free length in pieces": (convolution(11, side="m"), "winograd3"),
     "product": (product(), "strassen"),
     "free rows": (product("n"), "strassen"),
 }
@@ -48,7 +52,7 @@ CASES = {
 def kernel(case):
     """Returns a function that checks the kernel on some inputs, and the shapes of those."""
     model, algorithm = CASES[case]
-    dims = {"n": "1:64@40"} if "free" in case else {}
+    dims = {"m": "1:900@400"} if "length" in case else {"n": "1:64@40"} if "free" in case else {}
     (task,), rng = tasks_of(model, Settings.of(threads=2), dims=dims), random.Random(case)
 
     def choose(name, options, _):
@@ -56,7 +60,7 @@ def kernel(case):
 
     space = task.schedule(choose)[1]
     assert algorithm in space.options["algorithm"]
-    run, sizes = guarded_kernel(task, space.chosen), dict.fromkeys(task.func.symbols, 21)
+    run, sizes = guarded_kernel(task, space.chosen), {s: s.high // 3 for s in task.func.symbols}
 
     def results(*inputs):
         (exact,) = evaluate_prim_func(task.func, inputs, sizes, precise=True)
@@ -117,7 +121,8 @@ def test_a_huge_feature_with_tiny_weights_spoils_nothing():
     assert_within_budget(*results(x, w))
 
 
-def test_zeros_and_ordinary_values_never_take_the_slow_path(monkeypatch):
+@pytest.mark.parametrize("case", ["3x3 by 6x6", "11 dilated taps in pieces"])
+def test_zeros_and_ordinary_values_never_take_the_slow_path(monkeypatch, case):
     """With no weights to recover, the slow path would give zeros."""
     real = winograd.strided_matrices
 
@@ -125,12 +130,13 @@ def test_zeros_and_ordinary_values_never_take_the_slow_path(monkeypatch):
         return real(*sizes)._replace(recover=0 * real(*sizes).recover)
 
     monkeypatch.setattr(winograd, "strided_matrices", without_recovery)
-    results, shapes = kernel.__wrapped__("3x3 by 6x6")
+    results, shapes = kernel.__wrapped__(case)
     x, w = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in shapes)
     x[:, 5:14, 3:17] = 0
     assert_within_budget(*results(np.maximum(x, 0), w))
-    x[0, 20, 20] = 1e9
-    assert not results(x, w)[0][0, 20, 20].any()
+    x[(0, *[20] * (x.ndim - 2))] = 1e9
+    found, exact = results(x, w)
+    assert (exact.any(-1) & ~found.any(-1)).any()
 
 
 def test_a_request_of_nan_or_of_padding_alone_spares_its_batch():

@@ -74,7 +74,7 @@ class Backend(abc.ABC):
     # Rules
 
     def rule_for(self, func: PrimFunc) -> Rule:
-        return self.rules[structure_of(func)]
+        return self.rules[structure_of(func)].at(func)
 
     def obstacle(self, func: PrimFunc) -> str | None:
         """Return what keeps a kernel off this device, if anything does."""

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
@@ -27,11 +27,18 @@ class Rule:
 
     Raise `version` whenever the same knobs come to mean other code, or the default schedule changes
     speed, since stored scores are ratios to its time. A new knob needs no new version.
+    If only some kernels change, add a test for them to `revisions`. The rest keep their records.
     """
 
     name: str
     version: int
     define: Callable[[ScheduleBuilder, Sequence[Stage], Space], AnySchedule]
+    revisions: Sequence[Callable[[PrimFunc], bool]] = ()
+
+    def at(self, func: PrimFunc) -> "Rule":
+        """Return the rule with one kernel's version, which counts the revisions that it has had."""
+        version = self.version + sum(applies(func) for applies in self.revisions)
+        return replace(self, version=version, revisions=())
 
     def apply(self, func: PrimFunc, space: Space) -> AnySchedule:
         stages = [stage for stage in func.stages if isinstance(stage, Stage)]

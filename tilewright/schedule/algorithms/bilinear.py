@@ -43,6 +43,7 @@ class Bilinear:
     decode: Sequence[Pass]
     recover: Sequence[Pass]  # the plain weights, from the encoded ones
     direct: Stage  # the definition, over the axes of the last pass of decoding
+    gather: Sequence[Stage] = ()  # before measuring: any copy of the input that tiles share
 
     def with_epilogue(
         self, original: Stage, position: Mapping[Axis, Dim], producers: Sequence[Stage]
@@ -64,7 +65,7 @@ class Bilinear:
 class Algorithm:
     name: str
     cost: float  # the time expected, as a fraction of the direct method's
-    rewrite: Callable[[Sequence[Stage]], Bilinear]  # given the maps that feed the contraction
+    rewrite: Callable[[], Bilinear]
 
 
 def is_real_product(stage: Stage, form: Contraction) -> bool:
@@ -76,17 +77,24 @@ def is_real_product(stage: Stage, form: Contraction) -> bool:
 
 
 def relative_cost(
-    target: Target, stage: Stage, tiles: Dim, points: int, depth: int, columns: int, adding: float
+    target: Target,
+    stage: Stage,
+    tiles: Dim,
+    points: int,
+    depth: int,
+    columns: int,
+    adding: float,
+    pieces: int = 1,
 ) -> float:
     """Estimate the time as a fraction of the direct method's for the contraction `stage`.
 
-    `adding` is the cost of encoding or decoding one point.
+    `adding` is the cost of encoding or decoding one point, which is multiplied in so many `pieces`.
     """
     direct = ix.product(axis.extent for axis in (*stage.axes, *stage.reduce_axes))
     rows_to_hide_weights = max(_FEWEST_ROWS, int(target.vector_bytes * _ROWS_PER_VECTOR_BYTE))
 
     def cost(direct: int, tiles: int) -> float:
-        multiplying = max(tiles, rows_to_hide_weights) * points * depth * columns
+        multiplying = max(tiles, rows_to_hide_weights) * points * pieces * depth * columns
         coding = tiles * points * (depth + columns) * adding
         return min((multiplying + coding) / max(direct, 1), _WORST_COST)
 

@@ -45,7 +45,9 @@ _ADDITIONS = 12  # the measured cost of encoding or decoding one point, in multi
 _MOST_COST = 1.05  # the search is offered Strassen only below this relative cost
 
 
-def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorithm]:
+def offers(
+    stage: Stage, form: Contraction, producers: Sequence[Stage], target: Target
+) -> Iterator[Algorithm]:
     paired = [axis for axis in form.rows if axis is not stage.store[0]]
     if len(stage.reduce_axes) != 1 or not paired:
         return
@@ -55,7 +57,7 @@ def offers(stage: Stage, form: Contraction, target: Target) -> Iterator[Algorith
     tiles = ix.product(_tile_counts(form, paired))
     cost = relative_cost(target, stage, tiles, 7, depth // 2, typical(columns) // 2, _ADDITIONS)
     if cost < _MOST_COST:
-        yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired))
+        yield Algorithm("strassen", cost, partial(_rewrite, stage, form, paired, producers))
 
 
 def _tile_counts(form: Contraction, paired: Sequence[Axis]) -> list[Dim]:

@@ -15,7 +15,7 @@ from tilewright.schedule.algorithms.bilinear import Bilinear, Pass
 from tilewright.schedule.builder import ScheduleBuilder, still_read
 from tilewright.schedule.cpu.product import Product, RegisterTile, block, choose_tile, streamed
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, map_nest, parallelize
-from tilewright.schedule.knobs import Space, part_counts
+from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE, Layout
 from tilewright.schedule.plan import Fallback, Loop, Nest, Schedule, compute_at
 
@@ -24,6 +24,7 @@ _UNCACHED = 4  # weights or products of more than so many cache budgets come fro
 _STRIP_FOR_LARGE_WEIGHTS = 64  # a strip has so many tiles if the weights come from memory
 _SMALLEST_STRIP, _SMALLEST_PART = 24, 4  # a strip's fewest tiles: by default, and among the options
 _LONG_TRANSFORM = 12  # a costlier transform takes several vectors at once, to hide its latency
+_GATHERED_VECTORS = 4  # a costly input takes so many at once, for the same reason
 
 
 def schedule_bilinear(
@@ -31,7 +32,7 @@ def schedule_bilinear(
 ) -> Schedule:
     product = algorithm.product
     tile_axis, *points, column = product.axes
-    (depth_axis,) = product.reduce_axes
+    *pieces, depth_axis = product.reduce_axes
     tiles, columns, depth = (typical(a.extent) for a in (tile_axis, column, depth_axis))
     count = math.prod(axis.high + 1 for axis in points)
     budget = space.cache_budget
@@ -39,7 +40,7 @@ def schedule_bilinear(
 
     # A strip of tiles is encoded, multiplied and decoded while it is in the cache. But each strip
     # reads all the weights, so large weights call for few strips.
-    heavy = count * depth * columns > _UNCACHED * budget
+    heavy = count * typical_points(pieces) * depth * columns > _UNCACHED * budget
     fitting = budget / (count * max(depth, columns))
     strip = _STRIP_FOR_LARGE_WEIGHTS if heavy else max(fitting, _SMALLEST_STRIP)
     wanted = max(tiles / strip, space.threads if tiles >= _SMALLEST_STRIP * space.threads else 1)
@@ -58,7 +59,8 @@ def schedule_bilinear(
     form = Contraction(right, left, (tile_axis,), column, tuple(points))
     blocks = {tile_axis: rows, column: width}
     multiply, _ = Product(product, form, tile, blocks).nest(space, builder)
-    if space.flag("warm", tiles * count * columns > _UNCACHED * budget):
+    # A chain writes its outputs in order, which the hardware prefetches best.
+    if space.flag("warm", tiles * count * columns > _UNCACHED * budget and not algorithm.gather):
         multiply = replace(multiply, warm=_prefetched(product, algorithm.decode[-1].stage))
     by_point = Layout.ordered([*range(1, len(points) + 1), 0, len(points) + 1])
     builder.layouts |= {encoded.buffer: by_point, product.buffer: by_point}
@@ -68,23 +70,34 @@ def schedule_bilinear(
         builder.layouts[stage.buffer] = Layout.ordered([*range(1, len(stage.axes)), 0])
     measure = [_peaks_nest(peaks, space.fixed()), *(_across_tiles(s, space) for s in sizes)]
     judge = [_across_tiles(stage, space) for stage in algorithm.judge]
-    # A tile is measured just before it is encoded, so that it is fetched once.
-    measuring = Loop(tile_axis, companions=tuple(measure))
-    encode = _transform_nest(algorithm.encode, measuring, space.within("encode"))
+    if algorithm.gather:
+        shared = [*(_gather_nest(stage, space.fixed()) for stage in algorithm.gather), *measure]
+        over_tiles = Loop(encoded.axes[0])
+    else:  # a tile is measured just before it is encoded, so that it is fetched once
+        shared, over_tiles = [], Loop(tile_axis, companions=tuple(measure))
+    encode = [*shared, _transform_nest(algorithm.encode, over_tiles, space.within("encode"))]
     judged = Loop(tile_axis, fallback=_fallback(algorithm, builder.prepared[-1].buffer, tile))
     decode = _transform_nest(algorithm.decode, judged, space.within("decode"))
 
     passes = (each.stage for each in (*algorithm.encode, *algorithm.decode))
-    maps = (map_nest(stage, space.fixed()) for stage in still_read(producers, *passes))
+    maps = (
+        map_nest(stage, space.fixed())
+        for stage in still_read(producers, *algorithm.gather, *passes)
+    )
     first = [parallelize(nest, Kind.PARALLEL) for nest in maps]
     outer = [Loop(tile_axis, rows, Kind.PARALLEL)]
     if space.flag("encode_first", uneven):
-        first.append(encode.inside(Loop(tile_axis, 1, Kind.PARALLEL)))
+        first += (nest.inside(Loop(nest.loops[0].axis, 1, Kind.PARALLEL)) for nest in encode)
         outer.append(Loop(column, width, Kind.PARALLEL, (*judge, multiply)))
     else:
-        outer = list(compute_at(outer, encode, *judge))
+        outer = list(compute_at(outer, *encode, *judge))
         outer.append(Loop(column, width, producers=(multiply,)))
     return builder.finish(*first, decode.inside(*outer))
+
+
+def _gather_nest(stage: Stage, space: Space) -> Nest:
+    lanes = space.lanes(stage.buffer.dtype, stage.axes[-1].extent)
+    return _pass_nest(Pass(stage, stage.axes[1:-1]), lanes, _GATHERED_VECTORS)
 
 
 def _peaks_nest(stage: Stage, space: Space) -> Nest:

@@ -66,7 +66,9 @@ def schedule_contraction(
     assert form is not None
     algorithms = {}
     if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
-        offers = (a for m in (winograd, strassen) for a in m.offers(stage, form, space.target))
+        offers = (
+            a for m in (winograd, strassen) for a in m.offers(stage, form, producers, space.target)
+        )
         algorithms = {algorithm.name: algorithm for algorithm in offers}
     costs = {name: algorithm.cost for name, algorithm in algorithms.items()}
     if not (group := _narrow_group(stage, form, space)):
@@ -80,8 +82,7 @@ def schedule_contraction(
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
-        rewritten = algorithms[name].rewrite(producers)
-        return schedule_bilinear(builder, producers, rewritten, space.within(name))
+        return schedule_bilinear(builder, producers, algorithms[name].rewrite(), space.within(name))
     if builder.func.shares_layout and name == DIRECT:
         panel = shared_panel(space, form.column.extent, usual)
         return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
@@ -89,6 +90,14 @@ def schedule_contraction(
         merged = axes.merge(stage, [group, form.column])[0]
         return schedule_stencil(builder, [*producers, merged], space.within("groups"))
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
+
+
+def is_long_filter(func: PrimFunc) -> bool:
+    """Return whether a contraction may take Winograd in phases or in a chain."""
+    *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    form = contraction(stage)
+    assert form is not None
+    return is_real_product(stage, form) and winograd.has_phases_or_chains(stage, form, producers)
 
 
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.attention import schedule_key_blocks
-from tilewright.schedule.cpu.contraction import schedule_contraction
+from tilewright.schedule.cpu.contraction import is_long_filter, schedule_contraction
 from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
@@ -36,7 +36,7 @@ def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) 
 
 
 RULES = {
-    Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction),
+    Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction, [is_long_filter]),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil),
     Structure.ATTENTION: Rule("attention", 1, _attention),
