@@ -25,9 +25,15 @@ from tilewright.runtime.model import Model
 from tilewright.schedule.knobs import Knobs
 from tilewright.transform.devices.placement import node_pins
 from tilewright.transform.pipeline import optimize_kernels, optimize_operators
+from tilewright.transform.quantization.attention import find_attentions
 from tilewright.transform.quantization.headroom import state_headroom
-from tilewright.transform.quantization.layers import Layer, Use, find_layers
-from tilewright.transform.quantization.narrow import disturb_on_request, narrow, narrow_on_request
+from tilewright.transform.quantization.layers import Layer, Use, find_weight_layers
+from tilewright.transform.quantization.narrow import (
+    Edited,
+    disturb_on_request,
+    narrow,
+    narrow_on_request,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -55,12 +61,14 @@ class Compilation:
         self.backends = backends_for(self.settings)
         announce("running passes")
         self._operators = optimize_operators(module, self.settings)
-        self._layers = functools.cache(partial(find_layers, self._operators))  # copies share them
-        self._cut(self._operators)
+        self._cut(narrow(self._operators, {}))
+        on_cpu = None if self.settings.accelerator else self.fused
+        self._layers = functools.cache(partial(_layers, self._operators, on_cpu))  # copies share it
 
-    def _cut(self, operators: IRModule) -> None:
+    def _cut(self, edited: Edited) -> None:
         pins = node_pins(self.module, self.settings)
-        self._kernels = optimize_kernels(operators, pins, self.settings, self.preferred.obstacle)
+        fused = optimize_kernels(edited.operators, pins, self.settings, self.preferred.obstacle)
+        self._kernels = edited.after_fusion(fused)
         self._extract()
 
     def _extract(self) -> None:
@@ -166,6 +174,10 @@ class Compilation:
             facts["defaults"] = list(self.module.defaults.names)
         assembly.manifest = replace(assembly.manifest, **facts)
         return assembly
+
+
+def _layers(operators: IRModule, fused: IRModule | None) -> list[Layer]:
+    return [*find_weight_layers(operators), *(find_attentions(operators, fused) if fused else ())]
 
 
 def _with_inputs(

@@ -7,7 +7,7 @@ from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.errors import TilewrightError, nearest
 from tilewright.ir.sizes import typical
 from tilewright.options.config import PRECISIONS
-from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.layers import Layer, WeightLayer
 from tilewright.transform.quantization.variants import VARIANTS
 
 _FEW_ROWS = 32  # up to so many, fetching the weights may take longer than multiplying by them
@@ -17,13 +17,13 @@ _log = logging.getLogger(__name__)
 
 def promising(layer: Layer, target: Target) -> list[str]:
     """Return the variants that could make a layer faster, the most accurate first."""
-    is_starved = typical(layer.rows) <= _FEW_ROWS
+    is_starved = isinstance(layer, WeightLayer) and typical(layer.rows) <= _FEW_ROWS
     useful = (v for v in VARIANTS.values() if (v.rates(target) if v.operands else is_starved))
     return [variant.name for variant in useful if variant.suits(layer)]
 
 
 def with_precision(compilation: Compilation, name: str) -> Compilation:
-    """Apply one precision to each layer that it suits, unless float32 is clearly faster there."""
+    """Apply one precision to each layer of weights that it suits, unless float32 is faster."""
     if name not in PRECISIONS:
         raise TilewrightError(
             f"There is no precision {name!r}.{nearest(str(name), PRECISIONS)} "
@@ -31,8 +31,9 @@ def with_precision(compilation: Compilation, name: str) -> Compilation:
         )
     if name == "float32":
         return compilation
-    target, chosen = compilation.preferred.settings.target, {}
-    for layer in compilation.layers:
+    target, chosen = compilation.preferred.settings.target, dict[Layer, str]()
+    layers = [layer for layer in compilation.layers if isinstance(layer, WeightLayer)]
+    for layer in layers:
         suited = (v for v in VARIANTS.values() if v.precision == name and v.suits(layer))
         # Among equals, the first is the more accurate.
         best = max(suited, key=lambda variant: variant.speedup(target), default=None)
@@ -42,7 +43,7 @@ def with_precision(compilation: Compilation, name: str) -> Compilation:
         _log.warning(
             "%d of %d layers are in %s. The error was not measured: for that, use "
             "`tune --inputs SAMPLES --error E`.",
-            *(len(chosen), len(compilation.layers), name),
+            *(len(chosen), len(layers), name),
         )
     else:
         _log.warning("No layer of this model gains from %s here, so it stays as it is.", name)

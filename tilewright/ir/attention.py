@@ -13,6 +13,7 @@ from tilewright.ir.axes import coordinates
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Op, Reduce, apply
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage, reads
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import contraction
 
 LOWEST = float(np.finfo("float32").min)
@@ -63,11 +64,34 @@ class Attention:
     scale: Expr  # in terms of POWERS
     # A value's weight in terms of POWER and POWERS, or None if it is just POWER times `scale`.
     weight: Expr | None
+    dots: Buffer  # of the kernel's stage that sums the queries times the keys
 
     @property
     def batch(self) -> tuple[Axis, ...]:
         """Return the axes along which keys or values differ, such as items and heads."""
         return tuple(a for a in self.result.axes if a not in (*self.rows, self.column))
+
+    @property
+    def query(self) -> Axis:
+        """Return the axis of the queries. The other `rows` are heads that share keys."""
+        return max(reversed(self.rows), key=lambda axis: typical(axis.extent))
+
+    @property
+    def has_blocks(self) -> bool:
+        """Return whether queries share keys, so that both can be taken in blocks."""
+        return bool(self.rows) and 0 not in (a.extent for a in (*self.result.axes, self.key))
+
+    @property
+    def is_online(self) -> bool:
+        """Return whether values can be weighted before their row's sum of powers is known."""
+        return self.weight is None or self.only_clears_nans
+
+    def normalized(self, total: Expr, scale: Expr) -> Expr:
+        """Return TOTAL, from the sum of the values times their powers and the row's `scale`."""
+        total = total * scale
+        if self.only_clears_nans:  # which a row holds in all places or in none
+            return expr.select(apply("isnan", scale * 0), 0, total)
+        return total
 
     @property
     def span(self) -> Span | None:
@@ -176,7 +200,7 @@ def _matched(
     rows = tuple(axis for axis in form.rows if axis not in expr.symbols(keys, values))
     result, axes = Stage(last.buffer, last.axes, last.store, value), (rows, form.column, key, depth)
     formulas = score, scale, None if is_plain else weight
-    return Attention(earlier, result, *axes, queries, keys, values, *formulas)
+    return Attention(earlier, result, *axes, queries, keys, values, *formulas, scores.buffer)
 
 
 def _require(holds: bool) -> None:

@@ -19,6 +19,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op, Reduce, unwidened
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.infer import instantiate
+from tilewright.ir.narrow_attention import spelled_out
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.streams import Stream
 from tilewright.ir.types import is_float, itemsize
@@ -35,7 +36,7 @@ def evaluate_prim_func(
     """Return the outputs of a kernel. With `precise`, all floats are float64, the outputs too."""
     state = _Evaluator(dict(zip(func.inputs, inputs, strict=True)), dict(dims or {}), precise)
     with np.errstate(all="ignore"):
-        for stage in func.stages:
+        for stage in spelled_out(func).stages:
             if isinstance(stage, Stage):
                 state.run_stage(stage)
                 continue

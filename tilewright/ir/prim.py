@@ -137,6 +137,7 @@ class PrimFunc:
     exact: bool = False  # admits no algorithm that rounds unlike the definition
     is_band: bool = False  # a kernel's form for one band of a free size
     shares_layout: bool = False  # other kernels read its weights, so their layout is fixed
+    narrow: bool = False  # an attention that multiplies in int16, as `narrow_attention.py` defines
 
     @cached_property
     def nodes(self) -> list[Expr]:

@@ -169,6 +169,7 @@ class Printer(dict[Any, str]):
         symbols = self.symbols(func.symbols)
         inputs, outputs = (", ".join(map(self.buffer, b)) for b in (func.inputs, func.outputs))
         marks = "exact " * func.exact + "band " * func.is_band + "shared " * func.shares_layout
+        marks += "int16 " * func.narrow
         yield f"{marks}prim {name}{symbols}({inputs}) -> ({outputs}):"
         for stage in func.stages:
             yield from (f"  {self.buffer(b)}" for b in stage.writes if b not in func.outputs)

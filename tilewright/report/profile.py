@@ -124,10 +124,7 @@ def _layers(compilation: Compilation, plans: Curve | None) -> list[LayerProfile]
     squares = {x: effects.get(x.key, {}).get(name, 0) ** 2 for x, name in variants.items()}
     total = sum(squares.values())
     shares = {x: square / total if total else None for x, square in squares.items()}
-    return [
-        LayerProfile(x.name, "×".join(map(str, x.source.data.shape)), name, shares[x])
-        for x, name in variants.items()
-    ]
+    return [LayerProfile(x.name, x.shape, name, shares[x]) for x, name in variants.items()]
 
 
 def _curve(gains: Sequence[nights.Gain], baselines: Mapping[str, float]) -> list[tuple[int, float]]:

@@ -74,8 +74,8 @@ class Fallback(NamedTuple):
 class Tensorized(NamedTuple):
     """A tensorized nest sums `dot(left, right)` terms with a matrix instruction.
 
-    The instruction covers the last reduction axis, which has no loop, and some of `row` and of
-    the nest's vector axis.
+    The instruction covers some of `row` and of the nest's vector axis, and the last reduction axis.
+    If that axis has a loop, the instruction covers one step of it.
     """
 
     instruction: Instruction

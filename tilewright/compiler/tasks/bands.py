@@ -15,6 +15,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.graph import Call, device_of
 from tilewright.ir.index import Axis, Dim
+from tilewright.ir.narrow_attention import can_gain, parts_of
 from tilewright.ir.prim import Stage, rebind
 from tilewright.ir.sizes import FEW_ROWS, LIKELY, most_few_rows, nearest, sampled, typical
 from tilewright.ir.structure import column_lookups, contraction, is_constant, sums_groups
@@ -221,7 +222,8 @@ def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:
     inputs, outputs = (tuple(map(buffers.__getitem__, b)) for b in (func.inputs, func.outputs))
     if structure_of(func) is not Structure.CONTRACTION:  # which would divide in its inner loop
         stages = _with_plain_stores(stages, outputs)
-    return replace(func, inputs=inputs, outputs=outputs, stages=tuple(stages), is_band=True)
+    form = replace(func, inputs=inputs, outputs=outputs, stages=tuple(stages), is_band=True)
+    return replace(form, narrow=func.narrow and can_gain(parts_of(form)))
 
 
 def _with_plain_stores(stages: Sequence[Stage], outputs: Sequence[Buffer]) -> list[Stage]:

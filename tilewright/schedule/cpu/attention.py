@@ -9,14 +9,13 @@ when that score rises.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir import expr, te
+from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.attention import DOT, LOWEST, POWER, POWERS, TOTAL, Attention, attention_of
+from tilewright.ir.attention import DOT, LOWEST, POWER, POWERS, TOTAL, Attention, Span, attention_of
 from tilewright.ir.expr import Expr, Load, Reduce, apply
 from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
-from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, is_in_bounds
 from tilewright.schedule.builder import ScheduleBuilder, define, substituted
 from tilewright.schedule.cpu.product import Product, RegisterTile, choose_tile
@@ -33,7 +32,7 @@ from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Limit, Loop, Nest, Schedule, Sweep
 
 _LONG = 2048  # without a mask, keys are taken in blocks by default if there can be more than this
-_USUAL_ROWS = 12  # of queries in a block; the register tiles are ranked for so many
+USUAL_ROWS = 12  # of queries in a block; the register tiles are ranked for so many
 _BLOCKS_IN_STRIP = 4  # of queries, by default
 
 
@@ -42,55 +41,55 @@ def schedule_key_blocks(
 ) -> Schedule | None:
     """Return the schedule, or None for a kernel that is better taken in whole rows."""
     parts = attention_of(stages, builder.func.outputs)
-    if parts is None or not parts.rows or 0 in (a.extent for a in (*parts.result.axes, parts.key)):
+    if parts is None or not parts.has_blocks:
         return None
     if not space.flag("key_blocks", parts.span is not None or parts.key.high >= _LONG):
         return None
-    kind, space = loop_kind(space, *stages), space.within("key_blocks")
-    earlier = serial_nests(builder, parts.earlier, space.fixed(), None) if parts.earlier else []
-    first = (parallelize(nest, kind) for nest in earlier)
-    return builder.finish(*first, _KeyBlocks(builder, parts, space).sweep(kind))
+    return KeyBlocks.schedule(builder, parts, stages, space)
 
 
-def _update(stage: Stage, value: Expr) -> Stage:
+def update(stage: Stage, value: Expr) -> Stage:
     return replace(stage, value=value)
 
 
-class _KeyBlocks:
+class KeyBlocks:
+    @classmethod
+    def schedule(
+        cls, builder: ScheduleBuilder, parts: Attention, stages: Sequence[Stage], space: Space
+    ) -> Schedule:
+        kind, space = loop_kind(space, *stages), space.within("key_blocks")
+        earlier = serial_nests(builder, parts.earlier, space.fixed(), None) if parts.earlier else []
+        first = (parallelize(nest, kind) for nest in earlier)
+        return builder.finish(*first, cls(builder, parts, space)._sweep(kind))
+
     def __init__(self, builder: ScheduleBuilder, parts: Attention, space: Space) -> None:
-        self._builder, self._parts, self._space = builder, parts, space
-        self._query = max(reversed(parts.rows), key=lambda axis: typical(axis.extent))
+        self._builder, self._parts, self._space, self._query = builder, parts, space, parts.query
         self._heads = tuple(axis for axis in parts.rows if axis is not self._query)
         self._rows = (*parts.batch, *self._heads, self._query)
-        heights = _USUAL_ROWS // 2, _USUAL_ROWS, 2 * _USUAL_ROWS
-        self._height = space.choose("rows", heights, _USUAL_ROWS)
+        heights = USUAL_ROWS // 2, USUAL_ROWS, 2 * USUAL_ROWS
+        self._height = space.choose("rows", heights, USUAL_ROWS)
         self._packing: list[Stage] = []
+        self._copied = define("queries", (*self._rows, parts.depth), parts.queries, True)
 
-    def sweep(self, kind: Kind) -> Sweep:
+    def _sweep(self, kind: Kind) -> Sweep:
         parts, space, rows, key = self._parts, self._space, self._rows, self._parts.key
         zero = expr.const(0, "float32")
-        queries = define("queries", (*rows, parts.depth), parts.queries, at_run_time=True)
         peak = define("peak", rows, expr.const(LOWEST, "float32"), at_run_time=True)
         sums = define("sums", rows, zero, at_run_time=True)
         totals = define("totals", (*rows, parts.column), zero, at_run_time=True)
         state = peak, sums, totals
-        block, tile = self._block(queries.read, *state)
+        block, tile = self._block(*state)
 
-        # A weight that is no plain power needs the sum of its whole row, so that row is one block.
-        is_online = parts.weight is None or parts.only_clears_nans
-        size = space.choose("keys", (256, 512, 1024), 512) if is_online else key.high + 1
-        limit = parts.span and Limit(key, tile.columns, *parts.span)
+        size, unit = self._blocks(tile.columns)
+        limit = parts.span and self._visited(parts.span, tile.columns)
         inner = *map(Loop, self._heads), Loop(self._query, self._height)
-        along_keys = Loop(key, size + -size % tile.columns)
-        blocks = Sweep((replace(block, loops=inner, limit=limit),), (along_keys,))
-        attend = Sweep((self._copy(queries), blocks), private=(queries,), limit=limit)
+        blocks = Sweep((replace(block, loops=inner, limit=limit),), (Loop(key, size),))
+        copies, queries = self._queries()
+        attend = Sweep((*copies, blocks), (), (*queries,), limit and limit._replace(unit=unit))
         total: Expr = totals.read
-        if is_online:
-            scale = substituted(parts.scale, {POWERS: sums.read})
-            total *= scale
-            if parts.only_clears_nans:  # which a row holds in all places or in none
-                total = te.select(apply("isnan", scale * 0), 0, total)
-        result = _update(parts.result, substituted(parts.result.value, {TOTAL: total}))
+        if parts.is_online:
+            total = parts.normalized(total, substituted(parts.scale, {POWERS: sums.read}))
+        result = update(parts.result, substituted(parts.result.value, {TOTAL: total}))
 
         height = self._height * space.choose("strip", (2, 4, 8, 16), _BLOCKS_IN_STRIP)
         part = self._part(kind, height)
@@ -100,9 +99,27 @@ class _KeyBlocks:
             state,
             dealt=part,
         )
-        packs = Sweep(tuple(map(self._copy, self._packing)), limit=limit)
+        packs, packed = self._packs(limit)
         tasks = tuple(Loop(axis, 1, kind) for axis in (*parts.batch, part) if axis)
-        return Sweep((packs, strips), tasks, tuple(self._packing))
+        return Sweep((packs, strips), tasks, tuple(packed))
+
+    def _blocks(self, unit: int) -> tuple[int, int]:
+        """Return the keys in a block, and the multiple that a strip's first block starts at."""
+        # A weight that is no plain power needs the sum of its whole row, so that row is one block.
+        size = self._parts.key.high + 1
+        size = self._space.choose("keys", (256, 512, 1024), 512) if self._parts.is_online else size
+        return size + -size % unit, unit
+
+    def _visited(self, span: Span, unit: int) -> Limit:
+        return Limit(self._parts.key, unit, *span)
+
+    def _queries(self) -> tuple[Sequence[Nest], Sequence[Stage]]:
+        """Return the nests that prepare a strip's queries, and the stages that hold them."""
+        return [self._copy(self._copied)], [self._copied]
+
+    def _packs(self, limit: Limit | None) -> tuple[Sweep, Sequence[Stage]]:
+        """Return the sweep that packs a head's keys and values, and the stages that hold them."""
+        return Sweep(tuple(map(self._copy, self._packing)), limit=limit), self._packing
 
     def _part(self, kind: Kind, height: int) -> Axis | None:
         """Return the axis of the tasks that share one head, so that every thread has enough.
@@ -117,49 +134,60 @@ class _KeyBlocks:
         count = ix.minimum(parts, ix.ceil_div(self._query.extent, height))
         return None if count == 1 else Axis("part", count)
 
-    def _block(
-        self, queries: Load, peak: Stage, sums: Stage, totals: Stage
-    ) -> tuple[Sweep, RegisterTile]:
+    def _block(self, peak: Stage, sums: Stage, totals: Stage) -> tuple[Sweep, RegisterTile]:
         """Return what some queries do with one block of keys, and the tile of their scores."""
         parts, rows, key = self._parts, self._rows, self._parts.key
-        keys = parts.keys
-        if not isinstance(keys, Load):  # it is computed along its rows, and only then transposed
-            used = [a for a in (*parts.batch, key, parts.depth) if a in expr.symbols(keys)]
-            self._packing.append(define("keys", used, keys, at_run_time=True))
-            keys = self._packing[-1].read
-        # One buffer holds the scores, and then their exponentials.
-        score = parts.score
-        if span := parts.span:  # as a sum, it leaves the mask's loads unconditional
-            score = parts.score_in_span + span.limit_score(expr.const(0, "float32"), key)
-        score = substituted(score, {})  # so that one node stands for every use of DOT
-        dots = Reduce("add", (parts.depth,), queries * keys)
-        for load in (e for e in expr.loads(score) if e.buffer is DOT):
-            score = expr.swap(score, load, dots)
-        scores = define("scores", (*rows, key), score, at_run_time=True)
-        own = scores.read
+        scores, first, tile = self._scores()
+        own = scores.read  # one buffer holds the scores, and then their exponentials
         top = define("top", rows, apply("peak", Reduce("peak", (key,), own), peak.read), True)
         fade = define("fade", rows, apply("decay", peak.read - top.read), at_run_time=True)
-        first, tile = self._product("scores", scores, queries, keys, key)
         body = [
             first,
             self._along_keys(top),
             self._map(fade),
-            self._map(_update(peak, top.read)),
-            self._map(_update(scores, apply("decay", own - top.read))),
-            self._along_keys(_update(sums, Reduce("add", (key,), own) + sums.read * fade.read)),
+            self._map(update(peak, top.read)),
+            self._map(update(scores, apply("decay", own - top.read))),
+            self._along_keys(update(sums, Reduce("add", (key,), own) + sums.read * fade.read)),
         ]
-        if parts.weight is not None and not parts.only_clears_nans:
+        if parts.weight is not None and not parts.is_online:
             weight = substituted(parts.weight, {POWER: own, POWERS: sums.read})
-            body.append(self._map(_update(scores, weight)))
-        mixed = Reduce("add", (key,), own * parts.values) + totals.read * fade.read
-        last, _ = self._product("totals", _update(totals, mixed), own, parts.values, parts.column)
-        return Sweep((*body, last), private=(scores, top, fade)), tile
+            body.append(self._map(update(scores, weight)))
+        mixing, private = self._mixing(scores, totals, totals.read * fade.read)
+        return Sweep((*body, *mixing), private=(scores, top, fade, *private)), tile
+
+    def _scores(self) -> tuple[Stage, Nest, RegisterTile]:
+        """Return the stage of the scores, with its nest and its tile."""
+        parts, queries, keys = self._parts, self._copied.read, self._parts.keys
+        if not isinstance(keys, Load):  # it is computed along its rows, and only then transposed
+            used = [a for a in (*parts.batch, parts.key, parts.depth) if a in expr.symbols(keys)]
+            self._packing.append(define("keys", used, keys, at_run_time=True))
+            keys = self._packing[-1].read
+        scores = self._scored(Reduce("add", (parts.depth,), queries * keys))
+        return scores, *self._product("scores", scores, queries, keys, parts.key)
+
+    def _scored(self, dots: Expr) -> Stage:
+        """Return the stage of the scores, given the dot products of the queries and the keys."""
+        parts, score = self._parts, self._parts.score
+        if span := parts.span:  # as a sum, it leaves the mask's loads unconditional
+            score = parts.score_in_span + span.limit_score(expr.const(0, "float32"), parts.key)
+        score = substituted(score, {})  # so that one node stands for every use of DOT
+        for load in (e for e in expr.loads(score) if e.buffer is DOT):
+            score = expr.swap(score, load, dots)
+        return define("scores", (*self._rows, parts.key), score, at_run_time=True)
+
+    def _mixing(
+        self, weights: Stage, totals: Stage, kept: Expr
+    ) -> tuple[Sequence[Nest], Sequence[Stage]]:
+        """Return the nests that add a block's weighted values to `kept`, and their own stages."""
+        parts, own = self._parts, weights.read
+        mixed = update(totals, Reduce("add", (parts.key,), own * parts.values) + kept)
+        return [self._product("totals", mixed, own, parts.values, parts.column)[0]], []
 
     def _product(
         self, name: str, stage: Stage, left: Expr, right: Expr, column: Axis
     ) -> tuple[Nest, RegisterTile]:
         space, batch = self._space.within(name), self._parts.batch
-        tile = choose_tile(space, "float32", ix.minimum(self._query.extent, _USUAL_ROWS), column)
+        tile = choose_tile(space, "float32", ix.minimum(self._query.extent, USUAL_ROWS), column)
         form = Contraction(right, left, self._rows[len(batch) :], column, batch)
         nest, copies = Product(stage, form, tile, {}).nest(space, self._builder)
         self._packing += copies

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from tilewright.ir.narrow_attention import parts_of
 from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.attention import schedule_key_blocks
 from tilewright.schedule.cpu.contraction import is_long_filter, schedule_contraction
 from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
+from tilewright.schedule.cpu.narrow_attention import NarrowKeyBlocks
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil
@@ -31,6 +33,8 @@ def _stage_by_stage(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
 
 
 def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    if builder.func.narrow and (parts := parts_of(builder.func)):
+        return NarrowKeyBlocks.schedule(builder, parts, stages, space)
     special = (rule(builder, stages, space) for rule in (schedule_decoding, schedule_key_blocks))
     return next(filter(None, special), None) or schedule_rows(builder, stages, space)
 

@@ -141,7 +141,8 @@ class _Cursor:
         """Return a reduction loop without unrolling, unless its step covers the whole axis."""
         is_last = loop is [each for each in self.loops if each.axis is loop.axis][-1]
         unrolls = is_last and loop.axis is not self.nest.vector and loop.step <= loop.axis.high
-        return replace(loop, step=1) if unrolls else loop
+        is_covered = self.nest.tensorized and loop.axis is self.stage.reduce_axes[-1]
+        return replace(loop, step=1) if unrolls and not is_covered else loop
 
     def _reduction_loops(self, turn: Callable[[Ranges], Body]) -> Body:
         if not self.loops:

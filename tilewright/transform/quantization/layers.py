@@ -1,5 +1,6 @@
-"""A layer is a product or convolution by constant weights, whose precision can be chosen."""
+"""A layer is a part of a model whose precision can be chosen. Most have constant weights."""
 
+import abc
 import hashlib
 import itertools
 import math
@@ -14,6 +15,7 @@ from tilewright.ir import Constant, IRModule
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Call, Value, Var, tensor_type
 from tilewright.ir.index import Dim
+from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement
@@ -21,10 +23,40 @@ from tilewright.transform.quantization.product import Quantized
 
 # A layer with fewer weights, or shorter sums, takes less time than converting its input would.
 _FEWEST_WEIGHTS, _SHORTEST_SUM = 1024, 16
+DISTURBANCE = 0.03  # of each element, which is about the error of the coarser variants
+
+
+class Use:
+    """A use is a part of a layer that can be disturbed alone, to see whether that has an effect."""
+
+
+@dataclass(eq=False)
+class Layer(abc.ABC):
+    name: str  # the model's first node for it
+    position: int  # among the model's layers of its kind
+
+    @property
+    @abc.abstractmethod
+    def key(self) -> str:
+        """Return the layer's name in plans."""
+
+    @property
+    @abc.abstractmethod
+    def uses(self) -> Sequence[Use]: ...
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> str:
+        """Return the layer's sizes, as users are shown them."""
+
+    @property
+    @abc.abstractmethod
+    def workload(self) -> object:
+        """Return a value that is equal for layers that should take equally long."""
 
 
 @dataclass(frozen=True)
-class Use:
+class Columns(Use):
     """One call of a layer, or a slice of that call's columns, such as Q of a merged QKV."""
 
     result: Var
@@ -32,14 +64,12 @@ class Use:
 
 
 @dataclass(eq=False)
-class Layer:
+class WeightLayer(Layer):
     """All the calls of `matmul` or `conv` that share one tensor of weights."""
 
-    name: str  # the model's first node for it
-    position: int  # among the model's layers
     source: Constant
     rows: Dim = 0  # of all its calls
-    uses: list[Use] = field(default_factory=list)
+    parts: list[Columns] = field(default_factory=list)
     prepared: dict[str, Quantized] = field(default_factory=dict)  # the weights, by variant
 
     @cached_property
@@ -47,6 +77,18 @@ class Layer:
         """Return the layer's name in plans. Its position tells layers of equal weights apart."""
         data = np.ascontiguousarray(self.source.data)
         return f"{hashlib.sha256(data.view(np.uint8).data).hexdigest()[:16]}.{self.position}"
+
+    @property
+    def uses(self) -> Sequence[Use]:
+        return self.parts
+
+    @property
+    def shape(self) -> str:
+        return "×".join(map(str, self.source.data.shape))
+
+    @property
+    def workload(self) -> object:
+        return typical(self.rows), self.source.data.shape
 
     @property
     def weights(self) -> np.ndarray:
@@ -75,8 +117,8 @@ class Layer:
         return int(self.source.data.size) // self.depth
 
 
-def find_layers(module: IRModule) -> list[Layer]:
-    layers, readers = dict[Constant, Layer](), defaultdict[Value, list[Binding]](list)
+def find_weight_layers(module: IRModule) -> list[WeightLayer]:
+    layers, readers = dict[Constant, WeightLayer](), defaultdict[Value, list[Binding]](list)
     for binding in bindings(module.main.body):
         for value in arguments(binding.node):
             readers[value].append(binding)
@@ -88,11 +130,11 @@ def find_layers(module: IRModule) -> list[Layer]:
                 is_float = result.dtype == "float32" and "float" in data.dtype.name
                 if is_dense and is_float and data.size >= _FEWEST_WEIGHTS:
                     name = next(iter(binding.origin), f"layer {len(layers) + 1}")
-                    layer = layers.setdefault(weights, Layer(name, len(layers), weights))
+                    layer = layers.setdefault(weights, WeightLayer(name, len(layers), weights))
                     layer.rows += ix.product(result.shape) // layer.columns
                     cuts = [0, *([] if is_conv else _cuts(binding.var, readers)), layer.columns]
                     parts = itertools.starmap(range, itertools.pairwise(cuts))
-                    layer.uses += [Use(binding.var, part) for part in parts if part]
+                    layer.parts += [Columns(binding.var, part) for part in parts if part]
     deep = (layer for layer in layers.values() if layer.depth >= _SHORTEST_SUM)
     return [layer for layer in deep if np.isfinite(layer.weights).all()]
 

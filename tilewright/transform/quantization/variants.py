@@ -16,7 +16,8 @@ from tilewright.ir.graph import Call, Value, tensor_type
 from tilewright.ir.headroom import LARGEST_BYTE, heaviest_sums, most_weight
 from tilewright.ir.matrix import INSTRUCTIONS, needs_headroom
 from tilewright.ops import linear, movement, packed
-from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization import attention
+from tilewright.transform.quantization.layers import Layer, WeightLayer
 from tilewright.transform.quantization.product import Product, Quantized
 from tilewright.transform.quantization.rounding import COLUMN_NORM, rounded
 
@@ -37,6 +38,8 @@ class Variant:
     top: int = LARGEST_BYTE  # the largest code of an activation, if those are unsigned bytes
 
     def suits(self, layer: Layer) -> bool:
+        if not isinstance(layer, WeightLayer):
+            return self.name == attention.VARIANT
         if (self.rotates or self.precision == "int4") and (layer.window or layer.depth % _GROUP):
             return False
         if self.precision not in ("float16", "int4"):  # the scales of int4 are in float16
@@ -57,7 +60,7 @@ class Variant:
         suits_fma = self.operands in (None, "bfloat16")
         return max(self._rates(target), default=suits_fma * target.fma_rate) / target.fma_rate
 
-    def emit(self, builder: BlockBuilder, call: Call, layer: Layer) -> Value:
+    def emit(self, builder: BlockBuilder, call: Call, layer: WeightLayer) -> Value:
         """Emit one call of a layer in this variant."""
         if self.name not in layer.prepared:
             layer.prepared[self.name] = self._weights(layer)
@@ -77,7 +80,7 @@ class Variant:
         safe = (row for row in rows if not row.needs_headroom or row.words <= self.headroom)
         return [row.rate_on(target) for row in safe if row.right in kinds]
 
-    def _weights(self, layer: Layer) -> Quantized:
+    def _weights(self, layer: WeightLayer) -> Quantized:
         weights = layer.weights
         if self.rotates:
             blocks = weights.reshape(-1, _GROUP, layer.columns)
@@ -88,7 +91,7 @@ class Variant:
             return _in_groups(weights)
         return self._in_columns(layer, weights)
 
-    def _in_columns(self, layer: Layer, weights: np.ndarray) -> Quantized:
+    def _in_columns(self, layer: WeightLayer, weights: np.ndarray) -> Quantized:
         """Round weights to signed integers, with a scale for each column."""
         dtype = self.operands or self.precision
         scales = abs(weights).max(layer.summed, keepdims=True) / np.iinfo(dtype).max

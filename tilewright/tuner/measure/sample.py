@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.base.dtypes import HALVES, numpy_type
 from tilewright.ir import PrimFunc, expr
 from tilewright.ir import index as ix
+from tilewright.ir.narrow_attention import spelled_out
 from tilewright.ir.sizes import typical
 from tilewright.ir.types import TensorType, is_float
 from tilewright.tuner.measure.inputs import (
@@ -26,6 +27,7 @@ ERROR_BUDGET = 1e-4  # of `row_error`; a trial with more fails as wrong
 _WELL_CONDITIONED = ERROR_BUDGET / 10  # inputs are a fair test if roundings cause less error
 _UNWRITTEN = 0xFE  # fills each byte of the outputs before a run, and makes floats huge
 _AT_A_JUMP = 0.01  # the share of the elements that may round to the neighbouring integer
+_NARROW_SLACK = 4  # a narrow attention rounds inside, where one tie moves many results a little
 _AT_A_POLE = 0.01  # the share of the elements that may be too ill-conditioned to compare
 _LARGEST_JUMP = 1 / 8  # of the largest result; an element that is further off is not excused
 _ILL_CONDITIONED = ("div", "sqrt", "log", "pow")  # operations that signed data may not suit
@@ -43,6 +45,7 @@ class Sample:
     harder: Sequence["Sample"] = ()
     # Marks the elements that no float32 kernel gets right. It is slow, so only a failure calls it.
     poles: Callable[[Piece, np.ndarray], np.ndarray] | None = None
+    slack: float = 1  # errors count as so many times smaller
 
     @staticmethod
     def of(
@@ -57,14 +60,15 @@ class Sample:
         `tables` gives some inputs by their positions, in place of drawn ones.
         """
         dims = dims or {symbol: typical(symbol) for symbol in func.symbols}
-        random = np.random.default_rng(seed)
+        random, slack = np.random.default_rng(seed), _NARROW_SLACK if func.narrow else 1
         outputs = [TensorType(ix.concrete(b.shape, dims), b.dtype) for b in func.outputs]
-        inputs, leeway = typical_inputs(func, dims, random), any(map(_jumps, func.nodes))
+        inputs, defined = typical_inputs(func, dims, random), spelled_out(func)
+        leeway = _AT_A_JUMP * any(map(_jumps, defined.nodes))
         inputs = [(tables or {}).get(n, drawn) for n, drawn in enumerate(inputs)]
-        blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], _AT_A_JUMP * leeway)
+        blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], leeway, slack=slack)
         if quick and func.is_opaque:  # there is nothing to compare, and the evaluator would be slow
             return blank
-        reference = _Reference(func, dims, blank)
+        reference = _Reference(defined, dims, blank)
         sample = reference.sample(inputs)
         if reference.is_sensitive and not reference.is_well_conditioned(inputs):
             sample = reference.sample(positive_inputs(inputs))
@@ -78,10 +82,10 @@ class Sample:
         worst = 0.0
         for piece, values in self.expected:
             found = np.asarray(outputs[piece.output][piece.box])
-            error = row_error(found, values, self.leeway)
+            error = row_error(found, values, self.leeway) / self.slack
             if worst <= ERROR_BUDGET < error and self.poles and values.dtype.kind == "f":
                 found = np.where(self.poles(piece, values), values, found)
-                error = row_error(found, values, self.leeway)
+                error = row_error(found, values, self.leeway) / self.slack
             worst = max(worst, error)
         return worst
 
@@ -119,7 +123,7 @@ class _Reference:
         for piece in {piece.output: piece for piece in self._pieces}.values():
             exact = self._exact(piece, inputs)
             plain = evaluate_piece(self._func, piece, jittered, self._dims, precise=False)
-            error = row_error(plain, exact, self._blank.leeway / 2)
+            error = row_error(plain, exact, self._blank.leeway / 2) / self._blank.slack
             if not (np.isfinite(exact).all() and error < _WELL_CONDITIONED):
                 return False
         return True

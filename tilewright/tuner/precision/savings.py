@@ -9,31 +9,37 @@ import numpy as np
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.ir.graph import Value
-from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
+from tilewright.transform.quantization.attention import AttentionLayer
 from tilewright.transform.quantization.exact_halves import as_half
-from tilewright.transform.quantization.layers import Layer
+from tilewright.transform.quantization.layers import Layer, WeightLayer
 
 
 def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, float]:
-    """Return each layer's seconds: those of its product and of all calls since the last product.
+    """Return each layer's seconds: those of its kernel and of all calls since the last layer's.
 
-    The kernels that a variant adds run before its product, and the others are in every build.
+    The kernels that a variant adds run before the layer's own, and the others are in every build.
     """
     variants, fused = compilation.precision.variants, compilation.fused
-    owners: dict[Value, Layer] = {
-        layer.prepared[variants[layer]].codes if layer in variants else layer.source: layer
-        for layer in compilation.layers
-    }
-    if compilation.module.state:  # a decoder's float32 weights may be stored in a half type
-        owners |= {half: x for x in compilation.layers if (half := as_half(x.source))}
-    bands, nodes = bands_of(fused), (binding.node for binding in bindings(fused.main.body))
-    launches = (node for node in nodes if (func := fused.kernel(node)) for _ in bands[func])
+    # A layer's call is known by its weights, or else by its result.
+    readers, writers = dict[Value, Layer](), dict[Value | None, Layer]()
+    for layer in compilation.layers:
+        if isinstance(layer, AttentionLayer):
+            writers[layer.call_in(fused)] = layer
+        elif isinstance(layer, WeightLayer):
+            is_narrow = layer in variants
+            readers[layer.prepared[variants[layer]].codes if is_narrow else layer.source] = layer
+            # A decoder's float32 weights may be stored in a half type.
+            if compilation.module.state and (half := as_half(layer.source)):
+                readers[half] = layer
+    bands, kernels = bands_of(fused), ((b, fused.kernel(b.node)) for b in bindings(fused.main.body))
+    launches = (binding for binding, func in kernels if func for _ in bands[func])
     seconds, pending = defaultdict[Layer, float](float), 0.0
-    for node, own in zip(launches, calls, strict=True):
+    for binding, own in zip(launches, calls, strict=True):
         pending += own
-        if layer := next(filter(None, map(owners.get, arguments(node))), None):
-            seconds[layer], pending = seconds[layer] + pending, 0.0
+        owners = writers.get(binding.var), *map(readers.get, arguments(binding.node))
+        if owner := next(filter(None, owners), None):
+            seconds[owner], pending = seconds[owner] + pending, 0.0
     return seconds
 
 
@@ -43,7 +49,7 @@ def savings(
     """Return the seconds that each layer saves. Layers of one shape are averaged, against noise."""
     alike = defaultdict(list)
     for layer in layers:
-        alike[typical(layer.rows), layer.source.data.shape].append(layer)
+        alike[layer.workload].append(layer)
     means = (
         (group, statistics.fmean(before[x] - after[x] for x in group)) for group in alike.values()
     )
