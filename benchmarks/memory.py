@@ -21,7 +21,7 @@ def _resident_mb(pid: object) -> float:
 def main(name: str = "mobilenetv2", trials: str = "5000") -> None:
     def watch(progress: Progress) -> None:
         used = progress.budget.used
-        if progress.phase == "searching" and used % max(int(trials) // 10, 1) == 0:
+        if progress.states and used % max(int(trials) // 10, 1) == 0:
             workers = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
             sizes = ", ".join(f"{_resident_mb(pid):.0f}" for pid in workers)
             print(

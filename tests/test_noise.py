@@ -14,8 +14,8 @@ import tilewright as tw
 from tests.compiler.test_library import emit, run_example
 from tests.gpu.device import attach
 from tests.networks import Net, assert_close, feeds
+from tests.plans import l2_error
 from tilewright.bench.draws import FIXED_ENTROPY, with_fixed_draws
-from tilewright.bench.error import error_on
 from tilewright.bench.report import compare
 from tilewright.bench.samples import Samples
 from tilewright.ir import evaluate
@@ -148,4 +148,4 @@ def test_a_plans_error_is_that_of_its_precision_and_not_of_the_noise():
     hidden = net.linear(net.input(8, 32), 32, 64)
     model = net.model(net.linear(net.Add(hidden, net.RandomNormalLike(hidden)), 64, 32))
     with Samples([feeds(model, seed) for seed in range(3)], built(model)) as samples:
-        assert 0 < error_on(built(model, precision="int8"), samples, range(3)).value < 0.05
+        assert 0 < l2_error(built(model, precision="int8"), samples, range(3)).value < 0.05

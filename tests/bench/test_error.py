@@ -5,7 +5,8 @@ import pytest
 
 import tilewright as tw
 from tests.networks import Net
-from tilewright.bench.error import PooledError, error_on
+from tests.plans import l2_error
+from tilewright.bench.error import PooledError
 from tilewright.bench.samples import Samples
 
 LOWEST = np.finfo("float32").min
@@ -85,6 +86,6 @@ def test_padded_positions_count_in_no_error(dtype, offset):
 
         x, mask = np.arange(tokens, dtype="float32")[None], np.arange(tokens)[None] < 6
         with Samples([{"x": x, "mask": mask.astype(np.int64)}], *built(1.0)) as samples:
-            return error_on(built(1.3)[0], samples, [0]).value
+            return l2_error(built(1.3)[0], samples, [0]).value
 
     assert error(32, padding="mask") == pytest.approx(error(6)) != 0

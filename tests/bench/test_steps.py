@@ -8,7 +8,9 @@ import pytest
 import tilewright as tw
 from tests import decoders
 from tests.networks import assert_close
-from tilewright.bench.error import PooledError, error_on
+from tests.plans import l2_error
+from tilewright.bench.error import PooledError
+from tilewright.bench.measures import errors_on
 from tilewright.bench.runs import results, runs_of
 from tilewright.bench.samples import Samples
 from tilewright.bench.steps import split
@@ -103,7 +105,7 @@ def test_a_step_that_the_model_refuses_leaves_one_run(caplog):
 @pytest.mark.parametrize("mask", [IDS[:, :4], np.tile(IDS, 2), IDS[0], IDS[:1], IDS[:0]])
 def test_a_mask_of_the_wrong_shape_is_not_cut_to_fit(mask):
     with pytest.raises(tw.TilewrightError, match=r"Sample 1 does not suit.*attention_mask"):
-        Samples([{"input_ids": IDS, "attention_mask": mask}], built("plain"))
+        Samples([{"input_ids": IDS, "attention_mask": mask}], built("plain"))[0]
 
 
 def test_a_narrowed_build_steps_on_its_own_cache():
@@ -115,7 +117,7 @@ def test_a_narrowed_build_steps_on_its_own_cache():
         logits.append(model.run(step, state))
     seen = []
     with Samples([sample], exact) as samples:
-        error_on(narrow, samples, [0], lambda *both: seen.append(both) or 0)
-        assert error_on(narrow, samples, [0]).value >= PooledError().add(*logits) > 0
+        errors_on(narrow, samples, [], lambda *both: seen.append(both) or 0)
+        assert l2_error(narrow, samples, [0]).value >= PooledError().add(*logits) > 0
     np.testing.assert_equal(seen[0], logits)
     assert [found[0].shape[1] for found, _ in seen] == [1, 4]

@@ -137,7 +137,10 @@ def test_the_records_of_changed_kernels_feed_the_warm_start():
 
 def test_the_database_and_its_export_hold_the_same_rows(release):
     added = result("tilewright db import export.jsonl --db imported.db")
-    assert added == {"models": 8, "targets": 1, "nights": 1, "plans": 0} | ROWS[release]
+    assert (
+        added
+        == {"models": 8, "targets": 1, "nights": 1, "plans": 0, "measurements": 0} | ROWS[release]
+    )
     stored = list(map(json.loads, Path("export.jsonl").read_text().splitlines()[1:]))
     for db in ("tuning.db", "imported.db"):
         result(f"tilewright db export again.jsonl --db {db}")

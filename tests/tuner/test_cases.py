@@ -30,7 +30,7 @@ def test_the_median_sample_leads_a_light_and_a_heavy_one_and_single_items_get_a_
     model = tw.build(tw.from_onnx(networks.encoder("batch", "tokens"), dims=dims))
     for rows, expected in (2, [18, 6, 30]), (1, [9, 3, 15, 8 * 9]):
         given = (padded([n] * rows, 16) for n in np.random.default_rng(0).permutation(16) + 1)
-        with Samples(given, model, runs=False) as samples:
+        with Samples(given, model) as samples:
             assert [run.feed["mask"].sum() for run in samples.representative()] == expected
 
 

@@ -9,6 +9,7 @@ import pytest
 import tilewright as tw
 from tests import decoders
 from tests.commands import result, run
+from tests.plans import imagine_times
 from tilewright.bench.inputs import made_up_runs
 from tilewright.bench.runs import runs_of
 from tilewright.bench.samples import Samples
@@ -17,7 +18,6 @@ from tilewright.compiler.compilation import Compilation
 from tilewright.runtime.model import manifest_of
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure.usage import usages, usual_keys
-from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.savings import layer_seconds
 from tilewright.tuner.precision.timing import time_builds
 from tilewright.tuner.tuning import Tuning
@@ -40,7 +40,7 @@ def compilation():
 
 
 def test_steps_lead_and_the_first_run_counts_once_for_all_of_them(compilation):
-    with Samples([sample(0, tokens=41)], compilation.build({}), runs=False) as samples:
+    with Samples([sample(0, tokens=41)], compilation.build({})) as samples:
         runs = samples.representative()
     shapes = [(run.feed["input_ids"].shape, run.share) for run in runs]
     assert shapes == [((1, 1), 1 / 2), ((4, 1), 1 / 2), ((1, 40), 1 / 40), ((1, 1), 0)]
@@ -58,7 +58,7 @@ def test_the_first_trials_go_to_the_kernels_that_the_samples_call(compilation):
     runs = runs_of(model, split(model, sample(0)))
     tuning = Tuning(Budget.of(6, None), watch=seen.append, runs=runs)
     tuning.run(compilation, times_the_model=False)
-    tried = {state.task.key for state in seen[-1].states if state.trials}
+    tried = {state.task.key for each in seen for state in each.states if state.trials}
     assert len(tried) == 6 and tried <= usages(compilation, runs).keys()
 
 
@@ -89,13 +89,7 @@ def test_made_up_feeds_take_the_cached_branch_first_and_then_the_other(compilati
 
 
 def test_the_commands_take_samples_without_a_state(compilation, monkeypatch, caplog):
-    # Speed is no subject for tests, so int16 is taken to halve each layer's time.
-    def timed(_, builds):
-        return [np.array([2.0 - (x in c.precision.variants) for x in c.layers]) for c, _ in builds]
-
-    monkeypatch.setattr(planning.Planner, "_timed", timed)
-    monkeypatch.setattr(planning, "layer_seconds", lambda c, t: dict(zip(c.layers, t, strict=True)))
-    monkeypatch.setattr(planning, "promising", lambda *_: ["int16"])
+    imagine_times(monkeypatch, {"float32": 1, "int16": 0.5})
     onnx.save(decoders.translator(), "m.onnx")
     Path("samples").mkdir()
     for seed in range(8):

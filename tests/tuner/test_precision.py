@@ -13,7 +13,8 @@ import pytest
 import tilewright as tw
 from tests.commands import result, run
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
-from tilewright.bench.error import PooledError, error_on
+from tests.plans import imagine_times, l2_error
+from tilewright.bench.error import PooledError
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.plans import plan_key
@@ -21,13 +22,10 @@ from tilewright.database.store import Database
 from tilewright.database.tables import plans
 from tilewright.nightly.budget_check import BudgetCheck
 from tilewright.runtime.model import artifact_of, manifest_of
-from tilewright.tuner.precision import planning
 from tilewright.tuner.precision.knapsack import Moves, Option
-from tilewright.tuner.precision.reach import reached_layers
+from tilewright.tuner.precision.reach import Disturbances
 
 DIMS = {"n": "1:8@4"}
-# What each variant takes of a layer's time, on an imagined machine.
-COSTS = {"float32": 1, "float16_weights": 0.8, "int16": 0.6, "int8": 0.4, "int4_weights": 0.2}
 
 
 def network(seed=0):
@@ -50,20 +48,7 @@ def error_of(model, reference, inputs):
 
 @pytest.fixture
 def imagined_times(monkeypatch):
-    """Speed is no subject for tests, so each layer's time follows from its variant."""
-
-    def timed(_, builds):
-        def seconds(build):
-            names = [build.precision.variants.get(layer, "float32") for layer in build.layers]
-            return np.array([COSTS[name] for name in names]) / 1e3
-
-        return [seconds(build) for build, _ in builds]
-
-    monkeypatch.setattr(planning.Planner, "_timed", timed)
-    monkeypatch.setattr(
-        planning, "layer_seconds", lambda c, times: dict(zip(c.layers, times, strict=True))
-    )
-    monkeypatch.setattr(planning, "promising", lambda *_: list(COSTS)[1:])
+    return imagine_times(monkeypatch)
 
 
 def test_a_plan_meets_its_budget_and_is_tied_to_its_weights(imagined_times):
@@ -129,9 +114,11 @@ def test_every_point_is_what_build_gives_with_the_margin(imagined_times):
     with Samples(inputs, tw.build(module, math="strict")) as samples:
         for point in tuned.curve[1:]:
             built = build(point["error"])
-            choosing, held_out = (error_on(built, samples, range(n, 8, 2)) for n in range(2))
-            assert held_out.value < held_out.bound
-            assert point["error"] == pytest.approx(max(choosing.value / 0.9, held_out.bound))
+            each = [l2_error(built, samples, [n]).value for n in range(1, 8, 2)]
+            choosing, held_out = (l2_error(built, samples, range(n, 8, 2)).value for n in range(2))
+            bound = max(held_out, np.mean(each)) + 2 * np.std(each, ddof=1) / 2
+            assert point["error"] == pytest.approx(max(choosing / 0.9, bound))
+            assert point["l2"] == pytest.approx(l2_error(built, samples).value)
             assert point["error"] == manifest_of(built).error
 
 
@@ -176,9 +163,10 @@ def test_only_layers_whose_every_use_shows_in_both_halves_are_reached():
     compilation = Compilation(tw.from_onnx(model))
     inputs = [feeds(model, seed) | {"flags": taken[seed]} for seed in range(8)]
     with Samples(inputs, compilation.build({})) as samples:
-        reached = reached_layers(compilation, samples)
-    assert [x in reached for x in compilation.layers] == [*expected, False, True, False]
-    assert list(reached.values()) == [{0}, {6}, {6}]
+        disturbances = Disturbances(compilation, compilation.layers, samples)
+        witnesses = [disturbances.reach(layer).witnesses for layer in compilation.layers]
+    assert list(map(bool, witnesses)) == [*expected, False, True, False]
+    assert list(filter(None, witnesses)) == [[0], [6], [6]]
 
 
 def test_the_error_covers_the_state_that_a_sample_leaves(imagined_times):
@@ -268,7 +256,7 @@ def test_a_night_with_a_budget_reports_the_error_of_what_it_publishes():
         model["error"], abs=1e-6
     )
     assert result("tilewright db export e.jsonl")["plans"] == 1
-    assert json.loads(Path("e.jsonl").read_text().splitlines()[-1])["curve"]["samples"] == 8
+    assert json.loads(Path("e.jsonl").read_text().splitlines()[-2])["curve"]["samples"] == 8
 
 
 def test_a_night_refuses_a_build_that_is_over_its_budget_on_the_held_out_samples():

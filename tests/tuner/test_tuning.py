@@ -111,7 +111,7 @@ def test_a_task_that_has_converged_stays_so_in_the_next_run():
     def search(budget):
         shown = []
         Tuning(budget, watch=shown.append).run(compilation, times_the_model=False)
-        return shown[-1]
+        return [each for each in shown if each.states][-1]
 
     search(Budget.of(5, None))
     rows("UPDATE trials SET score = CASE rowid WHEN 2 THEN 0.5 WHEN 4 THEN 0.498 ELSE 1 END")

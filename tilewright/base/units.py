@@ -1,5 +1,6 @@
 """Parses and formats durations and sizes as people write them."""
 
+import decimal
 import re
 
 from tilewright.errors import TilewrightError
@@ -20,6 +21,11 @@ def parse_duration(text: str) -> float:
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def format_error(error: float) -> str:
+    """Round an error up to two digits, so that `--error` with the result admits it."""
+    return f"{float(decimal.Context(2, decimal.ROUND_CEILING).create_decimal(repr(error))):.2g}"
 
 
 def format_size(size: int) -> str:

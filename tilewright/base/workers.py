@@ -19,6 +19,7 @@ from tilewright.errors import DeviceFault
 T = TypeVar("T")
 
 _MOST_WORKERS = 8  # each takes a few hundred MB, and more would seldom be kept busy
+_POLL = 0.5  # seconds, after which a waiting caller gets to look at its own clock
 # BLAS threads that spin after the evaluator has run would disturb the timing.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -100,9 +101,9 @@ class Workers:
         self._busy[n] = timeout, time.monotonic() + timeout
 
     def finished(self) -> list[tuple[int, Any]]:
-        """Wait for jobs to end, and return the worker and the result or `Failure` of each."""
+        """Wait briefly for jobs to end. Return the worker and the result or `Failure` of each."""
         left = min(deadline for _, deadline in self._busy.values()) - time.monotonic()
-        ready = wait([self._workers[n].connection for n in self._busy], max(left, 0))
+        ready = wait([self._workers[n].connection for n in self._busy], min(max(left, 0), _POLL))
         results = {}
         for n, (timeout, deadline) in self._busy.items():
             if self._workers[n].connection in ready:

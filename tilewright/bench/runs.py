@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from tilewright.base.deadline import check_deadline
 from tilewright.base.dtypes import numpy_type
 from tilewright.bench.draws import with_fixed_draws
 from tilewright.bench.steps import Feed, new_tokens, sizes_of, split
@@ -81,6 +82,7 @@ def results(model: Model, feeds: Sequence[Feed]) -> list[np.ndarray]:
     A tensor that only the first run writes is given as empty if a later run has read it, since
     that run's outputs show its error.
     """
+    check_deadline()
     model, manifest = with_fixed_draws(model), manifest_of(model)
     state = _state(model, feeds[0])
     is_later = len(feeds) > 1 or bool(state and state.length)

@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from tilewright.base.deadline import check_deadline
 from tilewright.base.dtypes import numpy_type
 from tilewright.base.files import PathLike
 from tilewright.bench.inputs import typical_runs
@@ -33,50 +34,65 @@ _QUANTILES = 1 / 2, 1 / 8, 7 / 8
 
 
 class Samples:
-    """Holds distinct, checked samples on disk, each with the results of a reference model."""
+    """Holds distinct, checked samples on disk, each with the results of a reference model.
 
-    def __init__(
-        self, given: Given, reference: Model, reading: Reading | None = None, runs: bool = True
-    ) -> None:
-        """Without `runs`, the samples have no results, and only a few of them are ever run."""
+    A sample is run when it is first asked for.
+    """
+
+    def __init__(self, given: Given, reference: Model, reading: Reading | None = None) -> None:
         self._reference, self._reading = reference, reading or Reading()
+        self.outputs = reference.outputs
         self._folder = tempfile.TemporaryDirectory(prefix="tilewright-")
         self._places: list[str] = []  # each sample's name in errors
         self._names: list[list[str]] = []  # of the arrays that each was given with
-        self._splits: list[bool] = []  # whether each is run as a first run and a step
+        self._splits: dict[int, bool] = {}  # whether each was run as a first run and a step
         self._work: list[int] = []
-        seen = set[bytes]()
+        digests = dict[bytes, None]()
         for place, arrays in _each_for(given, reference):
+            check_deadline()
             with _blaming(place):
                 sample = checked(arrays, reference)
-                feeds, outputs = played(reference, sample) if runs else ([], [])
             digest = hashlib.sha256(repr([(n, x.shape) for n, x in sample.items()]).encode())
             for array in sample.values():
                 digest.update(array.tobytes())
-            if digest.digest() not in seen:
-                seen.add(digest.digest())
-                stored = enumerate((*sample.values(), *outputs))
-                write_arrays(self._path(len(self)), {str(n): array for n, array in stored})
+            if digest.digest() not in digests:
+                digests[digest.digest()] = None
+                self._write(f"inputs {len(self)}", sample.values())
                 self._places.append(place)
                 self._names.append(list(sample))
-                self._splits.append(len(feeds) > 1)
                 self._work.append(sum(map(_work, sample.values())))
+        self.digest = hashlib.sha256(b"".join(digests)).hexdigest()
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, number: int) -> tuple[list[Feed], list[np.ndarray]]:
         """Return the feeds of one sample's runs, and the reference's results."""
-        sample, expected = self._read(number)
-        return split(self._reference, sample) if self._splits[number] else [sample], expected
+        model, sample = self._reference, self._inputs(number)
+        if number not in self._splits:
+            with _blaming(self._places[number]):
+                feeds, expected = played(model, sample)
+            self._write(f"results {number}", expected)
+            self._splits[number] = len(feeds) > 1
+            return feeds, expected
+        infos = [*model.outputs, *manifest_of(model).state, *model.outputs]
+        feeds = split(model, sample) if self._splits[number] else [sample]
+        return feeds, self._read(f"results {number}", infos)
 
-    def _read(self, number: int) -> tuple[Feed, list[np.ndarray]]:
-        model, names = self._reference, self._names[number]
-        infos = [info for info in _with_state(model) if info.name in names]
-        infos += [*model.outputs, *manifest_of(model).state, *model.outputs]
-        stored = zip(read_arrays(self._path(number)).values(), infos, strict=False)
-        arrays = [array.view(numpy_type(info.dtype)) for array, info in stored]
-        return dict(zip(names, arrays, strict=False)), arrays[len(names) :]
+    def _inputs(self, number: int) -> Feed:
+        names = self._names[number]
+        infos = [info for info in _with_state(self._reference) if info.name in names]
+        return dict(zip(names, self._read(f"inputs {number}", infos), strict=True))
+
+    def _write(self, name: str, arrays: Iterable[np.ndarray]) -> None:
+        write_arrays(Path(self._folder.name, name), {str(n): x for n, x in enumerate(arrays)})
+
+    def _read(self, name: str, infos: Sequence[TensorInfo]) -> list[np.ndarray]:
+        stored = zip(read_arrays(Path(self._folder.name, name)).values(), infos, strict=False)
+        return [array.view(numpy_type(info.dtype)) for array, info in stored]
+
+    def lightest_first(self, numbers: Iterable[int]) -> list[int]:
+        return sorted(numbers, key=self._work.__getitem__)
 
     @property
     def typical(self) -> Feed:
@@ -95,7 +111,7 @@ class Samples:
         model, each = self._reference, list[list[Run]]()
         for number in {self._work[n]: n for n in map(self._at_quantile, _QUANTILES)}.values():
             with _blaming(self._places[number]):
-                each.append(runs_of(model, played(model, self._read(number)[0])[0]))
+                each.append(runs_of(model, played(model, self._inputs(number))[0]))
         if manifest_of(model).caches:
             others = [run for runs in each[1:] for run in runs if run.beams == 1]
             return each[0] + [replace(run, share=0) for run in others + typical_runs(model)]
@@ -117,9 +133,6 @@ class Samples:
 
     def __exit__(self, *_: object) -> None:
         self._folder.cleanup()
-
-    def _path(self, number: int) -> Path:
-        return Path(self._folder.name, f"{number}.npz")
 
 
 @contextlib.contextmanager

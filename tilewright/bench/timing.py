@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewright.base.deadline import check_deadline
 from tilewright.bench.noise import BUSY, RunQueueWait, pinned_threads, stalled
 
 # A timer takes one turn, and returns the seconds of a run, or of each call in a run.
@@ -33,6 +34,7 @@ def time_in_turn(
     while len(times) < rounds or not (
         len(times) >= _MOST_ROUNDS or time.monotonic() >= end or is_settled(np.array(times))
     ):
+        check_deadline()
         times.append([timer() for timer in timers])
     return np.array(times)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.base.target import host, level_of, missing_on_host
-from tilewright.base.units import format_size
+from tilewright.base.units import format_error, format_size
 from tilewright.cli import options as opt
 from tilewright.cli.terminal import say, say_json, say_table
 from tilewright.errors import one_line, shell_line
@@ -38,8 +38,10 @@ def describe_precision(manifest: Manifest) -> str:
     if not manifest.precisions:
         return ""
     layers = ", ".join(f"{count} in {name}" for name, count in manifest.precisions.items())
-    error = "was not measured" if manifest.error is None else f"was {manifest.error:.2g} when tuned"
-    return f"\nNarrowed layers: {layers}. The error {error}."
+    if manifest.error is None:
+        return f"\nNarrowed layers: {layers}. The error was not measured."
+    kind = f"{one_line(manifest.measure)} error" if manifest.measure else "error"
+    return f"\nNarrowed layers: {layers}. The {kind} was {format_error(manifest.error)} when tuned."
 
 
 def _of_build(manifests: list[Manifest]) -> Facts:
@@ -54,13 +56,14 @@ def _of_build(manifests: list[Manifest]) -> Facts:
             "tuned": sum(kernel.tuned for kernel in own.kernels),
             "precisions": own.precisions,
             "error": own.error,
+            "measure": own.measure,
         }
 
     first = manifests[0]
     ends: dict[str, Sequence[TensorInfo]]
     ends = {"inputs": first.fed, "outputs": first.returned, "state": first.state}
     hidden = {x.shape[x.batch_axis] for x in first.shared if x.batch_axis is not None}
-    sizes_and_errors = "dims", "steps", "precisions", "error"
+    sizes_and_errors = "dims", "steps", "precisions", "error", "measure"
     how_built = "threads", "math", "source", "imported", "version"
     return (
         {"format": "tw"}

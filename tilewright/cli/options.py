@@ -12,6 +12,7 @@ from tilewright.base.files import default_database
 from tilewright.base.units import parse_duration
 from tilewright.errors import TilewrightError
 from tilewright.options.config import (
+    Measure,
     Options,
     Precision,
     checked_budget,
@@ -40,7 +41,7 @@ Config = _flag(Path, "--config", "Read options from a TOML file.", "FILE")
 # The flag of each field of `Options`.
 _FLAGS = {
     "trials": _flag(int, "--trials", "Candidates to measure. Default: 500.", "N", min=1),
-    "time": _flag(str, "--time", "Search for this long.", "20m"),
+    "time": _flag(str, "--time", "End the whole command within this time.", "20m"),
     "seed": _flag(int, "--seed", "Seed the search.", "N", min=0),
     "scheduler": _flag(str, "--scheduler", "Measure on a Dask scheduler's workers.", "ADDRESS"),
     "db": _flag(
@@ -71,7 +72,10 @@ _FLAGS = {
     "inputs": _flag(
         str, "--inputs", "Samples: a folder of .npz files, or one that stacks them.", "PATH"
     ),
-    "error": _flag(str, "--error", "The relative error that narrower layers may cause.", "0.01"),
+    "error": _flag(str, "--error", "The error that narrower layers may cause.", "0.01"),
+    "measure": _flag(
+        Measure, "--measure", "What --error is in. Default: l2.", case_sensitive=False
+    ),
     "precision": _flag(Precision, "--precision", "Narrow the layers, and measure no error."),
 }
 # The flags that are written NAME=VALUE, and how to read each one's value.

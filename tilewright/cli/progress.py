@@ -1,71 +1,93 @@
-"""Shows how tuning is going: a live table on a terminal, and plain lines elsewhere."""
+"""Shows how tuning is going: a live view on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
 from tilewright.base.units import format_duration
 from tilewright.cli.terminal import err, plain, table
+from tilewright.tuner.progress import Progress
 from tilewright.tuner.search.state import TaskState
-from tilewright.tuner.tuning import Progress
 
 _REDRAW, _NEW_LINE = 0.25, 10.0  # seconds between updates: smooth on a terminal, short in a log
+_MOST_ROWS = 10  # of the slowest tasks
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Callable[[Progress], None]]:
-    shown_at, shown_phase = -math.inf, ""
-    last: Progress | None = None
+    began = shown_at = time.monotonic()
+    stage, states = "", list[TaskState]()
     # No refresh thread: drawing must never compete with a measurement.
-    live = Live(console=err, auto_refresh=False) if err.is_interactive else None
+    live = Live(console=err, auto_refresh=False, transient=True) if err.is_interactive else None
+
+    def end_stage() -> None:
+        if live and stage:
+            err.print(plain(f"{format_duration(time.monotonic() - began):>6}  {stage}", "dim"))
 
     def watch(progress: Progress) -> None:
-        nonlocal shown_at, shown_phase, last
-        last = progress if progress.states else last
-        due = time.monotonic() - shown_at > (_REDRAW if live else _NEW_LINE)
-        if due or progress.phase != shown_phase:
-            shown_at, shown_phase = time.monotonic(), progress.phase
+        nonlocal began, shown_at, stage
+        states[:] = progress.states or states
+        if is_new := progress.stage != stage:
+            end_stage()
+            began, stage = time.monotonic(), progress.stage
+        # A stage's named parts are few and long, so the live view shows each as it begins.
+        pause = _NEW_LINE if live is None else 0 if progress.part else _REDRAW
+        if is_new or time.monotonic() - shown_at >= pause:
+            shown_at = time.monotonic()
             if live:
-                live.update(_panel(progress), refresh=True)
+                live.update(_view(progress), refresh=True)
             else:
                 err.print(plain(_status(progress)), soft_wrap=True)
 
     with live or contextlib.nullcontext():
         yield watch
-    if last and not live:
-        for name, calls, trials, best, _ in map(_row, last.states):
-            line = f"{name}: best {best} ms, {calls} calls, {trials} trials"
-            err.print(plain(line), soft_wrap=True)
+        end_stage()
+    for part in _slowest(states):
+        err.print(part)
 
 
 def _status(progress: Progress) -> str:
-    budget, seconds = progress.budget, progress.kernel_sum
-    parts = [f"{budget.used}{f'/{budget.trials}' if budget.trials < math.inf else ''} trials"]
-    parts += [f"{progress.failed} failed"] * bool(progress.failed)
-    parts += [f"kernels alone sum to {1e3 * seconds:.2f} ms"] if seconds else []
-    left = budget.seconds_left if progress.phase == "searching" else 0
-    parts += [f"{format_duration(left)} left"] if 0 < left < math.inf else []
-    return f"{progress.phase}: {', '.join(parts)}"
+    budget, parts = progress.budget, list[str]()
+    if states := progress.states:
+        parts += [f"{budget.used}{f' of {budget.trials}' * (budget.trials < math.inf)} trials"]
+        parts += [f"{failed} failed"] if (failed := sum(len(s.failures) for s in states)) else []
+        parts += [f"kernels alone sum to {1e3 * s:.2f} ms"] if (s := progress.kernel_sum) else []
+        left = budget.search_time_left
+        parts += [f"{format_duration(left)} left"] if 0 < left < math.inf else []
+    elif progress.total or progress.done:
+        parts += [f"{progress.done + 1}{f' of {progress.total}' * bool(progress.total)}"]
+    parts += [progress.part] * bool(progress.part)
+    details = f": {', '.join(parts)}" * bool(parts)
+    return f"{format_duration(budget.elapsed):>6}  {progress.stage}{details}"
 
 
-def _row(state: TaskState) -> tuple[object, ...]:
-    task, best = state.task, state.best_seconds
-    shown = "-" if best is None else f"{1e3 * best:.3f}"
-    return task.name, task.calls, len(state.search.seen), shown, task.signature
+def _slowest(states: Sequence[TaskState]) -> list[RenderableType]:
+    """Return a table of the timed tasks that take the longest, and a line on the rest."""
+    usual = (state for state in states if state.share == 1 and state.best_seconds)
+    ranked = sorted(usual, key=lambda state: -state.expected_seconds * state.calls)[:_MOST_ROWS]
+
+    def row(state: TaskState) -> tuple[object, ...]:
+        counts = f"{state.calls:.3g}", len(state.search.seen)
+        return state.task.name, *counts, f"{1e3 * state.expected_seconds:.3f}", state.shapes
+
+    if not ranked:
+        return []
+    parts: list[RenderableType]
+    parts = [table(("task", ">calls", ">trials", ">best ms", "shapes"), map(row, ranked))]
+    if others := len(states) - len(ranked):
+        untimed = sum(state.best_seconds is None for state in states)
+        parts += [plain(f"and {others} more task(s){f', {untimed} untimed' * bool(untimed)}")]
+    return parts
 
 
-def _panel(progress: Progress) -> Group:
-    ranked = sorted(progress.states, key=lambda s: -(s.best_seconds or 0) * s.calls * s.share)
-    rows = map(_row, ranked[: max(err.height - 5, 3)])
-    budget = progress.budget
-    done = max(budget.used / budget.trials, budget.elapsed / budget.seconds)
-    return Group(
-        table(("task", ">calls", ">trials", ">best ms", "shapes"), rows),
-        ProgressBar(1, min(done, 1), width=60),
-        plain(f"\n{_status(progress)}"),
-    )
+def _view(progress: Progress) -> Group:
+    parts = [*_slowest(progress.states), plain(_status(progress))]
+    if progress.states or progress.total:
+        done = progress.budget.share_spent if progress.states else progress.done / progress.total
+        parts.append(ProgressBar(1, done, width=60))
+    return Group(*parts)

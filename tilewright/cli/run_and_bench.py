@@ -62,9 +62,9 @@ def bench(
 ) -> None:
     """Measure a model's latency."""
     from tilewright.bench import report
-    from tilewright.bench.error import error_on
     from tilewright.bench.inputs import sample_inputs
     from tilewright.bench.kernels import time_kernels
+    from tilewright.bench.measures import errors_on, sensible_measures
     from tilewright.bench.runs import whole_feeds
     from tilewright.bench.samples import Samples, first_sample, holds_several, shapes_in
     from tilewright.cli.kernel_tables import say_kernels
@@ -109,11 +109,15 @@ def bench(
     result |= {"step": timings[1]} if len(timings) > 1 else {}
     if inputs and measures_error:
         with Samples(inputs, building.reference_build(manifest_of(built)), reading) as samples:
-            count = len(samples)
-            error = error_on(built, samples, range(count)).value
-        result |= {"error": error, "samples": count}
+            count, names = (
+                len(samples),
+                sensible_measures(built.outputs, manifest_of(built).measure),
+            )
+            errors = {name: each.value for name, each in errors_on(built, samples, names).items()}
+        result |= {"error": errors["l2"], "measures": errors, "samples": count}
         if not json:
-            say(f"\nThe error against the strict build is {error:.2g}, on {count} samples.")
+            figures = ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
+            say(f"\nThe error against the strict build, on {count} samples: {figures}.")
     if json:
         say_json(result)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tilewright.base.files import PathLike
 from tilewright.base.target import level_of, resolve_target, target_name
 from tilewright.compiler.compilation import Compilation
-from tilewright.compiler.plans import with_plan
+from tilewright.compiler.plans import stored_curve, with_plan
 from tilewright.compiler.precision import with_precision
 from tilewright.compiler.sources import find_source
 from tilewright.compiler.tasks.extraction import Task
@@ -21,7 +21,7 @@ from tilewright.frontend.loading import import_model
 from tilewright.frontend.onnx.opening import SampleShapes
 from tilewright.ir import IRModule
 from tilewright.ir.graph import Reading
-from tilewright.options.config import Options, checked_budget
+from tilewright.options.config import Options, checked_budget, checked_measure
 from tilewright.options.settings import Settings, target_names
 from tilewright.runtime.artifact import Manifest
 from tilewright.runtime.model import Model, artifact_of
@@ -43,20 +43,23 @@ def build(
     strict: bool = False,
     place: Mapping[str, str] | None = None,
     error: float | None = None,
+    measure: str | None = None,
     precision: str | None = None,
 ) -> Model:
     """Compile a module from the best records in `db`, or without one from analytic defaults.
 
     A kernel with no record for this many threads is a warning, or with `strict` an error.
     `place` puts nodes, by name or operator type, on "cpu" or "cuda". `error` picks the fastest
-    stored plan within it, and `precision` narrows the layers with no measure of the error.
+    stored plan within it, in the `measure` that was tuned for unless another is named. `precision`
+    narrows the layers with no measure of the error.
     Given several targets, the build holds them all, and runs the best that the CPU can.
     """
     each = [
         Settings.of(_target_for(db, name), threads, math, place) for name in target_names(target)
     ]
+    measure = checked_measure(measure, error)
     require_database(error := checked_budget(error, precision), db)
-    fleet = [_as_asked(one, precision, error, db) for one in for_targets(module, each)]
+    fleet = [_as_asked(one, precision, error, measure, db) for one in for_targets(module, each)]
     return build_from(fleet, db, needs_records=strict)
 
 
@@ -74,14 +77,18 @@ def require_database(error: float | None, db: PathLike | None) -> None:
 
 
 def _as_asked(
-    compilation: Compilation, precision: str | None, error: float | None, db: PathLike | None
+    compilation: Compilation,
+    precision: str | None,
+    error: float | None,
+    measure: str | None,
+    db: PathLike | None,
 ) -> Compilation:
     if precision is not None:
         return with_precision(compilation, precision)
     if error is None or db is None:
         return compilation
     with _open(db) as database:
-        return with_plan(compilation, database, error)
+        return with_plan(compilation, database, error, measure)
 
 
 def build_from(
@@ -95,12 +102,19 @@ def build_from(
             knobs |= stored_knobs(compilation, db, needs_records)
         except NoRecords as error:
             unknown.append(error)
-    is_planned = any(each.precision.budget is not None for each in fleet)  # so it was tuned
-    if unknown and (needs_records or (len(unknown) == len(fleet) and not is_planned)):
+    if unknown and (needs_records or (len(unknown) == len(fleet) and not _is_planned(fleet, db))):
         raise unknown[0]
     for problem in unknown:
         warnings.warn(f"{problem} Until then it gets defaults.", TilewrightWarning, stacklevel=3)
     return fleet[0].build(knobs, fleet[1:])
+
+
+def _is_planned(fleet: Sequence[Compilation], db: PathLike | None) -> bool:
+    """Return whether a model was tuned within an error, though perhaps only in other kernels."""
+    if db is None or any(each.precision.budget is not None for each in fleet):
+        return True
+    with _open(db) as database:
+        return any(stored_curve(each, database) for each in fleet)
 
 
 def load_fleet(
@@ -120,7 +134,8 @@ def load_fleet(
         with contextlib.suppress(TilewrightError):  # the file may have changed since
             other = for_targets(import_model(path, sized), settings)
             fleet = other if _recorded_share(other, db) > share else fleet
-    return [_as_asked(compilation, options.precision, options.error, db) for compilation in fleet]
+    asked = options.precision, options.error, options.measure, db
+    return [_as_asked(compilation, *asked) for compilation in fleet]
 
 
 def _sized_as(last: Options, options: Options, module: IRModule) -> Options | None:
@@ -168,7 +183,7 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
         (only,) = known.values()
         path, options = Path(only.path), Options(**only.options).updated(options)
     elif last := last_tuned(path, db):
-        narrowing = last.model_dump(include={"error", "precision"}, exclude_unset=True)
+        narrowing = last.model_dump(include={"error", "measure", "precision"}, exclude_unset=True)
         options = Options(**narrowing).updated(options)
     fleet = load_fleet(path, options, db)
     source = fleet[0].module.source

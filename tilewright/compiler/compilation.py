@@ -45,12 +45,13 @@ class Precision:
     variants: Mapping[Layer, str] = field(default_factory=dict)
     name: str | None = None  # of the precision that the user asked for
     budget: float | None = None  # the error that the user allows
+    measure: str | None = None  # that errors are in; None for the user's own metric
     error: float | None = None  # as measured on the samples, with its margin
 
     @property
     def options(self) -> dict[str, object]:
         """Return the request as a config file would give it."""
-        given = {"precision": self.name, "error": self.budget}
+        given = {"precision": self.name, "error": self.budget, "measure": self.measure}
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -167,6 +168,7 @@ class Compilation:
         assembly = Assembly(self.fused, self.tasks, knobs, self.settings, None, beside, portable)
         counts, source = Counter(self.precision.variants.values()), self.module.source
         facts: dict[str, Any] = {"precisions": dict(counts), "error": self.precision.error}
+        facts |= {"measure": self.precision.measure}
         facts |= {"metadata": self.module.metadata, "version": VERSION}
         if source:
             facts["imported"] = {"digest": source.digest, **source.options}

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.base.units import format_error
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.errors import TilewrightWarning
 from tilewright.ir import index as ix
@@ -21,18 +22,25 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-def with_plan(compilation: Compilation, database: "Database", budget: float) -> Compilation:
-    """Apply the fastest stored plan within a budget. Without one, warn and stay in float32."""
-    if curve := stored_curve(compilation, database):
-        if not (point := curve.within(budget)).variants:
-            _log.warning(
-                "No narrower plan is both faster and within %g, so this is float32.", budget
-            )
-        return at_point(compilation, point, budget)
-    command = f"`tune --inputs SAMPLES --error {budget:g}`"
-    if why := _why_unusable(compilation, database):
+def with_plan(
+    compilation: Compilation, database: "Database", budget: float, measure: str | None = None
+) -> Compilation:
+    """Apply the fastest stored plan within a budget. Without one, warn and stay in float32.
+
+    The budget is in the measure that the model was tuned for, unless another is named.
+    """
+    stored = stored_curve(compilation, database)
+    if curve := stored and stored.in_measure(measure):
+        explain_choice(curve, budget, stored)
+        return at_point(compilation, curve, curve.within(budget), budget)
+    command = f"`tune --inputs SAMPLES --error {budget:g}{f' --measure {measure}' * bool(measure)}`"
+    if (
+        why := f"whose error in {measure} is unknown"
+        if stored
+        else _why_unusable(compilation, database)
+    ):
         message = f"The database has a plan only {why}, so this is float32. Run {command} again."
-        compilation = compilation.narrowed(Precision(budget=budget))
+        compilation = compilation.narrowed(Precision(budget=budget, measure=measure))
     else:
         message = (
             "The database has no plan for this model with these sizes and options on this CPU, so "
@@ -40,6 +48,21 @@ def with_plan(compilation: Compilation, database: "Database", budget: float) -> 
         )
     warnings.warn(message, TilewrightWarning, stacklevel=3)
     return compilation
+
+
+def explain_choice(curve: "Curve", budget: float, earlier: "Curve | None") -> None:
+    """Say so if a budget gives float32, or no more than the tighter one of an earlier tuning."""
+    point, faster = curve.within(budget), curve.next_faster(budget)
+    tighter = earlier.budget if earlier and earlier.measured_by == curve.measured_by else None
+    further = "No faster one was found at any error."
+    if faster:
+        further = f"The next faster one needs an error of {format_error(faster.error)}."
+    if not point.variants:
+        message = "No narrower plan is both faster and within %g, so the model stays float32. %s"
+        _log.warning(message, budget, further)
+    elif tighter is not None and tighter < budget and curve.within(tighter) is point:
+        message = "An error of %g gives no faster plan than %g does. %s"
+        _log.warning(message, budget, tighter, further)
 
 
 def _why_unusable(compilation: Compilation, database: "Database") -> str:
@@ -67,9 +90,12 @@ def stored_curve(compilation: Compilation, database: "Database") -> "Curve | Non
     return curve if fits else None
 
 
-def at_point(compilation: Compilation, point: "Point", budget: float) -> Compilation:
+def at_point(
+    compilation: Compilation, curve: "Curve", point: "Point", budget: float
+) -> Compilation:
     chosen = {x: point.variants[x.key] for x in compilation.layers if x.key in point.variants}
-    return compilation.narrowed(Precision(chosen, budget=budget, error=point.error))
+    measure = None if curve.has_own_metric else curve.measure
+    return compilation.narrowed(Precision(chosen, None, budget, measure, point.error))
 
 
 def plan_key(compilation: Compilation) -> "PlanKey":

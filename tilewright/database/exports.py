@@ -19,7 +19,7 @@ from tilewright.database.transfer import Row
 from tilewright.database.validation import RowValidator
 from tilewright.errors import TilewrightError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _HEADER = {"format": "tilewright-records", "version": FORMAT_VERSION}
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 
 import pydantic
@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from tilewright.database.records import Machine
 from tilewright.database.store import Database, insert_new
-from tilewright.database.tables import models, plans, targets
+from tilewright.database.tables import plans, targets
+from tilewright.options.config import OWN_METRIC
 
 # A curve of another version is kept, but not used. Version 1 stored no version number, measured
 # errors by the plain L2 norm with no margin, and could narrow layers that were never measured.
@@ -24,6 +25,8 @@ class Point:
     error: float
     ms: float
     variants: Mapping[str, str] = field(default_factory=dict)  # by layer; the rest are float32
+    values: Mapping[str, float] = field(default_factory=dict)  # by measure, on the samples
+    bounds: Mapping[str, float] = field(default_factory=dict)  # by measure, as `error` is
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,26 @@ class Curve:
     has_own_metric: bool = False
     # By layer and variant, the error at the outputs when only that layer is narrowed.
     effects: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    measure: str = "l2"  # of the points' errors, unless those are by the user's own metric
+    budget: float | None = None  # that it was tuned for
+
+    @property
+    def measured_by(self) -> str:
+        return OWN_METRIC if self.has_own_metric else self.measure
+
+    def in_measure(self, measure: str | None) -> "Curve | None":
+        """Return the same plans with their errors in another measure, if that was measured."""
+        if measure is None or measure == self.measured_by:
+            return self
+        if any(measure not in point.bounds for point in self.points):
+            return None
+        points = [replace(point, error=point.bounds[measure]) for point in self.points]
+        return replace(self, points=points, has_own_metric=False, measure=measure, budget=None)
+
+    def next_faster(self, budget: float) -> Point | None:
+        """Return the most accurate point that is faster than the one for a budget."""
+        faster = (point for point in self.points if point.ms < self.within(budget).ms)
+        return min(faster, key=lambda point: point.error, default=None)
 
     def within(self, budget: float) -> Point:
         """Return the fastest point within a budget, or else that of float32."""
@@ -87,10 +110,3 @@ def has_outdated_plan(database: Database, key: PlanKey, path: str) -> bool:
 def planned_weights(database: Database, path: str) -> set[str]:
     """Return the hashes of the weights that a model's file has had plans for."""
     return {row.weights for row in database.rows(sa.select(plans.c.weights).filter_by(path=path))}
-
-
-def prune_plans(database: Database) -> int:
-    """Delete the plans of files that have since been tuned with other weights, and count them."""
-    is_retrained = plans.c.path.in_(sa.select(models.c.path))
-    stale = plans.delete().where(is_retrained, plans.c.weights.not_in(sa.select(models.c.digest)))
-    return database.transact(lambda connection: connection.execute(stale).rowcount, writes=True)

@@ -1,13 +1,12 @@
-"""Deletes the trials and plans that no build would use."""
+"""Deletes the trials, plans and measurements that no build or later tuning would use."""
 
 from functools import partial
 
 import sqlalchemy as sa
 
-from tilewright.database.plans import prune_plans
 from tilewright.database.records import Machine, ties
 from tilewright.database.store import Database
-from tilewright.database.tables import trials
+from tilewright.database.tables import measurements, models, plans, trials
 
 KEEP = 4  # trials of each task, as many as the in-model validation compares
 
@@ -27,9 +26,23 @@ def prune(database: Database, keep: int = KEEP) -> int:
         if pruned := listed - _best(database, keep, task, machine, version):
             database.transact(partial(_delete, pruned), writes=True)
             removed += len(pruned)
-    if prune_plans(database) or removed:
+    if database.transact(_prune_plans, writes=True) or removed:
         database.compact()
     return removed
+
+
+def _prune_plans(connection: sa.Connection) -> int:
+    """Delete what belongs to weights that have been replaced, and measurements of older samples."""
+    files, weights = sa.select(models.c.path), sa.select(models.c.digest)
+    stale = [
+        table.delete().where(table.c.path.in_(files), table.c.weights.not_in(weights))
+        for table in (plans, measurements)
+    ]
+    later = measurements.alias()
+    is_alike = (later.c[key] == measurements.c[key] for key in ("weights", "signature", "target"))
+    is_outdated = sa.exists().where(*is_alike, later.c.tuned_at > measurements.c.tuned_at)
+    stale.append(measurements.delete().where(is_outdated))
+    return sum(connection.execute(statement).rowcount for statement in stale)
 
 
 def _searches(database: Database) -> list[tuple[str, Machine, int]]:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0004"
+REVISION = "0005"
 # Not Alembic's default name, which another application in the same database may be using.
 VERSION_TABLE = "tilewright_version"
 
@@ -117,5 +117,18 @@ plans = sa.Table(
     sa.Column("tuned_at", Timestamp, nullable=False),
 )
 
+# What has been measured to find those plans, for one set of samples.
+measurements = sa.Table(
+    "measurements",
+    metadata,
+    sa.Column("id", Key, primary_key=True),  # a hash of the plan's id, the samples and the release
+    sa.Column("path", Text, nullable=False),
+    sa.Column("weights", Text, nullable=False),
+    sa.Column("signature", Text, nullable=False),
+    sa.Column("target", Key, sa.ForeignKey("targets.id"), nullable=False),
+    sa.Column("figures", sa.JSON, nullable=False),
+    sa.Column("tuned_at", Timestamp, nullable=False),
+)
+
 # The only tables whose rows change, and the column that tells which of two copies is the later.
-REVISED_AT = {models: "tuned_at", trials: "scored_at", plans: "tuned_at"}
+REVISED_AT = {models: "tuned_at", trials: "scored_at", plans: "tuned_at", measurements: "tuned_at"}

@@ -19,6 +19,7 @@ _ORDER = {
     tables.trials: ("task", "target", "rule_version", "measured_at", "id"),
     tables.nights: ("measured_at", "id"),
     tables.plans: ("id",),
+    tables.measurements: ("id",),
 }
 _PAGE = 2000  # rows at a time, so that memory does not grow with the database
 

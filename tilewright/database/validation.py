@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, StrictStr
 
 from tilewright.database import tables
+from tilewright.database.measurements import MEASUREMENTS
 from tilewright.database.plans import CURVE
 from tilewright.database.records import Machine, Verdict
 from tilewright.database.store import Database
@@ -40,7 +41,7 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
 def _model_options(options: dict[str, Any]) -> dict[str, Any]:
     """Admit only options that describe the model, so that no row points a build at a server."""
     known = {"shapes", "dims", "state", "read", "padding"}
-    known |= {"threads", "target", "math", "place", "error", "precision"}
+    known |= {"threads", "target", "math", "place", "error", "measure", "precision"}
     if others := options.keys() - known:
         raise ValueError(f"there is no option {listed(sorted(others))}")
     return Options.model_validate(options).model_dump(exclude_unset=True)
@@ -135,14 +136,26 @@ def _curve(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-class _Plan(_Fields):
+def _figures(value: dict[str, Any]) -> dict[str, Any]:
+    MEASUREMENTS.validate_json(json.dumps(value, allow_nan=False), strict=True)
+    return value
+
+
+class _OfWeights(_Fields):
     id: Hash
     path: Text
     weights: Hash
     signature: Hash
     target: Word
-    curve: Annotated[dict[str, Any], AfterValidator(_curve)]
     tuned_at: Timestamp
+
+
+class _Plan(_OfWeights):
+    curve: Annotated[dict[str, Any], AfterValidator(_curve)]
+
+
+class _Measurements(_OfWeights):
+    figures: Annotated[dict[str, Any], AfterValidator(_figures)]
 
 
 _FIELDS: dict[sa.Table, type[_Fields]] = {
@@ -152,6 +165,7 @@ _FIELDS: dict[sa.Table, type[_Fields]] = {
     tables.trials: _Trial,
     tables.nights: _Night,
     tables.plans: _Plan,
+    tables.measurements: _Measurements,
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tilewright.base.deadline import check_deadline
 from tilewright.errors import TilewrightError
 from tilewright.ir import graph
 from tilewright.ir.graph import Binding, Block, Function, GlobalVar, IRModule, Node, Value, Var
@@ -66,6 +67,7 @@ class BlockBuilder:
 
     def bind(self, var: Var, node: Node) -> Var:
         """Emit a node whose type is already known, such as one that a pass leaves unchanged."""
+        check_deadline()  # every importer and pass comes here
         if not self._scopes:
             raise TilewrightError("Nothing can be emitted outside `with builder.function(...)`.")
         self._bound[var] = Binding(var, node, self.origin)

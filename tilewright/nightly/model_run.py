@@ -24,9 +24,9 @@ from tilewright.tuner.budget import DEFAULT_TRIALS, Budget
 
 T = TypeVar("T")
 PATIENCE = 64  # trials of one task without a gain, after which it has converged
-_LATER_BUILDS = 6  # the validation makes five, and the report takes as long as one more
-_WITH_PLANS = 3  # multiplies the time kept back, if the model has an error budget
-_VALIDATION, _NEW_PROCESS = 11, 2  # seconds kept back for validating, and for starting a worker
+_LATER_BUILDS = 2  # after the tuning: the night's own, and the report's
+_WITH_PLANS = 3  # multiplies that time, if the model has an error budget
+_NEW_PROCESS = 2  # seconds kept back for starting a worker
 _log = logging.getLogger(__name__)
 
 
@@ -64,9 +64,8 @@ class ModelRun:
     def _tune(self, dry_run: DryRun, began_at: datetime, end: float, limit: float) -> None:
         trials = self._trials_due(dry_run.scope, began_at)
         left = end - time.monotonic()
-        afterwards = _LATER_BUILDS * dry_run.seconds + _VALIDATION
-        # No other model's trials give this one a plan, and each plan is built twice more.
-        if self.entry.budget is not None:
+        afterwards = _LATER_BUILDS * dry_run.seconds
+        if self.entry.budget is not None:  # no other model's trials give this one a plan
             trials, afterwards = max(trials, 1), afterwards * _WITH_PLANS
         seconds = min(max(left - afterwards, left / 2), self.entry.time or math.inf)
         if not trials:

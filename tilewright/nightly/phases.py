@@ -5,6 +5,7 @@ The worker that runs them may be replaced between any two, so each recomputes wh
 
 import contextlib
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -34,7 +35,7 @@ from tilewright.report.profile import Profile, profile_of, scope_of
 from tilewright.runtime.model import Model, load
 from tilewright.schedule.knobs import Knobs
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.precision.search import enough_samples
+from tilewright.tuner.precision.planning import enough_samples
 from tilewright.tuner.tune import tune_model
 from tilewright.tuner.tuning import Tuning
 
@@ -81,16 +82,18 @@ class Phases:
                 sample = checked(first_sample(Path(entry.inputs), model), model)
                 runs = runs_of(model, played(model, sample)[0])
 
-        def tuning() -> Tuning:
-            share = budget.renewed(parts=1 + len(here)) if here else budget
+        def tuning(done: int) -> Tuning:
+            share = budget.part(1 + len(here) - done, math.ceil(budget.trials / (1 + len(here))))
             return Tuning(share, entry.db, entry.seed, entry.scheduler, fleet=fleet, runs=runs)
 
         if entry.budget is None:
-            results = [tuning().run(self.compilation, times_the_model=False)]
+            results = [tuning(0).run(self.compilation, times_the_model=False)]
         else:
-            results = [tune_model(tuning(), self.compilation, entry.inputs, entry.budget)]
-        for settings in here:
-            results.append(tuning().run(self._planned.retargeted(settings), times_the_model=False))
+            asked = entry.inputs, entry.budget, entry.measure
+            results = [tune_model(tuning(0), self.compilation, *asked)]
+        for done, settings in enumerate(here, 1):
+            planned = self._planned.retargeted(settings)
+            results.append(tuning(done).run(planned, times_the_model=False))
         return sum(result.trials for result in results), sum(result.failed for result in results)
 
     def build(self, outcome: Outcome, incumbent: Incumbent) -> Outcome:
@@ -124,7 +127,7 @@ class Phases:
         if entry.budget is None or entry.inputs is None:
             return None
         samples = enough_samples(entry.inputs, self.compilation)
-        return BudgetCheck(samples, max(entry.budget, entry.tolerance))
+        return BudgetCheck(samples, entry.budget, entry.measure or "l2", entry.tolerance)
 
     @cached_property
     def _planned(self) -> Compilation:
@@ -132,10 +135,11 @@ class Phases:
         if not (check := self._budget_check) or (budget := self.entry.budget) is None:
             return self.compilation
         with Database(str(self.entry.db)) as database:
-            curve = stored_curve(self.compilation, database)
+            stored = stored_curve(self.compilation, database)
+        curve = stored and stored.in_measure(check.measure)
         for point in reversed(curve.points if curve else []):
-            if point.variants and point.error <= budget:
-                planned = at_point(self.compilation, point, budget)
+            if curve and point.variants and point.error <= budget:
+                planned = at_point(self.compilation, curve, point, budget)
                 try:
                     check.check(planned.build(self._knobs(planned)))
                     return planned

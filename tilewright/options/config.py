@@ -20,6 +20,9 @@ FORMAT_VERSION = 1
 _TABLES = ("shapes", "dims", "state", "place")
 Precision = Literal["float32", "bfloat16", "float16", "int16", "int8", "int4"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
+Measure = Literal["l2", "top1", "cosine", "max"]
+MEASURES: tuple[str, ...] = get_args(Measure)
+OWN_METRIC = "metric"  # stands for a user's function where a measure is named
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
@@ -55,6 +58,23 @@ def checked_budget(error: object, precision: str | None = None) -> float | None:
     if precision is not None:
         raise TilewrightError("A precision leaves nothing for an error to choose. Give only one.")
     return float(error)
+
+
+def checked_measure(measure: object, error: object) -> str | None:
+    """Validate the name of the measure that an error budget is in, if one is given."""
+    if measure is None:
+        return None
+    if (name := str(measure).strip().lower()) not in MEASURES:
+        raise TilewrightError(
+            f"There is no measure {measure!r:.60}.{nearest(name, MEASURES)} Use one of: "
+            f"{', '.join(MEASURES)}."
+        )
+    if error is None:
+        raise TilewrightError(
+            f"{name} is the measure of an error budget, and there is none. Give one with --error, "
+            "or pass error=."
+        )
+    return name
 
 
 def from_text(parse: Any) -> BeforeValidator:
@@ -111,6 +131,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     plugins: list[str] = []
     inputs: str | None = None  # the samples
     error: Fraction | None = None
+    measure: Annotated[Measure | None, _AnyCase] = None  # that the error is in
     precision: Annotated[Precision | None, _AnyCase] = None
 
     @pydantic.model_validator(mode="after")

@@ -62,6 +62,7 @@ def recipe(options: Options) -> dict[str, Any]:
     """Return the options that decide what is built, with this machine's defaults spelled out."""
     own = options.model_dump(include={"shapes", "dims", "error", "precision"}, exclude_none=True)
     own |= options.model_dump(include={"state", "read", "padding"}, exclude_defaults=True)
+    own |= {"measure": options.measure or "l2"} if options.error is not None else {}
     return own | options.settings.options
 
 
@@ -107,6 +108,7 @@ def profile_of(
     }
     names = {task.key: task.name for task in tasks}
     plans = None if compilation.precision.budget is None else stored_curve(compilation, database)
+    plans = plans and plans.in_measure(compilation.precision.measure)
     return Profile(
         sorted(map(kernel, tasks), key=lambda k: -k.time.ms if k.time else 0),
         timed.peaks if timed else None,

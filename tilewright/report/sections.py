@@ -66,7 +66,7 @@ def _profiled(section: Section, database: Database, flags: Options) -> Section:
     _log.info("Profiling %s.", section.name)
     compilation = load_compilation(section.path, options)
     if options.budget is not None:
-        compilation = with_plan(compilation, database, options.budget)
+        compilation = with_plan(compilation, database, options.budget, options.measure)
     try:
         compilation, runs_here = compilation.attached(), True
     except TilewrightError:

@@ -161,6 +161,7 @@ class Manifest:
     extensions: list[str] = field(default_factory=list)  # without one, portable code runs
     precisions: dict[str, int] = field(default_factory=dict)  # how many layers have each variant
     error: float | None = None  # of those, as measured on held-out samples
+    measure: str | None = None  # of that error, unless it is by the user's own metric
     imported: dict[str, Any] | None = None  # the source's digest, and the shapes and dims given
     steps: dict[str, int] = field(default_factory=dict)  # the code takes such a dimension in steps
     carried: list[CarriedInfo] = field(default_factory=list)  # the last inputs and outputs

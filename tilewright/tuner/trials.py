@@ -24,6 +24,8 @@ from tilewright.tuner.search.state import CONVERGED, EXHAUSTED, TaskState
 MEASURE_TIMEOUT = 20.0  # seconds, and more for a large kernel
 _SLOWEST_FLOPS = 2e8  # the speed of the NumPy evaluator on a busy machine
 _CALLS_PER_WORKER = 3  # in a batch, so that workers which compile quick kernels seldom wait
+_FOR_DEFAULTS = 2 / 3  # of a search's time, the most that may go to measuring every task once
+_USUAL_TRIAL, _TRIALS_FOR_PACE = 0.3, 8  # seconds, until so many trials have shown the pace
 _COSTS_KEPT = 5  # their median ignores the first trial, which also draws the test data
 
 
@@ -39,7 +41,7 @@ class _Trial:
 class Trials:
     def __init__(self, executor: Executor, states: Sequence[TaskState], budget: Budget) -> None:
         self._executor, self._states, self._budget = executor, states, budget
-        self._allowed = budget.trials - budget.used
+        self._allowed = 0.0  # trials that may still be drawn
         # The forms of one kernel share its weights and its calls, and a loop rereads its weights.
         usual = (s for s in states if s.share == 1)
         self._weight_bytes = sum(
@@ -50,9 +52,14 @@ class Trials:
         self._measuring: dict[Job, _Trial] = {}
         self._monitor = NoiseMonitor()
 
-    def run(self) -> Iterator[tuple[Task, Record]]:
-        """Yield each trial's task and record, until the budget or the candidates run out."""
-        while not self._budget.is_spent:
+    def run(self, until: float = 1) -> Iterator[tuple[Task, Record]]:
+        """Yield each trial's task and record, until the candidates or a share of the budget end.
+
+        Another call goes on with the trials under way, and with any states that were added.
+        """
+        budget = self._budget
+        self._allowed = until * budget.trials - budget.used - len(self._under_way())
+        while not budget.is_spent and budget.share_spent < until:
             while job := self._next_job():
                 self._executor.start(job)
             # A cluster may have no room for a while, with nothing under way.
@@ -73,9 +80,10 @@ class Trials:
 
     def _draw(self, size: int) -> list[_Trial]:
         batch: list[_Trial] = []
-        while len(batch) < size and self._allowed:
+        is_hurried = self._is_hurried()
+        while len(batch) < size and self._allowed > 0:
             searching = (state for state in self._states if not state.ending)
-            if (state := max(searching, key=lambda s: s.priority, default=None)) is None:
+            if not (state := max(searching, key=lambda s: s.priority(is_hurried), default=None)):
                 break
             if state.has_converged(self._budget):
                 state.ending = CONVERGED
@@ -87,6 +95,13 @@ class Trials:
             else:
                 state.ending = EXHAUSTED
         return batch
+
+    def _is_hurried(self) -> bool:
+        """Return whether the defaults of all unmeasured tasks would take most of the time left."""
+        budget, unmeasured = self._budget, sum(not state.search.seen for state in self._states)
+        pace = budget.trial_seconds if budget.used >= _TRIALS_FOR_PACE else None
+        left = budget.time_left - budget.reserved
+        return unmeasured * (pace or _USUAL_TRIAL) > _FOR_DEFAULTS * left
 
     def _under_way(self) -> list[_Trial]:
         compiling = (trial for _, batch in self._compiling.values() for trial in batch)

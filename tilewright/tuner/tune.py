@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.base.files import PathLike
-from tilewright.bench.error import Metric
+from tilewright.bench.measures import Metric
 from tilewright.bench.samples import Given
 from tilewright.compiler.building import for_targets
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import with_precision
 from tilewright.errors import TilewrightError
 from tilewright.ir import IRModule
-from tilewright.options.config import checked_budget
+from tilewright.options.config import checked_budget, checked_measure
 from tilewright.options.settings import Settings, target_names
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.precision.planning import Planner
-from tilewright.tuner.tuning import TuneResult, Tuning
+from tilewright.tuner.precision.planning import tune_within
+from tilewright.tuner.result import TuneResult
+from tilewright.tuner.tuning import Tuning
 
 
 def tune(
@@ -33,22 +34,28 @@ def tune(
     inputs: Given | None = None,
     error: float | None = None,
     metric: Metric | None = None,
+    measure: str | None = None,
     precision: str | None = None,
 ) -> TuneResult:
-    """Measure `trials` more candidates (500 by default), or search for a `time` such as "20m".
+    """Measure `trials` more candidates (500 by default), or tune for a `time` such as "20m".
 
     Kernels are timed at the sizes and the padding of the samples in `inputs`. With `error`, also
-    find each layer's fastest precision within that error on them, where `metric(outputs,
-    reference_outputs)` replaces the `l2` measure. Several targets are tuned in turn, and the
-    result is the first one's.
+    find each layer's fastest precision within that error on them. The error is in the `measure`
+    "l2" (the default), "top1", "cosine" or "max", or by `metric(outputs, reference_outputs)`.
+    Several targets are tuned in turn, and the result is the first one's.
     """
     settings = [Settings.of(name, threads, math, place) for name in target_names(target)]
     budget = Budget.of(trials, time)
     if metric is not None and not (callable(metric) and error is not None):
         raise TilewrightError("metric must be a function, and needs an error to stay within.")
-    error, fleet = checked_budget(error, precision), for_targets(module, settings)
-    fleet = [with_precision(each, precision) if precision else each for each in fleet]
-    return tune_fleet(Tuning(budget, db, seed, scheduler), fleet, inputs, error, metric)[0]
+    if metric is not None and measure is not None:
+        raise TilewrightError("metric takes the place of a measure. Give only one.")
+    measure, error = checked_measure(measure, error), checked_budget(error, precision)
+    with budget.importing():
+        fleet = for_targets(module, settings)
+        fleet = [with_precision(each, precision) if precision else each for each in fleet]
+    tuning = Tuning(budget, db, seed, scheduler)
+    return tune_fleet(tuning, fleet, inputs, error, measure, metric)[0]
 
 
 def tune_fleet(
@@ -56,17 +63,19 @@ def tune_fleet(
     fleet: Sequence[Compilation],
     inputs: Given | None,
     error: float | None,
+    measure: str | None = None,
     metric: Metric | None = None,
 ) -> list[TuneResult]:
-    """Tune a model for each of its targets in turn. Each gets the whole budget."""
+    """Tune a model for its targets in turn. Each gets all the trials, and a part of the time."""
     if len(fleet) == 1:
-        return [tune_model(tuning, fleet[0], inputs, error, metric)]
+        return [tune_model(tuning, fleet[0], inputs, error, measure, metric)]
     for compilation in () if tuning.scheduler else fleet:
         compilation.attached()  # a target that cannot run here fails before any is tuned
     given = list(inputs) if isinstance(inputs, Iterator) else inputs
     tuning = replace(tuning, fleet=[each.settings.target_name for each in fleet])
-    turns = ((replace(tuning, budget=tuning.budget.renewed()), each) for each in fleet)
-    return [tune_model(*turn, given, error, metric) for turn in turns]
+    parts = (tuning.budget.part(len(fleet) - done) for done in range(len(fleet)))
+    turns = ((replace(tuning, budget=part), each) for part, each in zip(parts, fleet, strict=True))
+    return [tune_model(*turn, given, error, measure, metric) for turn in turns]
 
 
 def tune_model(
@@ -74,6 +83,7 @@ def tune_model(
     compilation: Compilation,
     inputs: Given | None,
     error: float | None,
+    measure: str | None = None,
     metric: Metric | None = None,
 ) -> TuneResult:
     if error is None:
@@ -82,4 +92,4 @@ def tune_model(
         raise TilewrightError(
             "An error is measured on samples. Give 24 or more with --inputs, or pass inputs=."
         )
-    return Planner(tuning, compilation, error, metric).run(inputs)
+    return tune_within(tuning, compilation, inputs, error, measure, metric)

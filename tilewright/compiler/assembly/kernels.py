@@ -10,6 +10,7 @@ from functools import partial
 
 from tilewright.backend import Backend
 from tilewright.backend.kernel import Kernel
+from tilewright.base.deadline import check_deadline
 from tilewright.base.garbage import collecting_seldom
 from tilewright.base.progress import announce
 from tilewright.base.workers import Workers, worker_count
@@ -52,6 +53,7 @@ def compile_kernels(
         start, count, processes = time.perf_counter(), len(missing), 1
         try:
             while missing:
+                check_deadline()
                 compile_next(operator.call)
                 left = len(missing) * (time.perf_counter() - start) / (count - len(missing))
                 while processes < min(worker_count(), left // _SECONDS_PER_PROCESS):

@@ -23,6 +23,7 @@ from typing import Any, TypeVar, cast
 
 import distributed
 
+from tilewright.base.deadline import check_deadline
 from tilewright.base.version import release
 from tilewright.base.workers import Failure
 from tilewright.errors import TilewrightError, TilewrightWarning
@@ -102,7 +103,7 @@ class Cluster:
         self._abandon()
         self.start(Job([function], _WHOLE_MODEL))
         while not (over := self.collect()):
-            pass
+            check_deadline()
         ((_, (result,)),) = over
         if isinstance(result, Failure):
             raise TilewrightError(

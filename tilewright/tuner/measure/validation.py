@@ -23,10 +23,10 @@ from tilewright.schedule.knobs import ALGORITHM, Knobs
 
 Build: TypeAlias = Callable[[Mapping[Task, Knobs]], Model]
 
-_MOST_BUILDS = 4  # each holds all the weights
+MOST_BUILDS = 4  # each holds all the weights
 _MARGIN = 1.05  # a record this close to the best may be the best but for noise
 _ALGORITHM_MARGIN = 1.2  # another algorithm's weights may cost more or less inside a model
-_SECONDS, _FEWEST_ROUNDS = 4.5, 2 * STRETCHES  # of each stage
+SECONDS, FEWEST_ROUNDS = 4.5, 2 * STRETCHES  # of each stage
 _QUICK = 0.05  # seconds; a faster model is run twice, so that its weights are in the cache
 
 
@@ -47,11 +47,14 @@ def shortlist(
     algorithm = leading[-1].knobs.get(ALGORITHM) if leading else None
     others = [r for r in within(_ALGORITHM_MARGIN) if r.knobs.get(ALGORITHM) != algorithm]
     distinct = {r.fingerprint: r for r in (*leading, *others[:1], *within(_MARGIN))}
-    return list(distinct.values())[:_MOST_BUILDS]
+    return list(distinct.values())[:MOST_BUILDS]
 
 
 def validate(
-    shortlists: Mapping[Task, Sequence[Record]], build: Build, real: Sequence[Run] = ()
+    shortlists: Mapping[Task, Sequence[Record]],
+    build: Build,
+    real: Sequence[Run] = (),
+    seconds: float = SECONDS,
 ) -> list[Record]:
     """Return the winner of each task that has a choice. An incumbent must be clearly beaten."""
     shortlists = {task: records for task, records in shortlists.items() if records}
@@ -64,7 +67,7 @@ def validate(
     if not (points := real or made_up_runs(models[0])):
         return []
     calls = np.array([manifest.kernels[n].name for n in manifest.calls])
-    times = _time_calls(models, points)
+    times = _time_calls(models, points, seconds)
     del models[1:]
 
     def relative_time(task: Task, record: Record) -> float:
@@ -72,12 +75,12 @@ def validate(
         if record is incumbents[task] or not _reaching(times, calls == task.name):
             return 1
 
-        def seconds(whose: Record) -> list[np.ndarray]:
+        def spent(whose: Record) -> list[np.ndarray]:
             builds = [each[task] is whose for each in picks]
             own = calls == task.name
             return [t[:, builds][..., own].sum(axis=2).mean(axis=1) for t in _reaching(times, own)]
 
-        usual, worst = _ratios(seconds(record), seconds(incumbents[task]))
+        usual, worst = _ratios(spent(record), spent(incumbents[task]))
         # Noise can favour a schedule throughout the validation, so its own trial must agree.
         # The default is exempt, or it could never replace an incumbent whose trial was lucky.
         alone = (record.score or 0) / (incumbents[task].score or 1) * (record.departures != {})
@@ -88,7 +91,9 @@ def validate(
         best = winner([replace(r, score=relative_time(task, r), verdict=None) for r in records])
         winners[task] = next(record for record in records if best and record.id == best.id)
     if changed := [task for task in winners if winners[task] is not incumbents[task]]:
-        times = _time_calls([*models, build({t: r.knobs for t, r in winners.items()})], points)
+        times = _time_calls(
+            [*models, build({t: r.knobs for t, r in winners.items()})], points, seconds
+        )
         is_unchanged = ~np.isin(calls, [task.name for task in changed])
         reverted = (t for t in changed if not _saves_time(times, calls == t.name, is_unchanged))
         winners |= {task: incumbents[task] for task in reverted}
@@ -121,7 +126,7 @@ def _ratios(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> tuple[f
     return weighted_mean([paired_ratio(*each.T) for each in pairs]), weighted_mean(worst)
 
 
-def _time_calls(models: Sequence[Model], points: Sequence[Run]) -> list[np.ndarray]:
+def _time_calls(models: Sequence[Model], points: Sequence[Run], seconds: float) -> list[np.ndarray]:
     """Return, for each run, the seconds by round, model and call."""
 
     def turn(profiler: Callable[[], np.ndarray]) -> np.ndarray:
@@ -135,5 +140,5 @@ def _time_calls(models: Sequence[Model], points: Sequence[Run]) -> list[np.ndarr
         for each in profilers:
             each()
         timers = [partial(turn, each) for each in profilers]
-        times.append(time_undisturbed(timers, _SECONDS / len(points), _FEWEST_ROUNDS)[0])
+        times.append(time_undisturbed(timers, seconds / len(points), FEWEST_ROUNDS)[0])
     return times

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
-from tilewright.bench.error import PooledError
+from tilewright.bench.error import PooledError, only_read
+from tilewright.bench.measures import halves
 from tilewright.bench.runs import results
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
@@ -16,8 +17,8 @@ from tilewright.transform.quantization.layers import Layer
 from tilewright.transform.quantization.narrow import SELECTOR
 
 # Each sample takes a run for each layer. These only rank the layers, so a few samples will do.
-_SECONDS, _FEWEST_SAMPLES = 10.0, 2
-_BROKEN = 10.0  # stands for an infinite error, which can be neither added up nor stored
+_SECONDS, _FEWEST_SAMPLES, _SHARE_OF_LIMIT = 10.0, 2, 0.02
+BROKEN = 10.0  # stands for an infinite error, which can be neither added up nor stored
 
 
 class Probe:
@@ -30,7 +31,7 @@ class Probe:
     def error(self, position: int, pooled: PooledError) -> float:
         """Return the error of changing one layer, and pool it. A failed run gives infinity."""
         try:
-            return pooled.add(self._run(position), self._expected, self._read)
+            return pooled.add(*only_read(self._run(position), self._expected, self._read))
         except TilewrightError:
             return math.inf
 
@@ -40,25 +41,25 @@ class Probe:
 
 def layer_effects(
     compilation: Compilation,
-    witnesses: Mapping[Layer, Set[int]],
+    witnesses: Mapping[Layer, Collection[int]],
     variant: str,
     samples: Samples,
-    numbers: Sequence[int],
+    time_limit: float,
+    show: Callable[[str], None],
 ) -> dict[Layer, float]:
     """Return each layer's error in one variant. One build serves all the layers.
 
     Even when time is up, a layer is measured on its `witnesses`, the samples that reach it.
     """
-    layers = list(witnesses)
+    layers, numbers = list(witnesses), samples.lightest_first(halves(len(samples))[0])
     model = compilation.probe(layers, variant).build({}, portable=False)
     errors = [PooledError() for _ in layers]
-    broken, end = set[int](), time.monotonic() + _SECONDS
+    broken, end = set[int](), time.monotonic() + min(_SECONDS, _SHARE_OF_LIMIT * time_limit)
     for count, number in enumerate(numbers):
         has_time = count < _FEWEST_SAMPLES or time.monotonic() < end
         if positions := [n for n, x in enumerate(layers) if has_time or number in witnesses[x]]:
+            show(f"{variant}, sample {count + 1}")
             probe = Probe(model, samples, number)
             broken |= {n for n in positions if math.isinf(probe.error(n, errors[n]))}
-    values = (
-        _BROKEN if n in broken else min(error.value, _BROKEN) for n, error in enumerate(errors)
-    )
+    values = (BROKEN if n in broken else min(error.value, BROKEN) for n, error in enumerate(errors))
     return dict(zip(layers, values, strict=True))

@@ -15,7 +15,7 @@ from tilewright.transform.quantization.layers import Layer
 @dataclass(frozen=True)
 class Option:
     variant: str
-    saving: float  # seconds
+    saving: float
     error: float
 
 
@@ -29,6 +29,7 @@ class Move:
 
 class Moves:
     def __init__(self, options: Mapping[Layer, Sequence[Option]]) -> None:
+        self._options = options
         every = (move for layer, own in options.items() for move in _hull(layer, own))
         self._moves = sorted(every, key=lambda move: move.squared_error / move.saving)
         # Entry n of `errors` and `savings` is the estimate for the plan of the first n moves.
@@ -41,6 +42,12 @@ class Moves:
 
     def plan(self, count: int) -> dict[Layer, str]:
         return {move.layer: move.variant for move in self._moves[:count]}
+
+    def error_of(self, plan: Mapping[Layer, str]) -> float | None:
+        """Return the estimate for any plan, or None if one of its variants is no option."""
+        options = ((self._options.get(layer, ()), name) for layer, name in plan.items())
+        errors = [option.error for own, name in options for option in own if option.variant == name]
+        return math.hypot(*errors) if len(errors) == len(plan) else None
 
     def within(self, error: float) -> int:
         """Return the most moves that are estimated to stay within an error."""

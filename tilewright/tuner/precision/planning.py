@@ -1,202 +1,218 @@
-"""Tunes a model's precision and its schedules, and stores the curve of error against time."""
+"""Tunes a model's precision and its schedules, and stores the curve of error against time.
 
+The stages come in the order of what they gain, and each may be cut short by the time limit.
+Whatever has been measured by then gives the curve, and a later run goes on from it.
+"""
+
+import contextlib
 import logging
-import math
-import sys
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 
-import numpy as np
-
-from tilewright.bench.error import Metric
-from tilewright.bench.samples import Given
-from tilewright.bench.timing import SIGNIFICANT
+from tilewright.base.deadline import stopping_after
+from tilewright.base.version import release
+from tilewright.bench.measures import Metric, samples_needed, sensible_measures
+from tilewright.bench.samples import Given, Samples
 from tilewright.compiler.compilation import Compilation, Precision
-from tilewright.compiler.plans import plan_key
-from tilewright.compiler.precision import promising
-from tilewright.compiler.tasks.extraction import Task
-from tilewright.compiler.tasks.records import recorded_knobs
+from tilewright.compiler.plans import explain_choice, plan_key, stored_curve
+from tilewright.database.measurements import Subject, find_measurements, store_measurements
 from tilewright.database.plans import Curve, Point, store_curve
-from tilewright.errors import listed
-from tilewright.schedule.knobs import ALGORITHM, Knobs
-from tilewright.transform.quantization.layers import Layer
-from tilewright.transform.quantization.variants import VARIANTS
-from tilewright.tuner.budget import Budget
-from tilewright.tuner.executors import open_executor
-from tilewright.tuner.precision.effects import layer_effects
-from tilewright.tuner.precision.knapsack import Moves, Option
-from tilewright.tuner.precision.reach import reached_layers
-from tilewright.tuner.precision.savings import layer_seconds, savings
-from tilewright.tuner.precision.search import PlanSearch, enough_samples, errors_of, halves
-from tilewright.tuner.precision.timing import time_builds
-from tilewright.tuner.tuning import Progress, TuneResult, Tuning, remote_build
+from tilewright.errors import TilewrightError
+from tilewright.options.config import OWN_METRIC
+from tilewright.tuner.precision.candidates import Candidates, Plan
+from tilewright.tuner.precision.curve import advice_on_samples, curve_of
+from tilewright.tuner.precision.knapsack import Moves
+from tilewright.tuner.precision.search import PlanSearch
+from tilewright.tuner.precision.survey import Survey
+from tilewright.tuner.result import TuneResult
+from tilewright.tuner.tuning import Tuning
 
-_SCREENING = 0.4  # the largest share of the budget that goes to choosing instructions
-_SCREENING_PATIENCE = 2  # trials of one task: its default, and the instruction that may beat it
-_WORTHWHILE = 0.03  # of a layer's time; a variant must save so much more than a more accurate one
-_LEAST_ERROR = 1e-6  # for a layer that changed no output, times its variant's rank
+_FEWEST_SAMPLES = 8
+_FOR_THE_CURVE = "the curve"
+_CONFIRMING = 1 / 3  # of the time that is left for trials, the most that is kept back from them
 _log = logging.getLogger(__name__)
 
 
+def tune_within(
+    tuning: Tuning,
+    compilation: Compilation,
+    given: Given,
+    error: float,
+    measure: str | None = None,
+    metric: Metric | None = None,
+) -> TuneResult:
+    measure = None if metric else measure or "l2"
+    compilation = compilation.narrowed(Precision(budget=error, measure=measure))
+    with tuning.database() as database:
+        earlier = stored_curve(compilation, database)
+    with contextlib.ExitStack() as stack:
+        planner = None
+        with tuning.budget.enforced():
+            tuning.show("reading the samples")
+            samples = stack.enter_context(enough_samples(given, tuning.runnable(compilation)))
+            tuning = replace(tuning, runs=samples.representative())
+            planner = _Planner(tuning, compilation, samples, error, metric)
+            stack.callback(planner.save)
+            planner.find_plans()
+        if planner and planner.candidates.find({}):
+            result, curve = planner.finish()
+            explain_choice(curve, error, earlier)
+            return result
+    kept = earlier and earlier.in_measure(measure)
+    _log.warning(
+        "The time ran out before any plan was measured on these samples, so %s. Give more time.",
+        "the earlier plans stay" if kept else "the model stays float32",
+    )
+    result = replace(tuning.run(compilation, times_the_model=False), measure=measure or OWN_METRIC)
+    return _with_curve(result, kept, error, kept.points[0].ms) if kept else result
+
+
 @dataclass
-class Planner:
+class _Planner:
     tuning: Tuning
     compilation: Compilation
+    samples: Samples
     error: float
-    metric: Metric | None = None
+    metric: Metric | None
 
-    def run(self, given: Given) -> TuneResult:
-        self.compilation = self.compilation.narrowed(Precision({}, budget=self.error))
-        self._say("running the strict build on the samples")
-        with enough_samples(given, self._here) as self._samples:
-            self.tuning = replace(self.tuning, runs=self._samples.representative())
-            return self._tune()
-
-    def _tune(self) -> TuneResult:
-        self._say("finding the layers that the samples reach")
-        self._reached = self._reached_layers()
-        uniform = self._uniform_builds()
-        failed = self._screen(list(uniform.values()))
-        self._say("timing each layer's variants")
-        seconds, saved = self._savings(uniform)
-        effects = self._effects(saved)
-        options = {
-            layer: [Option(name, own[name], effects[layer][name]) for name in own]
-            for layer, own in saved.items()
-        }
-        self._say("measuring the error of whole plans")
-        moves = Moves(options)
-        search = PlanSearch(self._here, moves, self._samples, self.metric, seconds)
-        chosen, counts = search.run(self.error)
-        builds = {
-            n: self.compilation.narrowed(Precision(moves.plan(n), budget=self.error))
-            for n in counts
-        }
-        others = [build for count, build in builds.items() if count != chosen]
-        result = self.tuning.run(builds[chosen], others, times_the_model=False)
-
-        self._say("confirming and timing the plans")
-        default_ms, points = self._points(list(builds.values()))
-        by_key = {layer.key: errors for layer, errors in effects.items()}
-        curve = Curve(points, len(self._samples), self.metric is not None, by_key)
-        source = self.compilation.module.source
+    def __post_init__(self) -> None:
+        whole, named = self.compilation, self.compilation.precision.measure
+        self._measure, self._path = named or OWN_METRIC, getattr(whole.module.source, "path", "")
+        sensible_measures(self.samples.outputs, named)  # it refuses one that suits no output
+        self._subject = Subject(
+            plan_key(whole), whole.preferred.machine, self.samples.digest, release()
+        )
         with self.tuning.database() as database:
-            key, machine = plan_key(self.compilation), self.compilation.preferred.machine
-            store_curve(database, key, source.path if source else "", machine, curve)
-        if not (best := curve.within(self.error)).variants:
-            _log.warning(
-                "No narrower plan is both faster and within %g, so it stays float32.", self.error
-            )
-        return replace(
-            result,
-            failed=failed + result.failed,
-            seconds=self.tuning.budget.elapsed,
-            default_ms=default_ms,
-            tuned_ms=best.ms,
-            error=best.error,
-            curve=[{"error": point.error, "ms": point.ms} for point in points],
+            self._kept = find_measurements(database, self._subject)
+        self.candidates = Candidates(
+            self.tuning, whole, self.samples, self._kept, self._measure, self.metric
         )
+        self._survey, self._unsearched = Survey(self.candidates, self.save), True
 
-    @cached_property
-    def _here(self) -> Compilation:
-        return self.tuning.runnable(self.compilation)
-
-    def _say(self, phase: str) -> None:
-        self.tuning.watch(Progress(phase, self.tuning.budget, []))
-
-    def _reached_layers(self) -> dict[Layer, set[int]]:
-        reached = reached_layers(self._here, self._samples)
-        if others := [layer.name for layer in self.compilation.layers if layer not in reached]:
-            _log.warning(
-                "These layers stay in float32, as too few samples show their effect: %s. To narrow "
-                "them, add samples that use them, and shuffle the samples.",
-                listed(others),
-            )
-        return reached
-
-    def _uniform_builds(self) -> dict[str, Compilation]:
-        """Return, for each variant, the model with it in all layers where it could be faster."""
-        layers = defaultdict[str, list[Layer]](list)
-        for layer in self._reached:
-            for name in promising(layer, self.compilation.preferred.settings.target):
-                layers[name].append(layer)
-        plans = {name: dict.fromkeys(layers[name], name) for name in VARIANTS if name in layers}
-        return {name: self.compilation.narrowed(Precision(plan)) for name, plan in plans.items()}
-
-    def _screen(self, builds: Sequence[Compilation]) -> int:
-        """Try instructions that are never defaults, so that variants are timed at their best."""
-
-        def is_held_back(task: Task) -> bool:
-            space = task.schedule()[1]
-            default = space.chosen.get(ALGORITHM)
-            return default is not None and default != space.options[ALGORITHM][0]
-
-        every = (task for build in (self.compilation, *builds) for task in build.tasks)
-        if not (tasks := list(filter(is_held_back, every))):
-            return 0
-        whole = self.tuning.budget
-        trials = math.ceil(min(_SCREENING * whole.trials, 2 * _SCREENING_PATIENCE * len(tasks)))
-        part = Budget(
-            trials, _SCREENING * whole.seconds, _SCREENING_PATIENCE, counts_earlier_runs=True
-        )
-        failed = replace(self.tuning, budget=part).search_only(self.compilation, builds, tasks)
-        whole.used += part.used
-        return failed
-
-    def _knobs(self, build: Compilation) -> dict[Task, Knobs]:
+    def save(self) -> None:
         with self.tuning.database() as database:
-            return recorded_knobs(database, build.tasks)
+            store_measurements(database, self._subject, self._path, self._kept)
 
-    def _timed(
-        self, builds: Sequence[tuple[Compilation, Mapping[Task, Knobs]]]
-    ) -> list[np.ndarray]:
-        with open_executor(self.compilation, self.tuning.scheduler) as (executor, there):
-            makers = [remote_build(build, there.settings, knobs) for build, knobs in builds]
-            return executor.call(partial(time_builds, makers, self.tuning.runs))
+    def find_plans(self) -> None:
+        self._survey.time_float32()
+        self._check_samples()
+        self._survey.run()
+        self._survey.warn_of_unreached()
+        search, searched = PlanSearch(self.candidates, self._moves()), self._kept.searched
+        goal = f"{self._measure} {self.error!r}"
+        if (goal in searched and not self.metric) or search.for_budget(self.error):
+            searched[:] = dict.fromkeys([*searched, goal])
+            self._unsearched = False
+        goal = f"{self._measure} {_FOR_THE_CURVE}"
+        if (goal not in searched or self.metric) and search.for_curve():
+            searched[:] = dict.fromkeys([*searched, goal])
 
-    def _savings(
-        self, uniform: Mapping[str, Compilation]
-    ) -> tuple[float, dict[Layer, dict[str, float]]]:
-        """Return the float32 build's seconds, and what each worthwhile variant of a layer saves."""
-        builds = [self.compilation, *uniform.values()]
-        times = self._timed([(build, self._knobs(build)) for build in builds])
-        before, *afters = map(layer_seconds, builds, times)
-        saved = defaultdict[Layer, dict[str, float]](dict)
-        for (name, build), after in zip(uniform.items(), afters, strict=True):
-            for layer, seconds in savings(before, after, list(build.precision.variants)).items():
-                to_beat = max(saved[layer].values(), default=0)
-                if seconds > to_beat + _WORTHWHILE * before[layer]:
-                    saved[layer][name] = seconds
-        return float(times[0].sum()), saved
-
-    def _effects(self, saved: Mapping[Layer, Mapping[str, float]]) -> dict[Layer, dict[str, float]]:
-        effects, choosing = defaultdict[Layer, dict[str, float]](dict), halves(self._samples)[0]
-        for rank, name in enumerate(VARIANTS, 1):
-            if layers := {x: self._reached[x] for x, own in saved.items() if name in own}:
-                self._say(f"measuring each layer's error in {name}")
-                errors = layer_effects(self._here, layers, name, self._samples, choosing)
-                for layer, error in errors.items():
-                    effects[layer][name] = max(error, rank * _LEAST_ERROR)
-        return effects
-
-    def _points(self, builds: Sequence[Compilation]) -> tuple[float, list[Point]]:
-        """Return the untuned float32 time, and the tuned plans that beat all more accurate ones."""
-        tuned = [(build, self._knobs(build)) for build in builds]
-        *times, default = (
-            1e3 * float(t.sum()) for t in self._timed([*tuned, (self.compilation, {})])
+    def finish(self) -> tuple[TuneResult, Curve]:
+        """Tune the schedules of the chosen plan, and measure again the plans that this changes."""
+        budget, curve = self.tuning.budget, self._store()
+        chosen = self.compilation
+        with budget.enforced():
+            chosen = self.candidates.narrowed(self._plan(curve.within(self.error)))
+        again = self.candidates.seconds_again * len(curve.points)
+        result = self.tuning.run(
+            chosen,
+            lambda: self._others(curve),
+            times_the_model=False,
+            afterwards=min(again, _CONFIRMING * max(budget.time_left, 0)),
         )
-        measured = []
-        for (build, knobs), ms in zip(tuned, times, strict=True):
-            here = build.retargeted(self._here.settings)
-            model = here.build(here.knobs_like(knobs), portable=False)
-            error = errors_of(model, self._samples, self.metric).promised
-            variants = {layer.key: name for layer, name in build.precision.variants.items()}
-            measured.append(Point(error, ms, variants))
-        # That of float32 is stored whatever its error, and JSON has no infinity.
-        points = [replace(measured[0], error=min(measured[0].error, sys.float_info.max))]
-        for point in sorted(measured[1:], key=lambda point: point.error):
-            if math.isfinite(point.error) and point.ms * SIGNIFICANT < points[-1].ms:
-                points.append(point)
-        return default, points
+        with budget.enforced():
+            self._confirm()
+        curve = self._store()
+        known = self.candidates.find(self._plan(curve.within(self.error)))
+        assert known is not None
+        self._explain(known.time)
+        result = _with_curve(result, curve, self.error, self._kept.default_ms)
+        plan_ms = known.untuned_time and known.untuned_time * self._kept.default_ms
+        failed = result.failed + self._survey.failed
+        return replace(result, failed=failed, seconds=budget.elapsed, plan_ms=plan_ms), curve
+
+    def _moves(self) -> Moves:
+        return Moves(self._survey.options())
+
+    def _plan(self, point: Point) -> Plan:
+        return self.candidates.plan_of(point.variants)
+
+    def _store(self) -> Curve:
+        curve = curve_of(self.candidates, self.error, self._survey.options())
+        self.save()
+        with self.tuning.database() as database:
+            store_curve(database, self._subject.key, self._path, self._subject.machine, curve)
+        return curve
+
+    def _others(self, curve: Curve) -> list[Compilation]:
+        """Return the compilations of a curve's plans, or of as many as there is time for."""
+        budget, plans = self.tuning.budget, [self._plan(point) for point in curve.points]
+        with stopping_after((budget.time_left - budget.reserved) / 3):
+            for plan in plans:
+                self.candidates.narrowed(plan)
+        return list(map(self.candidates.narrowed, filter(self.candidates.is_ready, plans)))
+
+    def _confirm(self) -> None:
+        """Bring the curve's plans up to date with their schedules, the chosen one first."""
+        done, options = list[Plan](), self._survey.options()
+        while self.tuning.budget.allows(self.candidates.seconds_again):
+            curve = curve_of(self.candidates, self.error, options)
+            plans = [self._plan(point) for point in (curve.within(self.error), *curve.points)]
+            if not (left := [plan for plan in plans if plan not in done]):
+                return
+            count = sum(plan in done for plan in plans[1:])
+            self.tuning.show("confirming the tuned plans", count, len(curve.points))
+            self.candidates.update(left[0])
+            self.candidates.time_untuned(plans[0])
+            done.append(left[0])
+
+    def _check_samples(self) -> None:
+        """Warn early if not even a plan that changes nothing could be shown to meet the budget."""
+        known, count = self.candidates.find({}), len(self.samples)
+        if self._measure != "top1" or not known:
+            return
+        if (error := self.candidates.error(known)).bound > self.error >= error.limit:
+            needed = samples_needed("top1", error, count, self.error)
+            _log.warning(
+                "These %d samples have too few rows to show that at most %g of them change: they "
+                "can show no less than %.2g. %s",
+                *(count, self.error, error.bound),
+                f"At least {needed} such samples are needed."
+                if needed
+                else "Allow a larger error.",
+            )
+
+    def _explain(self, time: float) -> None:
+        if advice := advice_on_samples(self.candidates, self.error, time):
+            _log.warning(advice)
+        if left := self._survey.left_to_do() + ["the best plan for the budget"] * self._unsearched:
+            _log.warning(
+                "The time ran out before these were measured: %s. The same command goes on from "
+                "here, and may find a faster plan.",
+                "; ".join(left),
+            )
+
+
+def _with_curve(result: TuneResult, curve: Curve, error: float, default_ms: float) -> TuneResult:
+    best = curve.within(error)
+    return replace(
+        result,
+        default_ms=default_ms,
+        tuned_ms=best.ms,
+        timed=True,
+        measure=curve.measured_by,
+        error=best.error,
+        curve=[{"error": point.error, "ms": point.ms, **point.values} for point in curve.points],
+    )
+
+
+def enough_samples(given: Given, compilation: Compilation) -> Samples:
+    """Return the samples with the strict build's outputs, unless they are too few for a plan."""
+    samples = Samples(given, compilation.strict().build({}), compilation.module.reading)
+    if len(samples) < _FEWEST_SAMPLES:
+        with samples:
+            raise TilewrightError(
+                f"A plan needs at least {_FEWEST_SAMPLES} different samples, half to choose it and "
+                f"half to confirm it, and there are {len(samples)}. 24 or more are better. Give a "
+                "folder of .npz files, or one .npz that stacks them along the first axis."
+            )
+    return samples

@@ -4,44 +4,47 @@ A layer that is not run, or whose result is dropped, gated off or zero, seems fr
 variant. So each use of a layer is disturbed alone, to see whether the outputs notice.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from tilewright.bench.error import PooledError
+from tilewright.bench.measures import halves
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
-from tilewright.runtime.model import Model
+from tilewright.database.measurements import Reach
 from tilewright.transform.quantization.layers import Layer
-from tilewright.tuner.precision.effects import Probe
-from tilewright.tuner.precision.search import halves
+from tilewright.tuner.precision.effects import BROKEN, Probe
 
-_FEWEST_HELD_OUT = 2  # samples that must reach a layer, since the margin comes from their spread
-
-
-def reached_layers(compilation: Compilation, samples: Samples) -> dict[Layer, set[int]]:
-    """Return the layers whose every use affects the outputs in both halves of the samples.
-
-    Each comes with the numbers of samples in the choosing half that show this.
-    """
-    if not (uses := [use for layer in compilation.layers for use in layer.uses]):
-        return {}
-    model, (choosing, held_out) = compilation.disturbed(uses).build({}), halves(samples)
-    chosen = _witnesses(model, range(len(uses)), samples, choosing, 1)
-    confirmed = _witnesses(model, chosen, samples, held_out, _FEWEST_HELD_OUT)
-    first = {uses[position]: chosen[position][0] for position in confirmed}
-    whole = (layer for layer in compilation.layers if all(use in first for use in layer.uses))
-    return {layer: {first[use] for use in layer.uses} for layer in whole}
+_WITNESSES = 1, 2  # in each half; the margin comes from the spread of the held-out ones
+_PROBES_KEPT = 4  # most layers are reached by the same few samples
 
 
-def _witnesses(
-    model: Model, positions: Iterable[int], samples: Samples, numbers: Sequence[int], count: int
-) -> dict[int, list[int]]:
-    """Map each position that affects at least `count` samples to the first `count` of them."""
-    found = {position: list[int]() for position in positions}
-    for number in numbers:
-        if not (pending := [position for position, own in found.items() if len(own) < count]):
-            break
-        probe = Probe(model, samples, number)
-        for position in pending:
-            if probe.error(position, PooledError()) > 0:
-                found[position].append(number)
-    return {position: own for position, own in found.items() if len(own) == count}
+class Disturbances:
+    def __init__(self, compilation: Compilation, layers: Sequence[Layer], samples: Samples) -> None:
+        uses = [use for layer in layers for use in layer.uses]
+        model = compilation.disturbed(uses).build({}, portable=False)
+        self._positions = {use: n for n, use in enumerate(uses)}
+        self._probe = functools.lru_cache(_PROBES_KEPT)(functools.partial(Probe, model, samples))
+        self._halves = [samples.lightest_first(half) for half in halves(len(samples))]
+
+    def reach(self, layer: Layer) -> Reach:
+        """Return a layer's reach, which is empty unless each use shows in both halves."""
+        witnesses, errors = set[int](), list[float]()
+        for use in layer.uses:
+            found = list[tuple[int, float]]()
+            for half, count in zip(self._halves, _WITNESSES, strict=True):
+                own = list(islice(self._changes(self._positions[use], half), count))
+                if len(own) < count:
+                    return Reach([], 0)
+                found += own
+            witnesses.add(found[0][0])
+            errors.append(statistics.fmean(min(error, BROKEN) for _, error in found))
+        return Reach(sorted(witnesses), math.hypot(*errors))
+
+    def _changes(self, position: int, numbers: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """Yield each sample whose outputs change when one use is disturbed, and by how much."""
+        errors = ((n, self._probe(n).error(position, PooledError())) for n in numbers)
+        return (pair for pair in errors if pair[1] > 0)

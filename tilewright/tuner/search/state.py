@@ -4,16 +4,20 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilewright.backend.kernel import Kernel
+from tilewright.backend.work import main_shapes
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.database.records import Record, winner
+from tilewright.ir.index import concrete
 from tilewright.tuner.budget import Budget, expected_saving
-from tilewright.tuner.measure.case import Case
+from tilewright.tuner.measure.case import Case, likely_cases
 from tilewright.tuner.search.descent import Search
 
 EXHAUSTED, CONVERGED = "with no new schedule", "no longer improving"
-_COMPILING = 0.1  # seconds that a typical trial costs before it is measured
+COMPILING = 0.1  # seconds that a typical trial costs before it is measured
+_USUAL_FLOPS, _USUAL_BYTES = 5e10, 1e10  # in a second, to guess at a kernel that was never timed
 _RECORDS_KEPT = 16  # enough for a steady median of the baseline's time
 
 
@@ -51,13 +55,35 @@ class TaskState:
         return best.score * statistics.median(r.baseline_seconds or 0 for r in self.records)
 
     @property
-    def priority(self) -> tuple[float, float]:
-        """Return the task's rank for the next trial. Unmeasured ones lead, by share and by size."""
+    def expected_seconds(self) -> float:
+        """Return the winner's seconds, or a guess if there is none yet."""
+        return self._guessed_seconds if self.best_seconds is None else self.best_seconds
+
+    @cached_property
+    def shapes(self) -> str:
+        """Return the shapes of the task's largest inputs and its output, as it is timed."""
+        func = self.task.func
+        sizes = (self.cases or likely_cases(func))[0].dims(func)
+        *inputs, output = (
+            "x".join(map(str, concrete(s, sizes))) or "scalar" for s in main_shapes(func)
+        )
+        return f"{', '.join(inputs)} -> {output}"
+
+    @cached_property
+    def _guessed_seconds(self) -> float:
+        return self.task.flops / _USUAL_FLOPS + self.task.constant_bytes / _USUAL_BYTES
+
+    def priority(self, is_hurried: bool = False) -> tuple[float, float]:
+        """Return the task's rank for the next trial.
+
+        Unmeasured tasks lead, by share and by size, unless there is no time to measure them all.
+        """
         task, search = self.task, self.search
-        if not search.seen:
+        if not (search.seen or is_hurried):
             return self.share, task.flops * self.calls
-        cost = statistics.median(self.costs or [0]) + _COMPILING
-        seconds = (self.best_seconds or 0) * self.calls * self.share
+        cost = statistics.median(self.costs or [0]) + COMPILING
+        once = (self.best_seconds or 0) if search.seen else self._guessed_seconds
+        seconds = once * self.calls * self.share
         return 0, expected_saving(seconds, len(search.seen), search.since_progress) / cost
 
     def has_converged(self, budget: Budget) -> bool:
