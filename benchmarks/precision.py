@@ -1,13 +1,20 @@
-"""Tunes models within an error, and judges every plan on fresh inputs, beside the peers.
+"""Tunes models within an error, and judges the plans on fresh inputs.
 
-    python -m benchmarks.precision [NAME ...] [--threads 1] [--trials 500]
+    python -m benchmarks.precision [NAME ...] [--threads 1] [--trials 500] [--target host]
 
-The peers are ONNX Runtime on the file that its quantiser writes, and OpenVINO as it runs by
-default. Times are in turn, and relative to our tuned float32 build.
+Each model is tuned in `l2`, then once more to see how soon a second run begins its trials, and
+then in the measure of its own task. The peers are ONNX Runtime on the file that its quantiser
+writes, and OpenVINO as it runs by default; they are left out for another target than the host.
+Times are in turn, and relative to our tuned float32 build.
 """
 
 import argparse
+import json
+import subprocess
+import sys
 import tempfile
+import time
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,34 +24,40 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from benchmarks.models import MODELS, Quantized
+from benchmarks.models import MODELS, Benchmark, Quantized, dim_flags
 from benchmarks.samples import Feed, samples
 from tilewright.bench.error import PooledError
+from tilewright.bench.measures import errors_on, sensible_measures
 from tilewright.bench.peers import open_peer
+from tilewright.bench.samples import Samples
 from tilewright.bench.timing import latencies
 from tilewright.runtime.model import manifest_of
+from tilewright.tuner.progress import SEARCHING
 
-NAMES = "minilm", "bert", "distilgpt2", "vit", "resnet50"
+# The measure of each model's task, a budget in it, and the samples that such a budget needs.
+TASKS = {
+    "minilm": ("cosine", 0.002, 24),
+    "bert": ("cosine", 0.002, 24),
+    "distilgpt2": ("top1", 0.02, 24),
+    "vit": ("top1", 0.1, 64),
+    "resnet50": ("top1", 0.1, 64),
+    "reranker": ("max", 0.1, 24),
+    "whisper-encoder": ("cosine", 0.01, 12),
+}
 BUDGETS = 0.003, 0.01, 0.05
-_TUNED_FOR, _SAMPLES, _FRESH = 0.01, 24, 40
+_TUNED_FOR, _FRESH = 0.01, 40
 
 
-def _meaning(name: str, feeds: list[Feed], found: list[np.ndarray], exact: list[np.ndarray]) -> str:
-    """Return what an error comes to in the model's own terms."""
-    if name not in ("minilm", "bert"):
-        same = np.mean([a.argmax(-1) == b.argmax(-1) for a, b in zip(found, exact, strict=True)])
-        return f"top-1 {same:.1%}"
-
-    def embedded(states: list[np.ndarray]) -> np.ndarray:
-        means = np.array(
-            [f["attention_mask"][0] @ x[0] for f, x in zip(feeds, states, strict=True)]
-        )
-        return means / np.linalg.norm(means, axis=1, keepdims=True)
-
-    ours, theirs = embedded(found), embedded(exact)
-    nearest = [(each @ each.T - np.eye(len(each))).argmax(1) for each in (ours, theirs)]
-    cosine, same = (ours * theirs).sum(1).min(), np.mean(nearest[0] == nearest[1])
-    return f"least cosine {cosine:.5f}, nearest neighbour {same:.1%}"
+def _tune(model: Benchmark, *flags: object) -> tuple[dict[str, Any], float | None]:
+    """Run `tune`. Return its result, and the seconds until its search began."""
+    command = [sys.executable, "-c", "from tilewright.cli.main import tune_main; tune_main()"]
+    command += map(str, [model.path(), *dim_flags(model.dims), *flags, "--json"])
+    start, waited, pipes = time.monotonic(), None, {"stdout": -1, "stderr": -1, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        for line in process.stderr:
+            print(line, end="", file=sys.stderr)
+            waited = waited or (time.monotonic() - start if SEARCHING in line else None)
+        return json.loads(process.stdout.read()), waited
 
 
 def _peer(peer: str, path: Path, feed: Feed, threads: int) -> Callable[[Feed], Any]:
@@ -52,49 +65,68 @@ def _peer(peer: str, path: Path, feed: Feed, threads: int) -> Callable[[Feed], A
     return lambda given: [np.copyto(own[name], x) for name, x in given.items()] and run()
 
 
-def measure(name: str, threads: int, trials: int) -> None:
-    model, fresh = MODELS[name], samples(name, _FRESH, fresh=True)
-    module, options = model.imported(), {"threads": threads}
-    with tempfile.TemporaryDirectory() as folder:
-        options["db"] = Path(folder, "bench.db")
-        inputs = samples(name, _SAMPLES)
-        result = tw.tune(module, trials=trials, inputs=inputs, error=_TUNED_FOR, **options)
-        built = {f"{budget:g}": tw.build(module, error=budget, **options) for budget in BUDGETS}
-        built = {"float32": tw.build(module, **options)} | built
-    form = "qdq" if name == "resnet50" else "dynamic"
-    quantized = replace(model, name=f"{name}-real-{form}", file=Quantized(model, form, inputs))
-    runs = {who: each.run for who, each in built.items()} | {
-        "ONNX Runtime, int8": _peer("onnxruntime", quantized.path(), fresh[0], threads),
-        "OpenVINO by default": _peer("openvino-default", model.path(), fresh[0], threads),
+def _peers(model: Benchmark, inputs: list[Feed], threads: int) -> dict[str, Callable[[Feed], Any]]:
+    form = "qdq" if model.name == "resnet50" else "dynamic"
+    small = replace(model, name=f"{model.name}-real-{form}", file=Quantized(model, form, inputs))
+    return {
+        "ONNX Runtime, int8": _peer("onnxruntime", small.path(), inputs[0], threads),
+        "OpenVINO by default": _peer("openvino-default", model.path(), inputs[0], threads),
     }
-    times = latencies({who: partial(run, fresh[0]) for who, run in runs.items()})
+
+
+def measure(name: str, threads: int, trials: int, target: str) -> None:
+    model, (own, budget, count) = MODELS[name], TASKS[name]
+    module, inputs = model.imported(), samples(name, count)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, feed in enumerate(inputs):
+            np.savez(Path(folder, f"{number:03}.npz"), **feed)
+        options = {"threads": threads, "target": target, "db": Path(folder, "bench.db")}
+        flags = [f"--{key}={value}" for key, value in (options | {"inputs": folder}).items()]
+        result, _ = _tune(model, *flags, "--error", _TUNED_FOR, "--trials", trials)
+        built = {"float32": tw.build(module, **options)}
+        built |= {f"l2 {each:g}": tw.build(module, error=each, **options) for each in BUDGETS}
+        _, waited = _tune(model, *flags, "--error", _TUNED_FOR, "--trials", 1)
+        _tune(model, *flags, "--error", budget, "--measure", own, "--trials", 1)
+        built[f"{own} {budget:g}"] = tw.build(module, error=budget, **options)
+    runs = {who: each.run for who, each in built.items()}
+    runs |= _peers(model, inputs, threads) if target == "host" else {}
+    times = latencies({who: partial(run, inputs[0]) for who, run in runs.items()})
     strict = tw.build(module, threads=threads, math="strict")
-    exact = [strict.run(feed)[0] for feed in fresh]
-    print(f"\n{name}, tuned in {result.seconds:.0f} s with {result.failed} failed trials:\n")
-    print("| Build | ms | Speed | Error held out | Fresh | That is |\n|---|--:|--:|--:|--:|---|")
-    for who, run in runs.items():
-        found, error = [np.array(run(feed)[0]) for feed in fresh], PooledError()
-        for ours, theirs in zip(found, exact, strict=True):
-            error.add([ours], [theirs])
-        held_out = manifest_of(built[who]).error if who in built else None
-        cells = f"{1e3 * times[who]:.1f}", f"{times['float32'] / times[who]:.2f}"
-        errors = f"{held_out:.2g}" if held_out else "", f"{error.value:.2g}"
-        print(
-            f"| {' | '.join((who, *cells, *errors, _meaning(name, fresh, found, exact)))} |",
-            flush=True,
-        )
+    names = sensible_measures(strict.outputs, own)
+    print(
+        f"\n{name}, tuned in {result['seconds']:.0f} s with {result['failed']} failed trials. "
+        f"A second run began its trials after {waited:.1f} s. On fresh inputs:\n\n"
+        f"| Build | ms | Speed | Promised | {' | '.join(names)} |\n|---|{'--:|' * (3 + len(names))}"
+    )
+    with Samples(samples(name, _FRESH, fresh=True), strict) as fresh:
+        for who, run in runs.items():
+            cells = [who, f"{1e3 * times[who]:.1f}", f"{times['float32'] / times[who]:.2f}"]
+            if who in built:
+                errors = errors_on(built[who], fresh, names).values()
+                cells += [
+                    f"{x:.2g}"
+                    for x in (manifest_of(built[who]).error or 0, *(e.value for e in errors))
+                ]
+            else:
+                pooled = PooledError()
+                for (feed,), expected in map(fresh.__getitem__, range(len(fresh))):
+                    pooled.add(run(feed), expected)
+                cells += ["", f"{pooled.value:.2g}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help=f"some of: {' '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", help=f"some of: {' '.join(TASKS)}")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--target", default="host")
     args = parser.parse_args()
-    for name in args.names or NAMES:
-        measure(name, args.threads, args.trials)
+    warnings.filterwarnings("ignore", ".*no record", tw.TilewrightWarning)
+    for name in args.names or TASKS:
+        measure(name, args.threads, args.trials, args.target)
 
 
 if __name__ == "__main__":

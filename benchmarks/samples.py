@@ -1,9 +1,10 @@
-"""Real inputs for the benchmark models: English prose and photographs.
+"""Real inputs for the benchmark models: English prose, speech and photographs.
 
     python -m benchmarks.samples NAME FOLDER [COUNT]
 
-The prose is Python's language reference, which comes with Python. The photographs come with
-scikit-image. Fresh samples are from other topics and other photographs than those for tuning.
+The prose is Python's language reference, which comes with Python. A Piper voice reads it aloud. The
+photographs come with scikit-image. Fresh samples are from other topics and other photographs than
+those for tuning.
 """
 
 import itertools
@@ -18,7 +19,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.models import IMAGE, MINILM
+from benchmarks.models import IMAGE, MINILM, MS_MARCO
 
 Feed = dict[str, np.ndarray]
 # The tokeniser, the tokens and the inputs of each model of text.
@@ -26,6 +27,7 @@ _TEXT = {
     "minilm": (MINILM, 128, ("attention_mask", "token_type_ids")),
     "bert": ("google-bert/bert-base-uncased", 128, ("attention_mask",)),
     "distilgpt2": ("distilbert/distilgpt2", 64, ("attention_mask",)),
+    "reranker": (MS_MARCO, 128, ("attention_mask", "token_type_ids")),
 }
 # The mean and the spread by which each model of images wants its colours scaled.
 _COLOURS = {"vit": (0.5, 0.5), "resnet50": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
@@ -58,11 +60,27 @@ def _text(name: str, fresh: bool) -> Iterator[Feed]:
     encoder.enable_padding(length=tokens)
     texts = paragraphs(fresh)
     for first, second in zip(texts[::2], texts[1::2], strict=False):
-        encoded = encoder.encode(f"{first} {second}")
-        every = {"attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
-        yield {"input_ids": np.int64([encoded.ids])} | {
-            key: np.int64([every[key]]) for key in others
-        }
+        if name == "reranker":  # a paragraph's first words, with the rest of it and with another
+            query, rest = " ".join(first.split()[:8]), " ".join(first.split()[4:])
+            batch = encoder.encode_batch([(query, rest), (query, second)])
+        else:
+            batch = [encoder.encode(f"{first} {second}")]
+        fields = {"input_ids": "ids"} | {key: key.removeprefix("token_") for key in others}
+        yield {key: np.int64([getattr(each, own) for each in batch]) for key, own in fields.items()}
+
+
+def _speech(name: str, fresh: bool) -> Iterator[Feed]:
+    import soxr
+    from transformers import WhisperFeatureExtractor
+
+    from benchmarks.clients import piper_voice
+
+    (voice, plain), extract = piper_voice(), WhisperFeatureExtractor()
+    for text in paragraphs(fresh):
+        audio = np.concatenate([part.audio_float_array for part in voice.synthesize(text, plain)])
+        audio = soxr.resample(audio, voice.config.sample_rate, extract.sampling_rate)
+        features = extract(audio, sampling_rate=extract.sampling_rate, return_tensors="np")
+        yield {"input_features": np.ascontiguousarray(features.input_features)}
 
 
 def _images(name: str, fresh: bool) -> Iterator[Feed]:
@@ -79,7 +97,8 @@ def _images(name: str, fresh: bool) -> Iterator[Feed]:
 
 
 def samples(name: str, count: int, fresh: bool = False) -> list[Feed]:
-    return list(itertools.islice((_text if name in _TEXT else _images)(name, fresh), count))
+    source = _text if name in _TEXT else _images if name in _COLOURS else _speech
+    return list(itertools.islice(source(name, fresh), count))
 
 
 if __name__ == "__main__":

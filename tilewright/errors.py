@@ -47,5 +47,7 @@ def shell_line(flags: Iterable[Iterable[str]]) -> str:
     return " ".join(quoted(word) for flag in flags for word in flag)
 
 
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names)) or "none"
+def listed(names: Iterable[str], most: int | None = None) -> str:
+    """Return names in quotes. Beyond the `most` first ones, only their number is given."""
+    shown = (every := list(map(repr, names)))[:most]
+    return (", ".join(shown) or "none") + f" and {len(every) - len(shown)} more" * (shown != every)

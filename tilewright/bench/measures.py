@@ -27,6 +27,7 @@ _ROUNDING = 1e-3  # a metric such as 1 - cosine may come out a little below zero
 _MARGIN = 2  # standard errors
 _AIM = 0.9  # of a budget, which leaves room for fresh inputs to differ from the samples
 _TAIL, _RARE = 1 / 4, 1 / 400  # shares of the samples: those that show the tail, and beyond a bound
+_BEYOND_WORST = 1.25  # times the worst sample, the least that a worst case is taken to be
 # A graph does not say what its outputs mean, so their names do.
 _SCORES = re.compile("logit|score|prob|class|label", re.IGNORECASE)
 _VECTORS = re.compile("hidden|embed|feature|pool|present|state|audio|wave|image", re.IGNORECASE)
@@ -229,9 +230,9 @@ def _worst_case(values: np.ndarray) -> float:
         return float(values.max())
     count = math.ceil(_TAIL * len(values))
     threshold, *tail = np.sort(values)[-count - 1 :]
-    # A few samples tell the tail's length only roughly, so one standard error is added.
-    length = (np.mean(tail) - threshold) * (1 + count**-0.5)
-    return float(max(threshold + length * math.log(_TAIL / _RARE), tail[-1] / _AIM))
+    # A few samples tell the tail's length only roughly, and it may be longer than they show.
+    length = (np.mean(tail) - threshold) * (1 + _MARGIN * count**-0.5)
+    return float(max(threshold + length * math.log(_TAIL / _RARE), _BEYOND_WORST * tail[-1]))
 
 
 def samples_needed(measure: str, estimate: Estimate, count: int, budget: float) -> int | None:

@@ -9,13 +9,13 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
-from tilewright.base.units import format_duration
+from tilewright.base.units import format_duration, format_ms
 from tilewright.cli.terminal import err, plain, table
 from tilewright.tuner.progress import Progress
 from tilewright.tuner.search.state import TaskState
 
 _REDRAW, _NEW_LINE = 0.25, 10.0  # seconds between updates: smooth on a terminal, short in a log
-_MOST_ROWS = 10  # of the slowest tasks
+_MOST_ROWS, _LEAST_SHARE = 10, 0.005  # of the slowest tasks, and of all tasks' time
 
 
 @contextlib.contextmanager
@@ -69,16 +69,19 @@ def _status(progress: Progress) -> str:
 def _slowest(states: Sequence[TaskState]) -> list[RenderableType]:
     """Return a table of the timed tasks that take the longest, and a line on the rest."""
     usual = (state for state in states if state.share == 1 and state.best_seconds)
-    ranked = sorted(usual, key=lambda state: -state.expected_seconds * state.calls)[:_MOST_ROWS]
+    seconds = {state: state.expected_seconds * state.calls for state in usual}
+    least = _LEAST_SHARE * sum(seconds.values())
+    ranked = sorted((s for s in seconds if seconds[s] >= least), key=lambda s: -seconds[s])
+    del ranked[_MOST_ROWS:]
 
     def row(state: TaskState) -> tuple[object, ...]:
         counts = f"{state.calls:.3g}", len(state.search.seen)
-        return state.task.name, *counts, f"{1e3 * state.expected_seconds:.3f}", state.shapes
+        return state.task.name, *counts, format_ms(1e3 * state.expected_seconds), state.shapes
 
     if not ranked:
         return []
     parts: list[RenderableType]
-    parts = [table(("task", ">calls", ">trials", ">best ms", "shapes"), map(row, ranked))]
+    parts = [table(("task", ">calls", ">trials", ">best", "shapes"), map(row, ranked))]
     if others := len(states) - len(ranked):
         untimed = sum(state.best_seconds is None for state in states)
         parts += [plain(f"and {others} more task(s){f', {untimed} untimed' * bool(untimed)}")]

@@ -56,4 +56,4 @@ def _say_curve(result: TuneResult) -> None:
     for name in measures:
         say(f"  {name} is {_MEANINGS[name]}.")
     if len(curve) > 1 and curve[-1]["ms"] == result.tuned_ms:
-        say("This is the fastest plan that was found, so a looser --error gives no faster one.")
+        say("No faster plan has been found, so a looser --error picks the same one.")

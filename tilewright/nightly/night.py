@@ -101,6 +101,7 @@ def _summarised(outcome: Outcome, folder: Folder) -> dict[str, Any]:
     build = folder.build(outcome.name)
     return {
         **{key: getattr(outcome, key) for key in keys + keys_of_checks},
+        "measure": outcome.options.get("measure"),
         "target": outcome.machine.cpu,
         "threads": outcome.machine.threads,
         "output": str(build) if build.is_file() else None,

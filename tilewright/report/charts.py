@@ -78,7 +78,7 @@ def time_against_error(profile: Profile) -> Chart | None:
     for at, point in zip(line, points, strict=True):
         hint = f"Error {point.error:.2g}: {format_ms(point.ms)}"
         dots.append(Dot(at, "kernel", hint, radius=7 if point.error == profile.error else 4))
-    x = axes.logarithmic("error", [error for error, _ in line])
+    x = axes.logarithmic(f"error by {profile.plans.measured_by}", [error for error, _ in line])
     return Chart(x, axes.linear("ms", [ms for _, ms in line]), line, dots)
 
 

@@ -12,7 +12,7 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
 from tilewright.base.files import PathLike, replacing
-from tilewright.base.units import format_duration, format_ms
+from tilewright.base.units import format_duration, format_error, format_ms
 from tilewright.database.nights import Outcome
 from tilewright.errors import escape_controls
 from tilewright.report import charts
@@ -58,6 +58,7 @@ def write_page(path: PathLike, title: str, database: str, sections: Sequence[Sec
     )
     templates.globals["charts"] = charts
     templates.filters |= {"ms": format_ms, "duration": format_duration, "coloured": _coloured}
+    templates.filters["error"] = format_error
     page = templates.get_template("page.html").render(
         title=title, database=database, sections=sections, now=datetime.now(UTC)
     )

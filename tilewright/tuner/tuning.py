@@ -65,12 +65,10 @@ class Tuning:
     def show(self, stage: str, done: int = 0, total: int = 0, part: str = "") -> None:
         self.watch(Progress(stage, self.budget, done, total, part))
 
-    def stage(
-        self, stage: str, parts: Sequence[T], name: Callable[[T], str] = lambda part: ""
-    ) -> Iterator[T]:
+    def stage(self, stage: str, parts: Sequence[T]) -> Iterator[T]:
         """Yield the parts of a stage, and show each as it begins."""
         for done, part in enumerate(parts):
-            self.show(stage, done, len(parts), name(part))
+            self.show(stage, done, len(parts))
             yield part
 
     def runnable(self, compilation: Compilation) -> Compilation:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_COMPLETIONS = 64  # schedules tried for the knobs that a record lacks; a knob has up to 24
 _UNSEARCHED = 2  # a task with so few records has timed only its baseline and its default
+_MOST_NAMED = 8  # kernels in a warning
 _log = logging.getLogger(__name__)
 
 
@@ -141,11 +142,12 @@ def best_knobs(
     problems = []
     if missing := [task.name for task in tasks if task not in knobs]:
         fallback = "" if needs_records else " They get their defaults."
-        problems.append(f"There is no record for these kernels: {listed(missing)}.{fallback}")
+        names = listed(missing, _MOST_NAMED)
+        problems.append(f"There is no record for these kernels: {names}.{fallback}")
     if other := {t: m.threads for t, m in used.items() if m.threads != t.backend.settings.threads}:
         problems.append(
             f"These kernels were tuned for {' or '.join(map(str, sorted({*other.values()})))} "
-            f"thread(s), not {settings.threads}: {listed(task.name for task in other)}."
+            f"thread(s), not {settings.threads}: {listed((t.name for t in other), _MOST_NAMED)}."
         )
     remedy = f"Run `tune --threads {settings.threads}` to add records."
     if problems and needs_records:

@@ -12,6 +12,7 @@ from tilewright.tuner.precision.candidates import INFINITE, Candidates
 from tilewright.tuner.precision.knapsack import Option
 
 _APART = SIGNIFICANT**2  # in time, for the points beside the one that serves the budget
+_MOST_ADVISED = 10_000  # samples; a plan that needs more lies at the very edge of its budget
 
 
 def curve_of(
@@ -53,11 +54,12 @@ def advice_on_samples(candidates: Candidates, budget: float, time: float) -> str
     count, offers = len(candidates.samples), []
     for known in (known for known in candidates.measured if known.time * _APART < time):
         error = candidates.error(known)
-        if needed := samples_needed(candidates.measure, error, count, budget):
+        needed = samples_needed(candidates.measure, error, count, budget)
+        if needed and needed <= _MOST_ADVISED:
             offers.append((needed, time / known.time, error.value))
     if not offers:
         return None
-    needed, speed, value = min(offers)
+    needed, speed, value = min(offers, key=lambda offer: (offer[0], -offer[1]))
     return (
         f"A plan that is {speed:.2f} times as fast errs by {value:.2g} on these {count} samples, "
         f"but they are too few to show that fresh inputs stay within {budget:g}. About {needed} "

@@ -26,6 +26,8 @@ class PlanSearch:
 
     def for_budget(self, budget: float) -> bool:
         """Measure plans until no faster one can be within a budget. Return whether it got there."""
+        if (exact := self.candidates.find({})) and self.candidates.error(exact).bound > budget:
+            return True  # not even a plan that changes nothing could be shown to meet it
         budget *= _ROOM
         for step in range(_MOST_STEPS):
             low, high = self._bracket(budget)
@@ -43,9 +45,10 @@ class PlanSearch:
         counts, wanted = list(self._known()), list[int]()
         for count in (self.moves.within(_AIM * error) for error in (*_USUAL_ERRORS, math.inf)):
             wanted += [count] * all(self._is_apart(count, n) for n in (0, *counts, *wanted))
-        for count in self.candidates.tuning.stage("measuring plans for other budgets", wanted):
+        for done, count in enumerate(wanted):
             if not self._leaves_time(_AFTER_CURVE):
                 return False
+            self.candidates.tuning.show("measuring plans for other budgets", done, len(wanted))
             self.candidates.add(self.moves.plan(count))
         return True
 

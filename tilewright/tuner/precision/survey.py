@@ -167,11 +167,12 @@ class Survey:
 
     def _time_variants(self) -> None:
         plans = self._untimed()
-        for name in self._tuning.stage("timing each variant", list(plans), str):
+        for done, (name, plan) in enumerate(plans.items()):
             is_first = self._kept.times.keys() <= {_FLOAT32}
             if not (is_first or self._leaves_time(self.candidates.seconds, _AFTER_TIMES)):
                 return
-            self._add(name, plans[name])
+            self._tuning.show("timing each variant", done, len(plans), name)
+            self._add(name, plan)
 
     def _screen(self, build: Compilation) -> None:
         """Try instructions that are never defaults, so that a variant is timed at its best."""
