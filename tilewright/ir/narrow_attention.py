@@ -13,7 +13,7 @@ from functools import lru_cache
 from tilewright.ir import expr
 from tilewright.ir import index as ix
 from tilewright.ir.attention import DOT, LOWEST, POWERS, TOTAL, Attention, attention_of, replaced
-from tilewright.ir.expr import Buffer, Expr, Load, Op, Reduce, apply, cast, select
+from tilewright.ir.expr import Buffer, Expr, Load, Op, Reduce, apply, bitcast, cast, select
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, sampled
@@ -61,9 +61,14 @@ def _normal(extent: Expr) -> Expr:
     return select(apply("eq", extent, 0), 0, apply("max", extent, _LEAST_NORMAL))
 
 
-def row_extent(x: Expr, axis: Axis) -> Expr:
-    """Return the magnitude that the largest code of a row stands for. A NaN is passed on."""
-    return _normal(Reduce("max", (axis,), abs(x)))
+def largest_bits(x: Expr, axis: Axis) -> Expr:
+    """Return the bits of a row's largest magnitude. As integers, NaNs win with no further test."""
+    return Reduce("max", (axis,), bitcast(x, "int32") & (2**31 - 1))
+
+
+def row_extent(bits: Expr) -> Expr:
+    """Return the magnitude that the largest code of a row stands for."""
+    return _normal(bitcast(bits, "float32"))
 
 
 def weights_extent(largest: Expr, total: Expr) -> Expr:
@@ -102,7 +107,7 @@ def spelled_out(func: PrimFunc) -> PrimFunc:
         return cast(code(x, inverse(extent), limit), "float32") * (1 / limit)
 
     def rounded(x: Expr, axes: Sequence[Axis], along: Axis, limit: int) -> tuple[Load, Load]:
-        extent = staged("extent", axes, row_extent(x, along))
+        extent = staged("extent", axes, row_extent(largest_bits(x, along)))
         return staged("rounded", (*axes, along), fraction(x, extent, limit)), extent
 
     q, q_extent = rounded(parts.queries, rows, depth, score_limit(depth))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tilewright.ir import expr, te
 from tilewright.ir import index as ix
 from tilewright.ir import narrow_attention as narrow
-from tilewright.ir.attention import Attention, Span
-from tilewright.ir.expr import Expr, Op, Reduce, cast
+from tilewright.ir.attention import DOT, Attention, Span
+from tilewright.ir.expr import Const, Expr, Op, Reduce, cast
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.matrix import INSTRUCTIONS
 from tilewright.ir.narrow_attention import KEY_BLOCK, VALUE_LIMIT, WEIGHT_LIMIT
@@ -34,10 +34,21 @@ def _stage(name: str, axes: Sequence[Axis], value: Expr) -> Stage:
     return define(name, axes, value, at_run_time=True)
 
 
+def _unscaled(score: Expr) -> tuple[Expr, float]:
+    """Return a score without the constant factors of its dot product, and their product."""
+    dots = {load for load in expr.loads(score) if load.buffer is DOT}
+    match [e for e in expr.nodes(score) if not dots.isdisjoint(expr.children(e))]:
+        case [Op("mul", (_, Const(factor))) as scaled]:
+            rest, others = _unscaled(expr.swap(score, scaled, DOT[()]))
+            return rest, factor * others
+    return score, 1
+
+
 class _Rows(NamedTuple):
     """These stages hold the rows of an operand, and what rounding them needs."""
 
     copy: Stage
+    bits: Stage
     extent: Stage
     inverse: Stage
     limit: int
@@ -45,8 +56,14 @@ class _Rows(NamedTuple):
     @staticmethod
     def of(name: str, value: Expr, axes: Sequence[Axis], limit: int) -> "_Rows":
         copy = _stage(name, axes, value)
-        extent = _stage("extent", axes[:-1], narrow.row_extent(copy.read, axes[-1]))
-        return _Rows(copy, extent, _stage("inverse", axes[:-1], narrow.inverse(extent.read)), limit)
+        bits = _stage("bits", axes[:-1], narrow.largest_bits(copy.read, axes[-1]))
+        extent = _stage("extent", bits.axes, narrow.row_extent(bits.read))
+        inverse = _stage("inverse", bits.axes, narrow.inverse(extent.read))
+        return _Rows(copy, bits, extent, inverse, limit)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.copy, self.bits, self.extent, self.inverse
 
     def words(self, axis: Axis, places: Callable[[Axis], Sequence[Dim]]) -> Stage:
         """Return the codes in words along `axis`. `places` says which two a word holds."""
@@ -62,7 +79,8 @@ class _Rows(NamedTuple):
 
 class NarrowKeyBlocks(KeyBlocks):
     def __init__(self, builder: ScheduleBuilder, parts: Attention, space: Space) -> None:
-        super().__init__(builder, parts, space)
+        score, factor = _unscaled(parts.score)
+        super().__init__(builder, replace(parts, score=score), space)
         target, batch, key, depth = space.target, parts.batch, parts.key, parts.depth
         rows = [row for row in INSTRUCTIONS.values() if row.left == "int16"]
         # A CPU that has none of them runs the definition of the first.
@@ -78,9 +96,8 @@ class NarrowKeyBlocks(KeyBlocks):
             "panels", (*batch, self._key_words.axes[-1], key), self._key_words.read
         )
         self._value_panels = self._v.words(key, lambda word: (2 * word, 2 * word + 1))
-        self._query_scale, self._key_scale = (
-            _stage("scale", x.extent.axes, x.extent.read * (1 / limit)) for x in (self._q, self._k)
-        )
+        self._query_scale = _stage("scale", self._rows, self._q.extent.read * (factor / limit))
+        self._key_scale = _stage("scale", (*batch, key), self._k.extent.read * (1 / limit))
 
     def _visited(self, span: Span, unit: int) -> Limit:
         """Return the keys to visit, which are whole words of the values."""
@@ -92,28 +109,25 @@ class NarrowKeyBlocks(KeyBlocks):
     def _queries(self) -> tuple[Sequence[Nest], Sequence[Stage]]:
         words, scale = self._query_words, self._query_scale
         nests = *self._measured(self._q), self._map(words), self._map(scale)
-        return nests, (self._q.copy, self._q.extent, self._q.inverse, words, scale)
+        return nests, (*self._q.stages, words, scale)
 
     def _packs(self, limit: Limit | None) -> tuple[Sweep, Sequence[Stage]]:
         k, v, key, fixed = self._k, self._v, self._parts.key, self._space.fixed()
         rounding = *self._measured(k), self._map(self._key_words), self._map(self._key_scale)
         keys = Sweep(
             (*rounding, map_nest(self._key_panels, fixed)),
-            private=(k.copy, k.extent, k.inverse, self._key_words),
+            private=(*k.stages, self._key_words),
         )
         pairs = Limit(self._value_panels.axes[-2], 1, te.index(key // 2), te.index(key // 2 + 1))
-        paired = Sweep((self._in_panels(self._value_panels),), limit=pairs)
-        values = Sweep((*self._measured(v), paired), private=(v.copy, v.inverse))
+        paired = Sweep((map_nest(self._value_panels, fixed),), limit=pairs)
+        values = Sweep((*self._measured(v), paired), private=(v.copy, v.bits, v.inverse))
         each = Sweep((keys, values), (Loop(key, _PACKED_KEYS),))
         kept = self._key_panels, self._key_scale, self._value_panels, v.extent
         return Sweep((each,), limit=limit), kept
 
-    def _in_panels(self, stage: Stage) -> Nest:
-        return map_nest(stage, self._space.fixed())
-
     def _measured(self, rows: _Rows) -> tuple[Nest, ...]:
-        extent = row_nest(rows.extent, self._space.fixed(), 1)
-        return self._copy(rows.copy), extent, self._map(rows.inverse)
+        bits = row_nest(rows.bits, self._space.fixed(), 1)
+        return self._copy(rows.copy), bits, self._map(rows.extent), self._map(rows.inverse)
 
     def _scores(self) -> tuple[Stage, Nest, RegisterTile]:
         parts, panels = self._parts, self._key_panels
