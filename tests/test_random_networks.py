@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.generation import RandomDecoder, follow_a_history
+from tests.generation import UNREAD, RandomDecoder, follow_a_history
 from tests.kernels import without_extensions
 from tests.networks import assert_close, onnxruntime_outputs
 from tests.random_networks import RandomNetwork, RandomSteps
@@ -17,6 +17,7 @@ from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.ir import evaluate
 from tilewright.options.settings import Settings
 from tilewright.transform import pipeline
+from tilewright.transform.quantization.attention import AttentionLayer
 from tilewright.transform.quantization.variants import VARIANTS
 
 SEEDS = range(*map(int, os.environ.get("NETWORK_SEEDS", "8").split(":")))
@@ -174,3 +175,32 @@ def test_padded_batches_in_narrow_precisions(seed, monkeypatch):
         wide = returned(*onnxruntime_outputs(net.proto, inputs), inputs["mask"])
         (a,), (b,) = model.run(inputs), dense.run(inputs)
         assert np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b) + np.linalg.norm(b - wide)
+
+
+def with_narrow_attention(net, seed, **options):
+    compilation = compiled(net, **options)
+    layers = [layer for layer in compilation.layers if isinstance(layer, AttentionLayer)]
+    return built(compilation.narrowed(Precision(dict.fromkeys(layers, "int16"))), seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_padded_batches_with_narrow_attention(seed):
+    net = Transformer(seed + 9_000_000, tokens="tokens", most=500, depth=20, layers=2)
+    options, returned = read_of(net)
+    model = with_narrow_attention(net, seed, **options)
+    for inputs in map(net.feed, PADDINGS):
+        wide = returned(*onnxruntime_outputs(net.proto, inputs), inputs["mask"])
+        assert np.linalg.norm(model.run(inputs)[0] - wide) <= 1e-3 * np.linalg.norm(wide)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_decoders_with_narrow_attention(seed):
+    net = RandomDecoder(seed + 10_000_000)
+    model = with_narrow_attention(net, seed, **net.options)
+    state = model.new_state()
+    for tokens in (1, 1, 3 if net.reference.pads_left else 1):
+        feeds, logits, is_token = net.reference.run(tokens)
+        (found,) = model.run({name: x for name, x in feeds.items() if name != UNREAD[0]}, state)
+        logits, is_token = (x[:, -found.shape[1] :] for x in (logits, is_token))
+        error = np.linalg.norm((found - logits)[is_token])
+        assert error <= 2e-3 * np.linalg.norm(logits[is_token])

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import tilewright as tw
 from tests import decoders
@@ -141,6 +143,54 @@ def test_a_build_is_much_nearer_to_its_definition_than_to_float32(plain):
     (wide,), (narrow,) = (model.run(inputs) for model in plain)
     defined = evaluate(narrowed(attention()).fused, *inputs.values())
     assert distance(narrow, defined) < distance(narrow, wide) / 10
+
+
+class Causal(torch.nn.Module):
+    def forward(self, q, k, v):
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def imported(form, dtype, inputs):
+    if form == "torch":
+        return tw.from_torch(Causal().eval(), tuple(map(torch.from_numpy, inputs)))
+    net = Net(23)
+    qkv = [net.input(*x.shape, dtype=dtype) for x in inputs]
+    heads = {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+
+    def in_a_branch():
+        arms = (lambda: [net.attention(*qkv, HEADS, DEPTH)], lambda: [qkv[0]])
+        then, otherwise = map(net.graph, arms)
+        is_taken = net.Less(net.ReduceMin(qkv[0], keepdims=0), 0.0)
+        return net.If(is_taken, then_branch=then, else_branch=otherwise)
+
+    y = {
+        "operator": lambda: net.Attention(*qkv, is_causal=1, softcap=5.0, **heads),
+        "microsoft": lambda: net.MultiHeadAttention(*qkv, num_heads=HEADS, domain="com.microsoft"),
+        "branch": in_a_branch,
+    }[form]()
+    return tw.from_onnx(net.model(y))
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        *((form, "float32") for form in ("operator", "microsoft", "branch", "torch")),
+        ("operator", "float16"),
+    ],
+)
+def test_attention_is_a_layer_however_it_is_written(form, dtype):
+    inputs = [x.astype(dtype) for x in feed(40, 40).values()]
+    whole = Compilation(imported(form, dtype, inputs))
+    (wide,), (narrow,) = (model(*inputs) for model in both_builds(whole))
+    assert 0 < distance(narrow, wide) < ERROR
+
+
+def test_the_tuner_s_check_passes_it_and_nothing_much_worse():
+    narrow = narrowed(attention(-1e30, dims={"batch": 1, "n": 30, "keys": 400}))
+    (task,) = (task for task in narrow.tasks if task.func.narrow)
+    sample, run = Sample.of(task.func), guarded_kernel(task, {})
+    (found,) = run(sample.inputs, sample.unwritten_outputs(), sample.dims)
+    assert sample.error([found]) <= ERROR_BUDGET < sample.error([found * 1.002])
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ when that score rises.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tilewright.ir import expr
 from tilewright.ir import index as ix
@@ -53,6 +54,8 @@ def update(stage: Stage, value: Expr) -> Stage:
 
 
 class KeyBlocks:
+    """Makes the schedule in float32. A subclass may prepare and multiply other operands."""
+
     @classmethod
     def schedule(
         cls, builder: ScheduleBuilder, parts: Attention, stages: Sequence[Stage], space: Space
@@ -69,7 +72,10 @@ class KeyBlocks:
         heights = USUAL_ROWS // 2, USUAL_ROWS, 2 * USUAL_ROWS
         self._height = space.choose("rows", heights, USUAL_ROWS)
         self._packing: list[Stage] = []
-        self._copied = define("queries", (*self._rows, parts.depth), parts.queries, True)
+
+    @cached_property
+    def _copied(self) -> Stage:
+        return define("queries", (*self._rows, self._parts.depth), self._parts.queries, True)
 
     def _sweep(self, kind: Kind) -> Sweep:
         parts, space, rows, key = self._parts, self._space, self._rows, self._parts.key
@@ -149,7 +155,7 @@ class KeyBlocks:
             self._map(update(scores, apply("decay", own - top.read))),
             self._along_keys(update(sums, Reduce("add", (key,), own) + sums.read * fade.read)),
         ]
-        if parts.weight is not None and not parts.is_online:
+        if parts.weight is not None and not parts.only_clears_nans:
             weight = substituted(parts.weight, {POWER: own, POWERS: sums.read})
             body.append(self._map(update(scores, weight)))
         mixing, private = self._mixing(scores, totals, totals.read * fade.read)
