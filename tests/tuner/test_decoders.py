@@ -15,6 +15,7 @@ from tilewright.bench.runs import runs_of
 from tilewright.bench.samples import Samples
 from tilewright.bench.steps import split
 from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.precision import promising
 from tilewright.runtime.model import manifest_of
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.measure.usage import usages, usual_keys
@@ -78,6 +79,8 @@ def test_a_layer_that_is_stored_in_halves_still_has_its_time():
     halved = Compilation(tw.from_onnx(model, dims=decoders.DIMS, state=decoders.STATE))
     calls = np.ones(len(manifest_of(halved.build({})).calls))
     assert halved.layers and set(layer_seconds(halved, calls)) == set(halved.layers)
+    offered = promising(halved.layers[0], halved.settings.target)
+    assert "int8_weights" in offered and "float16_weights" not in offered
 
 
 def test_made_up_feeds_take_the_cached_branch_first_and_then_the_other(compilation):

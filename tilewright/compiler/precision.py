@@ -8,7 +8,7 @@ from tilewright.errors import TilewrightError, nearest
 from tilewright.ir.sizes import typical
 from tilewright.options.config import PRECISIONS
 from tilewright.transform.quantization.layers import Layer, WeightLayer
-from tilewright.transform.quantization.variants import VARIANTS
+from tilewright.transform.quantization.variants import VARIANTS, Variant
 
 _FEW_ROWS = 32  # up to so many, fetching the weights may take longer than multiplying by them
 _WINOGRAD_GAIN = 2.5  # over direct FMA, for a float32 convolution with windows that overlap
@@ -17,9 +17,15 @@ _log = logging.getLogger(__name__)
 
 def promising(layer: Layer, target: Target) -> list[str]:
     """Return the variants that could make a layer faster, the most accurate first."""
-    is_starved = isinstance(layer, WeightLayer) and typical(layer.rows) <= _FEW_ROWS
-    useful = (v for v in VARIANTS.values() if (v.rates(target) if v.operands else is_starved))
-    return [variant.name for variant in useful if variant.suits(layer)]
+    suited = (variant for variant in VARIANTS.values() if variant.suits(layer))
+    return [v.name for v in suited if (v.rates(target) if v.operands else _reads_less(v, layer))]
+
+
+def _reads_less(variant: Variant, layer: Layer) -> bool:
+    """Return whether a variant shrinks the weights of a layer whose time goes to reading them."""
+    if not isinstance(layer, WeightLayer) or typical(layer.rows) > _FEW_ROWS:
+        return False
+    return variant.precision != "float16" or (layer.half or layer.source).data.itemsize > 2
 
 
 def with_precision(compilation: Compilation, name: str) -> Compilation:

@@ -19,6 +19,7 @@ from tilewright.ir.sizes import typical
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement
+from tilewright.transform.quantization.exact_halves import as_half
 from tilewright.transform.quantization.product import Quantized
 
 # A layer with fewer weights, or shorter sums, takes less time than converting its input would.
@@ -68,6 +69,7 @@ class WeightLayer(Layer):
     """All the calls of `matmul` or `conv` that share one tensor of weights."""
 
     source: Constant
+    half: Constant | None  # the same weights in a half type, as a decoder's may be stored
     rows: Dim = 0  # of all its calls
     parts: list[Columns] = field(default_factory=list)
     prepared: dict[str, Quantized] = field(default_factory=dict)  # the weights, by variant
@@ -119,6 +121,7 @@ class WeightLayer(Layer):
 
 def find_weight_layers(module: IRModule) -> list[WeightLayer]:
     layers, readers = dict[Constant, WeightLayer](), defaultdict[Value, list[Binding]](list)
+    has_cache = any(tie.axis is not None for tie in module.state)
     for binding in bindings(module.main.body):
         for value in arguments(binding.node):
             readers[value].append(binding)
@@ -130,7 +133,10 @@ def find_weight_layers(module: IRModule) -> list[WeightLayer]:
                 is_float = result.dtype == "float32" and "float" in data.dtype.name
                 if is_dense and is_float and data.size >= _FEWEST_WEIGHTS:
                     name = next(iter(binding.origin), f"layer {len(layers) + 1}")
-                    layer = layers.setdefault(weights, WeightLayer(name, len(layers), weights))
+                    half = as_half(weights) if has_cache else None
+                    layer = layers.setdefault(
+                        weights, WeightLayer(name, len(layers), weights, half)
+                    )
                     layer.rows += ix.product(result.shape) // layer.columns
                     cuts = [0, *([] if is_conv else _cuts(binding.var, readers)), layer.columns]
                     parts = itertools.starmap(range, itertools.pairwise(cuts))

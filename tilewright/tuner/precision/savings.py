@@ -11,7 +11,6 @@ from tilewright.compiler.tasks.bands import bands_of
 from tilewright.ir.graph import Value
 from tilewright.ir.traverse import arguments, bindings
 from tilewright.transform.quantization.attention import AttentionLayer
-from tilewright.transform.quantization.exact_halves import as_half
 from tilewright.transform.quantization.layers import Layer, WeightLayer
 
 
@@ -29,9 +28,8 @@ def layer_seconds(compilation: Compilation, calls: np.ndarray) -> dict[Layer, fl
         elif isinstance(layer, WeightLayer):
             is_narrow = layer in variants
             readers[layer.prepared[variants[layer]].codes if is_narrow else layer.source] = layer
-            # A decoder's float32 weights may be stored in a half type.
-            if compilation.module.state and (half := as_half(layer.source)):
-                readers[half] = layer
+            if layer.half:
+                readers[layer.half] = layer
     bands, kernels = bands_of(fused), ((b, fused.kernel(b.node)) for b in bindings(fused.main.body))
     launches = (binding for binding, func in kernels if func for _ in bands[func])
     seconds, pending = defaultdict[Layer, float](float), 0.0
