@@ -66,6 +66,7 @@ class Compilation:
         on_cpu = None if self.settings.accelerator else self.fused
         self._layers = functools.cache(partial(_layers, self._operators, on_cpu))  # copies share it
 
+    @collecting_seldom()
     def _cut(self, edited: Edited) -> None:
         pins = node_pins(self.module, self.settings)
         fused = optimize_kernels(edited.operators, pins, self.settings, self.preferred.obstacle)
