@@ -124,11 +124,12 @@ def test_an_input_that_nothing_reads_is_still_taken_and_a_default_can_still_be_f
     assert_close(built.run(inputs), [inputs["x"][1] * 2])
 
 
-def tower(net, shape, prefix="", masking="broadcast", dtype="int64", mask_shape=None):
+def tower(net, shape, prefix="", masking="broadcast", dtype="int64", mask_shape=None, added=None):
     """An encoder's layer on its own ids and mask, which enters the scores in one of four ways."""
     ids = net.input(*shape, name=f"{prefix}ids", dtype="int64")
     mask = net.Cast(net.input(*mask_shape or shape, name=f"{prefix}mask", dtype=dtype), to=1)
     x = net.Gather(net.weight(50, N), ids)
+    x = net.Add(x, added) if added else x
     if masking == "gathered":
         places = np.arange(np.prod(shape)).reshape(shape)
         mask = net.Gather(net.Reshape(mask, [-1]), places)
@@ -144,6 +145,7 @@ def assert_zeroed(model, axes, padding="mask", batch=N, dims=None):
     for value in model.graph.input:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         own = MASK[:batch] if "mask" in value.name else random.integers(1, 50, (batch, N))
+        own = random.random((batch, N, N)) if value.name == "features" else own
         inputs[value.name] = (own * MASK[:batch] if value.name == padding else own).astype(dtype)
     found = results(module := tw.from_onnx(model, padding=padding, dims=dims), inputs)
     whole = dict(zip(found, plain_outputs(model, inputs), strict=True))
@@ -292,7 +294,7 @@ def test_a_pytorch_module_is_read_by_the_names_of_its_inputs_and_outputs():
     assert_close(tw.build(module)(*(x.numpy() for x in args)), [x.numpy() for x in expected])
 
 
-def test_positions_that_two_texts_share_do_not_join_them():
+def test_positions_that_all_items_share_do_not_join_two_texts():
     net = Net()
     x, z, places = (net.input(rows, "tokens", 8) for rows in ("batch", "batch", 1))
     keep = net.Cast(net.input("batch", "tokens", name="mask", dtype="int64"), to=1)
@@ -301,3 +303,80 @@ def test_positions_that_two_texts_share_do_not_join_them():
     inputs = feeds(model, batch=3, tokens=7)
     module = tw.from_onnx(model, dims={"batch": (1, 4), "tokens": (1, 9)}, padding="mask")
     assert_close(tw.build(module).run(inputs), plain_outputs(model, inputs))
+
+
+def positions(net, batch):
+    return net.Gather(net.weight(50, N), net.input(batch, N, name="positions", dtype="int64"))
+
+
+@pytest.mark.parametrize("batch", [1, N])
+@pytest.mark.parametrize(
+    ("masking", "padding"),
+    [("broadcast", "mask"), ("gathered", "mask"), ("summed", "mask"), ("unused", "ids")],
+)
+def test_positions_that_two_texts_share_do_not_join_them(masking, padding, batch):
+    net = Net()
+    places = positions(net, batch)
+    other, own = (tower(net, (batch, N), name, masking, added=places) for name in ("other_", ""))
+    learned = net.Add(places, net.weight(N, N))
+    outputs = {"other": other, "own": own, "crossed": net.attention(other, own, own, 2, 2)}
+    outputs["learned"] = net.attention(learned, own, own, 2, 2)
+    outputs["both"] = net.Add(own, other)
+    # Ids cannot tell another text that is added token by token from their own types or positions.
+    zeroed = ["own", "both"] if padding == "ids" else ["own"]
+    assert_zeroed(named(net, **outputs), dict.fromkeys(zeroed, (0, 1)), padding, batch)
+
+
+@pytest.mark.parametrize("batch", [1, N])
+def test_a_mask_that_nothing_reads_belongs_to_neither_of_two_texts(batch):
+    net = Net()
+    places = positions(net, batch)
+    other, own = (tower(net, (batch, N), name, "unused", added=places) for name in ("other_", ""))
+    assert_zeroed(named(net, other=other, own=own), {}, batch=batch)
+
+
+@pytest.mark.parametrize("batch", [1, N])
+def test_texts_that_share_positions_stay_apart_in_one_batch(batch):
+    net = Net()
+    places = positions(net, batch)
+    texts = (tower(net, (batch, N), name, added=places) for name in ("", "other_"))
+    _, other = net.Split(net.Tanh(net.Concat(*texts, axis=0)), num_outputs=2, outputs=2)
+    assert_zeroed(named(net, other=other), {}, batch=batch)
+
+
+def test_a_sequence_that_the_model_makes_is_not_the_masked_text():
+    net = Net()
+    places = positions(net, N)
+    own = tower(net, (N, N), added=places)
+    outputs = {"own": own}
+    for ids in "ids", net.input(N, N, name="other_ids", dtype="int64"):
+        mixed = net.MatMul(net.weight(N, N), net.Gather(net.weight(50, N), ids))
+        outputs[f"from_{ids}"] = net.Add(mixed, places)
+    assert_zeroed(named(net, **outputs), {"own": (0, 1)})
+
+
+def test_a_text_keeps_its_values_if_it_has_a_mask_of_its_own():
+    net = Net()
+    other, own = tower(net, (N, N), "other_"), tower(net, (N, N))
+    kept = net.Mul(own, net.Unsqueeze(net.Cast("mask", to=1), [2]))
+    score = net.ReduceSum(net.Mul(kept, other), [1, 2])
+    assert_zeroed(named(net, other=other, score=score), {})
+
+
+def test_a_text_is_zeroed_before_its_mask_applies_and_after_features_join_it():
+    net = Net()
+    own = tower(net, (N, N), added=positions(net, N))
+    early = net.Gather(net.weight(50, N), "ids")
+    late = net.Add(own, net.input(N, N, N, name="features"))
+    assert_zeroed(named(net, early=early, late=late), {"early": (0, 1), "late": (0, 1)})
+
+
+def test_a_build_computes_the_rows_of_a_second_text_that_shares_positions():
+    net = Net()
+    places = positions(net, 1)
+    other, own = (tower(net, (1, N), name, added=places) for name in ("other_", ""))
+    model = net.model(other, own)
+    inputs = feeds(model) | {"mask": MASK[:1], "other_mask": np.ones((1, N), "int64")}
+    theirs, ours = plain_outputs(model, inputs)
+    built = tw.build(tw.from_onnx(model, padding="mask"))
+    assert_close(built.run(inputs), [theirs, ours * MASK[:1, :, None].astype("f")])

@@ -1,11 +1,12 @@
 """Follows one axis of an input through a graph, to every tensor that runs along it.
 
 Two axes are the same if an operator's definition indexes them together. That tells 128 tokens from
-128 classes, and the tokens of one text from those of another, which sizes and names cannot.
+128 classes, and the tokens of one text from those of another, which sizes and names cannot. Links
+also say which way values flow, since two texts that add one tensor of positions are linked by it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.ir import IRModule, TensorType, loops
@@ -18,7 +19,6 @@ from tilewright.ir.graph import (
     Operator,
     Tuple,
     TupleGetItem,
-    Value,
     Var,
     While,
     tensor_type,
@@ -61,6 +61,7 @@ class Place:
 
 # The places in each tensor, by stride. Its keys are values, tuples' fields, buffers and loop axes.
 Trace = Mapping[Hashable, Mapping[Dim, Place]]
+Node = tuple[Hashable, Dim]  # one place of a trace, by its key and its stride
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class _Link:
     """A link carries a place from a run of one tensor's elements to a run of another's."""
 
     target: Hashable
+    is_forward: bool  # the target's values are computed from this tensor's
     here: Place | None = None  # None if all the elements keep their order
     there: Place | None = None  # its start and reach are what the link adds
     is_whole: bool = True  # both runs are whole axes, so their extents may differ
@@ -96,7 +98,7 @@ class Lineage:
     """
 
     def __init__(self, module: IRModule, shared: Container[Var] = ()) -> None:
-        self.inputs_of: dict[Value, frozenset[Var]] = {
+        self.inputs_of: dict[Hashable, frozenset[Var]] = {
             p: frozenset([p]) for p in module.main.params if p not in shared
         }
         self._links = defaultdict[Hashable, list[_Link]](list)
@@ -116,6 +118,20 @@ class Lineage:
                 waiting.extend((target, there) for target, there in carried if there)
         return dict(found)
 
+    def flows(self, trace: Trace) -> dict[Node, set[Node]]:
+        """Return each place at which a traced axis begins, with all that are computed from it.
+
+        An axis begins in an input, or where an operator such as a strided convolution makes it.
+        """
+        nodes = [(key, stride) for key, places in trace.items() for stride in places]
+        following: dict[Node, list[Node]] = {node: [] for node in nodes}
+        for key, stride in nodes:
+            for link in self._links[key]:
+                if link.is_forward and (there := link.carry(trace[key][stride])):
+                    following[key, stride].append((link.target, there.stride))
+        computed = {node for targets in following.values() for node in targets}
+        return {node: _reached(node, following) for node in nodes if node not in computed}
+
     def _link_block(self, block: Block) -> None:
         for binding in block.bindings:
             var, node = binding.var, binding.node
@@ -131,14 +147,14 @@ class Lineage:
                 case Tuple(fields):
                     for n, field in enumerate(fields):
                         if field in self.inputs_of:
-                            self._equate((var, n), field, field.type)
+                            self._equate(field, (var, n), field.type)
                 case TupleGetItem(value, n):
                     self._equate((value, n), var, var.type)
                 case If():
                     for branch in blocks(node):
                         self._link_block(branch)
                         if branch.result in self.inputs_of:
-                            self._equate(var, branch.result, var.type)
+                            self._equate(branch.result, var, var.type)
                 case While():
                     self.inputs_of[node.state] = inputs
                     self._link_loop(var, node)
@@ -146,8 +162,8 @@ class Lineage:
     def _link_loop(self, var: Var, loop: While) -> None:
         self._link_block(loop.body)
         result = loop.body.result
-        for state in loop.initial, (result, 0), (var, 0):
-            self._equate(loop.state, state, loop.state.type)
+        for pair in (loop.initial, loop.state), ((result, 0), loop.state), (loop.state, (var, 0)):
+            self._equate(*pair, loop.state.type)
         nodes = {binding.var: binding.node for binding in loop.body.bindings}
         scanned = []
         for node in nodes.values():
@@ -162,15 +178,15 @@ class Lineage:
                 case ((_, 1), int(n)):
                     turns = Place.of(stack.shape, 0)
                     row = Place(1, turns.stride)
-                    self._join(key, row, ((result, 1), n), row, is_whole=False)
+                    self._join(key, row, ((result, 1), n), row, False, is_whole=False)
                     for x, place in scanned:
-                        self._join(key, turns, x, place)
+                        self._join(key, turns, x, place, False)
 
     def _link_call(self, var: Var, call: Call) -> None:
         assert isinstance(call.op, Operator)
         if call.op in _IN_PLACE:
             if call.args[0] in self.inputs_of:
-                self._equate(var, call.args[0], var.type)
+                self._equate(call.args[0], var, var.type)
             return
         if self._stacks_strangers(call):
             return
@@ -179,8 +195,13 @@ class Lineage:
         keys: dict[Buffer, Hashable] = {b: x for b, x in pairs if x in self.inputs_of}
         results = dict(zip(func.outputs, (key for key, _ in _tensors(var, var.type)), strict=True))
         for stage in func.stages:
-            if any(load.buffer in keys for load in stage.loads):
+            if read := [keys[load.buffer] for load in stage.loads if load.buffer in keys]:
+                inputs = frozenset[Var]().union(*(self.inputs_of[key] for key in read))
+                summed = stage.reduce_axes if isinstance(stage, Stage) else ()
+                self.inputs_of |= dict.fromkeys((*stage.axes, *summed), inputs)
                 keys |= {buffer: results.get(buffer, buffer) for buffer in stage.writes}
+                for buffer in stage.writes:
+                    self.inputs_of.setdefault(keys[buffer], inputs)
                 for access in (each for each in _accesses(stage) if each.buffer in keys):
                     self._link_access(stage, access, keys[access.buffer])
 
@@ -194,11 +215,11 @@ class Lineage:
         shape = tensor_type(call.args[0]).shape
         sources = [self.inputs_of[x] for x in call.args if x in self.inputs_of]
         is_batch = len(shape) > 1 and call.attrs["axis"] == 0 and shape[0] == 1
-        return is_batch and len(sources) > 1 and not frozenset.intersection(*sources)
+        return is_batch and any(not (a <= b or b <= a) for a in sources for b in sources)
 
     def _link_access(self, stage: AnyStage, access: Load, key: Hashable) -> None:
         summed = stage.reduce_axes if isinstance(stage, Stage) else ()
-        own = (*stage.axes, *summed)
+        own, is_store = (*stage.axes, *summed), access.buffer in stage.writes
         for d, index in enumerate(access.indices):
             whole = Place.of(access.buffer.shape, d)
             axes = [leaf for leaf in ix.leaves(index) if isinstance(leaf, Axis)]
@@ -213,10 +234,10 @@ class Lineage:
                 if ix.upper(step) == 1 and (
                     others == 0 or (is_window and _is_narrow(others, whole))
                 ):
-                    self._join(axis, along, key, whole, -rest, ix.upper(others))
+                    self._join(axis, along, key, whole, is_store, -rest, ix.upper(others))
                 elif rest == 0 and ix.upper(step) > 0:
                     part = Place(whole.stride * step, axis.extent)
-                    self._join(axis, along, key, part, is_whole=False)
+                    self._join(axis, along, key, part, is_store, is_whole=False)
 
     def _join(
         self,
@@ -224,6 +245,7 @@ class Lineage:
         here: Place,
         second: Hashable,
         there: Place,
+        is_forward: bool,
         shift: Dim = 0,
         reach: int = 0,
         is_whole: bool = True,
@@ -232,13 +254,22 @@ class Lineage:
             replace(there, start=shift, reach=reach),
             replace(here, start=-shift, reach=reach),
         )
-        self._links[first].append(_Link(second, here, ahead, is_whole))
-        self._links[second].append(_Link(first, there, back, is_whole))
+        self._links[first].append(_Link(second, is_forward, here, ahead, is_whole))
+        self._links[second].append(_Link(first, not is_forward, there, back, is_whole))
 
-    def _equate(self, first: Hashable, second: Hashable, kind: Type) -> None:
-        for (a, _), (b, _) in zip(_tensors(first, kind), _tensors(second, kind), strict=True):
-            self._links[a].append(_Link(b))
-            self._links[b].append(_Link(a))
+    def _equate(self, source: Hashable, target: Hashable, kind: Type) -> None:
+        for (a, _), (b, _) in zip(_tensors(source, kind), _tensors(target, kind), strict=True):
+            self._links[a].append(_Link(b, is_forward=True))
+            self._links[b].append(_Link(a, is_forward=False))
+
+
+def _reached(start: Node, following: Mapping[Node, Iterable[Node]]) -> set[Node]:
+    found, waiting = {start}, [start]
+    while waiting:
+        new = set(following[waiting.pop()]) - found
+        found |= new
+        waiting += new
+    return found
 
 
 def _is_narrow(taps: Dim, whole: Place) -> bool:
