@@ -127,6 +127,15 @@ def test_each_turn_of_a_loop_is_a_call():
     assert max(row.calls for row in rows) >= 7
 
 
+def test_a_size_that_a_loop_may_find_anew_gives_no_rate(padded):
+    built, inputs = padded
+    once = Run(inputs).tally(built)
+    twice = once._replace(counts=2 * once.counts)
+    rows = kernel_rows(manifest_of(built), twice, 1e-9 * once.counts, AMPLE)
+    found = {(row.gflops, row.remark) for row in rows if row.calls and row.kind == "products"}
+    assert found == {(None, Remark.VARIES)}
+
+
 def test_the_kind_of_an_operator_of_ones_own_follows_from_its_structure():
     def blur(x, w):
         k = te.axis(3)

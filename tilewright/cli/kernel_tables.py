@@ -30,7 +30,7 @@ def say_kernels(times: KernelTimes, threads: int) -> None:
     if not (called := [kernel for kernel in times.kernels if kernel.calls]):
         return say("\nThe run called no kernel.")
     width = min(WIDTH, out.width) if out.is_terminal else WIDTH
-    digits = 1 if (ms := sum(k.ms for k in called)) >= 1000 else 2 if ms >= 10 else 3
+    digits = 1 if (ms := sum(k.ms for k in called)) >= 100 else 2 if ms >= 1 else 3
 
     def totals(kernels: Sequence[KernelTime]) -> list[str]:
         calls, ms = sum(k.calls for k in kernels), sum(k.ms for k in kernels)

@@ -162,8 +162,9 @@ class Lineage:
     def _link_loop(self, var: Var, loop: While) -> None:
         self._link_block(loop.body)
         result = loop.body.result
-        for pair in (loop.initial, loop.state), ((result, 0), loop.state), (loop.state, (var, 0)):
-            self._equate(*pair, loop.state.type)
+        state = loop.state
+        for source, target in (loop.initial, state), ((result, 0), state), (state, (var, 0)):
+            self._equate(source, target, state.type)
         nodes = {binding.var: binding.node for binding in loop.body.bindings}
         scanned = []
         for node in nodes.values():
