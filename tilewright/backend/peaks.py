@@ -149,6 +149,8 @@ def _vector_probe(threads: int, target: Target, streams: bool) -> _Probe:
 def _instruction_probe(threads: int, target: Target, instruction: Instruction) -> _Probe:
     """Return a loop that counts an instruction's operations, in a tile with cached operands."""
     down, across = (2, 2) if instruction.tiles else (_CHAINS // 2, 2)
+    if instruction.needs_headroom and instruction.words > 1:
+        across = 1  # the operands of a wider tile would not fit in the registers
     numbers = itertools.count()
     totals, lefts, rights = (
         [Fragment(instruction, role, next(numbers)) for _ in range(count)]
