@@ -8,8 +8,12 @@ COSTS = {"float32": 1, "float16_weights": 0.8, "int16": 0.6, "int8": 0.4, "int4_
 
 
 def imagine_times(monkeypatch, costs=COSTS):
-    """Offer only these variants. Return a list that gets the variants of each timed build."""
-    timed = []
+    """Offer only these variants. Return a list that gets the variants of each timed build.
+
+    With no `costs`, the target's own variants are offered, and cost by their bits.
+    """
+    timed, offered = [], list(costs or ())[1:]
+    costs = costs or {"float32": 1} | {v.name: v.bits / 32 for v in survey.VARIANTS.values()}
 
     def time(_, build, knobs, model):
         variants, count = build.precision.variants, len(build.layers)
@@ -18,10 +22,11 @@ def imagine_times(monkeypatch, costs=COSTS):
         return timing.Times(sum(layers.values()) or 1, layers, count / 1e3 or 1)
 
     def promising(layer, _):
-        return [name for name in list(costs)[1:] if survey.VARIANTS[name].suits(layer)]
+        return [name for name in offered if survey.VARIANTS[name].suits(layer)]
 
     monkeypatch.setattr(timing.Timer, "time", time)
-    monkeypatch.setattr(survey, "promising", promising)
+    if offered:
+        monkeypatch.setattr(survey, "promising", promising)
     return timed
 
 

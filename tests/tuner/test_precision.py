@@ -14,6 +14,7 @@ import tilewright as tw
 from tests.commands import result, run
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tests.plans import imagine_times, l2_error
+from tilewright.base.target import host
 from tilewright.bench.error import PooledError
 from tilewright.bench.samples import Samples
 from tilewright.compiler.compilation import Compilation
@@ -188,6 +189,16 @@ def test_each_target_of_a_build_follows_its_own_plan(imagined_times):
     ours, other = (each.manifest for each in artifact_of(built).targets)
     assert ours.precisions and ours.error == tuned.error
     assert not other.precisions and other.error is None
+
+
+@pytest.mark.skipif(host().arch != "x86_64", reason="the target is an x86 level")
+def test_without_vnni_the_seven_bit_variants_are_tried_after_int16(monkeypatch):
+    builds, net = imagine_times(monkeypatch, None), Net()
+    model = net.model(net.linear(net.input(40, 64), 64, 32))
+    inputs = [feeds(model, seed) for seed in range(8)]
+    _, build = planned(tw.from_onnx(model), inputs, 0.04, target="x86-64-v3")
+    assert builds[:3] == [[], ["int16"], ["int7_rotated"]] and ["int8"] not in builds
+    assert manifest_of(build(0.04)).precisions.keys() < {"int7", "int7_rotated"}
 
 
 def test_a_plan_is_tied_to_all_that_the_model_computes():

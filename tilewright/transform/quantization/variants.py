@@ -37,6 +37,11 @@ class Variant:
     headroom: int = 0  # the weights are scaled so that `pmaddubsw` can sum so many words
     top: int = LARGEST_BYTE  # the largest code of an activation, if those are unsigned bytes
 
+    @property
+    def bits(self) -> int:
+        """Return the bits that a weight is stored in."""
+        return {"int4": 4, "int7": 8, "int8": 8}.get(self.precision, 16)
+
     def suits(self, layer: Layer) -> bool:
         if not isinstance(layer, WeightLayer):
             return self.name == attention.VARIANT

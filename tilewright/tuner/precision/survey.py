@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.base.deadline import stopping_after
-from tilewright.base.dtypes import limits_of
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.precision import promising
 from tilewright.compiler.tasks.extraction import Task
@@ -37,10 +36,6 @@ _LEAST_ERROR = 1e-6  # for a layer that changed no output, times its variant's r
 # Each stage leaves the time to measure so many plans, and this share of the limit for trials.
 _AFTER_REACH, _AFTER_TIMES, _AFTER_EFFECTS = (3, 0.05), (2, 0.1), (4, 0.2)
 _log = logging.getLogger(__name__)
-
-
-def _bits(variant: str) -> int:
-    return int(limits_of(VARIANTS[variant].precision).bits)
 
 
 @dataclass
@@ -152,10 +147,10 @@ class Survey:
 
         def speed(name: str) -> float:
             variant = VARIANTS[name]
-            return variant.speedup(self._target) if variant.operands else 32 / _bits(name)
+            return variant.speedup(self._target) if variant.operands else 32 / variant.bits
 
         def rank(name: str) -> tuple[bool, int, int]:
-            seen[width := _bits(name)] += 1
+            seen[width := VARIANTS[name].bits] += 1
             return width < 8, seen[width], -width
 
         ranks = {name: rank(name) for name in sorted(plans, key=speed, reverse=True)}
@@ -225,7 +220,7 @@ class Survey:
             for name, saved in self._savings().items()
         }
         # Outliers make the errors of bytes the hardest to foresee.
-        names = sorted(missing, key=lambda name: _bits(name) != 8)
+        names = sorted(missing, key=lambda name: VARIANTS[name].bits != 8)
         return {name: missing[name] for name in names if missing[name]}
 
     def _measure_effects(self) -> None:
