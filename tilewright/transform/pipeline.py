@@ -21,6 +21,7 @@ from tilewright.transform.graph.reciprocals import use_reciprocals
 from tilewright.transform.graph.repeated_code import remove_repeated_code
 from tilewright.transform.graph.simplify import simplify
 from tilewright.transform.kernels.channels_last import channels_last
+from tilewright.transform.kernels.early_checks import check_sizes_early
 from tilewright.transform.kernels.exact_logits import keep_logits_exact
 from tilewright.transform.kernels.fuse import fuse
 from tilewright.transform.kernels.late_kernels import delay_kernels
@@ -61,6 +62,7 @@ TO_KERNELS: tuple[Pass, ...] = (
     share_tables,
     legalize,
     delay_kernels,
+    check_sizes_early,
 )
 # The analysis of demand follows these passes.
 ON_KERNELS: tuple[Pass, ...] = (channels_last, fuse, remove_dead_code, widen_rows)

@@ -12,6 +12,8 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import Contraction
 
+_NARROW = 3  # a filter of more taps than this, for each phase of its stride, is wide
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -25,6 +27,14 @@ class Slide:
     @property
     def taps(self) -> int:
         return self.tap.high + 1
+
+    @property
+    def is_wide(self) -> bool:
+        return self.taps > _NARROW * self.stride
+
+    @property
+    def is_long(self) -> bool:
+        return self.is_wide or self.dilation > 1
 
 
 def slides_of(stage: Stage, form: Contraction) -> list[Slide]:

@@ -33,7 +33,6 @@ from tilewright.schedule.builder import define, inlined
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5, 1.25, -1.25)
 # The dimensions' errors multiply, so with more points than these they would strain the budget.
 _MOST_POINTS = {1: 10, 2: 8}
-_NARROW = 3  # a filter of up to so many taps for each phase of its stride fits any size of tile
 _NARROW_TILES, _WIDE_TILES = (2, 4, 6), (2, 3, 4, 5, 6)
 _IMAGE_TILES = (2, 2), (2, 4), (3, 3), (4, 4), (5, 5), (6, 6)
 _CHEAP_INPUT = 6  # an input of more instructions is computed once, not by each tile that reads it
@@ -114,8 +113,8 @@ def offers(
 def has_phases_or_chains(stage: Stage, form: Contraction, producers: Sequence[Stage]) -> bool:
     """Return whether a contraction is a filter whose tiles take phases, or may form a chain."""
     slides = found[0] if (found := _filter(stage, form)) else []
-    is_long = len(slides) == 1 and (_is_wide(slides[0]) or _has_costly_input(form, producers))
-    return is_long or any(slide.dilation > 1 for slide in slides)
+    may_chain = len(slides) == 1 and (slides[0].is_long or _has_costly_input(form, producers))
+    return may_chain or any(slide.dilation > 1 for slide in slides)
 
 
 def _filter(stage: Stage, form: Contraction) -> tuple[list[Slide], Axis] | None:
@@ -126,10 +125,6 @@ def _filter(stage: Stage, form: Contraction) -> tuple[list[Slide], Axis] | None:
         return None
     is_deep = min(typical(depth[0].extent), typical(form.column.extent)) >= _FEWEST_CHANNELS
     return (slides, depth[0]) if is_deep else None
-
-
-def _is_wide(slide: Slide) -> bool:
-    return slide.taps > _NARROW * slide.stride
 
 
 def _has_costly_input(form: Contraction, producers: Sequence[Stage]) -> bool:
@@ -145,7 +140,7 @@ def _tilings(slides: Sequence[Slide]) -> Iterator[list[Tiling]]:
     if len(slides) > 1:
         yield from filter(fits, (list(map(Tiling, slides, sizes)) for sizes in _IMAGE_TILES))
         return
-    for m in _WIDE_TILES if _is_wide(slide := slides[0]) else _NARROW_TILES:
+    for m in _WIDE_TILES if (slide := slides[0]).is_wide else _NARROW_TILES:
         most = max(slide.taps // (m * slide.stride), 1)
         yield from islice(filter(fits, ([Tiling(slide, m, n + 1)] for n in range(most))), 1)
 
@@ -156,8 +151,8 @@ def _grid(form: Contraction, producers: Sequence[Stage], tilings: Sequence[Tilin
     if others:
         return apart
     chain = replace(apart, is_chain=True)
-    is_long = typical(chain.tiles) <= _MOST_SPARE_TILES * typical(apart.tiles)
-    gains = is_long and (_is_wide(first.slide) or first.slide.dilation > 1)
+    is_tight = typical(chain.tiles) <= _MOST_SPARE_TILES * typical(apart.tiles)
+    gains = is_tight and first.slide.is_long
     return chain if gains or first.pieces > 1 or _has_costly_input(form, producers) else apart
 
 

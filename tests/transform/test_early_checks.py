@@ -1,0 +1,31 @@
+"""A check of sizes does not cut a network of long filters in two."""
+
+import pytest
+
+import tilewright as tw
+from tests.kernels import tasks_of
+from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+
+DIMS = {"n": "1:99", "m": "1:99"}
+
+
+def branches(taps):
+    """The run must check that two filtered signals have one length before it adds them."""
+    net = Net()
+    signals = (net.input(1, 8, length) for length in DIMS)
+    a, b = (net.conv(x, 8, 24, taps, pads=[taps // 2] * 2) for x in signals)
+    return net.model(net.conv(net.Add(a, b), 24, 16, 1))
+
+
+@pytest.mark.parametrize(("taps", "moves"), [(7, True), (3, False)])
+def test_signals_stay_channels_last_across_a_check(taps, moves):
+    shapes = [task.func.outputs[0].shape for task in tasks_of(branches(taps), dims=DIMS)]
+    assert {shape[-1] == 24 for shape in shapes if 24 in shape} == {moves}
+
+
+def test_a_moved_check_still_guards_the_run():
+    built = tw.build(tw.from_onnx(model := branches(7), dims=DIMS))
+    for inputs in (feeds(model, n=40, m=40), feeds(model, n=40, m=1)):
+        assert_close(built.run(inputs), onnxruntime_outputs(model, inputs))
+    with pytest.raises(tw.TilewrightError, match="do not broadcast"):
+        built.run(feeds(model, n=40, m=41))
