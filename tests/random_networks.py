@@ -152,14 +152,18 @@ def _convolution(net, x):
 
 
 def _long_filter(net, x):
-    """A wide or dilated filter along one axis, after a sine, as in a vocoder."""
-    _, c, h, w = x.shape
-    if isinstance(c, Free) or math.prod(map(most, (x.shape[0], h, w))) > 1500:
+    """A wide or dilated filter along one stretched axis, after a sine, as in a vocoder."""
+    n, c, h, w = x.shape
+    stretch = min(_MOST_ELEMENTS // (56 * math.prod(map(most, (n, h, w)))), 12)
+    if isinstance(c, Free) or stretch < 2:
         return None
     taps, dilation, order = net.pick([3, 5, 7, 11]), net.pick([1, 3, 5]), net.pick([1, -1])
     window = {"dilations": [dilation, 1][::order], "pads": [taps // 2 * dilation, 0][::order] * 2}
-    wide = net.pick([net.Sin, net.Relu])(net.conv(x.name, c, 48, 1, 1))
-    return x.sized(net.conv(wide, 48, 56, *[taps, 1][::order], **window), c=56)
+    down, across = [stretch, 1][::order]
+    long = net.Resize(x.name, "", np.float32([1, 1, down, across]))
+    wide = net.pick([net.Sin, net.Relu])(net.conv(long, c, 48, 1, 1))
+    y = net.conv(wide, 48, 56, *[taps, 1][::order], **window)
+    return x.sized(y, c=56, h=times(h, down), w=times(w, across))
 
 
 def _transposed_convolution(net, x):

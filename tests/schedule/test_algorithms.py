@@ -9,6 +9,7 @@ import tilewright as tw
 from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net, feeds
 from tilewright.backend import backends_for
+from tilewright.compiler.compilation import Compilation
 from tilewright.ir.evaluator import evaluate_prim_func
 from tilewright.options.settings import Settings
 from tilewright.schedule.algorithms.winograd import strided_matrices
@@ -26,10 +27,10 @@ def convolution(size, batch=1, side=30, channels=128, stride=1):
     return net.model(net.Transpose(y, perm=[0, 2, 3, 1]))
 
 
-def signal(taps, dilation=1, before="Identity", channels=128):
+def signal(taps, dilation=1, before="Identity", channels=128, filters=128):
     net = Net()
     x = getattr(net, before)(net.Transpose(net.input(1, 700, channels), perm=[0, 2, 1]))
-    y = net.Conv(x, net.weight(channels, channels, taps), dilations=[dilation], pads=[1, 1])
+    y = net.Conv(x, net.weight(filters, channels, taps), dilations=[dilation], pads=[1, 1])
     return net.model(net.Transpose(y, perm=[0, 2, 1]))
 
 
@@ -95,9 +96,23 @@ def test_a_long_filter_takes_half_the_multiplications_by_default(taps, dilation)
     assert 2 * typical_points((*sums.axes, *sums.reduce_axes)) < task.flops / 2
 
 
+@pytest.mark.parametrize("encode_first", [False, True])
+def test_a_filter_in_pieces_takes_signals_of_any_length_and_batch(encode_first):
+    net = Net()
+    x = net.Transpose(net.input("items", "length", 32), perm=[0, 2, 1])
+    y = net.conv(x, 32, 40, 11, dilations=[3], pads=[15, 15])
+    module = tw.from_onnx(net.model(y), dims={"items": "0:3", "length": "0:900@800"})
+    compilation = Compilation(module, FAST)
+    knobs = {"algorithm": "winograd5", "winograd5.encode_first": encode_first}
+    model = compilation.build(dict.fromkeys(compilation.tasks, knobs))
+    for shape in [(0, 9), (2, 0), (1, 1), (3, 14), (3, 15), (2, 16), (2, 900)]:
+        x = net.weight(*shape, 32)
+        np.testing.assert_allclose(model(x)[0], tw.ir.evaluate(module, x)[0], atol=1e-4)
+
+
 def test_only_the_filters_that_were_revised_lose_their_first_records():
     kept = convolution(3), convolution(5), signal(3), signal(7, channels=4), product(1, 197)
-    revised = signal(3, dilation=2), signal(7), signal(3, before="Sin")
+    revised = signal(3, dilation=2), signal(7), signal(3, before="Sin"), signal(7, filters=1)
     versions = [task.rule.version for model in (*kept, *revised) for task in tasks_of(model)]
     assert versions == [1] * len(kept) + [2] * len(revised)
 

@@ -135,6 +135,14 @@ def long_filter(net):
     return net.Transpose(net.activation(y), perm=[0, *range(2, len(sides) + 2), 1])
 
 
+def single_filter(net):
+    channels, rank, taps = net.pick([8, 21, 32, 150]), net.pick([1, 2]), net.pick([2, 3, 7])
+    x = net.input(net.size(1, 2), *(net.size(7, 18) for _ in range(rank)), channels)
+    x = net.activation(net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)]))
+    window = {"pads": [net.pick([0, 1, 3])] * 2 * rank, "strides": [net.pick([1, 2])] * rank}
+    return net.activation(net.conv(x, channels, 1, *[taps] * rank, **window))
+
+
 def stencil(net):
     channels, size, stride = net.pick([3, 8, 21, 40]), net.pick([2, 3, 5]), net.pick([1, 2])
     x = net.conv(
@@ -275,6 +283,7 @@ FAMILIES = (
     deep_convolution,
     winograd,
     long_filter,
+    single_filter,
     stencil,
     rows,
     attention,

@@ -12,7 +12,7 @@ from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.narrow_attention import NarrowKeyBlocks
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
-from tilewright.schedule.cpu.stencil import schedule_stencil
+from tilewright.schedule.cpu.stencil import has_single_filter, schedule_stencil
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Nest, Schedule
 from tilewright.schedule.rules import Rule, Structure
@@ -42,7 +42,7 @@ def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) 
 RULES = {
     Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction, [is_long_filter]),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
-    Structure.STENCIL: Rule("stencil", 1, schedule_stencil),
+    Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter]),
     Structure.ATTENTION: Rule("attention", 1, _attention),
     Structure.ROWS: Rule("rows", 1, schedule_rows),
     Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),

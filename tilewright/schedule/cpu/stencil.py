@@ -7,13 +7,13 @@ from dataclasses import replace
 from tilewright.base.dtypes import BYTES
 from tilewright.ir import expr
 from tilewright.ir import index as ix
-from tilewright.ir.prim import Stage
+from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_constant
 from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
 from tilewright.schedule.cpu.product import block
-from tilewright.schedule.cpu.simple import innermost, loop_kind, map_nest, parallelize
+from tilewright.schedule.cpu.simple import innermost, loop_kind, map_nest, parallelize, row_nest
 from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import repetition
@@ -24,17 +24,22 @@ _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds 
 _ACCUMULATORS = 4  # so many independent sums hide the latency of a multiply-add
 _STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
+_FEWEST_CHANNELS = 8  # so many fill enough of a vector to pay for the sum across its lanes
 
 
 def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
     *producers, stage = stages
     kind = loop_kind(space, stage)
+    along_depth = _is_single_filter(stage) and space.flag("along_depth", True)
     cheap = all(expr.is_movement(producer.value) for producer in producers)
     if producers and space.flag("inline", cheap):
         stage = replace(stage, value=inlined(stage.value, producers))
-    nest = stencil_nest(stage, space, builder)
+    if along_depth:
+        nest = _depth_nest(stage, space.within("depth"), builder)
+    else:
+        nest = stencil_nest(stage, space, builder)
     before = [map_nest(s, space.fixed()) for s in still_read(producers, stage)]
-    rows = [axis for axis in stage.axes if axis is not nest.vector][:-1]
+    rows = [axis for axis in stage.axes if axis is not innermost(stage)][:-1]
     if before and rows:
         *images, row = rows
         size = typical(ix.product(before[-1].stage.writes[0].shape[1:])) * itemsize("float32")
@@ -46,6 +51,30 @@ def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: S
         if repetition(stage, outer, still_read(producers, stage)) <= _MOST_RECOMPUTED:
             return builder.finish(nest.inside(*compute_at(outer, *before)))
     return builder.finish(*(parallelize(each, kind) for each in (*before, nest)))
+
+
+def has_single_filter(func: PrimFunc) -> bool:
+    """Return whether a kernel ends with a convolution of many channels into one."""
+    return isinstance(last := func.stages[-1], Stage) and _is_single_filter(last)
+
+
+def _is_single_filter(stage: Stage) -> bool:
+    """Return whether all pixels share one filter, which is summed along their stored channels."""
+    pixel, depth = innermost(stage), stage.reduce_axes[-1]
+    assert stage.reduction is not None
+    loads = expr.loads(stage.reduction.body)
+    weights, images = ([e for e in loads if is_constant(e) == kind] for kind in (True, False))
+    if not (pixel and weights and images) or set(stage.axes) & set(expr.symbols(*weights)):
+        return False
+    strides = [(ix.stride(e.offset, depth), ix.stride(e.offset, pixel) or 0) for e in images]
+    is_deep = ix.lower(depth.extent) >= _FEWEST_CHANNELS
+    return is_deep and all(inner == 1 and ix.lower(outer) > depth.high for inner, outer in strides)
+
+
+def _depth_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
+    """Return a nest with vectors along the summed channels, where pixels would need gathers."""
+    nest = row_nest(stage, space, space.choose("accumulators", (1, 2, 4), 2))
+    return replace(nest, stage=pack_weights(stage, stage.reduce_axes[-1], nest.lanes, builder))
 
 
 def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
