@@ -1,13 +1,18 @@
-"""Untuned builds of models unlike the benchmark ones: their error and time beside ONNX Runtime.
+"""Builds of models unlike the benchmark ones: their error and time beside ONNX Runtime.
 
-    python -m benchmarks.breadth [NAME ...] [--threads 1] [--per-kernel]
+    python -m benchmarks.breadth [NAME ...] [--threads 1] [--per-kernel] [--trials N | --time 10m]
 
 The `light_*` networks ship with the onnx package, with one number for all their weights. That
-hides most faults, so their error is also taken with seeded random weights.
+hides most faults, so their error is also taken with seeded random weights. Kokoro takes the
+phases of a spectrum that is mostly rounding errors, so no two runtimes agree on its waveform. Its
+second error is taken with our spectrum given to both.
+
+The builds are untuned, unless trials or a time are given, which count for each model.
 """
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +46,7 @@ class Case:
     path: Callable[[], Path]
     dims: dict[str, int] = field(default_factory=dict)
     feeds: dict[str, np.ndarray] = field(default_factory=dict)  # where `example` will not do
+    unstable: str = ""  # a tensor that rounding errors change completely
 
     def feeds_for(self, model: tw.Model) -> dict[str, np.ndarray]:
         return self.feeds or {i.name: example(i.name, tuple(i.shape)) for i in model.inputs}
@@ -71,6 +77,7 @@ _DECODER = Exported(
     {"input_ids": (1, 32), "encoder_hidden_states": (1, 1500, 384)},
     HIDDEN,
 )
+_TOKENS = 50
 _PHONEMES, _VOICE = 61, "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 CASES = {
     **{path.stem: Case(partial(Path, path)) for path in sorted(LIGHT.glob("light_*.onnx"))},
@@ -88,6 +95,16 @@ CASES = {
             "input_lengths": np.array([_PHONEMES]),
             "scales": np.array([0, 1, 0], np.float32),  # noise, length, noise of the durations
         },
+    ),
+    "kokoro": Case(
+        partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        {"sequence_length": _TOKENS},
+        {
+            "input_ids": np.random.default_rng(0).integers(40, 160, (1, _TOKENS)),
+            "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+            "speed": np.ones(1, np.float32),
+        },
+        unstable="/decoder/decoder/generator/Concat_3_output_0",
     ),
 }
 
@@ -118,6 +135,36 @@ def _seeded_error(path: Path, feeds: dict[str, np.ndarray], threads: int) -> flo
     return output_error(tw.build(tw.from_onnx(model), threads=threads).run(feeds), expected)
 
 
+def _error_after(case: Case, feeds: dict[str, np.ndarray], found: list[np.ndarray]) -> float:
+    """Return the error if ONNX Runtime goes on from our unstable tensor, the last of `found`."""
+    name, model = case.unstable, onnx.load(case.path())
+    (node,) = (node for node in model.graph.node if name in node.output)
+    model.graph.node.remove(node)
+    model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    peer = open_peer("onnxruntime", model.SerializeToString(), feeds | {name: found[-1]}, 1)
+    return output_error(found[:-1], peer())
+
+
+def _graph(case: Case) -> Path | onnx.ModelProto:
+    """Return a case's model, with any unstable tensor as its last output."""
+    if not case.unstable:
+        return case.path()
+    model = onnx.load(case.path())
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info(case.unstable))
+    return model
+
+
+def _built(case: Case, args: argparse.Namespace) -> tw.Model:
+    module = tw.from_onnx(_graph(case), dims=case.dims)
+    if not (args.trials or args.time):
+        return tw.build(module, threads=args.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        shared: dict[str, Any] = {"db": Path(folder, "tuning.db"), "threads": args.threads}
+        samples = [case.feeds] if case.feeds else None
+        tw.tune(module, trials=args.trials, time=args.time, inputs=samples, **shared)
+        return tw.build(module, **shared)
+
+
 def _print_kernels(model: tw.Model, feeds: dict[str, np.ndarray]) -> None:
     manifest, inputs = manifest_of(model), [feeds[info.name] for info in model.inputs]
     calls = np.min([profile(model, inputs) for _ in range(5)], axis=0)
@@ -127,18 +174,20 @@ def _print_kernels(model: tw.Model, feeds: dict[str, np.ndarray]) -> None:
         print(f"{1e3 * seconds[n]:8.2f} ms  {kernel.name}  {kernel.signature}", file=sys.stderr)
 
 
-def row(name: str, threads: int, per_kernel: bool) -> str:
-    case = CASES[name]
-    path = case.path()
-    model = tw.build(tw.from_onnx(path, dims=case.dims), threads=threads)
+def row(name: str, args: argparse.Namespace) -> str:
+    case, threads = CASES[name], args.threads
+    path, model = case.path(), _built(case, args)
     feeds = case.feeds_for(model)
     peer = open_peer("onnxruntime", str(path), feeds, threads)
-    errors = [output_error(model.run(feeds), peer())]
+    found, expected = model.run(feeds), peer()
+    errors = [output_error(found[: len(expected)], expected)]
+    if case.unstable:
+        errors.append(_error_after(case, feeds, found))
     if path.parent == LIGHT:
         errors.append(_seeded_error(path, feeds, threads))
     shown = ", ".join(f"{error:.0e}" for error in errors)
     ours, theirs = latencies({"ours": partial(model.run, feeds), "theirs": peer}, 5).values()
-    if per_kernel:
+    if args.per_kernel:
         _print_kernels(model, feeds)
     times = f"{1e3 * ours:.1f} | {1e3 * theirs:.1f} | {theirs / ours:.2f}"
     return f"| {name} | {times} | {shown} |"
@@ -151,11 +200,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"some of: {' '.join(CASES)}")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--per-kernel", action="store_true", help="list the slowest kernels")
+    parser.add_argument("--trials", type=int, help="tune each model with so many trials")
+    parser.add_argument("--time", help="tune each model for so long, such as 10m")
     args = parser.parse_args()
-    print("| Model | Untuned, ms | ONNX Runtime, ms | Ratio | Error |")
+    ours = "Tuned" if args.trials or args.time else "Untuned"
+    print(f"| Model | {ours}, ms | ONNX Runtime, ms | Ratio | Error |")
     print("|---|" + "---:|" * 4)
     for name in args.names or CASES:
-        print(row(name, args.threads, args.per_kernel), flush=True)
+        print(row(name, args), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,26 +19,14 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import breadth
-from benchmarks.breadth import Case, from_hub
+from benchmarks.breadth import Case
 from benchmarks.models import MODELS, dim_flags
 from tilewright.bench.timing import latencies
 
 _OURS = Path(tw.__file__).parents[1]
 _BUILD = "from tilewright.cli.main import build_main; build_main()"
-_TOKENS, _ROUNDS = 50, 11
-CASES = {
-    **{name: Case(model.path, model.dims) for name, model in MODELS.items()},
-    **breadth.CASES,
-    "kokoro": Case(
-        partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
-        {"sequence_length": _TOKENS},
-        {
-            "input_ids": np.random.default_rng(0).integers(40, 160, (1, _TOKENS)),
-            "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
-            "speed": np.ones(1, np.float32),
-        },
-    ),
-}
+_ROUNDS = 11
+CASES = {name: Case(model.path, model.dims) for name, model in MODELS.items()} | breadth.CASES
 
 
 def _build(checkout: Path, cache: Path, flags: list[str], output: Path) -> float:
