@@ -20,21 +20,20 @@ _MOST_ROWS, _LEAST_SHARE = 10, 0.005  # of the slowest tasks, and of all tasks' 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Callable[[Progress], None]]:
-    began = shown_at = time.monotonic()
-    stage, states = "", list[TaskState]()
+    began, shown_at, stage, states = 0.0, 0.0, "", list[TaskState]()
     # No refresh thread: drawing must never compete with a measurement.
     live = Live(console=err, auto_refresh=False, transient=True) if err.is_interactive else None
 
     def end_stage() -> None:
         if live and stage:
-            err.print(plain(f"{format_duration(time.monotonic() - began):>6}  {stage}", "dim"))
+            err.print(plain(f"{format_duration(began):>6}  {stage}", "dim"))
 
     def watch(progress: Progress) -> None:
         nonlocal began, shown_at, stage
         states[:] = progress.states or states
         if is_new := progress.stage != stage:
             end_stage()
-            began, stage = time.monotonic(), progress.stage
+            began, stage = progress.budget.elapsed, progress.stage
         # A stage's named parts are few and long, so the live view shows each as it begins.
         pause = _NEW_LINE if live is None else 0 if progress.part else _REDRAW
         if is_new or time.monotonic() - shown_at >= pause:

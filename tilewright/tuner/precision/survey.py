@@ -7,8 +7,8 @@ errors are measured, they are estimated from how the layers respond to a disturb
 import logging
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import listed
 from tilewright.schedule.knobs import ALGORITHM
 from tilewright.transform.quantization.layers import Layer
-from tilewright.transform.quantization.variants import VARIANTS
+from tilewright.transform.quantization.variants import VARIANTS, Variant
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.precision.candidates import Candidates, Plan
 from tilewright.tuner.precision.effects import BROKEN, layer_effects
@@ -63,8 +63,12 @@ class Survey:
 
     def run(self) -> None:
         self._find_reach()
-        self._time_variants()
-        self._measure_effects()
+        leading = self._leading()
+        self._time_variants(leading, _AFTER_TIMES)
+        # Outliers make the errors of bytes the hardest to foresee.
+        self._measure_effects([name for name in leading if VARIANTS[name].bits == 8])
+        self._time_variants(self._untimed(), _AFTER_EFFECTS)
+        self._measure_effects(sorted(VARIANTS, key=lambda name: VARIANTS[name].bits != 8))
 
     def options(self) -> dict[Layer, list[Option]]:
         """Return each layer's worthwhile variants. Savings are shares of the model's time."""
@@ -141,33 +145,29 @@ class Survey:
                     plans[name][layer] = name
         return {name: plans[name] for name in VARIANTS if name in plans}
 
-    def _untimed(self) -> dict[str, Plan]:
-        """Return the uniform plans that are not timed: the quickest of each width first."""
-        plans, seen = self._uniform_plans(), Counter[int]()
+    def _leading(self) -> list[str]:
+        """Return the quickest variant of 16 bits and that of 8, which gain the most."""
 
-        def speed(name: str) -> float:
-            variant = VARIANTS[name]
+        def speed(variant: Variant) -> float:
             return variant.speedup(self._target) if variant.operands else 32 / variant.bits
 
-        def rank(name: str) -> tuple[bool, int, int]:
-            seen[width := VARIANTS[name].bits] += 1
-            return width < 8, seen[width], -width
+        offered = [VARIANTS[name] for name in self._uniform_plans()]
+        widths = ([variant for variant in offered if variant.bits == bits] for bits in (16, 8))
+        return [max(alike, key=speed).name for alike in widths if alike]
 
-        ranks = {name: rank(name) for name in sorted(plans, key=speed, reverse=True)}
-        return {
-            name: plans[name]
-            for name in sorted(plans, key=ranks.__getitem__)
-            if any(layer.key not in self._kept.times.get(name, ()) for layer in plans[name])
-        }
+    def _untimed(self) -> dict[str, Plan]:
+        """Return the uniform plans in which some layer is not timed."""
+        plans, times = self._uniform_plans().items(), self._kept.times
+        return {n: plan for n, plan in plans if any(x.key not in times.get(n, ()) for x in plan)}
 
-    def _time_variants(self) -> None:
-        plans = self._untimed()
-        for done, (name, plan) in enumerate(plans.items()):
+    def _time_variants(self, names: Iterable[str], after: tuple[int, float]) -> None:
+        plans, total = self._untimed(), len(self._uniform_plans())
+        for name in [name for name in names if name in plans]:
             is_first = self._kept.times.keys() <= {_FLOAT32}
-            if not (is_first or self._leaves_time(self.candidates.seconds, _AFTER_TIMES)):
+            if not (is_first or self._leaves_time(self.candidates.seconds, after)):
                 return
-            self._tuning.show("timing each variant", done, len(plans), name)
-            self._add(name, plan)
+            self._tuning.show("timing each variant", total - len(plans), total, name)
+            self._add(name, plans.pop(name))
 
     def _screen(self, build: Compilation) -> None:
         """Try instructions that are never defaults, so that a variant is timed at its best."""
@@ -214,17 +214,16 @@ class Survey:
         return {key: scale * response for key, response in responses.items()}
 
     def _unmeasured(self) -> dict[str, list[Layer]]:
-        """Return the layers whose error is only estimated, by variant. Bytes come first."""
+        """Return the layers whose error is only estimated, by variant."""
         missing = {
             name: [layer for layer in saved if layer.key not in self._kept.effects.get(name, ())]
             for name, saved in self._savings().items()
         }
-        # Outliers make the errors of bytes the hardest to foresee.
-        names = sorted(missing, key=lambda name: VARIANTS[name].bits != 8)
-        return {name: missing[name] for name in names if missing[name]}
+        return {name: layers for name, layers in missing.items() if layers}
 
-    def _measure_effects(self) -> None:
+    def _measure_effects(self, names: Iterable[str]) -> None:
         missing, stage = self._unmeasured(), "measuring each layer's error"
+        missing = {name: missing[name] for name in names if name in missing}
         seconds = 2 * self.candidates.seconds
         for done, (name, layers) in enumerate(missing.items()):
             if not self._leaves_time(seconds, _AFTER_EFFECTS):
