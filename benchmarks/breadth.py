@@ -4,8 +4,8 @@
 
 The `light_*` networks ship with the onnx package, with one number for all their weights. That
 hides most faults, so their error is also taken with seeded random weights. Kokoro takes the
-phases of a spectrum that is mostly rounding errors, so no two runtimes agree on its waveform. Its
-second error is taken with our spectrum given to both.
+phases of a spectrum, which rounding errors can turn from -π to π. So its second error is taken
+with our spectrum given to both.
 
 The builds are untuned, unless trials or a time are given, which count for each model.
 """
