@@ -71,7 +71,9 @@ def test_padding_counts_in_no_measure():
 
 
 def top1(counts):
-    return measures._estimate([Difference(rows={0: np.array(each)}) for each in counts], "top1")
+    return measures._estimate(
+        [Difference(rows={(0, True): np.array(each)}) for each in counts], "top1"
+    )
 
 
 def test_no_change_in_few_rows_proves_little_and_the_needed_number_suffices():
@@ -112,6 +114,23 @@ def test_fresh_samples_seldom_pass_the_bound_of_a_worst_case(draw):
 def test_only_measures_that_make_sense_are_shown(outputs, sensible):
     infos = [TensorInfo(name, "float32", shape) for name, shape in outputs.items()]
     assert sensible_measures(infos) == sensible.split()
+
+
+def test_an_output_of_lengths_neither_hides_the_others_nor_limits_a_budget():
+    lengths, hidden = TensorInfo("lengths", "int64", [1]), TensorInfo("hidden", "float32", [9, 8])
+    assert measures.judged_outputs([lengths, hidden], "top1") == [0, 1]
+    assert "top1" in sensible_measures([lengths]) and "top1" not in sensible_measures(
+        [lengths, hidden]
+    )
+
+    def bound(changed):
+        rows = [
+            {(0, False): np.array([n < changed, 1]), (1, True): np.array([0, 30])}
+            for n in range(24)
+        ]
+        return measures._estimate([Difference(rows=each) for each in rows], "top1").bound
+
+    assert bound(0) == pytest.approx(4 / 724) and bound(1) > 0.2
 
 
 def test_top1_looks_at_scores_and_not_at_a_cache_beside_them():

@@ -97,6 +97,7 @@ def test_the_commands_a_config_and_a_night_take_the_measure(monkeypatch):
     run("tilewright db export e.jsonl")
     run("tilewright db import e.jsonl --db moved.db")
     assert "The max error was" in run("build --db moved.db").stdout
+    assert "Give one with --error" in run("build --db moved.db --measure l2", 1).stderr
     figures = result("tilewright bench model.tw --inputs in")["measures"]
     assert figures == pytest.approx({name: tuned["curve"][-1][name] for name in figures})
     run("tilewright report")

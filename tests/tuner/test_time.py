@@ -149,6 +149,26 @@ def test_short_runs_go_on_from_each_other_and_measure_nothing_twice(timed, monke
     assert "timing each variant" in stages()
 
 
+def test_a_short_run_on_new_samples_loses_no_plan_and_mixes_no_measures(timed, monkeypatch):
+    imagine_times(monkeypatch)
+    module, asked = tw.from_onnx(network()), {"error": 0.05, "trials": 1}
+    timed(module, inputs=draws(), **asked)
+    first = built(module, error=0.05).precisions
+    for start, limit in enumerate((0.1, 5, 12), 1):
+        tuned, _ = timed(module, inputs=draws(start), time=limit, **asked)
+        assert not tuned.complete and built(module, error=0.05).error == tuned.error
+        assert built(module, error=0.05).precisions == first
+
+    in_max, _ = timed(module, inputs=draws(4), time=0.1, error=0.02, measure="max")
+    assert (built(module, error=0.02).measure, built(module, error=0.02).error) == (
+        "max",
+        in_max.error,
+    )
+    own, _ = timed(module, inputs=draws(5), time=0.1, error=1e9, metric=lambda *_: 0)
+    assert own.measure == "metric" and not built(module, error=1e9).precisions
+    assert built(module, error=0.05, measure="l2").precisions == first
+
+
 def test_an_interrupted_run_keeps_its_measurements_and_no_sample(monkeypatch):
     builds, inputs = imagine_times(monkeypatch), draws()
     onnx.save(network(), "m.onnx")

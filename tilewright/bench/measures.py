@@ -44,7 +44,8 @@ class Difference:
     """Holds how the results for one sample differ from the reference's."""
 
     l2: PooledError = field(default_factory=PooledError)
-    rows: dict[int, np.ndarray] = field(default_factory=dict)  # by output: those changed, and all
+    # Those that changed and all, by each output's position and whether it has floats.
+    rows: dict[tuple[int, bool], np.ndarray] = field(default_factory=dict)
     values: dict[str, float] = field(default_factory=dict)  # by the other measures
     is_broken: bool = False  # the run failed, or a shape, a mask or a NaN differs
 
@@ -56,13 +57,13 @@ def judged_outputs(outputs: Sequence[TensorInfo], measure: str) -> list[int]:
     if measure == "cosine":
         return wide
     if measure == "top1":
-        every = [n for n in range(len(outputs)) if n in wide or n not in floats]
-        return [n for n in every if _may_be_scores(outputs[n])] or every
+        integers = [n for n in range(len(outputs)) if n not in floats]
+        return sorted(([n for n in wide if _may_be_scores(outputs[n])] or wide) + integers)
     return list(range(len(outputs)))
 
 
 def _may_be_scores(info: TensorInfo) -> bool:
-    has_classes = "float" not in info.dtype or isinstance(info.shape[-1], int)
+    has_classes = "float" in info.dtype and isinstance(info.shape[-1], int)
     return bool(_SCORES.search(info.name) or (has_classes and not _VECTORS.search(info.name)))
 
 
@@ -79,7 +80,7 @@ def sensible_measures(outputs: Sequence[TensorInfo], chosen: str | None = None) 
         )
     scores, vectors = ([outputs[n] for n in judged_outputs(outputs, m)] for m in ("top1", "cosine"))
     idle = {
-        "top1": not any(map(_may_be_scores, scores)),
+        "top1": bool(vectors) and not any(map(_may_be_scores, scores)),
         "cosine": all(_SCORES.search(info.name) for info in vectors),
     }
     return [name for name in possible_measures(outputs) if name == chosen or not idle.get(name)]
@@ -128,9 +129,10 @@ def _compare(
         return
     for name in names if expected.size else ():
         if name == "top1":
-            changed = _changed(rows) if "float" in expected.dtype.name else found != expected
+            key = output, "float" in expected.dtype.name
+            changed = _changed(rows) if key[1] else found != expected
             counts = np.array([np.count_nonzero(changed), changed.size])
-            difference.rows[output] = difference.rows.get(output, 0) + counts
+            difference.rows[key] = difference.rows.get(key, 0) + counts
         elif name == "max" or rows.found.shape[1] > 1:  # a single element has no direction
             gaps = np.abs(rows.found - rows.expected) if name == "max" else _cosine_gaps(rows)
             difference.values[name] = max(difference.values.get(name, 0), float(gaps.max()))
@@ -206,12 +208,14 @@ def _average(pooled: Callable[[slice], float], count: int) -> Estimate:
     return Estimate(value, max(least, middle + margin), max(least, middle))
 
 
-def _share(each: Sequence[Mapping[int, np.ndarray]]) -> Estimate:
+def _share(each: Sequence[Mapping[tuple[int, bool], np.ndarray]]) -> Estimate:
     """Estimate the share of changed rows in the worst output, by Wilson's upper bound."""
-    value, bounds = 0.0, []
-    for output in {output for rows in each for output in rows}:
+    value, bounds, outputs = 0.0, [], {output for rows in each for output in rows}
+    has_scores = any(is_float for _, is_float in outputs)
+    for output in outputs:
         changed, rows = np.array([one[output] for one in each if output in one]).T
-        if not (count := float(rows.sum())):
+        # Integers beside scores, such as lengths, may be few. They count once one changes.
+        if not (count := float(rows.sum())) or (has_scores and not (output[1] or changed.any())):
             continue
         share = float(changed.sum()) / count
         # The rows of one sample may change together, and then count as fewer.

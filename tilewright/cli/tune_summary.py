@@ -41,7 +41,7 @@ def _say_curve(result: TuneResult) -> None:
 
     def row(point: Mapping[str, float]) -> list[str]:
         is_chosen = point["ms"] == result.tuned_ms
-        remarks = ["float32"] * (point is first) + ["what `build --from-db` gives"] * is_chosen
+        remarks = ["float32"] * (point is first) + ["chosen"] * is_chosen
         speed = f"{point['ms']:.3f}", f"{first['ms'] / point['ms']:.2f}×"
         figures = (f"{point[name]:.2g}" for name in measures)
         return [format_error(point["error"]), *speed, *figures, "; ".join(remarks)]
@@ -50,10 +50,11 @@ def _say_curve(result: TuneResult) -> None:
     headings = ">--error", ">ms", ">speed", *(f">{name}" for name in measures), ""
     say_table(headings, map(row, curve))
     say(
-        f"\n--error is in {result.measure}, with a margin for fresh inputs. "
-        "`build --from-db --error E` picks a plan.\nThe other figures are those of the samples:"
+        f"\n--error is in {result.measure}, with a margin for fresh inputs."
+        "\n`build --from-db` gives the chosen plan, and with `--error E` any other."
+        "\nThe other figures are those of the samples:"
     )
     for name in measures:
         say(f"  {name} is {_MEANINGS[name]}.")
-    if len(curve) > 1 and curve[-1]["ms"] == result.tuned_ms:
-        say("No faster plan has been found, so a looser --error picks the same one.")
+    if result.complete and len(curve) > 1 and curve[-1]["ms"] == result.tuned_ms:
+        say("No plan is faster, so a looser --error gains nothing.")

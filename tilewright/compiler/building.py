@@ -30,6 +30,7 @@ from tilewright.schedule.knobs import Knobs
 if TYPE_CHECKING:
     from tilewright.database.store import Database
 
+_NARROWING = {"error", "measure", "precision"}
 _log = logging.getLogger(__name__)
 
 
@@ -181,10 +182,13 @@ def recall_fleet(path: Path | None, options: Options, db: PathLike) -> list[Comp
                 f"Name the one to build: build MODEL --from-db{held}"
             )
         (only,) = known.values()
-        path, options = Path(only.path), Options(**only.options).updated(options)
-    elif last := last_tuned(path, db):
-        narrowing = last.model_dump(include={"error", "measure", "precision"}, exclude_unset=True)
-        options = Options(**narrowing).updated(options)
+        path, last = Path(only.path), Options(**only.options)
+    else:
+        whole = last_tuned(path, db) or Options()
+        last = Options(**whole.model_dump(include=_NARROWING, exclude_unset=True))
+    if options.measure != last.measure and options.precision is None:
+        checked_measure(options.measure, options.error)  # the stored error is in another
+    options = last.updated(options)
     fleet = load_fleet(path, options, db)
     source = fleet[0].module.source
     if source and source.path in known and known[source.path].digest != source.digest:

@@ -55,10 +55,12 @@ def explain_choice(curve: "Curve", budget: float, earlier: "Curve | None") -> No
     point, faster = curve.within(budget), curve.next_faster(budget)
     tighter = earlier.budget if earlier and earlier.measured_by == curve.measured_by else None
     further = "No faster one was found at any error."
-    if faster:
+    if not curve.is_complete:
+        further = "The tuning ran out of time, so another may find one."
+    elif faster:
         further = f"The next faster one needs an error of {format_error(faster.error)}."
     if not point.variants:
-        message = "No narrower plan is both faster and within %g, so the model stays float32. %s"
+        message = "No measured plan is both faster and within %g, so the model stays float32. %s"
         _log.warning(message, budget, further)
     elif tighter is not None and tighter < budget and curve.within(tighter) is point:
         message = "An error of %g gives no faster plan than %g does. %s"

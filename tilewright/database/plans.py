@@ -1,6 +1,7 @@
 """Stores precision plans, as one curve of time against error for each model and machine."""
 
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from tilewright.options.config import OWN_METRIC
 # A curve of another version is kept, but not used. Version 1 stored no version number, measured
 # errors by the plain L2 norm with no margin, and could narrow layers that were never measured.
 VERSION = 2
+INFINITE = sys.float_info.max  # stands for an infinite or unknown error, since JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Curve:
     effects: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     measure: str = "l2"  # of the points' errors, unless those are by the user's own metric
     budget: float | None = None  # that it was tuned for
+    is_complete: bool = True  # if not, time ran out, and there may be faster plans
 
     @property
     def measured_by(self) -> str:
@@ -47,14 +50,23 @@ class Curve:
         """Return the same plans with their errors in another measure, if that was measured."""
         if measure is None or measure == self.measured_by:
             return self
-        if any(measure not in point.bounds for point in self.points):
-            return None
-        points = [replace(point, error=point.bounds[measure]) for point in self.points]
-        return replace(self, points=points, has_own_metric=False, measure=measure, budget=None)
+        return self.remeasured(measure) if measure in self.points[0].bounds else None
+
+    def remeasured(self, measure: str) -> "Curve":
+        """Return the same plans with their errors in a measure. An unknown one is infinite."""
+        if measure == self.measured_by != OWN_METRIC:  # two metrics may differ
+            return self
+        points = [
+            replace(point, error=point.bounds.get(measure, INFINITE if point.variants else 0))
+            for point in self.points
+        ]
+        is_own = measure == OWN_METRIC
+        named = "l2" if is_own else measure
+        return replace(self, points=points, has_own_metric=is_own, measure=named, budget=None)
 
     def next_faster(self, budget: float) -> Point | None:
         """Return the most accurate point that is faster than the one for a budget."""
-        faster = (point for point in self.points if point.ms < self.within(budget).ms)
+        faster = (p for p in self.points if p.ms < self.within(budget).ms and p.error < INFINITE)
         return min(faster, key=lambda point: point.error, default=None)
 
     def within(self, budget: float) -> Point:

@@ -58,12 +58,13 @@ class Finishing:
             total += (builds + 1) * self._build_seconds
         return total
 
-    def validate(self, executor: Executor, database: Database) -> None:
+    def validate(self, executor: Executor, database: Database, show: Callable[[str], None]) -> None:
         """Store a verdict on each task's best records, or on as many as there is time for."""
         counts = range(validation.MOST_BUILDS, 1, -1)
         if not (most := next((n for n in counts if self.budget.allows(self.seconds(n))), 0)):
             _log.info("No time is left to validate the best schedules inside the model.")
             return
+        show("validating the best schedules in the model")
         shortlists = {}
         for state, last in self.last_winners.items():
             task, backend = state.task, state.task.backend

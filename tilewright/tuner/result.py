@@ -17,4 +17,5 @@ class TuneResult:
     measure: str | None = None
     error: float | None = None  # of the chosen plan, margin included
     plan_ms: float | None = None  # the chosen plan, with default schedules
+    complete: bool = True  # if not, time ran out before all layers and plans were measured
     curve: list[dict[str, float]] = field(default_factory=list)  # each plan's errors and ms

@@ -133,8 +133,7 @@ class Tuning:
                     self._search(database, trials, states, 1, reserve)
                 _log_ending(budget, states)
                 if budget.used > used:
-                    self.show("validating the best schedules in the model")
-                    finishing.validate(executor, database)
+                    finishing.validate(executor, database, self.show)
                 if times_the_model and budget.allows(finishing.seconds(builds=0)):
                     self.show("timing the whole model")
                     whole = finishing.time_model(executor, database)

@@ -24,10 +24,11 @@ from tilewright.ir.expr import Expr, Load, Table, unwidened
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
+from tilewright.ir.slides import Slide, slides_of
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms import magnitudes
 from tilewright.schedule.algorithms.bilinear import Algorithm, Bilinear, Pass, relative_cost
-from tilewright.schedule.algorithms.tiling import Grid, Slide, Tiling, slides_of
+from tilewright.schedule.algorithms.tiling import Grid, Tiling
 from tilewright.schedule.builder import define, inlined
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5, 1.25, -1.25)

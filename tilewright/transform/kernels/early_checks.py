@@ -10,9 +10,9 @@ from dataclasses import replace
 from tilewright.ir import IRModule
 from tilewright.ir.graph import Binding, Block, Call, Intrinsic
 from tilewright.ir.prim import Stage
+from tilewright.ir.slides import slides_of
 from tilewright.ir.structure import contraction
 from tilewright.ir.traverse import arguments, bindings, map_node
-from tilewright.schedule.algorithms.tiling import slides_of
 
 
 def check_sizes_early(module: IRModule) -> IRModule:

@@ -27,4 +27,4 @@ class Executor(Protocol):
         """Wait briefly, and return the jobs that ended, with each call's result or `Failure`."""
 
     def call(self, function: Callable[[], T]) -> T:
-        """Run a function that builds and times whole models. No job can be started after it."""
+        """Run a function that builds and times whole models. Only further calls may follow it."""

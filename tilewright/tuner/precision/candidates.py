@@ -4,11 +4,9 @@ A plan is measured again only if its schedules have changed.
 """
 
 import hashlib
-import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from tilewright.bench.measures import Estimate, Metric, errors_on, possible_measures
 from tilewright.bench.samples import Samples
@@ -16,6 +14,7 @@ from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.compiler.tasks.records import best_records
 from tilewright.database.measurements import MeasuredPlan, Measurements
+from tilewright.database.plans import INFINITE
 from tilewright.options.config import OWN_METRIC
 from tilewright.schedule.knobs import Knobs
 from tilewright.transform.quantization.layers import Layer
@@ -23,12 +22,12 @@ from tilewright.tuner.precision.timing import Timer, Times
 from tilewright.tuner.tuning import Tuning
 
 Plan = Mapping[Layer, str]  # the variant of each layer that is narrowed
-INFINITE = sys.float_info.max  # JSON has no infinity
 
 
 @dataclass
 class Candidates:
     tuning: Tuning
+    timer: Timer
     compilation: Compilation  # in float32
     samples: Samples
     measurements: Measurements
@@ -46,7 +45,10 @@ class Candidates:
 
     @property
     def measured(self) -> list[MeasuredPlan]:
-        return [known for known in self.measurements.plans if self.measure in known.errors]
+        """Return the plans whose error is known, and which narrow no layer that is out of reach."""
+        unreached = {key for key, own in self.measurements.reach.items() if not own.witnesses}
+        known = (each for each in self.measurements.plans if self.measure in each.errors)
+        return [each for each in known if unreached.isdisjoint(each.variants)]
 
     def find(self, plan: Plan) -> MeasuredPlan | None:
         variants = _by_key(plan)
@@ -75,8 +77,8 @@ class Candidates:
         start, build = time.monotonic(), self.narrowed(plan)
         is_cut = time.monotonic()
         knobs, schedules = self._schedules(build)
-        model = self._timer.built(build, knobs)
-        times = self._timer.time(build, knobs, model)
+        model = self.timer.built(build, knobs)
+        times = self.timer.time(build, knobs, model)
         found = errors_on(model, self.samples, possible_measures(model.outputs), self.metric)
         errors = {
             name: (min(value, INFINITE), min(bound, INFINITE), min(limit, INFINITE))
@@ -101,7 +103,7 @@ class Candidates:
         """Time a measured plan with default schedules too, unless that is known."""
         if (known := self.find(plan)) and known.untuned_time is None:
             build = self.narrowed(plan)
-            times = self._timer.time(build, {}, self._timer.built(build, {}))
+            times = self.timer.time(build, {}, self.timer.built(build, {}))
             self._keep(replace(known, untuned_time=times.whole))
 
     def _keep(self, new: MeasuredPlan) -> None:
@@ -116,10 +118,6 @@ class Candidates:
         text = " ".join(f"{task.key} {record.fingerprint}" for task, record in tuned.items())
         digest = hashlib.sha256(text.encode()).hexdigest()[:16] if text else ""
         return {task: record.knobs for task, record in tuned.items()}, digest
-
-    @cached_property
-    def _timer(self) -> Timer:
-        return Timer(self.tuning, self.compilation)
 
 
 def _by_key(plan: Plan) -> dict[str, str]:

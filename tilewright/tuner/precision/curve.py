@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from tilewright.bench.measures import Estimate, samples_needed, sensible_measures
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.database.measurements import MeasuredPlan
-from tilewright.database.plans import Curve, Point
+from tilewright.database.plans import INFINITE, Curve, Point
 from tilewright.options.config import OWN_METRIC
 from tilewright.transform.quantization.layers import Layer
-from tilewright.tuner.precision.candidates import INFINITE, Candidates
+from tilewright.tuner.precision.candidates import Candidates
 from tilewright.tuner.precision.knapsack import Option
 
 _APART = SIGNIFICANT**2  # in time, for the points beside the one that serves the budget

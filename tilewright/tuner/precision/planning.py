@@ -6,6 +6,7 @@ Whatever has been measured by then gives the curve, and a later run goes on from
 
 import contextlib
 import logging
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.base.deadline import stopping_after
@@ -15,7 +16,7 @@ from tilewright.bench.samples import Given, Samples
 from tilewright.compiler.compilation import Compilation, Precision
 from tilewright.compiler.plans import explain_choice, plan_key, stored_curve
 from tilewright.database.measurements import Subject, find_measurements, store_measurements
-from tilewright.database.plans import Curve, Point, store_curve
+from tilewright.database.plans import INFINITE, Curve, Point, store_curve
 from tilewright.errors import TilewrightError
 from tilewright.options.config import OWN_METRIC
 from tilewright.tuner.precision.candidates import Candidates, Plan
@@ -23,6 +24,7 @@ from tilewright.tuner.precision.curve import advice_on_samples, curve_of
 from tilewright.tuner.precision.knapsack import Moves
 from tilewright.tuner.precision.search import PlanSearch
 from tilewright.tuner.precision.survey import Survey
+from tilewright.tuner.precision.timing import Timer
 from tilewright.tuner.result import TuneResult
 from tilewright.tuner.tuning import Tuning
 
@@ -50,20 +52,43 @@ def tune_within(
             tuning.show("reading the samples")
             samples = stack.enter_context(enough_samples(given, tuning.runnable(compilation)))
             tuning = replace(tuning, runs=samples.representative())
-            planner = _Planner(tuning, compilation, samples, error, metric)
+            timer = Timer(tuning, compilation, stack)
+            planner = _Planner(tuning, compilation, samples, timer, error, metric)
             stack.callback(planner.save)
-            planner.find_plans()
-        if planner and planner.candidates.find({}):
+            planner.find_plans(earlier)
+        if planner and planner.has_begun:
             result, curve = planner.finish()
             explain_choice(curve, error, earlier)
             return result
-    kept = earlier and earlier.in_measure(measure)
+    return _unplanned(tuning, compilation, error, earlier)
+
+
+def _unplanned(
+    tuning: Tuning, compilation: Compilation, error: float, earlier: Curve | None
+) -> TuneResult:
+    """End a run that has had no time for plans. Earlier ones stay, and serve the new budget."""
+    measure = compilation.precision.measure or OWN_METRIC
+    curve = earlier and replace(earlier.remeasured(measure), budget=error, is_complete=False)
+    is_narrow = curve and curve.within(error).variants
     _log.warning(
         "The time ran out before any plan was measured on these samples, so %s. Give more time.",
-        "the earlier plans stay" if kept else "the model stays float32",
+        "an earlier plan stays" if is_narrow else "the model stays float32",
     )
-    result = replace(tuning.run(compilation, times_the_model=False), measure=measure or OWN_METRIC)
-    return _with_curve(result, kept, error, kept.points[0].ms) if kept else result
+    if curve:
+        _store(tuning, compilation, curve)
+    result = tuning.run(compilation, times_the_model=False)
+    result = replace(result, measure=measure, complete=False)
+    return _with_curve(result, curve, error, curve.points[0].ms) if curve else result
+
+
+def _path(compilation: Compilation) -> str:
+    return source.path if (source := compilation.module.source) else ""
+
+
+def _store(tuning: Tuning, compilation: Compilation, curve: Curve) -> None:
+    with tuning.database() as database:
+        key, machine = plan_key(compilation), compilation.preferred.machine
+        store_curve(database, key, _path(compilation), machine, curve)
 
 
 @dataclass
@@ -71,12 +96,14 @@ class _Planner:
     tuning: Tuning
     compilation: Compilation
     samples: Samples
+    timer: Timer
     error: float
     metric: Metric | None
+    has_begun: bool = False  # whether what is measured may take the place of an earlier curve
 
     def __post_init__(self) -> None:
         whole, named = self.compilation, self.compilation.precision.measure
-        self._measure, self._path = named or OWN_METRIC, getattr(whole.module.source, "path", "")
+        self._measure = named or OWN_METRIC
         sensible_measures(self.samples.outputs, named)  # it refuses one that suits no output
         self._subject = Subject(
             plan_key(whole), whole.preferred.machine, self.samples.digest, release()
@@ -84,17 +111,19 @@ class _Planner:
         with self.tuning.database() as database:
             self._kept = find_measurements(database, self._subject)
         self.candidates = Candidates(
-            self.tuning, whole, self.samples, self._kept, self._measure, self.metric
+            self.tuning, self.timer, whole, self.samples, self._kept, self._measure, self.metric
         )
         self._survey, self._unsearched = Survey(self.candidates, self.save), True
 
     def save(self) -> None:
         with self.tuning.database() as database:
-            store_measurements(database, self._subject, self._path, self._kept)
+            store_measurements(database, self._subject, _path(self.compilation), self._kept)
 
-    def find_plans(self) -> None:
+    def find_plans(self, earlier: Curve | None) -> None:
         self._survey.time_float32()
         self._check_samples()
+        self._try_earlier(earlier)
+        self.has_begun = True
         self._survey.run()
         self._survey.warn_of_unreached()
         search, searched = PlanSearch(self.candidates, self._moves()), self._kept.searched
@@ -130,6 +159,18 @@ class _Planner:
         failed = result.failed + self._survey.failed
         return replace(result, failed=failed, seconds=budget.elapsed, plan_ms=plan_ms), curve
 
+    def _try_earlier(self, earlier: Curve | None) -> None:
+        """Measure the plan that other samples gave, as time may not suffice to find it again."""
+        if earlier and self.tuning.budget.seconds < math.inf and self._survey.left_to_do():
+            is_comparable = self.metric and earlier.has_own_metric
+            curve = earlier if is_comparable else earlier.remeasured(self._measure)
+            if not self.candidates.find(plan := self._plan(curve.within(self.error))):
+                self.tuning.show("measuring the earlier plan")
+                self.candidates.add(plan)
+
+    def _left_to_do(self) -> list[str]:
+        return self._survey.left_to_do() + ["the best plan for the budget"] * self._unsearched
+
     def _moves(self) -> Moves:
         return Moves(self._survey.options())
 
@@ -138,9 +179,9 @@ class _Planner:
 
     def _store(self) -> Curve:
         curve = curve_of(self.candidates, self.error, self._survey.options())
+        curve = replace(curve, is_complete=not self._left_to_do())
         self.save()
-        with self.tuning.database() as database:
-            store_curve(database, self._subject.key, self._path, self._subject.machine, curve)
+        _store(self.tuning, self.compilation, curve)
         return curve
 
     def _others(self, curve: Curve) -> list[Compilation]:
@@ -170,7 +211,7 @@ class _Planner:
         known, count = self.candidates.find({}), len(self.samples)
         if self._measure != "top1" or not known:
             return
-        if (error := self.candidates.error(known)).bound > self.error >= error.limit:
+        if INFINITE > (error := self.candidates.error(known)).bound > self.error >= error.limit:
             needed = samples_needed("top1", error, count, self.error)
             _log.warning(
                 "These %d samples have too few rows to show that at most %g of them change: they "
@@ -184,7 +225,7 @@ class _Planner:
     def _explain(self, time: float) -> None:
         if advice := advice_on_samples(self.candidates, self.error, time):
             _log.warning(advice)
-        if left := self._survey.left_to_do() + ["the best plan for the budget"] * self._unsearched:
+        if left := self._left_to_do():
             _log.warning(
                 "The time ran out before these were measured: %s. The same command goes on from "
                 "here, and may find a faster plan.",
@@ -194,6 +235,7 @@ class _Planner:
 
 def _with_curve(result: TuneResult, curve: Curve, error: float, default_ms: float) -> TuneResult:
     best = curve.within(error)
+    known = (point for point in curve.points if point.error < INFINITE or not point.variants)
     return replace(
         result,
         default_ms=default_ms,
@@ -201,7 +243,8 @@ def _with_curve(result: TuneResult, curve: Curve, error: float, default_ms: floa
         timed=True,
         measure=curve.measured_by,
         error=best.error,
-        curve=[{"error": point.error, "ms": point.ms, **point.values} for point in curve.points],
+        complete=curve.is_complete,
+        curve=[{"error": point.error, "ms": point.ms, **point.values} for point in known],
     )
 
 

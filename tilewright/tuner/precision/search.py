@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tilewright.bench.timing import SIGNIFICANT
 from tilewright.database.measurements import MeasuredPlan
-from tilewright.tuner.precision.candidates import INFINITE, Candidates
+from tilewright.database.plans import INFINITE
+from tilewright.tuner.precision.candidates import Candidates
 from tilewright.tuner.precision.knapsack import Moves
 
 _USUAL_ERRORS = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1)  # in `l2`; the curve has a point near each

@@ -1,6 +1,7 @@
 """Times builds in turn with the untuned float32 one, so that all times share one unit."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from tilewright.runtime.model import Model, manifest_of
 from tilewright.schedule.knobs import Knobs
 from tilewright.transform.quantization.layers import Layer
 from tilewright.tuner.executors import open_executor
+from tilewright.tuner.executors.interface import Executor
 from tilewright.tuner.finishing import remote_build
 from tilewright.tuner.precision.savings import layer_seconds
 from tilewright.tuner.tuning import Tuning
@@ -31,24 +33,26 @@ class Times(NamedTuple):
 
 
 class Timer:
-    def __init__(self, tuning: Tuning, float32: Compilation) -> None:
-        self._tuning, self._float32, self.here = tuning, float32, tuning.runnable(float32)
+    def __init__(self, tuning: Tuning, float32: Compilation, stack: ExitStack) -> None:
+        """A connection to a cluster lasts as long as the `stack`."""
+        self._tuning, self._float32, self._stack = tuning, float32, stack
+        self._here = tuning.runnable(float32)
 
     def built(self, build: Compilation, knobs: Mapping[Task, Knobs]) -> Model:
         """Return a build that runs on this machine."""
         if not (knobs or build.precision.variants):
             return self._default
-        here = build.retargeted(self.here.settings)
+        here = build.retargeted(self._here.settings)
         return here.build(here.knobs_like(knobs), portable=False)
 
     def time(self, build: Compilation, knobs: Mapping[Task, Knobs], model: Model) -> Times:
         """Time a build on the measuring machine. `model` is what `built` gave for it."""
         runs, count = self._tuning.runs, 1 if model is self._default else 2
-        if scheduler := self._tuning.scheduler:
-            with open_executor(self._float32, scheduler) as (executor, there):
-                pairs = zip((self._float32, build)[:count], ({}, knobs), strict=False)
-                makers = [remote_build(each, there.settings, own) for each, own in pairs]
-                calls = executor.call(partial(time_builds, makers, runs))
+        if self._tuning.scheduler:
+            executor, there = self._cluster
+            pairs = zip((self._float32, build)[:count], ({}, knobs), strict=False)
+            makers = [remote_build(each, there.settings, own) for each, own in pairs]
+            calls = executor.call(partial(time_builds, makers, runs))
         else:
             calls = time_builds([lambda: self._default, lambda: model][:count], runs)
         unit = float(calls[0].sum()) or 1e-9  # a model may have no kernel
@@ -56,8 +60,12 @@ class Timer:
         return Times(float(calls[-1].sum()) / unit or 1, layers, unit)
 
     @cached_property
+    def _cluster(self) -> tuple[Executor, Compilation]:
+        return self._stack.enter_context(open_executor(self._float32, self._tuning.scheduler))
+
+    @cached_property
     def _default(self) -> Model:
-        return self.here.build({}, portable=False)
+        return self._here.build({}, portable=False)
 
 
 def time_builds(builds: Sequence[Callable[[], Model]], real: Sequence[Run]) -> list[np.ndarray]:
