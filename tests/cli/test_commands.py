@@ -34,7 +34,8 @@ def test_the_main_job_from_tuning_to_running(no_shortcuts):
     onnx.save(model, "model.onnx")
     tuned = result("tune model.onnx --trials 10 --dim seq=9 --threads 3")
     times = {"seconds", "default_ms", "tuned_ms", "kernels_ms"}
-    assert tuned.keys() == {"tasks", "trials", "failed", "error", "curve", *times}
+    of_plans = {"measure", "error", "plan_ms", "complete", "curve"}
+    assert tuned.keys() == {"tasks", "trials", "failed", "timed", *times, *of_plans}
     assert (tuned["tasks"], tuned["trials"], tuned["failed"]) == (9, 10, 0)
     assert (
         result("build --from-db --strict").items()
@@ -61,8 +62,8 @@ def test_the_main_job_from_tuning_to_running(no_shortcuts):
 
 def test_progress_is_plain_lines_in_a_pipe_and_a_table_on_a_terminal(mlp_file):
     piped = run("tune mlp.onnx --trials 4")
-    assert "searching: 0/4 trials" in piped.stderr and "\x1b" not in piped.stderr
-    assert "matmul+relu: best" in piped.stderr and "timed just now" in piped.stdout
+    assert "searching schedules: 0 of 4 trials" in piped.stderr and "\x1b" not in piped.stderr
+    assert "matmul+relu " in piped.stderr and "The whole model, on" in piped.stdout
 
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
@@ -75,7 +76,7 @@ def test_progress_is_plain_lines_in_a_pipe_and_a_table_on_a_terminal(mlp_file):
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
-    assert b"best ms" in shown and b"kernels alone sum to" in shown
+    assert b"shapes" in shown and b"kernels alone sum to" in shown
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def test_a_database_of_the_first_schema_is_upgraded_whole(place):
             "ALTER TABLE trials DROP COLUMN departures",
             "ALTER TABLE trials DROP COLUMN verdict",
             "DROP TABLE plans",
+            "DROP TABLE measurements",
             f"UPDATE {tables.VERSION_TABLE} SET version_num = '0001'",
         ):
             connection.execute(sa.text(statement))

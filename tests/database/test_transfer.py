@@ -86,7 +86,7 @@ def test_an_export_of_the_first_format_is_imported_whole(text):
 
 
 def test_an_export_of_a_newer_format_says_so(text):
-    Path("a.jsonl").write_text(text.replace('"version":5', '"version":6', 1))
+    Path("a.jsonl").write_text(text.replace('"version":6', '"version":7', 1))
     with pytest.raises(tw.TilewrightError, match="newer Tilewright"):
         list(read_export(Path("a.jsonl")))
 

@@ -66,13 +66,17 @@ class Operands:
         self.right = self.left if kinds else net.pick(["int8", "int8", "uint8"])
         # Weights lie around `middle`, within the headroom that the instruction needs.
         self.reach = 64 // instruction.words if instruction.needs_headroom else 128
-        self.middle = (64 if instruction.needs_headroom else 128) * (self.right == "uint8")
+        self._unsigned_middle = 64 if instruction.needs_headroom else 128
         self.zeros = [
             np.array(net.pick([0, 5]), kind) for kind in (self.left, self.right) if not kinds
         ]
 
     def input(self, *shape):
         return self.net.input(*shape, dtype=numpy_type(self.left))
+
+    @property
+    def middle(self):
+        return self._unsigned_middle * (self.right == "uint8")
 
     def weight(self, *shape):
         if self.is_exact:
