@@ -34,7 +34,7 @@ _SCREENING_PATIENCE = 2  # trials of one task: its default, and the instruction 
 _WORTHWHILE = 0.03  # of a layer's time; a variant must save so much more than a more accurate one
 _LEAST_ERROR = 1e-6  # for a layer that changed no output, times its variant's rank
 # Each stage leaves the time to measure so many plans, and this share of the limit for trials.
-_AFTER_REACH, _AFTER_TIMES, _AFTER_EFFECTS = (3, 0.05), (2, 0.1), (4, 0.2)
+_AFTER_REACH, _AFTER_TIMES, _AFTER_EFFECTS = (3, 0.05), (1, 0.05), (4, 0.2)
 _log = logging.getLogger(__name__)
 
 
