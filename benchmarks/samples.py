@@ -10,6 +10,7 @@ those for tuning.
 import itertools
 import re
 import sys
+import wave
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -19,7 +20,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.models import IMAGE, MINILM, MS_MARCO
+from benchmarks.models import FOLDER, IMAGE, MINILM, MS_MARCO
 
 Feed = dict[str, np.ndarray]
 # The tokeniser, the tokens and the inputs of each model of text.
@@ -69,16 +70,28 @@ def _text(name: str, fresh: bool) -> Iterator[Feed]:
         yield {key: np.int64([getattr(each, own) for each in batch]) for key, own in fields.items()}
 
 
+def clip(name: str, text: str) -> Path:
+    """Return a WAV file in which a text is read aloud. Making one needs `piper-tts`."""
+    if not (path := FOLDER / "speech" / f"{name}.wav").exists():
+        from benchmarks.clients import piper_voice
+
+        (voice, plain), draft = piper_voice(), path.with_suffix(".part")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with wave.open(str(draft), "wb") as file:
+            voice.synthesize_wav(text, file, plain)
+        draft.rename(path)
+    return path
+
+
 def _speech(name: str, fresh: bool) -> Iterator[Feed]:
+    import soundfile
     import soxr
     from transformers import WhisperFeatureExtractor
 
-    from benchmarks.clients import piper_voice
-
-    (voice, plain), extract = piper_voice(), WhisperFeatureExtractor()
-    for text in paragraphs(fresh):
-        audio = np.concatenate([part.audio_float_array for part in voice.synthesize(text, plain)])
-        audio = soxr.resample(audio, voice.config.sample_rate, extract.sampling_rate)
+    extract = WhisperFeatureExtractor()
+    for number, text in enumerate(paragraphs(fresh)):
+        audio, rate = soundfile.read(clip(f"{'fresh' if fresh else 'sample'}-{number}", text))
+        audio = soxr.resample(audio, rate, extract.sampling_rate)
         features = extract(audio, sampling_rate=extract.sampling_rate, return_tensors="np")
         yield {"input_features": np.ascontiguousarray(features.input_features)}
 

@@ -19,6 +19,7 @@ import translate
 from benchmarks.decoders import DECODERS, DISTILGPT2
 from benchmarks.jobs.workloads import drawn, passages, sentences, tokenizer
 from benchmarks.models import FOLDER
+from benchmarks.samples import clip
 
 Tokens = list[list[int]]  # of each input in a batch
 NEW_TOKENS = 32  # that continue each prompt
@@ -56,29 +57,14 @@ def _files(example: Any) -> dict[Path, dict[str, Any]]:
     return {folder / f"{name}.onnx": keywords for name, keywords in names.items()}
 
 
-def _clip(number: int, text: str) -> Path:
-    """Return a WAV file in which a text is read aloud."""
-    if not (path := FOLDER / "speech" / f"{number}.wav").exists():
-        import wave
-
-        from benchmarks.clients import piper_voice
-
-        (voice, plain), draft = piper_voice(), path.with_suffix(".part")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with wave.open(str(draft), "wb") as file:
-            voice.synthesize_wav(text, file, plain)
-        draft.rename(path)
-    return path
-
-
 @cache
 def _spectrograms() -> list[np.ndarray]:
     from transformers import WhisperFeatureExtractor
 
     texts = _prose([text for _, text in passages()], 180, 330, 3)
-    clips = (transcribe.read_audio(_clip(*numbered)) for numbered in enumerate(texts))
+    sounds = (transcribe.read_audio(clip(str(n), text)) for n, text in enumerate(texts))
     extract = partial(WhisperFeatureExtractor(), sampling_rate=transcribe.RATE, return_tensors="np")
-    return [np.ascontiguousarray(extract(clip).input_features) for clip in clips]
+    return [np.ascontiguousarray(extract(sound).input_features) for sound in sounds]
 
 
 def _transcribed(job: Decoding, features: np.ndarray, encoder: Any, decoder: Any) -> Tokens:
