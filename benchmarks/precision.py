@@ -1,11 +1,12 @@
 """Tunes models within an error, and judges the plans on fresh inputs.
 
-    python -m benchmarks.precision [NAME ...] [--threads 1] [--trials 500] [--target host]
+    python -m benchmarks.precision [NAME ...] [--threads 1] [--trials 200]
+                                   [--target host] [--error 0.01]
 
 Each model is tuned in `l2`, then once more to see how soon a second run begins its trials, and
 then in the measure of its own task. The peers are ONNX Runtime on the file that its quantiser
-writes, and OpenVINO as it runs by default; they are left out for another target than the host.
-Times are in turn, and relative to our tuned float32 build.
+writes, and OpenVINO as it runs by default; for another target than the host, only the first
+tuning is made, with no peers. Times are in turn, and relative to our tuned float32 build.
 """
 
 import argparse
@@ -39,13 +40,13 @@ TASKS = {
     "minilm": ("cosine", 0.002, 24),
     "bert": ("cosine", 0.002, 24),
     "distilgpt2": ("top1", 0.02, 24),
-    "vit": ("top1", 0.1, 64),
+    "vit": ("max", 0.1, 24),
     "resnet50": ("top1", 0.1, 64),
     "reranker": ("max", 0.1, 24),
     "whisper-encoder": ("cosine", 0.01, 12),
 }
 BUDGETS = 0.003, 0.01, 0.05
-_TUNED_FOR, _FRESH = 0.01, 40
+_FRESH = 40
 
 
 def _tune(model: Benchmark, *flags: object) -> tuple[dict[str, Any], float | None]:
@@ -74,7 +75,7 @@ def _peers(model: Benchmark, inputs: list[Feed], threads: int) -> dict[str, Call
     }
 
 
-def measure(name: str, threads: int, trials: int, target: str) -> None:
+def measure(name: str, threads: int, trials: int, target: str, error: float) -> None:
     model, (own, budget, count) = MODELS[name], TASKS[name]
     module, inputs = model.imported(), samples(name, count)
     with tempfile.TemporaryDirectory() as folder:
@@ -82,12 +83,15 @@ def measure(name: str, threads: int, trials: int, target: str) -> None:
             np.savez(Path(folder, f"{number:03}.npz"), **feed)
         options = {"threads": threads, "target": target, "db": Path(folder, "bench.db")}
         flags = [f"--{key}={value}" for key, value in (options | {"inputs": folder}).items()]
-        result, _ = _tune(model, *flags, "--error", _TUNED_FOR, "--trials", trials)
+        result, _ = _tune(model, *flags, "--error", error, "--trials", trials)
         built = {"float32": tw.build(module, **options)}
         built |= {f"l2 {each:g}": tw.build(module, error=each, **options) for each in BUDGETS}
-        _, waited = _tune(model, *flags, "--error", _TUNED_FOR, "--trials", 1)
-        _tune(model, *flags, "--error", budget, "--measure", own, "--trials", 1)
-        built[f"{own} {budget:g}"] = tw.build(module, error=budget, **options)
+        again = ""
+        if target == "host":
+            _, waited = _tune(model, *flags, "--error", error, "--trials", 1)
+            again = f"A second run began its trials after {waited:.1f} s. "
+            _tune(model, *flags, "--error", budget, "--measure", own, "--trials", 1)
+            built[f"{own} {budget:g}"] = tw.build(module, error=budget, **options)
     runs = {who: each.run for who, each in built.items()}
     runs |= _peers(model, inputs, threads) if target == "host" else {}
     times = latencies({who: partial(run, inputs[0]) for who, run in runs.items()})
@@ -95,7 +99,7 @@ def measure(name: str, threads: int, trials: int, target: str) -> None:
     names = sensible_measures(strict.outputs, own)
     print(
         f"\n{name}, tuned in {result['seconds']:.0f} s with {result['failed']} failed trials. "
-        f"A second run began its trials after {waited:.1f} s. On fresh inputs:\n\n"
+        f"{again}On fresh inputs:\n\n"
         f"| Build | ms | Speed | Promised | {' | '.join(names)} |\n|---|{'--:|' * (3 + len(names))}"
     )
     with Samples(samples(name, _FRESH, fresh=True), strict) as fresh:
@@ -121,12 +125,13 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*", help=f"some of: {' '.join(TASKS)}")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--target", default="host")
+    parser.add_argument("--error", type=float, default=0.01, help="of the first tuning")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*no record", tw.TilewrightWarning)
     for name in args.names or TASKS:
-        measure(name, args.threads, args.trials, args.target)
+        measure(name, args.threads, args.trials, args.target, args.error)
 
 
 if __name__ == "__main__":

@@ -115,10 +115,12 @@ def test_every_point_is_what_build_gives_with_the_margin(imagined_times):
     with Samples(inputs, tw.build(module, math="strict")) as samples:
         for point in tuned.curve[1:]:
             built = build(point["error"])
-            each = [l2_error(built, samples, [n]).value for n in range(1, 8, 2)]
-            choosing, held_out = (l2_error(built, samples, range(n, 8, 2)).value for n in range(2))
-            bound = max(held_out, np.mean(each)) + 2 * np.std(each, ddof=1) / 2
-            assert point["error"] == pytest.approx(max(choosing / 0.9, bound))
+            bounds = [l2_error(built, samples, range(0, 8, 2)).value / 0.9]
+            for half in range(0, 8, 2), range(1, 8, 2):
+                each = [l2_error(built, samples, [n]).value for n in half]
+                middle = max(l2_error(built, samples, half).value, np.mean(each))
+                bounds.append(middle + 2 * np.std(each, ddof=1) / 2)
+            assert point["error"] == pytest.approx(max(bounds))
             assert point["l2"] == pytest.approx(l2_error(built, samples).value)
             assert point["error"] == manifest_of(built).error
 

@@ -197,15 +197,18 @@ def halves(count: int) -> tuple[range, range]:
 
 def _average(pooled: Callable[[slice], float], count: int) -> Estimate:
     """Estimate an average, given a function that pools a slice of the samples."""
-    value = pooled(slice(None))
-    own = [x for n in halves(count)[1] if math.isfinite(x := pooled(slice(n, n + 1)))]
-    if len(own) < 2:
-        return Estimate(value, value / _AIM, value / _AIM)
-    # Pooling weighs a sample by its size, so the mean keeps large outputs from hiding the others.
-    middle = max(pooled(slice(1, None, 2)), statistics.fmean(own))
+    middles, bounds = [], []
+    for half in halves(count):
+        own = [x for n in half if math.isfinite(x := pooled(slice(n, n + 1)))]
+        # Pooling weighs a sample by its size, so the mean keeps large outputs from hiding others.
+        middle = (
+            max(pooled(slice(half.start, None, 2)), statistics.fmean(own or [0])) if half else 0
+        )
+        spread = statistics.stdev(own) / math.sqrt(len(own)) if len(own) > 1 else 0
+        middles.append(middle)
+        bounds.append(middle + _MARGIN * spread)
     least = pooled(slice(0, None, 2)) / _AIM
-    margin = _MARGIN * statistics.stdev(own) / math.sqrt(len(own))
-    return Estimate(value, max(least, middle + margin), max(least, middle))
+    return Estimate(pooled(slice(None)), max(least, *bounds), max(least, *middles))
 
 
 def _share(each: Sequence[Mapping[tuple[int, bool], np.ndarray]]) -> Estimate:
