@@ -43,6 +43,7 @@ class Measurements:
     """Holds the measurements. Layers go by their keys, and times are over `default_ms`."""
 
     default_ms: Amount = 0  # of the untuned float32 build
+    plan_seconds: Amount = 0  # that measuring the latest plan took
     reach: dict[str, Reach] = field(default_factory=dict)
     # By variant and layer: its time, and the `l2` error when it alone is narrowed.
     times: dict[str, dict[str, Amount]] = field(default_factory=dict)

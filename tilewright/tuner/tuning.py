@@ -189,10 +189,10 @@ class Tuning:
         """Return the tasks that usual runs call, and give the others a smaller share of trials."""
         sampled = {state.task.key for state in states if state.sampled_calls}
         keys = sampled if self.runs else usual_keys(compilation)
-        self._slight([state for state in states if state.task.key not in keys], compilation)
+        self._lower_shares([state for state in states if state.task.key not in keys], compilation)
         return [state for state in states if state.task.key in keys]
 
-    def _slight(self, states: Sequence[TaskState], compilation: Compilation) -> None:
+    def _lower_shares(self, states: Sequence[TaskState], compilation: Compilation) -> None:
         has_steps = self.runs and any(tie.axis is not None for tie in compilation.fused.state)
         for state in states:
             # What a decoder's steps do not call is called at most once for all of them.
@@ -209,7 +209,7 @@ class Tuning:
         """Return the states of the tasks that only the model's other plans have."""
         keys = {task.key for each in others for task in each.tasks} - {s.task.key for s in known}
         states = self._started(database, compilation, others, keys) if keys else []
-        self._slight(states, compilation)
+        self._lower_shares(states, compilation)
         return states
 
     def _ensure_a_record(

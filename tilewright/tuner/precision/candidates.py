@@ -33,15 +33,19 @@ class Candidates:
     measurements: Measurements
     measure: str  # of the budget
     metric: Metric | None
-    # What the latest plan took: in all, and once its kernels were known.
-    seconds: float = 0
-    seconds_again: float = 0
+    seconds_again: float = 0  # that the latest plan took, once its kernels were known
+    _seconds_to_cut: float = 0  # the longest that finding a plan's kernels has taken
     _compilations: dict[frozenset[tuple[Layer, str]], Compilation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Another run's metric may have been another function.
         for known in self.measurements.plans:
             known.errors.pop(OWN_METRIC, None)
+
+    @property
+    def seconds(self) -> float:
+        """Return about how long it takes to measure a new plan."""
+        return self.measurements.plan_seconds
 
     @property
     def measured(self) -> list[MeasuredPlan]:
@@ -64,8 +68,9 @@ class Candidates:
 
     def narrowed(self, plan: Plan) -> Compilation:
         if (key := frozenset(plan.items())) not in self._compilations:
-            precision = replace(self.compilation.precision, variants=plan)
+            precision, start = replace(self.compilation.precision, variants=plan), time.monotonic()
             self._compilations[key] = self.compilation.narrowed(precision)
+            self._seconds_to_cut = max(self._seconds_to_cut, time.monotonic() - start)
         return self._compilations[key]
 
     def is_ready(self, plan: Plan) -> bool:
@@ -74,8 +79,8 @@ class Candidates:
 
     def add(self, plan: Plan) -> Times:
         """Measure a plan with the best schedules so far, and return the times of its layers."""
-        start, build = time.monotonic(), self.narrowed(plan)
-        is_cut = time.monotonic()
+        build = self.narrowed(plan)
+        start = time.monotonic()
         knobs, schedules = self._schedules(build)
         model = self.timer.built(build, knobs)
         times = self.timer.time(build, knobs, model)
@@ -89,8 +94,8 @@ class Candidates:
         untuned = untuned if plan else 1
         self._keep(MeasuredPlan(_by_key(plan), errors, schedules, times.whole, untuned))
         self.measurements.default_ms = 1e3 * times.default_seconds
-        end = time.monotonic()
-        self.seconds, self.seconds_again = end - start, end - is_cut
+        self.seconds_again = time.monotonic() - start
+        self.measurements.plan_seconds = self._seconds_to_cut + self.seconds_again
         return times
 
     def update(self, plan: Plan) -> None:
