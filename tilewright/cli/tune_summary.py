@@ -24,7 +24,8 @@ def say_summary(result: TuneResult, settings: Settings) -> None:
     default, tuned = result.default_ms, result.tuned_ms
     times = f"default {default:.3f} ms, tuned {tuned:.3f} ms ({default / (tuned or 1):.2f}×)"
     if not result.timed:
-        say(f"The whole model was not timed.{f' Its timed kernels sum to: {times}.' * bool(tuned)}")
+        sums = f" The kernels that were timed sum to: {times}." if round(tuned, 3) else ""
+        say(f"The whole model was not timed.{sums}")
         return
     if not result.curve:
         say(f"The kernels, each timed alone during the search, sum to {result.kernels_ms:.3f} ms.")

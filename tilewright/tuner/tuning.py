@@ -121,8 +121,13 @@ class Tuning:
                 most = _FINISHING * (budget.time_left - afterwards)
 
                 def reserve() -> None:
-                    if budget.seconds < math.inf:
+                    if budget.seconds == math.inf:
+                        return
+                    # Until a task has a choice, there is nothing to validate or to measure again.
+                    if any(len(state.records) > 1 for state in states):
                         budget.reserved = afterwards + min(finishing.seconds(), most)
+                    elif times_the_model:
+                        budget.reserved = min(finishing.seconds(builds=0), most)
 
                 budget.begin_search()
                 reserve()

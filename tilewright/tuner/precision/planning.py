@@ -30,7 +30,7 @@ from tilewright.tuner.tuning import Tuning
 
 _FEWEST_SAMPLES = 8
 _FOR_THE_CURVE = "the curve"
-_CONFIRMING = 1 / 3  # of the time that is left for trials, the most that is kept back from them
+_CONFIRMING = 1 / 5  # of the time that is left for trials, the most that is kept back from them
 _log = logging.getLogger(__name__)
 
 
