@@ -34,11 +34,8 @@ def with_plan(
         explain_choice(curve, budget, stored)
         return at_point(compilation, curve, curve.within(budget), budget)
     command = f"`tune --inputs SAMPLES --error {budget:g}{f' --measure {measure}' * bool(measure)}`"
-    if (
-        why := f"whose error in {measure} is unknown"
-        if stored
-        else _why_unusable(compilation, database)
-    ):
+    why = f"whose error in {measure} is unknown" if stored else _why_unusable(compilation, database)
+    if why:
         message = f"The database has a plan only {why}, so this is float32. Run {command} again."
         compilation = compilation.narrowed(Precision(budget=budget, measure=measure))
     else:

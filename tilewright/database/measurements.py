@@ -5,16 +5,15 @@ Of the samples, it holds only a hash.
 
 import hashlib
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
 from typing import Annotated
 
 import pydantic
 import sqlalchemy as sa
 
-from tilewright.database.plans import PlanKey
+from tilewright.database.plans import PlanKey, replace_row
 from tilewright.database.records import Machine
-from tilewright.database.store import Database, insert_new
-from tilewright.database.tables import measurements, targets
+from tilewright.database.store import Database
+from tilewright.database.tables import measurements
 
 VERSION = 1
 Amount = Annotated[float, pydantic.Field(ge=0)]
@@ -78,13 +77,6 @@ def find_measurements(database: Database, subject: Subject) -> Measurements:
 def store_measurements(
     database: Database, subject: Subject, path: str, figures: Measurements
 ) -> None:
-    machine = subject.machine
-    row = asdict(subject.key) | {"id": subject.id, "path": path, "target": machine.id}
-    row |= {"figures": asdict(figures) | {"version": VERSION}, "tuned_at": datetime.now(UTC)}
-
-    def work(connection: sa.Connection) -> None:
-        insert_new(connection, targets, asdict(machine) | {"id": machine.id})
-        connection.execute(measurements.delete().filter_by(id=subject.id))
-        insert_new(connection, measurements, row)
-
-    database.transact(work, writes=True)
+    row = asdict(subject.key) | {"id": subject.id, "path": path}
+    row["figures"] = asdict(figures) | {"version": VERSION}
+    replace_row(database, measurements, subject.machine, row)

@@ -92,13 +92,20 @@ class PlanKey:
 def store_curve(
     database: Database, key: PlanKey, path: str, machine: Machine, curve: Curve
 ) -> None:
-    row = asdict(key) | {"id": key.id_on(machine), "path": path, "target": machine.id}
-    row |= {"curve": asdict(curve) | {"version": VERSION}, "tuned_at": datetime.now(UTC)}
+    row = asdict(key) | {"id": key.id_on(machine), "path": path}
+    replace_row(database, plans, machine, row | {"curve": asdict(curve) | {"version": VERSION}})
+
+
+def replace_row(
+    database: Database, table: sa.Table, machine: Machine, fields: Mapping[str, object]
+) -> None:
+    """Store a machine's row in place of any with its id, whatever the time of that one."""
+    row = {**fields, "target": machine.id, "tuned_at": datetime.now(UTC)}
 
     def work(connection: sa.Connection) -> None:
         insert_new(connection, targets, asdict(machine) | {"id": machine.id})
-        connection.execute(plans.delete().where(plans.c.id == row["id"]))
-        insert_new(connection, plans, row)
+        connection.execute(table.delete().where(table.c.id == row["id"]))
+        insert_new(connection, table, row)
 
     database.transact(work, writes=True)
 

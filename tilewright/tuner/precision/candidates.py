@@ -54,6 +54,16 @@ class Candidates:
         known = (each for each in self.measurements.plans if self.measure in each.errors)
         return [each for each in known if unreached.isdisjoint(each.variants)]
 
+    def kept_back(self, after: tuple[int, float]) -> float:
+        """Return the seconds for so many plans, and for a share of the time limit."""
+        plans, share = after
+        return plans * self.seconds + self.tuning.budget.share_of_limit(share)
+
+    def leaves_time(self, after: tuple[int, float], seconds: float | None = None) -> bool:
+        """Return whether some work, by default one more plan, leaves what is kept back."""
+        needed = self.seconds if seconds is None else seconds
+        return self.tuning.budget.time_left - needed > self.kept_back(after)
+
     def find(self, plan: Plan) -> MeasuredPlan | None:
         variants = _by_key(plan)
         return next((known for known in self.measured if known.variants == variants), None)

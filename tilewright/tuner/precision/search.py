@@ -34,7 +34,7 @@ class PlanSearch:
             low, high = self._bracket(budget)
             if not (apart := [n for n in range(low + 1, high) if self._is_apart(low, n)]):
                 break
-            if step and not self._leaves_time(_AFTER_BUDGET):
+            if step and not self.candidates.leaves_time(_AFTER_BUDGET):
                 return False
             self.candidates.tuning.show("searching for the plan", step)
             count = self._guess(budget) if step < _GUESSES else (apart[0] + apart[-1]) // 2
@@ -47,16 +47,11 @@ class PlanSearch:
         for count in (self.moves.within(_AIM * error) for error in (*_USUAL_ERRORS, math.inf)):
             wanted += [count] * all(self._is_apart(count, n) for n in (0, *counts, *wanted))
         for done, count in enumerate(wanted):
-            if not self._leaves_time(_AFTER_CURVE):
+            if not self.candidates.leaves_time(_AFTER_CURVE):
                 return False
             self.candidates.tuning.show("measuring plans for other budgets", done, len(wanted))
             self.candidates.add(self.moves.plan(count))
         return True
-
-    def _leaves_time(self, after: tuple[int, float]) -> bool:
-        budget, (plans, share) = self.candidates.tuning.budget, after
-        needed = (1 + plans) * self.candidates.seconds + budget.share_of_limit(share)
-        return budget.time_left > needed
 
     def _known(self) -> dict[int, MeasuredPlan]:
         """Return the measured plans that consist of the first moves, by their number."""

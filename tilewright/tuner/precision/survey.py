@@ -98,12 +98,6 @@ class Survey:
                 listed(names),
             )
 
-    def _leaves_time(self, seconds: float, after: tuple[int, float]) -> bool:
-        return self._budget.time_left - seconds > self._kept_back(after)
-
-    def _kept_back(self, after: tuple[int, float]) -> float:
-        return after[0] * self.candidates.seconds + self._budget.share_of_limit(after[1])
-
     def _add(self, name: str, plan: Plan) -> None:
         self._screen(self.candidates.narrowed(plan))
         times = self.candidates.add(plan).layers
@@ -122,12 +116,16 @@ class Survey:
         if not (layers := self._unprobed()):
             return
         left, stage = self._budget.time_left, "finding the layers that the samples reach"
-        if self._kept.reach and self._untimed() and left < 2 * self._kept_back(_AFTER_REACH):
+        if (
+            self._kept.reach
+            and self._untimed()
+            and left < 2 * self.candidates.kept_back(_AFTER_REACH)
+        ):
             return  # the layers of an earlier run have no plan yet
         self._tuning.show(stage, 0, len(layers))
         disturbances = Disturbances(self._here, layers, self.candidates.samples)
         left = self._budget.time_left
-        with stopping_after(max(left - self._kept_back(_AFTER_REACH), left / 3)):
+        with stopping_after(max(left - self.candidates.kept_back(_AFTER_REACH), left / 3)):
             for layer in self._tuning.stage(stage, layers):
                 self._kept.reach[layer.key] = disturbances.reach(layer)
         self.save()
@@ -164,7 +162,7 @@ class Survey:
         plans, total = self._untimed(), len(self._uniform_plans())
         for name in [name for name in names if name in plans]:
             is_first = self._kept.times.keys() <= {_FLOAT32}
-            if not (is_first or self._leaves_time(self.candidates.seconds, after)):
+            if not (is_first or self.candidates.leaves_time(after)):
                 return
             self._tuning.show("timing each variant", total - len(plans), total, name)
             self._add(name, plans.pop(name))
@@ -226,13 +224,13 @@ class Survey:
         missing = {name: missing[name] for name in names if name in missing}
         seconds = 2 * self.candidates.seconds
         for done, (name, layers) in enumerate(missing.items()):
-            if not self._leaves_time(seconds, _AFTER_EFFECTS):
+            if not self.candidates.leaves_time(_AFTER_EFFECTS, seconds):
                 return
             start, show = time.monotonic(), partial(self._tuning.show, stage, done, len(missing))
             show(name)
             witnesses = {layer: self._kept.reach[layer.key].witnesses for layer in layers}
             found = self._here, witnesses, name, self.candidates.samples, self._budget.seconds, show
-            with stopping_after(self._budget.time_left - self._kept_back(_AFTER_TIMES)):
+            with stopping_after(self._budget.time_left - self.candidates.kept_back(_AFTER_TIMES)):
                 errors = {layer.key: error for layer, error in layer_effects(*found).items()}
                 self._kept.effects.setdefault(name, {}).update(errors)
                 self._kept.searched.clear()
