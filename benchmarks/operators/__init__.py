@@ -1,0 +1,1 @@
+"""Times every supported ONNX operator beside ONNX Runtime."""
