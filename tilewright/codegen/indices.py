@@ -65,6 +65,16 @@ class Indices:
         assert total is not None
         return total
 
+    def narrow_sum(self, terms: Mapping[Index, int]) -> Value:
+        """Emit a sum that fits in int32. A vector of those needs half the registers."""
+        total = Value.of(0, "int32")
+        for atom in sorted(terms, key=self._innermost):
+            term = Value.of(terms[atom], "int32")
+            for factor in ix.factors(atom):
+                term = self.math.apply("mul", self.math.cast(self._atom(factor), "int32"), term)
+            total = self.math.apply("add", total, term)
+        return total
+
     def _innermost(self, atom: Index) -> int:
         return max(self._depth.get(leaf, -1) for leaf in atom.leaves)
 

@@ -187,14 +187,22 @@ class Memory:
         if (start := self._contiguous(offset, lanes)) is not None:
             place, pointer_type = f"ptr {self.address(buffer, start)}", "p0"
         else:
-            kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, 0)
-            offsets = self.math.widen(self.indices.emit(offset), lanes.width)
-            pointers = self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
+            pointers = self._addresses(buffer, offset, lanes)
             place, pointer_type = f"<{lanes.width} x ptr> {pointers}", f"v{lanes.width}p0"
         name, mask = f"llvm.masked.{verb}.{value.suffix}.{pointer_type}", self.mask(lanes)
         if verb in ("store", "scatter"):
             return value.named(self.code.call("void", name, value, place, mask))
         return value.named(self.code.call(value.type, name, place, mask, value, pure=False))
+
+    def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> str:
+        """Return each lane's address, from a shared base and offsets of 32 bits where those fit."""
+        terms = {atom: k for atom, k in ix.linear(offset)[0].items() if lanes.varies(atom)}
+        own = ix.from_linear(terms, 0)
+        is_narrow = max(map(abs, ix.bounds(own))) < 2**31
+        offsets = self.indices.narrow_sum(terms) if is_narrow else self.indices.emit(own)
+        kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, offset - own)
+        offsets = self.math.widen(offsets, lanes.width)
+        return self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
 
 
 def _is_checked(offset: Dim) -> bool:

@@ -281,6 +281,8 @@ class Emitter:
     def _checked(self, index: Checked) -> Value:
         lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # an index has no fill
         value, self.lanes = self.value(index.value), lanes
+        if index.is_clamped and ix.lower(index.extent) > 0:
+            return value
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))
         wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
         failed = self.math.apply("or", self.has_failed(), self.memory.any(wrong))

@@ -152,11 +152,14 @@ class Reduce(Expr):
 
 
 class Checked(Symbol):
-    """A checked index comes from data. Outside `range(extent)`, it fails the run safely."""
+    """A checked index comes from data. Outside `range(extent)`, it fails the run safely.
 
-    def __init__(self, value: Expr, extent: Dim) -> None:
+    The value of a clamped index is known to be in range, provided that the range is not empty.
+    """
+
+    def __init__(self, value: Expr, extent: Dim, is_clamped: bool = False) -> None:
         super().__init__("checked", 0, max(ix.upper(extent) - 1, 0))
-        self.value, self.extent = value, extent
+        self.value, self.extent, self.is_clamped = value, extent, is_clamped
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
@@ -328,7 +331,8 @@ class _Rewriter:
         known = self._values
         for leaf in ix.leaves(i):
             if isinstance(leaf, Checked) and leaf not in known:
-                known[leaf] = Checked(self.visit(leaf.value), ix.substitute(leaf.extent, known))
+                value, extent = self.visit(leaf.value), ix.substitute(leaf.extent, known)
+                known[leaf] = Checked(value, extent, leaf.is_clamped)
         return ix.substitute(i, known) if known else i
 
     def _rebuilt(self, e: Expr) -> Expr:

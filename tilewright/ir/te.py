@@ -20,6 +20,7 @@ __all__ = [
     "axis",
     "cast",
     "checked",
+    "clamped",
     "compute",
     "const",
     "index",
@@ -66,6 +67,14 @@ def reduce(combine: str, axes: Sequence[Axis], body: Expr) -> Expr:
 def checked(value: Expr, extent: Dim) -> Dim:
     """Return an integer from data as an index into `extent` elements, checked at run time."""
     return Checked(cast(value, "int64"), extent)
+
+
+def clamped(value: Expr, extent: Dim) -> Dim:
+    """Return a number from data as the nearest index into `extent` elements. Floats are cut."""
+    is_narrow = ix.upper(extent) < 2**31 and value.dtype not in ("int64", "uint32", "uint64")
+    whole = cast(value, "int32" if is_narrow else "int64")
+    within = apply("min", apply("max", whole, 0), index(extent - 1, whole.dtype))
+    return Checked(cast(within, "int64"), extent, is_clamped=True)
 
 
 def index(value: Dim, dtype: str = "int64") -> Expr:
