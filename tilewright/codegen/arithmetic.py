@@ -1,17 +1,16 @@
 """This module emits the operations of `ir.scalar` as LLVM instructions, on scalars or vectors."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 
 from tilewright.codegen.text import Function, Value, llvm_type
-from tilewright.ir.expr import FROM_LIBRARY
 from tilewright.ir.types import is_float, itemsize
 
-_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER = ("add", "sub", "mul", "and", "or", "xor")
-_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven", "decay": "exp"}
+_INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
 _INTRINSICS["exp2"] = "nvvm.ex2.approx.ftz"  # only a GPU's schedules use it
 _ROUNDINGS = ("floor", "ceil", "round")
 
@@ -36,7 +35,7 @@ class Arithmetic:
         name = self.code.pure(f"shufflevector {value}, {value.type} zeroinitializer, {order}")
         return Value(name, value.dtype, len(picks))
 
-    def lane(self, value: Value, lane: int) -> Value:
+    def lane(self, value: Value, lane: int | str) -> Value:
         if not value.lanes:
             return value
         return Value(self.code.pure(f"extractelement {value}, i64 {lane}"), value.dtype)
@@ -132,18 +131,36 @@ class Arithmetic:
             return self._extreme(name, a, b)
         if name == "neg":
             return a.named(self.code.pure(f"fneg {a}"))
-        if name in FROM_LIBRARY or name == "erf":  # erf comes here only in float64
-            return self.from_library(name, *args)
         return self.intrinsic(_INTRINSICS.get(name, name), *args)
 
-    def from_library(self, name: str, *args: Value, is_rare: bool = False) -> Value:
-        """Call the C library for each lane. A rare call stays in its branch, off the fast path."""
-        lanes, scalar = max(arg.lanes for arg in args), Value("", args[0].dtype)
-        function = name + "f" * (scalar.dtype == "float32")
-        call = partial(self.code.call, pure=not is_rare, attributes=" cold" * is_rare)
-        each = ([self.lane(arg, lane) for arg in args] for lane in range(lanes or 1))
-        results = [scalar.named(call(scalar.type, function, *xs)) for xs in each]
-        return self.gather(results, lanes) if lanes else results[0]
+    def from_library(self, name: str, *args: Value) -> Value:
+        """Call the C library on scalars. The call stays in its branch, off the fast path."""
+        function = ("fmod" if name == "rem" else name) + "f" * (args[0].dtype == "float32")
+        result = self.code.call(args[0].type, function, *args, pure=False, attributes=" cold")
+        return args[0].named(result)
+
+    def seldom(
+        self, scalar: Callable[..., Value], condition: Value, usual: Value, *args: Value
+    ) -> Value:
+        """Return `usual`, but `scalar` of the arguments in the rare lanes of a condition."""
+        code, lanes = self.code, usual.lanes
+        slot, condition = code.alloca(usual.type), self.widen(condition, lanes)
+        code.do(f"store {usual}, ptr {slot}")
+
+        def result() -> Value:
+            return usual.named(code.fresh(f"load {usual.type}, ptr {slot}"))
+
+        if not lanes:
+            with code.when(condition.name):
+                code.do(f"store {scalar(*args)}, ptr {slot}")
+            return result()
+        with code.when(code.call("i1", f"llvm.vector.reduce.or.{condition.suffix}", condition)):
+            with code.count("0", str(lanes), enters=True) as lane:
+                one = scalar(*(self.lane(arg, lane) for arg in args))
+                updated = code.fresh(f"insertelement {result()}, {one}, i64 {lane}")
+                code.do(f"store {usual.named(updated)}, ptr {slot}")
+            code.do(f"store {self.select(condition, result(), usual)}, ptr {slot}")
+        return result()
 
     def _shift(self, name: str, a: Value, b: Value) -> Value:
         """Shift by any amount, although LLVM's own shifts are undefined from the width on."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 
 from tilewright.codegen.fragments import Fragments
 from tilewright.codegen.indices import Indices
@@ -197,8 +198,9 @@ class Emitter:
                 return self._guard(self.indices.resolve(index))
             case Op("select", (condition, then, otherwise)):
                 return self._select(self.value(condition), then, otherwise)
-            case Op("seldom", (condition, Op(name, (argument,)), usual)):
-                return self._seldom(name, *map(self.value, (condition, argument, usual)))
+            case Op("seldom", (condition, Op(name, arguments), usual)):
+                rare, *values = map(self.value, (condition, usual, *arguments))
+                return self.math.seldom(partial(self.math.from_library, name), rare, *values)
             case Op("shuffle", (argument, Const(mask))):
                 return self.math.exchange(self.value(argument), int(mask))
             case Op("cast", (expr.IndexValue(index),), "int32"):
@@ -250,15 +252,6 @@ class Emitter:
         if isinstance(otherwise, Const) and _is_padded_load(then, otherwise) and not is_plain:
             return side(then, True, otherwise)
         return self.math.select(condition, side(then, True), side(otherwise, False))
-
-    def _seldom(self, function: str, condition: Value, argument: Value, usual: Value) -> Value:
-        """Return `usual`, but the C library's result in the few lanes where a condition holds."""
-        slot = self.code.alloca(usual.type)
-        self.code.do(f"store {usual}, ptr {slot}")
-        with self.code.when(self.memory.any(condition).name):
-            rare = self.math.from_library(function, argument, is_rare=True)
-            self.code.do(f"store {self.math.select(condition, rare, usual)}, ptr {slot}")
-        return usual.named(self.code.fresh(f"load {usual.type}, ptr {slot}"))
 
     def _is_harmless(self, e: Expr) -> bool:
         """Return whether `e` needs no guard, because all that it loads has been loaded already."""

@@ -1,15 +1,18 @@
-"""This module expands float32 exp, log, erf, tanh, sin and cos, which libm computes lane by lane.
+"""This module expands the elementary functions, which the C library would compute lane by lane.
 
-Each is within 1e-6 of the true value, relative, and passes NaN on. exp flushes results below
-1.7e-38 to zero, which keeps denormals, and their cost, out of softmax. The coefficients are
-minimax fits.
+Most come from `functions/`. The float32 exp, log, erf, tanh, sin and cos that networks are full of
+have shorter forms here, whose coefficients are minimax fits. Each of those is within 1e-6 of the
+true value, relative, and passes NaN on. exp flushes results below 1.7e-38 to zero, which keeps
+denormals, and their cost, out of softmax.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
+from tilewright.codegen.functions import circular, exponentials, logarithms, powers
+from tilewright.codegen.functions.floats import clamp, fma, polynomial
 from tilewright.codegen.halves import CONVERSIONS
-from tilewright.ir.expr import Expr, Op, Operand, apply, bitcast, cast, const, rewrite, select
+from tilewright.ir.expr import Expr, Op, apply, bitcast, cast, const, rewrite, select
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -22,26 +25,11 @@ _SINE_SERIES = (-0.166666575, 0.00833301087, -0.00019805404, 2.5985e-06)
 _SINE_REACH = 2.0**20  # three parts of π are too few for larger arguments
 
 
-def _fma(a: Operand, b: Operand, c: Operand) -> Expr:
-    return apply("fma", a, b, c)
-
-
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result: Expr = const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = _fma(result, x, coefficient)
-    return result
-
-
-def _clamp(x: Expr, low: float, high: float) -> Expr:
-    return apply("min", apply("max", x, low), high)
-
-
 def _exp(x: Expr) -> Expr:
     """Return exp(x) as 2^n * e^r, for x = n ln 2 + r."""
-    x = _clamp(x, _EXP_VANISHES, _EXP_OVERFLOWS)
+    x = clamp(x, _EXP_VANISHES, _EXP_OVERFLOWS)
     n, half_power = _nearest_power(x)
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return polynomial(r, [2 * c for c in _EXP_SERIES]) * half_power
 
 
@@ -49,13 +37,13 @@ def _decay(x: Expr) -> Expr:
     """Return exp(x) for x <= 0, without the care that only large and tiny results need."""
     x = apply("max", x, _EXP_VANISHES)
     n, half_power = _nearest_power(x)
-    return polynomial(_fma(n, -math.log(2), x), [2 * c for c in _EXP_SERIES]) * half_power
+    return polynomial(fma(n, -math.log(2), x), [2 * c for c in _EXP_SERIES]) * half_power
 
 
 def _nearest_power(x: Expr) -> tuple[Expr, Expr]:
     """Return n nearest to x / ln 2, and 2^(n-1), which is 0 at the lowest x and never infinite."""
     rounder = _ROUNDER + 126  # adding it leaves the biased exponent in the low bits
-    shifted = _fma(x, 1 / math.log(2), rounder)
+    shifted = fma(x, 1 / math.log(2), rounder)
     return shifted - rounder, bitcast(bitcast(shifted, "uint32") * 2**23, "float32")
 
 
@@ -68,15 +56,15 @@ def _log(x: Expr) -> Expr:
     n = cast(cast(moved / 2**23, "int32"), "float32") - select(tiny, 127 + 24, 127)
     s = (m - 1) / (m + 1)
     series = s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
-    finite = _fma(n, _LN2_HIGH, _fma(n, _LN2_LOW, series))
+    finite = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, series))
     return select(x > 0, select(x < math.inf, finite, x), select(x >= 0, -math.inf, math.nan))
 
 
 def _odd_sigmoid(x: Expr, reach: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """Evaluate a rational function that overshoots a little at ±reach, and clamp it to ±1."""
-    x = _clamp(x, -reach, reach)
+    x = clamp(x, -reach, reach)
     square = x * x
-    return _clamp(x * polynomial(square, above) / polynomial(square, below), -1, 1)
+    return clamp(x * polynomial(square, above) / polynomial(square, below), -1, 1)
 
 
 def _erf(x: Expr) -> Expr:
@@ -96,16 +84,16 @@ def _sine(name: str, x: Expr) -> Expr:
     size, is_cosine = abs(x), name == "cos"
     # The lowest bit of `shifted` says whether the sign changes.
     if is_cosine:
-        shifted = _fma(size, 1 / math.pi, 0.5) + _ROUNDER
+        shifted = fma(size, 1 / math.pi, 0.5) + _ROUNDER
         n = (shifted - _ROUNDER) - 0.5
     else:
-        shifted = _fma(size, 1 / math.pi, _ROUNDER)
+        shifted = fma(size, 1 / math.pi, _ROUNDER)
         n = shifted - _ROUNDER
     r = size
     for part in _PI_PARTS:
-        r = _fma(n, -part, r)
+        r = fma(n, -part, r)
     square = r * r
-    value = _clamp(_fma(r * square, polynomial(square, _SINE_SERIES), r), -1, 1)
+    value = clamp(fma(r * square, polynomial(square, _SINE_SERIES), r), -1, 1)
     sign = bitcast(shifted, "uint32") * 2**31
     if not is_cosine:
         sign = apply("xor", sign, bitcast(x, "uint32") & 2**31)
@@ -113,17 +101,30 @@ def _sine(name: str, x: Expr) -> Expr:
     return Op("seldom", (size > _SINE_REACH, apply(name, x), near), "float32")
 
 
-_EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+_SHORT_FORMS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "decay": _decay,
     "log": _log,
     "erf": _erf,
     "tanh": _tanh,
 }
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "decay": exponentials.exp,
+    "pow": powers.power,
+    **{
+        name: getattr(module, name)
+        for module, names in (
+            (exponentials, "exp expm1 sinh cosh tanh erf"),
+            (logarithms, "log log1p asinh acosh atanh"),
+            (circular, "sin cos tan asin acos atan atan2"),
+        )
+        for name in names.split()
+    },
+}
 
 
 def expand_math(root: Expr, has_float16: bool = False, has_fma: bool = False) -> Expr:
-    """Expand the functions above, and the conversions that the target has no instruction for."""
+    """Expand the elementary functions, and the conversions that have no instruction."""
 
     def expand(e: Expr) -> Expr:
         match e:
@@ -134,10 +135,14 @@ def expand_math(root: Expr, has_float16: bool = False, has_fma: bool = False) ->
             case Op("nearest", (x,)):
                 rounder = const(_ROUNDER, "float32")
                 return bitcast(x + rounder, "int32") - bitcast(rounder, "int32")
-            case Op(name, (x,), "float32") if name in _EXPANSIONS:
-                return _EXPANSIONS[name](x)
+            case Op(name, (x,), "float32") if name in _SHORT_FORMS:
+                return _SHORT_FORMS[name](x)
             case Op("sin" | "cos" as name, (x,), "float32") if has_fma:
                 return _sine(name, x)
+            case Op("rem", (x, y), "float32" | "float64"):
+                return powers.remainder(x, y, has_fma)
+            case Op(name, args) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](*args)
         return e
 
     return rewrite(root, None, expand)
