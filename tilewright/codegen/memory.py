@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.codegen import shuffles
 from tilewright.codegen.indices import Indices
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
 from tilewright.ir import index as ix
@@ -116,6 +117,14 @@ class Memory:
             with self.code.when(whole.name, holds=False):
                 self._masked("store", value, buffer, offset, lanes)
 
+    def transpose(self, buffer: Buffer, offset: Dim, size: int) -> None:
+        """Transpose a square of vectors in place."""
+        like = Value("", in_memory(buffer.dtype), size)
+        pointers = [self.address(buffer, offset + row * size) for row in range(size)]
+        rows = [self._read(buffer, pointer, like) for pointer in pointers]
+        for column, pointer in zip(shuffles.transposed(self.code, rows), pointers, strict=True):
+            self._write(column, pointer)
+
     def _load(self, buffer: Buffer, offset: Dim, lanes: Lanes, dtype: str) -> Value:
         fill = Value.of(0 if lanes.fill is None else lanes.fill.value, dtype)
 
@@ -145,6 +154,13 @@ class Memory:
         if vector := _aligned_vector(buffer, places, lanes.width):
             whole = self._read(buffer, diverted(vector[0], lanes.uniform), wide)
             return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
+        offsets = [n for place in places if isinstance(n := place - places[0], int)]
+        starts, width = shuffles.covering(offsets, lanes.width)
+        if len(offsets) == lanes.count >= 2 * len(starts):  # a few vectors hold all the lanes
+            like = Value("", dtype, width)
+            pointers = {n: diverted(places[0] + n, lanes.uniform) for n in starts}
+            vectors = {n: self._read(buffer, pointer, like) for n, pointer in pointers.items()}
+            return shuffles.picked(self.code, vectors, offsets + [0] * (lanes.width - lanes.count))
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
 

@@ -70,6 +70,8 @@ class Emitter:
                     self.code.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", "i32 0")
                 case loops.Prefetch(target, level):
                     self._prefetch(target, level)
+                case loops.Transpose(block, size):
+                    self.memory.transpose(block.buffer, self._offset(block), size)
                 case _ if isinstance(s, loops.WarpStatement):
                     emit_for_warp(s, self.memory, self.value)
                 case _:

@@ -84,6 +84,14 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Transpose:
+    """Transposes, in place, the square of `size` vectors of `size` lanes that starts at `block`."""
+
+    block: Load
+    size: int
+
+
+@dataclass(frozen=True)
 class Barrier:
     """Every thread of a GPU block waits here for the others."""
 
@@ -183,7 +191,9 @@ class FragmentMultiply:
 FragmentStatement: TypeAlias = FragmentZero | FragmentCopy | FragmentMultiply
 WarpStatement: TypeAlias = AsyncCopy | CommitCopies | AwaitCopies | LoadMatrices | WarpMultiply
 Compound: TypeAlias = For | While | If | Let | Alloc
-Statement: TypeAlias = Compound | Store | Prefetch | Barrier | FragmentStatement | WarpStatement
+Statement: TypeAlias = (
+    Compound | Store | Prefetch | Transpose | Barrier | FragmentStatement | WarpStatement
+)
 Body: TypeAlias = tuple[Statement, ...]
 
 

@@ -119,6 +119,8 @@ class Printer(dict[Any, str]):
                     yield "barrier"
                 case loops.Prefetch(target):
                     yield f"prefetch {self.expr(target)}"
+                case loops.Transpose(block, size):
+                    yield f"transpose {size}x{size} {self.expr(block)}"
                 case loops.FragmentZero(fragment):
                     yield f"{_register(fragment)} = 0"
                 case loops.FragmentCopy(fragment, place, stride, is_store):

@@ -38,6 +38,11 @@ def is_in_bounds(load: Load) -> bool:
     return not load.checked_values and expr.inside(load.indices, load.buffer.shape) is expr.TRUE
 
 
+def stride_of(load: Load, axis: Axis) -> ix.Dim | None:
+    """Return how far a load moves with each step of an axis, or None if that varies."""
+    return None if axis in expr.symbols(*load.checked_values) else ix.stride(load.offset, axis)
+
+
 def is_packed(right: Expr) -> bool:
     """Return whether an operand unpacks codes by shifting the words that it loads."""
     shifts = (e.args for e in expr.nodes(right) if isinstance(e, Op) and e.name == "shr")

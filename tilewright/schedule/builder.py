@@ -1,5 +1,6 @@
 """A schedule builder collects the edits to a kernel's stages that all rules have in common."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Op
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.prim import PrimFunc, Stage, reads
+from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, is_constant
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.plan import Nest, Schedule, Sweep
@@ -18,6 +20,15 @@ def define(name: str, axes: Sequence[Axis], value: Expr, at_run_time: bool = Fal
     constant = is_constant(value) and not at_run_time
     buffer = Buffer(name, tuple(a.extent for a in axes), value.dtype, constant)
     return Stage(buffer, tuple(axes), tuple(axes), value)
+
+
+def innermost(stage: Stage) -> Axis | None:
+    """Return the axis along which the stage's stores lie closest together."""
+
+    def distance(axis: Axis) -> float:
+        return abs(typical(ix.stride(stage.offset, axis) or 0)) or math.inf
+
+    return min(reversed(stage.axes), key=distance, default=None)
 
 
 def inlined(e: Expr, producers: Sequence[Stage]) -> Expr:

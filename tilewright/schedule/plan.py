@@ -102,6 +102,8 @@ class Nest:
     prefetch_level: int = 2  # of the cache that `prefetch` fills
     # These take the place of `prefetch` in a tile whose rows are counted at run time.
     partial_prefetch: tuple[tuple[Buffer, Dim], ...] = ()
+    # A map's loads run along this axis. Its tile is a square of `lanes`, which is transposed.
+    transposed: Axis | None = None
 
     def inside(self, *outer: Loop) -> Nest:
         return replace(self, loops=(*outer, *self.loops))

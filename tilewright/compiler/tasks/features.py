@@ -9,7 +9,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import contraction, has_window
-from tilewright.schedule.cpu.simple import innermost, work
+from tilewright.schedule.builder import innermost
+from tilewright.schedule.cpu.simple import work
 
 Features: TypeAlias = Mapping[str, int | str]  # the rule, and sizes
 

@@ -28,6 +28,7 @@ from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_c
 from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_panel
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import stencil_nest
+from tilewright.schedule.cpu.transposes import transposed_axis, with_long_axes
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, regions, whole_ranges
@@ -40,7 +41,7 @@ _MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as pac
 def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
     kind, stages = loop_kind(space, *stages), list(map(_longest_row_last, stages))
     if len(stages) == 1 and stages[0].reduction is None:
-        stages = [simple.merge_contiguous(stages[0])]
+        stages = [with_long_axes(simple.merge_contiguous(stages[0]))]
     instruction = choose_instruction(builder, stages, space)
     space = space.within(instruction.name) if instruction else space
     *producers, root = serial_nests(builder, stages, space, instruction)
@@ -110,7 +111,8 @@ def serial_nests(
         if builder.func.shares_layout:
             stage = _with_shared_tables(stage, builder, space)
         if stage.reduction is None:
-            nests.append(simple.map_nest(stage, own.fixed(), space.choose("unroll", (1, 2, 4), 4)))
+            knobs = own if len(stages) == 1 and transposed_axis(stage) else own.fixed()
+            nests.append(simple.map_nest(stage, knobs, space.choose("unroll", (1, 2, 4), 4)))
         elif form := contraction(stage):
             rows = ix.minimum(form.rows[-1].extent, _usual_rows(instruction)) if form.rows else 1
             fits = instruction and takes(instruction, stage, space, builder.func.exact)

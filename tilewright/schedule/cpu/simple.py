@@ -1,15 +1,17 @@
 """This module builds nests for maps and row reductions, and makes any nest parallel."""
 
-import math
 from dataclasses import replace
 from itertools import takewhile
 
 from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
+from tilewright.ir.expr import Checked
 from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
+from tilewright.schedule.builder import innermost
+from tilewright.schedule.cpu.transposes import interleaved_axis, transposed_axis, transposing_nest
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.plan import Loop, Nest
 
@@ -24,15 +26,6 @@ _TASK_ELEMENTS = 2048  # a task of a map takes so many contiguous elements, to o
 _FAR_STRIDE, _ROWS_AHEAD = 256, 16  # the least stride that is prefetched, and the lead in rows
 
 
-def innermost(stage: Stage) -> Axis | None:
-    """Return the axis along which the stage's stores lie closest together."""
-
-    def distance(axis: Axis) -> float:
-        return abs(typical(ix.stride(stage.offset, axis) or 0)) or math.inf
-
-    return min(reversed(stage.axes), key=distance, default=None)
-
-
 def merge_contiguous(stage: Stage) -> Stage:
     """Merge the inner axes while every access runs straight through them."""
     while len(stage.axes) > 1 and axes.contiguous(stage, *stage.axes[-2:]):
@@ -41,22 +34,41 @@ def merge_contiguous(stage: Stage) -> Stage:
 
 
 def map_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
+    """Return the nest of a map. Its loops are cut where its guards change."""
+    if across := transposed_axis(stage):
+        return _partitioned(transposing_nest(stage, across, space))
+    if vector := interleaved_axis(stage):
+        lanes = space.lanes(stage.buffer.dtype, vector.extent)
+        others = (Loop(axis) for axis in stage.axes if axis not in (vector, innermost(stage)))
+        return _partitioned(Nest(stage, (*others, Loop(vector, lanes)), vector, lanes))
+    return _plain_nest(stage, space, unroll)
+
+
+def _plain_nest(stage: Stage, space: Space, unroll: int = 1) -> Nest:
     vector = innermost(stage)
     lanes = space.lanes(stage.buffer.dtype, vector.extent) if vector else 1
     order = sorted(stage.axes, key=lambda axis: axis is vector)
-    # A transpose loops innermost along its source's rows, to use up the cache lines it has read.
+    # A gather loops innermost along its source's rows, to use up the cache lines it has read.
     strided = [e for e in stage.loads if vector and ix.stride(e.offset, vector) not in (0, 1, None)]
     along = [a for a in order if any(ix.stride(e.offset, a) == 1 for e in strided)]
     order.sort(key=lambda axis: axis in along)
-    guarded = {ix.leaves(e.index) for e in expr.nodes(stage.value) if isinstance(e, expr.Guard)}
-    cut = [axis for axis in order if (axis,) in guarded][-2:]
-    loops = (Loop(a, lanes * unroll if a is vector else 1, partition=a in cut) for a in order)
-    return Nest(stage, tuple(loops), vector, lanes)
+    loops = (Loop(a, lanes * unroll if a is vector else 1) for a in order)
+    return _partitioned(Nest(stage, tuple(loops), vector, lanes))
+
+
+def _partitioned(nest: Nest) -> Nest:
+    """Cut the two innermost axes that have guards of their own, each in its outermost loop."""
+    assert isinstance(nest.stage, Stage)
+    guards = (e for e in expr.nodes(nest.stage.value) if isinstance(e, expr.Guard))
+    tested = [[s for s in ix.leaves(e.index) if isinstance(s, Axis | Checked)] for e in guards]
+    firsts = {loop.axis: loop for loop in reversed(nest.loops)}
+    cut = [x for x in nest.loops if firsts[x.axis] is x and [x.axis] in tested][-2:]
+    return replace(nest, loops=tuple(replace(x, partition=x in cut) for x in nest.loops))
 
 
 def pack_nest(copy: Stage, space: Space) -> Nest:
     """Return the nest of a packing copy, with prefetches where its rows lie far apart."""
-    nest = map_nest(copy, space)
+    nest = _plain_nest(copy, space)
     if len(nest.loops) < 2:
         return nest
     row, along = (loop.axis for loop in nest.loops[-2:])

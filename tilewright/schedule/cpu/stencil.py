@@ -11,9 +11,16 @@ from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_constant
 from tilewright.ir.types import itemsize
-from tilewright.schedule.builder import ScheduleBuilder, define, inlined, still_read, swapped
+from tilewright.schedule.builder import (
+    ScheduleBuilder,
+    define,
+    inlined,
+    innermost,
+    still_read,
+    swapped,
+)
 from tilewright.schedule.cpu.product import block
-from tilewright.schedule.cpu.simple import innermost, loop_kind, map_nest, parallelize, row_nest
+from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize, row_nest
 from tilewright.schedule.knobs import Space, part_counts
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import repetition

@@ -17,7 +17,8 @@ from tilewright.schedule.builder import (
     epilogue,
     reindexed,
 )
-from tilewright.schedule.cpu.simple import innermost, merge_contiguous
+from tilewright.schedule.builder import innermost
+from tilewright.schedule.cpu.simple import merge_contiguous
 from tilewright.schedule.cpu.stencil import pack_weights
 from tilewright.schedule.gpu import plan
 from tilewright.schedule.gpu.plan import VECTOR, WARP, Launch

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Expr, Guard, IndexValue
+from tilewright.ir.expr import Buffer, IndexValue
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, Scope
 from tilewright.ir.prim import Opaque, Stage
 from tilewright.ir.sizes import sampled
 from tilewright.ir.types import itemsize
 from tilewright.schedule.lowering.fragments import FragmentTile
+from tilewright.schedule.lowering.partition import partition
 from tilewright.schedule.lowering.region import Range, Ranges, ranges_for, regions, whole_ranges
 from tilewright.schedule.lowering.storage import Storage, Window
 from tilewright.schedule.lowering.summation import total_type
 from tilewright.schedule.lowering.tile import Carry, Tile
+from tilewright.schedule.lowering.transposition import mapped
 from tilewright.schedule.plan import Loop, Nest
 
 _STACK_BYTES = 8192  # a larger buffer goes to the thread's scratch memory
@@ -69,11 +71,11 @@ class _Cursor:
 
     def lower(self) -> Body:
         if all(loop.axis in self.stage.reduce_axes for loop in self.loops):
-            kind = FragmentTile if self.nest.tensorized else Tile
-            tile = kind(self.nest, self.stage, self.ranges, self.storage)
+            parts = self.nest, self.stage, self.ranges, self.storage
             if self.stage.reduction is None:
-                return tile.mapped()
-            return tile.reduced(self._reduction, self.carry)
+                return mapped(Tile(*parts))
+            kind = FragmentTile if self.nest.tensorized else Tile
+            return kind(*parts).reduced(self._reduction, self.carry)
         loop = self.loops[0]
         if loop.kind is Kind.PARALLEL:
             return self._parallel()
@@ -239,24 +241,10 @@ class _Cursor:
         return private(partial.flat, self._serial(block))
 
     def _partitioned(self, loop: Loop) -> Body:
-        axis, r = loop.axis, self.ranges[loop.axis]
-        guards = [e for e in expr.nodes(self.stage.value) if isinstance(e, Guard)]
-        edges = {0, axis.high + 1}
-        for guard in guards:
-            if (slope := ix.stride(guard.index, axis)) in (0, None) or not isinstance(slope, int):
-                continue
-            for rest in ix.bounds(guard.index - axis * slope):
-                edge = -(rest // slope) if slope > 0 else rest // -slope + 1
-                edges.add(min(max(edge, 0), axis.high + 1))
-        body: Body = ()
-        for low, high in pairwise(sorted(edges)):
-
-            def settle(e: Expr, facts: tuple[Dim, Dim] = (axis - low, high - 1 - axis)) -> Expr:
-                known = expr.guard(ix.assume(e.index, facts)) if isinstance(e, Guard) else e
-                return known if isinstance(known, expr.Const) else e
-
-            stage = replace(self.stage, value=expr.rewrite(self.stage.value, None, settle))
-            plain = (replace(loop, partition=False), *self.loops[1:])
-            piece = replace(self, stage=stage, loops=plain)
-            body += piece._at(axis, r.clipped(low, high) if len(edges) > 2 else r).lower()
-        return body
+        axis, r, body = loop.axis, self.ranges[loop.axis], list[loops.Statement]()
+        plain = (replace(loop, partition=False), *self.loops[1:])
+        pieces = partition(self.stage, axis)
+        for low, high, value in pieces:
+            piece = replace(self, stage=replace(self.stage, value=value), loops=plain)
+            body += piece._at(axis, r.clipped(low, high) if len(pieces) > 1 else r).lower()
+        return tuple(body)

@@ -86,7 +86,7 @@ def repetition(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage
 
 
 def _reach(index: Dim, ranges: Ranges, extent: Dim) -> Range:
-    span = _span(index, ranges)
+    span = span_of(index, ranges)
     if span is None or span.cap >= ix.upper(extent):
         return Range.of(0, extent)
     guarded = not (ix.non_negative(index) and ix.non_negative(extent - 1 - index))
@@ -104,7 +104,7 @@ def _hull(spans: Sequence[Range], extent: Dim) -> Range:
     return Range.of(0, extent)
 
 
-def _span(index: Dim, ranges: Ranges) -> Range | None:
+def span_of(index: Dim, ranges: Ranges) -> Range | None:
     """Return the range of values that an index takes, or None if that is unknown."""
     terms, constant = ix.linear(index)
     span = Range.of(constant, 1)
@@ -128,7 +128,7 @@ def _atom_span(atom: Index, ranges: Ranges) -> Range | None:
         return Range.of(atom, 1)
     if not (isinstance(atom, Apply) and atom.op == "//" and isinstance(atom.right, int)):
         return None
-    if (inner := _span(atom.left, ranges)) is None:
+    if (inner := span_of(atom.left, ranges)) is None:
         return None
     first, last = inner.start // atom.right, (inner.start + inner.size - 1) // atom.right
     return Range.of(first, last - first + 1, (inner.cap - 2) // atom.right + 2)

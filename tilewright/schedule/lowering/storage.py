@@ -85,10 +85,15 @@ class Storage:
 
     def store(self, stage: Stage, value: Expr, at: Mapping[Any, Dim]) -> Body:
         """Return the store of a lowered value as a stage's result at one point, if in bounds."""
+        within = expr.rewrite(self.within(stage), at)
+        return when(within, Store(self.address(stage.read, at), value))
+
+    @staticmethod
+    def within(stage: Stage) -> Expr:
+        """Return the condition that a point of a stage is stored, and not clipped."""
         pairs = zip(stage.store, stage.buffer.shape, strict=True)
         doubtful = [(index, size) for index, size in pairs if _count(index) != size]
-        within = expr.inside([index for index, _ in doubtful], [size for _, size in doubtful])
-        return when(expr.rewrite(within, at), Store(self.address(stage.read, at), value))
+        return expr.inside([index for index, _ in doubtful], [size for _, size in doubtful])
 
 
 def _count(index: Dim) -> Dim | None:
