@@ -28,7 +28,7 @@ def covering(offsets: Sequence[int], most: int) -> tuple[list[int], int]:
 
 
 def picked(code: Function, vectors: dict[int, Value], offsets: Sequence[int]) -> Value:
-    """Return the elements at some offsets. `vectors` holds them, and is keyed by where each starts."""
+    """Return the elements at some offsets, from vectors that are keyed by where they start."""
     lanes, result = len(offsets), None
     for start, vector in vectors.items():
         own = [offset - start for offset in offsets]

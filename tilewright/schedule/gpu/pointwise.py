@@ -15,9 +15,9 @@ from tilewright.ir.prim import Stage, reads
 from tilewright.schedule.builder import (
     ScheduleBuilder,
     epilogue,
+    innermost,
     reindexed,
 )
-from tilewright.schedule.builder import innermost
 from tilewright.schedule.cpu.simple import merge_contiguous
 from tilewright.schedule.cpu.stencil import pack_weights
 from tilewright.schedule.gpu import plan

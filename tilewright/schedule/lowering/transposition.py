@@ -22,7 +22,7 @@ def mapped(tile: Tile) -> Body:
 
 
 def _transposed(tile: Tile, vector: Axis, across: Axis) -> Body | None:
-    """Compute what lies along `across` in vectors along that axis, transpose it, and do the rest."""
+    """Compute what lies along `across` in that order, transpose it, and then do the rest."""
     stage, storage, lanes = tile.stage, tile.storage, tile.nest.lanes
     columns, rows = tile.ranges[vector], tile.ranges[across]
     parts = _parts(stage.value, vector, across)
