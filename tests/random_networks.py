@@ -5,7 +5,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from tests.networks import Net, feeds
 
@@ -232,9 +232,20 @@ def _rows(net, x):
                 lambda: net.Add(x.name, net.ReduceMax(x.name, [2, 3])),
                 lambda: net.Tanh(net.Mul(net.CumSum(x.name, axis), 0.1)),
                 lambda: net.Div(x.name, net.Add(net.ReduceL2(x.name, [axis]), 1.0)),
+                lambda: _function(net, x.name),
             ]
         )()
     )
+
+
+def _function(net, x):
+    """One of the smooth functions that both types of float share."""
+    if net.pick([False, True]):
+        wide = net.pick([net.Sin, net.Tanh, net.Sigmoid])(net.Cast(x, to=TensorProto.DOUBLE))
+        return net.Cast(wide, to=TensorProto.FLOAT)
+    if net.pick([False, True]):
+        return net.Pow(net.Add(net.Abs(x), 1.0), net.pick([-0.5, 0.75, net.Tanh(net.Neg(x))]))
+    return net.pick([net.Atan, net.Asinh, net.Tan, net.Cosh])(net.Tanh(x))
 
 
 def _reduction(net, x):

@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.ir import evaluate
+from tilewright.ir.scalar import convert
 
 SPECIAL = np.array(
     [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 3.4e38, -3.4e38, 1e-40, 89, -200], "float32"
@@ -60,11 +61,26 @@ def test_a_nan_on_either_side_survives_max_and_min(op):
 
 
 @pytest.mark.parametrize("op", ["Div", "Mod"])
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16"])
-def test_integer_division_never_traps(op, dtype):
-    edges = np.array([0, 1, -1, 7, -7, 2, np.iinfo(dtype).min, np.iinfo(dtype).max]).astype(dtype)
-    a, b = np.array(list(itertools.product(edges, edges))).T
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint32", "uint64"])
+def test_integer_division_is_exact_and_never_traps(op, dtype):
+    rng, limits, bits = np.random.default_rng(0), np.iinfo(dtype), np.iinfo(dtype).bits
+    edges = np.r_[
+        np.array([0, 1, -1, 7, -7, 2]).astype(dtype), np.array([limits.min, limits.max], dtype)
+    ]
+    drawn = np.frombuffer(rng.bytes(bits * 1000), dtype) >> rng.integers(0, bits, 8000, dtype)
+    a, b = drawn.reshape(2, -1)
+    every_edge = np.array(list(itertools.product(edges, edges))).T
+    a, b = np.concatenate([every_edge, (a, b), (a * b, b), (a * b - 1, b)], axis=1)
     np.testing.assert_array_equal(*compiled_and_defined(op, a, b))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_an_integer_power_is_exact_or_else_truncates_or_saturates(dtype):
+    bases, exponents = [-3, -2, -1, 0, 1, 2, 3], [-65, -2, -1, 0, 1, 19, 64, 65]
+    a, b = np.array(list(itertools.product(bases, exponents)), dtype).T
+    with np.errstate(all="ignore"):
+        wanted = convert(a.astype(float) ** b, np.dtype(dtype))
+    np.testing.assert_array_equal(compiled_and_defined("Pow", a, b)[0], wanted)
 
 
 @pytest.mark.parametrize("to", [2, 3, 6, 7, 9, 13])

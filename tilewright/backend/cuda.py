@@ -28,7 +28,7 @@ from tilewright.runtime.queue import Queue, Resident
 from tilewright.schedule.gpu.plan import lower
 from tilewright.schedule.gpu.rules import RULES
 
-_NEED_THE_C_LIBRARY = (expr.FROM_LIBRARY | {"rem"}) - EXPANSIONS.keys()
+_ONLY_ON_THE_CPU = (expr.UNCOMMON_FUNCTIONS | {"rem"}) - EXPANSIONS.keys()
 _EVENT_RESOLUTION = 1e-6  # seconds; a floor, so that no time comes out as 0
 
 
@@ -43,7 +43,7 @@ class CudaBackend(Backend):
         for e in func.nodes:
             if isinstance(e, expr.Op) and is_float(e.dtype):
                 precise = e.dtype == "float64" and e.name in expr.TRANSCENDENTAL - {"sqrt"}
-                if precise or e.name in _NEED_THE_C_LIBRARY:
+                if precise or e.name in _ONLY_ON_THE_CPU:
                     return f"{e.name} of {e.dtype}"
         return None
 

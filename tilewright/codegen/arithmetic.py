@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -133,34 +134,29 @@ class Arithmetic:
             return a.named(self.code.pure(f"fneg {a}"))
         return self.intrinsic(_INTRINSICS.get(name, name), *args)
 
-    def from_library(self, name: str, *args: Value) -> Value:
-        """Call the C library on scalars. The call stays in its branch, off the fast path."""
-        function = ("fmod" if name == "rem" else name) + "f" * (args[0].dtype == "float32")
-        result = self.code.call(args[0].type, function, *args, pure=False, attributes=" cold")
-        return args[0].named(result)
-
     def seldom(
-        self, scalar: Callable[..., Value], condition: Value, usual: Value, *args: Value
+        self, rare: Callable[..., Value], condition: Value, usual: Value, *args: Value
     ) -> Value:
-        """Return `usual`, but `scalar` of the arguments in the rare lanes of a condition."""
-        code, lanes = self.code, usual.lanes
-        slot, condition = code.alloca(usual.type), self.widen(condition, lanes)
-        code.do(f"store {usual}, ptr {slot}")
+        """Select `rare(*args)` or `usual`. The first is computed only if some lane needs it."""
+        slot, is_needed = self.code.alloca(usual.type), condition.name
+        self.code.do(f"store {usual}, ptr {slot}")
+        if condition.lanes:
+            is_needed = self.code.call("i1", f"llvm.vector.reduce.or.{condition.suffix}", condition)
+        with self.code.when(is_needed):
+            self.code.do(f"store {self.select(condition, rare(*args), usual)}, ptr {slot}")
+        return usual.named(self.code.fresh(f"load {usual.type}, ptr {slot}"))
 
-        def result() -> Value:
-            return usual.named(code.fresh(f"load {usual.type}, ptr {slot}"))
-
-        if not lanes:
-            with code.when(condition.name):
-                code.do(f"store {scalar(*args)}, ptr {slot}")
-            return result()
-        with code.when(code.call("i1", f"llvm.vector.reduce.or.{condition.suffix}", condition)):
-            with code.count("0", str(lanes), enters=True) as lane:
-                one = scalar(*(self.lane(arg, lane) for arg in args))
-                updated = code.fresh(f"insertelement {result()}, {one}, i64 {lane}")
-                code.do(f"store {usual.named(updated)}, ptr {slot}")
-            code.do(f"store {self.select(condition, result(), usual)}, ptr {slot}")
-        return result()
+    def from_library(self, name: str, *args: Value) -> Value:
+        """Call the C library in a loop over the lanes. The calls stay off the fast path."""
+        code, lanes, scalar = self.code, max(arg.lanes for arg in args), Value("", args[0].dtype)
+        function = ("fmod" if name == "rem" else name) + "f" * (scalar.dtype == "float32")
+        whole = Value("", scalar.dtype, lanes)
+        slot = code.alloca(whole.type)
+        with code.count("0", str(lanes or 1), enters=True) as lane:
+            own = (self.lane(arg, lane) for arg in args)
+            result = code.call(scalar.type, function, *own, pure=False, attributes=" cold")
+            code.do(f"store {scalar.named(result)}, ptr {code.element(slot, scalar.type, lane)}")
+        return whole.named(code.fresh(f"load {whole.type}, ptr {slot}, align 64"))
 
     def _shift(self, name: str, a: Value, b: Value) -> Value:
         """Shift by any amount, although LLVM's own shifts are undefined from the width on."""
@@ -210,10 +206,29 @@ class Arithmetic:
         never = Value.of(0, "bool")
         flips = self._integer("eq", b, Value.of(-1, a.dtype)) if sign == "s" else never
         divisor = self.select(self._integer("or", by_zero, flips), Value.of(1, a.dtype), b)
-        result = self.instruction(sign + name, a, divisor)
+        is_vector = (a.lanes or b.lanes) and self.code.module.target.device == "cpu"
+        if is_vector and b.number is None:
+            quotient = self._vector_quotient(a, divisor)
+            product = self.instruction("mul", quotient, divisor)
+            result = self.instruction("sub", a, product) if name == "rem" else quotient
+        else:
+            result = self.instruction(sign + name, a, divisor)
         if name == "rem":
             return result
         return self.select(by_zero, zero, self.select(flips, self._integer("neg", a), result))
+
+    def _vector_quotient(self, a: Value, b: Value) -> Value:
+        """Divide integers as floats, since no CPU divides vectors of them.
+
+        The quotient is exact if the float has a digit to spare, as it has for all but huge int64.
+        """
+        sign, wide = _sign(a.dtype), "float32" if itemsize(a.dtype) <= 2 else "float64"
+        x, y = self.cast(a, wide), self.cast(b, wide)
+        quotient = self.convert(f"fpto{sign}i", self.apply("div", x, y), a.dtype)
+        if itemsize(a.dtype) < itemsize("int64"):
+            return quotient
+        is_huge = self.apply("le", Value.of(2.0**52, wide), self.apply("abs", x))
+        return self.seldom(partial(self.instruction, f"{sign}div"), is_huge, quotient, a, b)
 
 
 def _sign(dtype: str) -> str:

@@ -163,13 +163,15 @@ class Checked(Symbol):
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
-# The C library computes these, one element at a time.
-FROM_LIBRARY = frozenset(
+# Networks rarely use these.
+UNCOMMON_FUNCTIONS = frozenset(
     {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
     | {"expm1", "log1p"}
 )
 # Operations on floats alone, each many times the cost of an addition.
-TRANSCENDENTAL = FROM_LIBRARY | {"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"}
+TRANSCENDENTAL = UNCOMMON_FUNCTIONS.union(
+    {"exp", "decay", "log", "erf", "tanh", "sin", "cos", "pow", "sqrt"}
+)
 _SLOW_COST = 12  # roughly the instructions in such an operation, or in one on half floats
 _COMPARISONS = frozenset({"lt", "le", "eq", "isnan"})
 
@@ -295,9 +297,12 @@ def symbols(*roots: Expr) -> tuple[Symbol, ...]:
 def cost(e: Expr) -> int:
     """Estimate the instructions that one evaluation takes, leaving out any reduction."""
 
+    def is_slow(op: Op) -> bool:
+        is_fmod = op.name == "rem" and is_float(op.dtype)
+        return op.name in TRANSCENDENTAL or op.dtype in HALVES or is_fmod
+
     def weight(root: Expr) -> int:
-        each = (n for n in nodes(root) if isinstance(n, Op))
-        return sum(_SLOW_COST if n.name in TRANSCENDENTAL or n.dtype in HALVES else 1 for n in each)
+        return sum(_SLOW_COST if is_slow(n) else 1 for n in nodes(root) if isinstance(n, Op))
 
     return weight(e) - sum(weight(n.body) for n in nodes(e) if isinstance(n, Reduce))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir import index as ix
-from tilewright.ir.expr import FROM_LIBRARY
+from tilewright.ir.expr import UNCOMMON_FUNCTIONS
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -85,5 +85,5 @@ MEANING: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "pow": np.power,
-    **{name: getattr(np, name) for name in FROM_LIBRARY},
+    **{name: getattr(np, name) for name in UNCOMMON_FUNCTIONS},
 }

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilewright.base.dtypes import INTEGERS
 from tilewright.ir import te
-from tilewright.ir.expr import FALSE, FROM_LIBRARY, Expr, apply, bitcast, select
+from tilewright.ir.expr import FALSE, UNCOMMON_FUNCTIONS, Expr, apply, bitcast, select
 from tilewright.ir.graph import Operator
 from tilewright.ir.te import Tensor
 from tilewright.ir.types import is_float
@@ -48,16 +50,23 @@ def _gelu(x: Expr, tanh: bool) -> Expr:
 
 
 def power_of(base: Expr, exponent: Expr) -> Expr:
+    if {base.dtype, exponent.dtype} <= set(INTEGERS):
+        return _integer_power(base, exponent)
     wide = base.dtype if is_float(base.dtype) else "float64"
-    rough = te.cast(apply("pow", te.cast(base, wide), te.cast(exponent, wide)), base.dtype)
-    if not {base.dtype, exponent.dtype} <= set(INTEGERS):
-        return rough
-    # The exact power is taken by squaring, since float64 cannot hold every int64.
-    exact: Expr = te.const(1, base.dtype)
-    for bit in range(_EXPONENT_BITS):
-        exact = select(apply("and", exponent, 1 << bit) > 0, exact * base, exact)
-        base = base * base
-    return select(apply("and", exponent >= 0, exponent < 1 << _EXPONENT_BITS), exact, rough)
+    return te.cast(apply("pow", te.cast(base, wide), te.cast(exponent, wide)), base.dtype)
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """Return a power by squaring. For a negative or huge exponent, it truncates or saturates."""
+    limits, is_odd = np.iinfo(base.dtype), (exponent & 1) > 0
+    huge = select((base < 0) & is_odd, limits.min, te.const(limits.max, base.dtype))
+    extreme = select(apply("xor", apply("eq", base, 0), exponent < 0), 0, huge)
+    exact, square = select(is_odd, base, 1), base
+    for bit in range(1, _EXPONENT_BITS):
+        square = square * square
+        exact = select((exponent & 1 << bit) > 0, exact * square, exact)
+    is_moderate = (exponent >= 0) & (exponent < 1 << _EXPONENT_BITS)
+    return select(apply("or", is_moderate, apply("eq", abs(base), 1)), exact, extreme)
 
 
 def _elu(x: Expr, alpha: float, scale: float = 1, inner: float = 1) -> Expr:
@@ -102,8 +111,8 @@ floor, ceil, round_even = map(_primitive, ("floor", "ceil", "round"))
 sqrt, exp, log, erf, tanh, sin, cos = map(
     _primitive, ("sqrt", "exp", "log", "erf", "tanh", "sin", "cos")
 )
-# The rest of the C library's functions, by name.
-special = {name: _primitive(name) for name in sorted(FROM_LIBRARY)}
+# The rest of the elementary functions, by name.
+special = {name: _primitive(name) for name in sorted(UNCOMMON_FUNCTIONS)}
 shift_left, shift_right = map(_primitive, ("shl", "shr"))
 is_nan, is_inf = _primitive("is_nan", "isnan"), elementwise("is_inf", _is_inf)
 invert = elementwise("not", lambda x: apply("xor", x, -1))

@@ -11,7 +11,7 @@ from tilewright.frontend.emitter import shape_of
 from tilewright.frontend.torch.node import Node, Scalar, dtype_name, translates
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import FROM_LIBRARY, Expr, apply, select
+from tilewright.ir.expr import UNCOMMON_FUNCTIONS, Expr, apply, select
 from tilewright.ir.graph import Operator, Value
 from tilewright.ir.index import Dim
 from tilewright.ops import elementwise as ew
@@ -30,7 +30,7 @@ def _floor_divide(a: Expr, b: Expr) -> Expr:
 
 _NAMED_ALIKE = "floor ceil sqrt exp log erf tanh sin cos relu sigmoid reciprocal maximum minimum"
 _DIRECT: dict[str, Operator | Callable[..., Expr]] = {
-    **{name: ew.special[name] for name in FROM_LIBRARY},
+    **{name: ew.special[name] for name in UNCOMMON_FUNCTIONS},
     **{name: getattr(ew, name) for name in _NAMED_ALIKE.split()},
     "abs": ew.absolute,
     "neg": ew.negative,
