@@ -83,7 +83,10 @@ def contraction(stage: Stage) -> Contraction | None:
         if rows or in_place or is_constant(right):  # else a copy would cost more than it saves
             batch = tuple(a for a in stage.axes if a not in rows and a is not column)
             is_wide = column.high + 1 >= _FEWEST_COLUMNS
-            merit = is_wide, is_constant(right), ix.stride(stage.offset, column) == 1
+            # Weights are packed at build time. Literals are coefficients, and are best broadcast.
+            is_literal = isinstance(right, Load) and isinstance(right.buffer, expr.Table)
+            is_weight = is_constant(right) and not is_literal
+            merit = is_wide, is_weight, ix.stride(stage.offset, column) == 1
             found.append((merit, Contraction(right, left, rows, column, batch)))
     return max(found, key=lambda entry: entry[0])[1] if found else None
 

@@ -7,20 +7,18 @@ from functools import partial
 import numpy as np
 
 from tilewright.base.dtypes import numpy_type
+from tilewright.frontend import fourier
 from tilewright.frontend.emitter import Known, dtype_of, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
 from tilewright.frontend.onnx.reader import dtype_code, dtype_name
 from tilewright.ir import index as ix
-from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply
 from tilewright.ir.graph import Value, draw_key
 from tilewright.ir.index import Dim
 from tilewright.ir.streams import Stream
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, noise, reductions
+from tilewright.ops import noise, reductions
 from tilewright.ops.shapes import axis_number, require
-
-_ROUNDED_ZERO = 1e-15  # in float64, the sine of a multiple of pi comes out below this, not as 0
 
 
 def _noise(
@@ -114,34 +112,21 @@ def DFT(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
-    """Multiply by the DFT matrix in float64. The time is quadratic in the frame's length."""
     d = (1 if emit.opset < 20 else -2) if axis is None else emit.numbers(axis)[0]
     d = axis_number(d, rank_of(x))
     given, parts, to_real = shape_of(x)[d], shape_of(x)[-1], inverse and onesided
     require(parts in (1, 2), "Its last dimension must be 1 or 2.")
+    require(d < rank_of(x) - 1, "Its axis must not be the last, which holds the parts of a number.")
     (n,) = [2 * given - 2 if to_real else given] if dft_length is None else emit.sizes(dft_length)
-    count = n // 2 + 1 if onesided and not inverse else n
-
-    def entry(j: Expr, part_in: Expr, k: Expr, part_out: Expr, n: Expr) -> Expr:
-        turns = te.cast(apply("rem", j * k, n), "float64") / te.cast(n, "float64")
-        angle = turns * math.tau * (1 if inverse else -1)
-        sine = apply("sin", angle) * te.cast(part_out - part_in, "float64")
-        value = te.select(apply("eq", part_in, part_out), apply("cos", angle), sine)
-        value = te.select(abs(value) < _ROUNDED_ZERO, 0, value)
-        if to_real:  # each bin stands for its mirror image too
-            alone = apply("or", j < 1, apply("eq", 2 * j, n))
-            value = te.select(alone, value, te.select(2 * j < n, 2 * value, 0))
-        return te.select(j < n, value / te.cast(n, "float64") if inverse else value, 0)
-
-    shape = given, parts, count, 1 if to_real else 2
-    indices = (emit.arange(size, at, 4) for at, size in enumerate(shape))
-    table = emit.map(entry, *indices, emit.number(n))
-    signal = emit.move_axis(emit.cast(x, "float64"), d, -2)
-    outer = shape_of(signal)[:-2]
-    rows = emit.reshape(signal, [*outer, given * parts])
-    spectrum = emit.matmul(rows, emit.reshape(table, [given * parts, -1]))
-    result = emit.move_axis(emit.reshape(spectrum, [*outer, *shape[2:]]), -2, d)
-    return emit.cast(result, dtype_of(x))
+    signal = emit.move_axis(emit.widened(x), d, -1)
+    if to_real:
+        result = fourier.to_real(emit, signal, n)
+    else:
+        count = n // 2 + 1 if onesided else n
+        result = fourier.transform(emit, signal, n, count, inverse=bool(inverse))
+    if inverse:
+        result = emit(ew.divide(result, emit.number(n, dtype_of(result))))
+    return emit.cast(emit.move_axis(result, -1, d), dtype_of(x))
 
 
 def STFT(
@@ -155,9 +140,9 @@ def STFT(
 ) -> Value:
     signal = emit.unsqueeze(signal, -1) if rank_of(signal) == 2 else signal
     (hop,), total = emit.numbers(frame_step), shape_of(signal)[1]
-    (n,) = shape_of(window) if window else emit.numbers(frame_length) if frame_length else [total]
-    starts, offsets = emit.arange(ix.maximum((total - n) // hop + 1, 0), 0, 2), emit.arange(n)
-    places = emit.map(lambda i, j: i * hop + j, starts, offsets)
-    frames = emit(movement.gather(signal, places, axis=1))
-    frames = emit(ew.multiply(frames, emit.unsqueeze(window, 1))) if window else frames
-    return DFT(emit, frames, None, [2], onesided=onesided)
+    (n,) = (
+        shape_of(window) if window else emit.sizes(frame_length, total) if frame_length else [total]
+    )
+    frames = fourier.frames(emit, emit.move_axis(emit.widened(signal), 1, -1), n, hop, window)
+    spectra = DFT(emit, emit.move_axis(frames, 1, -1), None, [2], onesided=onesided)
+    return emit.cast(spectra, dtype_of(signal))
