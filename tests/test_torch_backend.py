@@ -221,9 +221,26 @@ def test_an_operator_that_we_lack_runs_eagerly_with_one_warning(builds):
     assert len(builds) == 6
 
 
-def test_complex_numbers_and_random_draws_are_pytorchs_own():
+def test_complex_tensors_pass_into_and_out_of_a_build(builds):
+    def function(x, turns):
+        spectra = torch.stft(x, 8, window=torch.hann_window(8), return_complex=True) * turns.conj()
+        return spectra, torch.istft(spectra, 8, window=torch.hann_window(8))
+
+    x, turns = torch.randn(2, 30), torch.randn(5, 1, dtype=torch.complex64)
+    assert_close(compiled(function)(x, turns), function(x, turns), check_stride=True)
+    assert len(builds) == 1
+
+
+def test_a_recurrent_layer_is_built_as_a_loop(builds):
+    layer, x = nn.LSTM(3, 5, batch_first=True), torch.randn(2, 40, 3)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert_close(compiled(layer)(x), layer(x), check_stride=True)
+    assert 0 < sum(len(keys(module)) for module in builds) < 20
+
+
+def test_unsupported_complex_operators_and_random_draws_are_pytorchs_own():
     def function(x):
-        y = F.dropout(torch.fft.rfft(x + 1).abs() * 2) + torch.rand(1, 5, 3)
+        y = F.dropout(torch.fft.rfft(x + 1).tanh().abs() * 2) + torch.rand(1, 5, 3)
         return F.scaled_dot_product_attention(y, y, y, dropout_p=0.5)
 
     x = torch.randn(4)

@@ -136,8 +136,7 @@ def frames(x: Tensor, *, count: Dim, size: Dim, step: Dim) -> Tensor:
     return te.compute((*x.shape[:-1], count, size), element, "frames")
 
 
-@operator
-def joined(x: Tensor) -> Tensor:
+def _joined(x: Tensor) -> Tensor:
     """Merge the last two axes. Unlike a reshape, it leaves free sizes of other axes undivided."""
     *outer, count, size = x.shape
 
@@ -145,3 +144,19 @@ def joined(x: Tensor) -> Tensor:
         return x[(*at[:-1], *ix.unflatten(at[-1], (count, size)))]
 
     return te.compute((*outer, count * size), element, "joined")
+
+
+joined = Operator("joined", _joined)
+
+
+@operator
+def overlap_add(x: Tensor, *, step: int) -> Tensor:
+    """Add up the frames in the last two axes, which start `step` apart. Zeros may follow."""
+    *batch, count, size = x.shape
+    back = te.axis(ix.ceil_div(size, step))
+
+    def element(*at: Dim) -> Expr:
+        *item, frame, i = at
+        return te.reduce("add", [back], te.read(x, (*item, frame - back, back * step + i)))
+
+    return _joined(te.compute((*batch, count + back.extent - 1, step), element, "overlap_add"))

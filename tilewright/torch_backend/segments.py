@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import decompositions, import_graph
+from tilewright.frontend.torch.node import as_real
 from tilewright.ir import IRModule
 from tilewright.runtime.builds import Builds
 from tilewright.runtime.model import Model, loaded
@@ -41,7 +42,7 @@ class Policy:
 def is_weight(x: torch.Tensor) -> bool:
     """Return whether a tensor may be packed. One made in inference mode counts no writes."""
     is_held = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-    return is_held and not x.is_inference()
+    return is_held and not x.is_inference() and not x.is_complex()
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Segment:
                 build = self._builds.get(self._instance(args), partial(self._built, args, is_first))
         build.calls += 1
         try:
-            results = self._run(build.model, [args[n] for n in build.inputs])
+            results = self._run(build.model, [as_real(args[n]) for n in build.inputs])
         except TilewrightError:  # such as a bad index, for which PyTorch has an error of its own
             return list(self._eager(*args))
         return [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
@@ -167,6 +168,11 @@ def _finisher(traced: Any) -> Callable[[torch.Tensor], Any]:
         return lambda result: result.item()
     if not isinstance(traced, torch.Tensor) or traced.layout != torch.strided:
         raise TilewrightError("Tilewright has no kernel for it.")
+    finish = _in_layout(traced)
+    return (lambda x: finish(torch.view_as_complex(x))) if traced.is_complex() else finish
+
+
+def _in_layout(traced: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     if not free_symbols(traced):
         return partial(_strided, strides=tuple(map(int, traced.stride())), device=traced.device)
     # Of sizes that depend on data, only the order of the axes in memory is known.

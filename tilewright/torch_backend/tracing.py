@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import whole_operators
+from tilewright.frontend.torch.recurrent import WholeLayers
 from tilewright.torch_backend.partition import aliased_results, partitioned
 from tilewright.torch_backend.segments import Policy, is_weight
 from tilewright.torch_backend.snapshots import extent
@@ -135,6 +136,7 @@ def _tracing_state() -> Iterator[None]:
         torch.set_grad_enabled(has_gradients),
         _override_composite_implicit_decomp(composite),
         _ignore_backend_decomps(),
+        WholeLayers(),
         warnings.catch_warnings(action="ignore", category=FutureWarning),
     ):
         yield

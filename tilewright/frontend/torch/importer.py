@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from tilewright.errors import TilewrightError, TilewrightWarning, listed
 from tilewright.frontend import custom
 from tilewright.frontend.dimensions import read_dims, require_known
 from tilewright.frontend.emitter import LARGEST_FOUND, Emitter
-from tilewright.frontend.torch import resampling
+from tilewright.frontend.torch import recurrent, resampling
 from tilewright.frontend.torch.assumptions import assert_guards
 from tilewright.frontend.torch.decompositions import DECOMPOSITIONS
 from tilewright.frontend.torch.node import array_of, dtype_name
@@ -34,7 +34,7 @@ Dims = Mapping[str, int | Sequence[int] | str]
 # These are not decomposed: translated whole, they come to the same kernels as from ONNX.
 _WHOLE = (
     "scaled_dot_product_attention linear matmul layer_norm rms_norm silu hardswish logsumexp "
-    "grid_sampler_2d grid_sampler_3d col2im"
+    "grid_sampler_2d grid_sampler_3d col2im stft istft"
 )
 
 
@@ -67,7 +67,8 @@ def import_model(
 
 def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     given = tuple(args) if isinstance(args, tuple | list) else (args,)
-    with _tracing("Pass example inputs that it runs on, and see torch.export for the rest"):
+    remedy = "Pass example inputs that it runs on, and see torch.export for the rest"
+    with _tracing(remedy), recurrent.WholeLayers():
         return torch.export.export(module, given, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
 
 
@@ -100,7 +101,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     for op in whole_operators():
         table.pop(op, None)
-    table.update(DECOMPOSITIONS)
+    table.update(DECOMPOSITIONS | recurrent.DECOMPOSITIONS)
     with _tracing("Export it again with this version of PyTorch"):
         return program.run_decompositions(table)
 
@@ -110,7 +111,7 @@ def import_graph(graph: torch.fx.GraphModule, weights: Mapping[int, torch.Tensor
     args: list[Value] = [
         Constant(array_of(weights[n]).copy())
         if n in weights
-        else Var(node.name, TensorType(tuple(x.shape), dtype_name(x.dtype)))
+        else Var(node.name, _type_of(x, x.shape))
         for n, node in enumerate(graph.graph.find_nodes(op="placeholder"))
         for x in [node.meta["val"]]
     ]
@@ -120,6 +121,11 @@ def import_graph(graph: torch.fx.GraphModule, weights: Mapping[int, torch.Tensor
         results = as_tensors(emit, translate(emit, graph, args))
         builder.output(results, [f"output.{n}" for n in range(len(results))])
     return builder.module()
+
+
+def _type_of(example: torch.Tensor, shape: Iterable[Dim]) -> TensorType:
+    parts = (2,) if example.is_complex() else ()
+    return TensorType((*shape, *parts), dtype_name(example.dtype))
 
 
 def _import_program(program: ExportedProgram, dims: Dims) -> IRModule:
@@ -181,10 +187,7 @@ def _parameters(
         )
         return ix.total(sizes.get(term, 1) * int(factor) for term, factor in terms.items())
 
-    return {
-        name: Var(name, TensorType(tuple(map(dim, x.shape)), dtype_name(x.dtype)))
-        for name, x in examples.items()
-    }
+    return {name: Var(name, _type_of(x, map(dim, x.shape))) for name, x in examples.items()}
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
@@ -221,6 +224,8 @@ def _for_inference(module: torch.nn.Module) -> Iterator[None]:
 def _tracing(remedy: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            # PyTorch warns of what its own recurrent layers do.
+            warnings.filterwarnings("ignore", r"The tensor attributes [^ ]*\._flat_weights")
             yield
     except Exception as error:  # the user's own code runs here, and may raise anything
         raise TilewrightError(f"PyTorch cannot export the model: {error}\n{remedy}.") from error

@@ -36,10 +36,16 @@ def translates(names: str) -> Callable[[Translation], Translation]:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+    """Return the name of a type, or of the parts of a complex one."""
+    name = str(dtype.to_real()).removeprefix("torch.")
     if name not in DTYPES:
         raise TilewrightError(f"Tensors of {name} are not supported. Convert the model to float32.")
     return name
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor as a build holds it. A complex one gains a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
@@ -48,7 +54,10 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
         raise TilewrightError(
             f"A tensor is sparse or on {tensor.device}. Make it dense, on the CPU."
         )
-    plain, dtype = tensor.detach().cpu().resolve_neg(), numpy_type(dtype_name(tensor.dtype))
+    plain, dtype = (
+        as_real(tensor.detach().cpu()).resolve_neg(),
+        numpy_type(dtype_name(tensor.dtype)),
+    )
     bits = plain.view(torch.int16) if tensor.dtype == torch.bfloat16 else plain
     # Tensor.numpy() would forbid the owner to resize the tensor ever after.
     return np.from_dlpack(bits).view(dtype)

@@ -13,7 +13,16 @@ from torch.fx import GraphModule
 from tilewright.errors import TilewrightError
 from tilewright.frontend import custom, flow, ranks
 from tilewright.frontend.emitter import NODE_REMEDY, Emitter, blaming
-from tilewright.frontend.torch import indexing, layers, quantized, reducing, resampling  # noqa: F401
+from tilewright.frontend.torch import (  # noqa: F401
+    complexes,
+    indexing,
+    layers,
+    quantized,
+    recurrent,
+    reducing,
+    resampling,
+    signals,
+)
 from tilewright.frontend.torch.arithmetic import SCALAR_FUNCTIONS
 from tilewright.frontend.torch.assumptions import is_assertion
 from tilewright.frontend.torch.node import TRANSLATIONS, Node, array_of, dtype_name
@@ -174,6 +183,7 @@ def _call(emit: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function is None:
         raise TilewrightError("Tilewright has no kernel for it.")
     ignored = () if function is _registered else _PLACEMENT
+    function = complexes.translate if complexes.involves_complex(emit.fx) else function
     result = function(emit, *args, **{k: v for k, v in kwargs.items() if k not in ignored})
 
     def typed(value: Any, traced: Any) -> Any:
