@@ -106,6 +106,9 @@ class Memory:
         if is_whole and not lanes.varying:
             self._write(value, pointer)
         elif buffer in self.stacked:
+            # Spare lanes are computed with too, and what a stack holds is often a slow denormal.
+            size = (ix.upper(buffer.shape[0]) + SPARE_LANES) * itemsize(buffer.dtype)
+            self.code.clear_on_entry(self.pointers[buffer], size)
             old = self._read(buffer, pointer, value)
             self._write(self.math.select(self.mask(lanes), value, old), pointer)
         elif not dynamic:

@@ -189,6 +189,12 @@ class Function:
         self._allocas.append(f"  {name} = alloca {kind}, align 64")
         return name
 
+    def clear_on_entry(self, pointer: str, size: int) -> None:
+        """Fill so many bytes of a stack slot with zeros, once, as the function starts."""
+        self.module.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        line = f"  call void @llvm.memset.p0.i64(ptr {pointer}, i8 0, i64 {size}, i1 false)"
+        self._allocas += [line] * (line not in self._allocas)
+
     def element(self, base: str, kind: str, index: object) -> str:
         return base if index == 0 else self.pure(f"getelementptr {kind}, ptr {base}, i64 {index}")
 
