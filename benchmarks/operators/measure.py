@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -94,14 +94,14 @@ def measure(case: Case, form: str, method: Method) -> Result:
         result.failure = _brief(error)
         return result
     if result.refusal:
-        result.ours = float(np.median(time_in_turn([_timer(ours, method)], method.seconds)))
+        result.ours = float(np.median(_times([ours], method)))
         return result
     # After a convolution, a few values fall on the other side of a rounding or a comparison.
     spared = 0.002 if form in ("between", "last") else 0
     faults = (mismatch(*pair, case.tolerance, spared) for pair in zip(found, expected, strict=True))
     result.failure = next(filter(None, faults), "")
     del found, expected
-    times = time_in_turn([_timer(ours, method), _timer(theirs, method)], method.seconds)
+    times = _times([ours, theirs], method)
     result.ours, result.theirs = np.median(times, axis=0).tolist()
     result.ratio = paired_ratio(times[:, 1], times[:, 0])
     return result
@@ -126,6 +126,12 @@ def mismatch(
         limit = int(found.dtype.name in ("int8", "uint8"))  # a tie may be rounded either way
     share = 1 - np.isclose(x, y, rtol=0, atol=limit, equal_nan=True).mean()
     return f"{share:.2%} of a result is wrong" if share > spared else ""
+
+
+def _times(runs: Sequence[Callable[[], object]], method: Method) -> np.ndarray:
+    """Return the times by round and run. With CPU time, a busy machine makes no fewer rounds."""
+    timers, end = [_timer(run, method) for run in runs], method.clock() + method.seconds
+    return time_in_turn(timers, math.inf, is_settled=lambda _: method.clock() > end)
 
 
 def _timer(run: Callable[[], object], method: Method) -> Timer:
