@@ -75,7 +75,7 @@ def test_memory_follows_the_sizes_seen_and_weights_are_held_once():
     assert manifest_of(free).weight_bytes < 1.1 * manifest_of(fixed).weight_bytes
     free.run(feeds(model, b=1, n=8))
     (context,) = free._idle
-    assert sum(context._arguments[0][1::2]) < 1 << 20
+    assert sum(context._slots[1::2]) < 1 << 20
 
 
 @pytest.mark.parametrize("step", [4, 32, 840])

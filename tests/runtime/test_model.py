@@ -16,6 +16,7 @@ from tests import networks
 from tests.networks import assert_close, feeds, onnxruntime_outputs
 from tests.waiting import wait_until
 from tilewright.base.host import usable_cores
+from tilewright.runtime.native import addresses
 
 ENCODER = networks.encoder(2, 40)
 
@@ -100,6 +101,44 @@ def test_free_sizes_must_be_in_range_and_agree():
         model(*np.ones((2, 1, 10), "int64"))
     with pytest.raises(tw.TilewrightError, match="'n' = 4, where another has 3"):
         model(np.ones((1, 3), "int64"), np.ones((1, 4), "int64"))
+
+
+def test_each_run_is_checked_and_sized_whatever_ran_before(monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.context._MOST_PLANS", 3)
+    net = networks.Net()
+    proto = net.model(net.Neg(net.input("n", 2)))
+    model = tw.build(tw.from_onnx(proto, dims={"n": (0, 9)}))
+    session = tw.InferenceSession(proto.SerializeToString())
+    for run in (model.run, lambda feeds: session.run(None, feeds)):
+        for n in (3, 5, 3, 1, 9, 5, 2, 3):
+            x = np.arange(2 * n, dtype=np.float32).reshape(n, 2)
+            unaligned = np.frombuffer(bytearray(1) + x.tobytes(), x.dtype, offset=1).reshape(n, 2)
+            for same in (x, np.asfortranarray(x), unaligned, x.view(np.matrix), memoryview(x)):
+                np.testing.assert_array_equal(run({"x": same})[0], -x)
+            for wrong in (x.view(np.int32), x.astype(">f4"), x.ravel(), x[:, :1], None):
+                with pytest.raises(tw.TilewrightError, match="'x' must"):
+                    run({"x": wrong})
+
+
+def test_large_outputs_outlive_the_model_and_later_runs():
+    net = networks.Net()
+    x = net.input(40_000)
+    proto = net.model(net.Neg(x), net.NonZero(x))
+    model = tw.build(tw.from_onnx(proto))
+    given = [np.float32(np.arange(40_000) % n == 0) for n in (1, 2, 3, 1000)]
+    results = [model(x) for x in given]
+    del model
+    for x, (negated, places) in zip(given, results, strict=True):
+        assert negated.ctypes.data % 64 == 0
+        assert negated.flags.carray and places.flags.carray
+        np.testing.assert_array_equal(negated, -x)
+        np.testing.assert_array_equal(places, np.nonzero(x))
+
+
+def test_an_array_s_address_is_the_one_that_numpy_gives():
+    whole = np.zeros((4, 6), np.int16)
+    arrays = [whole, whole[1:, 2:], whole[::-1], np.zeros(0), np.frombuffer(b"ab", np.uint8)]
+    assert addresses([*arrays, None]) == [*(x.ctypes.data for x in arrays), 0]
 
 
 def test_any_damage_to_the_file_is_found(saved):

@@ -1,9 +1,10 @@
 """Defines `Context`, the working memory of one run. Runs that overlap each have their own."""
 
 import ctypes
+import math
 import re
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -13,13 +14,21 @@ from tilewright.base.dtypes import numpy_type
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.native import INT32, INT64, POINTER, POOL_FUNCTIONS, Library, Signatures
+from tilewright.runtime.native import (
+    INT32,
+    INT64,
+    POINTER,
+    POOL_FUNCTIONS,
+    Library,
+    Signatures,
+    addresses,
+)
+from tilewright.runtime.outputs import LARGE, Block, Empty, aligned_empty
 from tilewright.runtime.pools import pool_registry
 
-Empty = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray]  # makes a dense output array
 # In an error's text, this and a number stand for the size at that position of the run's `dims`.
 SIZE_MARK = "\x1a"
-_free = ctypes.CFUNCTYPE(None, POINTER)(("free", ctypes.CDLL(None)))
+_MOST_PLANS = 256  # that a context remembers
 
 
 class Held(NamedTuple):
@@ -31,6 +40,16 @@ class Held(NamedTuple):
 
 
 _NO_STATE = Held({}, (), False)
+
+
+class _Plan(NamedTuple):
+    """Holds all that follows from the shapes of a run's inputs, once they have been checked."""
+
+    dims: list[int]
+    nbytes: list[int]  # of the inputs and then the outputs
+    shapes: list[tuple[int, ...]]  # of the outputs
+    lengths: dict[str, int]
+    empty: Empty
 
 
 def exports(suffix: str) -> Signatures:
@@ -47,54 +66,62 @@ class Context:
         manifest = self.manifest = artifact.manifest
         self._library, self._pools = library, pool_registry(library, threads)
         self._ends = [*manifest.inputs, *manifest.outputs]
+        self._input_types = [numpy_type(info.dtype) for info in manifest.inputs]
         self._output_types = [numpy_type(info.dtype) for info in manifest.outputs]
-        slots = (INT64 * (2 * manifest.slots))()
+        self._slots = slots = (INT64 * (2 * manifest.slots))()
         self._infer = library[f"tw_infer{manifest.suffix}"]
         self._tensors: Any = (
             INT64 * (2 * (len(self._ends) + len(manifest.caches) + len(manifest.shared)))
         )()
         self._dims: Any = (INT64 * (len(manifest.dims) + len(manifest.found)))()
-        self._arguments = slots, self._tensors, self._dims, artifact.weights.ctypes.data
+        self._end_addresses, self._end_sizes = (slice(n, 2 * len(self._ends), 2) for n in (0, 1))
+        # A call converts integers sooner than it does arrays.
+        arrays = slots, self._tensors, self._dims
+        self._arguments = *map(ctypes.addressof, arrays), artifact.weights.ctypes.data
         ranks = [*(len(info.shape) for info in self._ends), len(manifest.lengths)]
         self._find_shapes = library[f"tw_shapes{manifest.suffix}"]
         self._found_shapes: Any = (INT64 * sum(ranks))()
         self._parts = list(starmap(slice, pairwise(accumulate(ranks, initial=0))))
         self._least = manifest.least_sizes
-        # What follows from the inputs' shapes is kept for as long as they stay the same.
-        self._given: object = None
-        self._sizes: list[int] = []
-        self._expected: list[tuple[int, ...]] = []
+        self._plans: dict[object, _Plan] = {}  # by the inputs' shapes and the state's sizes
         self.lengths: dict[str, int] = {}  # of the caches, after the run
         finalizer = weakref.finalize(self, _release, library, slots, manifest.slots)
         finalizer.atexit = False  # a daemon thread may still be running the model then
 
     def run(
-        self, values: Sequence[Any], clocks: int | None, empty: Empty, held: Held = _NO_STATE
+        self, values: Sequence[Any], clocks: int | None, empty: Empty | None, held: Held = _NO_STATE
     ) -> list[np.ndarray]:
-        """Run the model. An input that this run does not read may be None."""
-        manifest, first = self.manifest, len(self.manifest.inputs)
+        """Run the model. An input that this run does not read may be None.
+
+        If `empty` is given, it allocates the outputs.
+        """
         inputs = self._taken(values)
-        shapes = [None if array is None else array.shape for array in inputs]
-        if (given := (shapes, held.sizes)) != self._given:
-            self._plan(shapes, held)
-            self._given = given
-        outputs = self._allocated(empty)
-        self._dims[:] = self._sizes
-        self._tensors[:] = [*self._slots(inputs + outputs), *held.slots]
-        for n in manifest.unforeseen:
-            self._tensors[2 * (first + n) : 2 * (first + n + 1)] = 0, 0
+        shapes = tuple([None if array is None else array.shape for array in inputs])
+        key = (shapes, *held.sizes.items()) if held.sizes else shapes
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(shapes, held)
+        tensors, unforeseen, first = self._tensors, self.manifest.unforeseen, len(inputs)
+        self._dims[:], tensors[self._end_sizes], output_shapes, self.lengths, own_empty = plan
+        outputs = self._allocated(empty or own_empty, output_shapes)
+        tensors[self._end_addresses] = self._addresses(inputs + outputs)
+        if held.slots:
+            tensors[2 * len(self._ends) :] = held.slots
+        for n in unforeseen:
+            tensors[2 * (first + n)] = 0
         pool = self._pools.take()
         try:
-            if status := self._infer(pool.address, *self._arguments, clocks):
-                raise self._error(status)
-            for n in manifest.unforeseen:
-                outputs[n] = empty(self._shapes()[first + n], outputs[n].dtype)
-                source = self._tensors[2 * (first + n)]
-                ctypes.memmove(outputs[n].ctypes.data, source, outputs[n].nbytes)
+            status = self._infer(pool.address, *self._arguments, clocks)
         finally:
             self._pools.give_back(pool)
-            for n in manifest.unforeseen:
-                _free(self._tensors[2 * (first + n)])
+            blocks = self._blocks() if unforeseen else ()
+        if status:
+            raise self._error(status)
+        if unforeseen:
+            found = self._shapes()[first:]
+            for n, block in zip(unforeseen, blocks, strict=True):
+                outputs[n] = block.array(found[n], outputs[n].dtype, empty)
         return outputs
 
     @property
@@ -123,16 +150,30 @@ class Context:
         return [*(sizes[n] // manifest.steps.get(n, 1) for n in manifest.dims), *manifest.found]
 
     def _taken(self, values: Sequence[Any]) -> list[Any]:
+        """Return the inputs as arrays that native code can read. Most are such arrays already."""
+        types, ndarray = self._input_types, np.ndarray
         return [
-            None if x is None and self.manifest.merged else feeds.dense(info, x)
-            for info, x in zip(self.manifest.inputs, values, strict=True)
+            x
+            if type(x) is ndarray and x.dtype == types[n] and x.flags.carray
+            else self._input(n, x)
+            for n, x in enumerate(values)
         ]
 
-    def _allocated(self, empty: Empty) -> list[Any]:
-        return list(map(empty, self._expected, self._output_types))
+    def _input(self, position: int, value: Any) -> Any:
+        if value is None and self.manifest.merged:
+            return None
+        return feeds.dense(self.manifest.inputs[position], value)
 
-    def _slots(self, tensors: Sequence[Any]) -> list[int]:
-        return [n for x in tensors for n in ((0, 0) if x is None else (x.ctypes.data, x.nbytes))]
+    def _allocated(self, empty: Empty, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        return list(map(empty, shapes, self._output_types))
+
+    def _addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return addresses(tensors)
+
+    def _blocks(self) -> list[Block]:
+        """Take over the memory that the last run allocated for its unforeseen outputs."""
+        starts = (2 * (len(self.manifest.inputs) + n) for n in self.manifest.unforeseen)
+        return [Block(*self._tensors[start : start + 2]) for start in starts]
 
     def _error(self, status: int) -> TilewrightError:
         sizes = {f"{SIZE_MARK}{n}": str(size) for n, size in enumerate(self._dims)}
@@ -145,7 +186,7 @@ class Context:
         sizes = self._found_shapes[:]
         return [tuple(sizes[part]) for part in self._parts]
 
-    def _plan(self, given: feeds.Shapes, held: Held) -> None:
+    def _plan(self, given: feeds.Shapes, held: Held) -> _Plan:
         manifest = self.manifest
         sizes = {
             **self._least,
@@ -156,10 +197,14 @@ class Context:
         self._dims[:] = planned = self._counted(sizes)
         *shapes, lengths = self._shapes()
         feeds.require_shapes(manifest.inputs, given, shapes, held.is_used)
-        self._sizes, self._expected = planned, shapes[len(given) :]
-        self.lengths = dict(zip(manifest.lengths, lengths, strict=True))
+        outputs = shapes[len(given) :]
         for n in manifest.unforeseen:
-            self._expected[n] = (0,)
+            outputs[n] = (0,)
+        forms = zip((*given, *outputs), self._input_types + self._output_types, strict=True)
+        nbytes = [0 if x is None else math.prod(x) * dtype.itemsize for x, dtype in forms]
+        named = dict(zip(manifest.lengths, lengths, strict=True))
+        empty = aligned_empty if max(nbytes[len(given) :], default=0) >= LARGE else np.empty
+        return _Plan(planned, nbytes, outputs, named, empty)
 
 
 def _release(library: Library, slots: object, count: int) -> None:

@@ -16,11 +16,12 @@ import numpy as np
 from tilewright.errors import TilewrightError
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.context import Context, Empty
+from tilewright.runtime.context import Context
 from tilewright.runtime.cuda import DEFAULT_STREAM, Event, Stream, current_device
 from tilewright.runtime.dlpack import CudaTensor, imported, is_on_gpu
 from tilewright.runtime.gpu_memory import OutputPool
 from tilewright.runtime.native import Library
+from tilewright.runtime.outputs import Empty
 from tilewright.runtime.queue import Queue, Resident
 
 EmptyOnGpu = Callable[[tuple[int, ...], np.dtype[Any]], CudaTensor]
@@ -35,7 +36,7 @@ class GpuContext(Context):
         gpu = artifact.manifest.gpu
         assert gpu is not None
         self._queue, self._direct = Queue(resident, gpu.slots, gpu.checks), set(gpu.direct)
-        self._arguments[0][2 * gpu.queue_slot] = self._queue.address
+        self._slots[2 * gpu.queue_slot] = self._queue.address
         self._infer = self._queue.served(self._infer)
         self._stream = self._queue.stream
         self._outputs = OutputPool(self._stream, len(artifact.manifest.outputs))
@@ -60,7 +61,7 @@ class GpuContext(Context):
         borrowed = self._borrowed
         with current_device():
             try:
-                outputs: list[Any] = self.run(values, None, np.empty)
+                outputs: list[Any] = self.run(values, None, None)
                 if status := self._queue.check():
                     raise self._error(status)
                 outputs = [self._uploaded(x, empty) for x in outputs] if empty else outputs
@@ -83,7 +84,7 @@ class GpuContext(Context):
         with current_device():
             while self._unfinished and self._unfinished[0][0].has_happened():
                 self._unfinished.popleft()
-            return [self._input(*each) for each in enumerate(values)]
+            return super()._taken(values)
 
     def _input(self, position: int, value: Any) -> Any:
         info = self.manifest.inputs[position]
@@ -112,19 +113,15 @@ class GpuContext(Context):
             value.readers.add(self._caller)
         return value
 
-    def _allocated(self, empty: Empty) -> list[Any]:
+    def _allocated(self, empty: Empty, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
         first, on_gpu = len(self.manifest.inputs), self._empty or empty
-        forms = enumerate(zip(self._expected, self._output_types, strict=True), first)
+        forms = enumerate(zip(shapes, self._output_types, strict=True), first)
         return [(on_gpu if n in self._direct else empty)(*form) for n, form in forms]
 
-    def _slots(self, tensors: Sequence[Any]) -> list[int]:
+    def _addresses(self, tensors: Sequence[Any]) -> list[int]:
         self._follow_the_caller()
         self._queue.on_gpu = {x.address for x in tensors if isinstance(x, CudaTensor)}
-        return [
-            n
-            for x in tensors
-            for n in (x.address if isinstance(x, CudaTensor) else x.ctypes.data, x.nbytes)
-        ]
+        return [x.address if isinstance(x, CudaTensor) else x.ctypes.data for x in tensors]
 
     def _follow_the_caller(self) -> None:
         """Wait for the caller's stream, which may still write inputs or use the outputs' memory."""

@@ -14,10 +14,11 @@ from tilewright.base.target import host, missing_on_host
 from tilewright.errors import TilewrightError, TilewrightWarning, listed, shell_line
 from tilewright.runtime.artifact import Artifact, Manifest, TensorInfo, read_artifact
 from tilewright.runtime.choice import chosen
-from tilewright.runtime.context import Context, Empty, exports
+from tilewright.runtime.context import Context, exports
 from tilewright.runtime.feeds import by_position, free_sizes, replaced_defaults
 from tilewright.runtime.gpu_context import EmptyOnGpu, GpuContext
 from tilewright.runtime.native import Library
+from tilewright.runtime.outputs import Empty
 from tilewright.runtime.queue import Resident
 from tilewright.runtime.state import State, advance, blank_arrays, require_own
 
@@ -47,6 +48,7 @@ class Model:
         self._asked_threads = threads
         self._idle: list[Context] = []
         self._names = [info.name for info in self._manifest.fed]
+        self._name_set = frozenset(self._names)
         self._state_names = [info.name for info in self._manifest.state]
         self._optional = self._manifest.optional
         self._build_variant = build_variant or _refuse_variant
@@ -88,6 +90,9 @@ class Model:
         A build for a GPU takes CUDA tensors too, and with `device="cuda"` it gives them.
         With a CUDA `stream`, the run takes its turn there, and may return before it has ended.
         """
+        is_usual = type(feeds) is dict and device == "cpu" and stream is None
+        if is_usual and feeds.keys() == self._name_set:
+            return self._run([feeds[name] for name in self._names], None, None, state)
         if self._manifest.defaults and (shapes := replaced_defaults(self._manifest, feeds)):
             variant = self._variants.get(shapes, partial(self._build_variant, shapes))
             return variant.run(feeds, state, device=device, stream=stream)
@@ -163,7 +168,7 @@ class Model:
         self,
         values: Sequence[Any],
         clocks: int | None = None,
-        empty: Empty = np.empty,
+        empty: Empty | None = None,
         state: State | None = None,
         keeps: bool = True,
     ) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ _HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on
 POINTER, INT64, INT32 = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32
 Signatures = Mapping[str, tuple[Any, ...]]  # for each function: its result, then its parameters
+_DATA_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(INT64))  # by an object's word
 POOL_FUNCTIONS: Signatures = {
     "tw_pool_create": (POINTER, INT64),
     "tw_pool_destroy": (None, POINTER),
@@ -68,6 +69,15 @@ class Pool:
 def _destroy(library: Library, address: int, process: int) -> None:
     if os.getpid() == process:
         library["tw_pool_destroy"](address)
+
+
+def addresses(arrays: Sequence[np.ndarray | None]) -> list[int]:
+    """Return the address of each array's first element, or 0 for None.
+
+    `array.ctypes.data` takes longer than a tiny model's whole run. This reads the field that
+    `PyArray_DATA` reads, whose place NumPy's ABI fixes: right after the object's header.
+    """
+    return [0 if array is None else _DATA_FIELDS[id(array) // 8] for array in arrays]
 
 
 def _mapped(size: int, flags: int = 0) -> mmap.mmap:

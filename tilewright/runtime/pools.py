@@ -24,9 +24,11 @@ class PoolRegistry:
 
     def take(self) -> Pool:
         try:
-            return self._idle.pop() or Pool(self._library, self._threads)
-        except IndexError:
-            return self._serial
+            if self._idle:
+                return self._idle.pop() or Pool(self._library, self._threads)
+        except IndexError:  # another thread has just taken the last
+            pass
+        return self._serial
 
     def give_back(self, pool: Pool) -> None:
         if pool is not self._serial:

@@ -13,8 +13,9 @@ from tilewright.errors import TilewrightError, listed
 from tilewright.runtime import feeds
 from tilewright.runtime.artifact import Manifest, StateInfo
 from tilewright.runtime.caches import Caches, shape_at
-from tilewright.runtime.context import Context, Empty, Held
+from tilewright.runtime.context import Context, Held
 from tilewright.runtime.merged import Shared, needed_inputs, sources_in
+from tilewright.runtime.outputs import Empty
 from tilewright.runtime.state_checks import checked_arrays, checked_rows, is_count
 
 
@@ -210,7 +211,7 @@ def advance(
     context: Context,
     values: Sequence[Any],
     clocks: int | None,
-    empty: Empty,
+    empty: Empty | None,
     keeps: bool = True,
 ) -> list[np.ndarray]:
     """Run a model on a state, and return its other outputs. Update the state only if `keeps`."""

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tilewright.session.builds import SessionBuilds
 
 _QUIET_LEVELS = 3, 4  # the values of `log_severity_level` that ask for errors only
+_MOST_SIGNATURES = 1024  # that a session remembers
 
 
 class InferenceSession:
@@ -36,6 +37,9 @@ class InferenceSession:
     the records of `db` or else of the default database. Providers are accepted and ignored. Any
     number of threads may share a session. `read` and `padding` are as in `from_onnx`.
     """
+
+    # The build that ran last, and the signatures of the feeds that it is known to serve.
+    _latest: tuple[Model | None, set[object]] = None, set()
 
     def __init__(
         self,
@@ -73,22 +77,35 @@ class InferenceSession:
         """Return the outputs of these names, or with None all of them."""
         if run_options is not None:
             refuse_unsupported_run(run_options)
-        for name in (name for name in output_names or () if name not in self._places):
-            raise TilewrightError(
-                f"The model has no output {name!r}.{nearest(str(name), self._places)} "
-                f"It gives: {listed(self._places)}."
-            )
+        for name in output_names or ():
+            if name not in self._places:
+                raise TilewrightError(
+                    f"The model has no output {name!r}.{nearest(str(name), self._places)} "
+                    f"It gives: {listed(self._places)}."
+                )
+        model, known = self._latest
+        if model is None or _signature(input_feed) not in known:
+            model, input_feed = self._model_for(input_feed)
+        outputs = model.run(input_feed)
+        if len(outputs) > (count := len(self._description.outputs)):
+            # The ranks depend on the run, so the outputs are flat, and their shapes follow them.
+            outputs = list(map(np.reshape, outputs[:count], outputs[count:]))
+        return [outputs[self._places[name]] for name in output_names] if output_names else outputs
+
+    def _model_for(self, input_feed: Mapping[str, Any]) -> tuple[Model, dict[str, np.ndarray]]:
+        """Check feeds against the declared inputs. Return their build, and the feeds as arrays."""
         fed = (each.name for each in self._description.defaults if each.name in input_feed)
         names = [*(each.name for each in self._description.inputs), *fed]
         pairs = zip(names, feeds.by_position(names, input_feed), strict=True)
         arrays = {name: _array(self._inputs[name], value) for name, value in pairs}
         if not isinstance(model := self._builds, Model):
             model = model.for_shapes({name: x.shape for name, x in arrays.items()})
-        outputs = model.run(arrays)
-        if len(outputs) > (count := len(self._description.outputs)):
-            # The ranks depend on the run, so the outputs are flat, and their shapes follow them.
-            outputs = list(map(np.reshape, outputs[:count], outputs[count:]))
-        return [outputs[self._places[name]] for name in output_names] if output_names else outputs
+        latest, known = self._latest
+        if latest is not model or len(known) >= _MOST_SIGNATURES:
+            self._latest = _, known = model, set()
+        if (signature := _signature(input_feed)) is not None:
+            known.add(signature)
+        return model, arrays
 
     def get_inputs(self) -> list[NodeArg]:
         return copy.deepcopy(self._description.inputs)
@@ -124,6 +141,7 @@ class InferenceSession:
         state: Any = super().__getstate__()
         own, slots = state if isinstance(state, tuple) else (state, None)
         own = own | {"_options": SessionOptions(self._options.intra_op_num_threads)}
+        own.pop("_latest", None)
         return (own, slots) if slots else own
 
 
@@ -159,6 +177,15 @@ def _opened(
             "cannot replace them. Open the session on the ONNX model."
         )
     return description.with_sizes(overrides.size_of), built
+
+
+def _signature(feed: Mapping[str, Any]) -> object:
+    """Return the names, types and shapes in a dict of arrays, or None for any other feed."""
+    if not isinstance(feed, dict):
+        return None
+    ndarray = np.ndarray
+    forms = [(name, x.dtype, x.shape) for name, x in feed.items() if type(x) is ndarray]
+    return tuple(forms) if len(forms) == len(feed) else None
 
 
 def _sized(shape: Sequence[int | str | None]) -> list[int | str]:
