@@ -189,6 +189,19 @@ def _upsampling(net, x):
     return x.sized(y, h=times(x.shape[2], down), w=times(x.shape[3], across))
 
 
+def _sampling(net, x):
+    """Warps an image by a fixed grid, or pools regions of it."""
+    if net.pick([False, True]):
+        shape = net.Concat(net.Shape(x.name, end=1), [6, 17, 2], axis=0)
+        form = {"mode": net.pick(["bilinear", "bicubic"])}
+        form["padding_mode"] = net.pick(["zeros", "border", "reflection"])
+        grid = net.Expand(net.weight(1, 6, 17, 2, fan_in=4), shape)
+        return x.sized(net.GridSample(x.name, grid, **form), h=6, w=17)
+    boxes = np.float32([[0.2, 0.1, 3.3, 1.4], [-1.3, -2.1, 19.2, 7.7]])
+    form = {"output_height": 3, "output_width": 4, "sampling_ratio": net.pick([0, 2])}
+    return x.sized(net.RoiAlign(x.name, boxes, [0, 0], **form), n=2, h=3, w=4)
+
+
 def _skip_connection(net, x):
     factors = [math.gcd(getattr(size, "step", size), 4) for size in x.shape[2:]]
     small = net.MaxPool(x.name, kernel_shape=factors, strides=factors)
@@ -341,5 +354,5 @@ _OPERATORS = (
     *[_pool, _rows, _merge, _concatenation, _movement, _size_from_data, _wide_layers] * 2,
     *[_long_filter] * 2,
     *[_transposed_convolution, _upsampling, _skip_connection, _reduction, _elementwise],
-    *[_transpose, _control_flow],
+    *[_transpose, _control_flow, _sampling],
 )

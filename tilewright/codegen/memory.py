@@ -29,10 +29,10 @@ class Lanes:
 
     def varies(self, index: Dim) -> bool:
         leaves = ix.leaves(index)
-        return self.lane in leaves or any(self._varies(s) for s in leaves if isinstance(s, Checked))
-
-    def _varies(self, checked: Checked) -> bool:
-        return self.varying is not None or any(map(self.varies, symbols(checked.value)))
+        return self.lane in (
+            *leaves,
+            *symbols(*(s.value for s in leaves if isinstance(s, Checked))),
+        )
 
 
 class Memory:

@@ -274,8 +274,13 @@ class Emitter:
         return low >= 0 and high < ix.upper(load.buffer.shape[0])
 
     def _checked(self, index: Checked) -> Value:
-        lanes, self.lanes = self.lanes, replace(self.lanes, fill=None)  # an index has no fill
-        value, self.lanes = self.value(index.value), lanes
+        lanes, enclosing = self.lanes, self._enclosing
+        self.lanes = replace(lanes, fill=None)  # an index has no fill
+        if lanes.varying and not lanes.varies(index):  # it is one number, which any lane may need
+            is_needed = self.memory.any(self.memory.mask(lanes))
+            self.lanes = replace(self.lanes, uniform=is_needed, varying=None)
+            self._enclosing = [outer for outer in enclosing if not outer.varying]
+        value, self.lanes, self._enclosing = self.value(index.value), lanes, enclosing
         if index.is_clamped and ix.lower(index.extent) > 0:
             return value
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))

@@ -1,7 +1,7 @@
 """Resizes one axis at a time, through tables of taps that fold when the sizes are fixed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,13 @@ from tilewright.ir.expr import Expr, apply, select
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim
 from tilewright.ir.sizes import LIKELY
+from tilewright.ir.types import is_float
 from tilewright.ops import elementwise as ew
-from tilewright.ops import movement, reductions, sampling
+from tilewright.ops import reductions, sampling
 from tilewright.ops.sampling import TAPS, clamp, tap_weight
-from tilewright.ops.shapes import require
 
 PLAIN_DENOMINATOR = 1024  # a scale with a denominator up to this gives an exact symbolic size
-_WIDEST_UNROLLED = 256  # taps on each side; a wider filter is a loop
+_LONGEST_NARROW = 1 << 28  # along a shorter axis, the taps of even the widest filter fit in int32
 
 ROUNDING: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda at: apply("floor", at),
@@ -26,6 +26,16 @@ ROUNDING: dict[str, Callable[[Expr], Expr]] = {
     "round_prefer_floor": lambda at: apply("ceil", at - 0.5),
     "round_prefer_ceil": lambda at: apply("floor", at + 0.5),
 }
+
+
+def pass_order(before: Sequence[Dim], after: Sequence[Dim]) -> list[int]:
+    """Return the order in which to resize some axes.
+
+    A pass along the last axis may have to gather, so it runs while the others are shortest.
+    """
+    *outer, last = range(len(before))
+    grows = [d for d in outer if ix.upper(after[d]) > ix.upper(before[d])]
+    return [*(d for d in outer if d not in grows), last, *reversed(grows)]
 
 
 @dataclass(frozen=True)
@@ -38,40 +48,34 @@ class Filter:
     def apply(
         self, emit: Emitter, x: Value, axis: int, at: Value, shrink: float | Value = 1
     ) -> Value:
-        """Sample an axis at the coordinates `at`. A `shrink` below 1 widens the filter."""
-        last = emit.number(shape_of(x)[axis] - 1)
+        """Sample an axis at the coordinates `at`. A `shrink` below 1 widens the filter.
 
-        def clipped(places: Value) -> Value:
-            return emit.map(lambda i, n: clamp(te.cast(i, "int64"), 0, n), places, last)
-
+        Integers are interpolated to float32.
+        """
+        n = shape_of(x)[axis]
+        whole = "int32" if ix.upper(n) < _LONGEST_NARROW else "int64"
         if self.mode == "nearest":
-            picks = clipped(emit.map(ROUNDING[self.rounding], at))
-            return emit(movement.gather(x, picks, axis=axis))
-        problem = f"Only floats can be interpolated, not {dtype_of(x)}. Convert the image first."
-        require("float" in dtype_of(x), problem)
-        places, reach = emit.unsqueeze(at, 1), self._reach(emit, shape_of(x)[axis], shrink)
-        offsets = emit.number(emit.arange(2 * reach), "float64")
-        if is_unrolled := isinstance(reach, int) and reach <= _WIDEST_UNROLLED:
-            taps = emit.map(lambda at, k: apply("floor", at) + k + (1 - reach), places, offsets)
-        else:
-            back = emit.number(reach - 1, "float64")
-            firsts = emit.map(lambda at, back: apply("floor", at) - back, at, back)
-            taps = emit(ew.add(emit.unsqueeze(firsts, 1), offsets))
+            picks = emit.map(lambda at: te.cast(ROUNDING[self.rounding](at), whole), at)
+            return emit(sampling.pick(x, picks, axis=axis))
+        reach = self._reach(emit, n, shrink)
+        back = emit.number(reach - 1, "float64")
+        firsts = emit.map(lambda at, back: apply("floor", at) - back, at, back)
+        offsets = emit.number(emit.arange(2 * reach, 0, 2), "float64")
 
-        def weight(tap: Expr, at: Expr, last: Expr, k: Any = shrink) -> Expr:
+        def weight(first: Expr, offset: Expr, at: Expr, last: Expr, k: Any = shrink) -> Expr:
+            tap = first + offset
             full = tap_weight(self.mode, (tap - at) * k, self.cubic_a)
-            inside = apply("and", tap >= 0, tap <= te.cast(last, "float64"))
+            inside = apply("and", tap >= 0, tap <= last)
             return select(inside, full, 0) if self.exclude_outside else full
 
         found = [shrink] if isinstance(shrink, Value) else []
-        weights = emit.map(weight, taps, places, last, *found)
-        totals = emit(reductions.reduce(weights, combine="add", axes=(1,)))
-        weights = emit(ew.divide(weights, totals))
-        if is_unrolled:
-            args = clipped(taps), emit.cast(weights, dtype_of(x))
-            return emit(sampling.resample(x, *args, axis=axis, is_padded=shrink != 1))
-        args = emit.cast(firsts, "int64"), emit.cast(weights, dtype_of(x))
-        return emit(sampling.resample_widely(x, *args, axis=axis))
+        weights = emit.map(weight, firsts, offsets, at, emit.number(n - 1, "float64"), *found)
+        if shrink != 1 or self.exclude_outside:  # else they sum to 1 as they are
+            totals = emit(reductions.reduce(weights, combine="add", axes=(0,)))
+            weights = emit(ew.divide(weights, totals))
+        dtype = dtype_of(x) if is_float(dtype_of(x)) else "float32"
+        tables = emit.cast(firsts, whole), emit.cast(weights, dtype)
+        return emit(sampling.resample(x, *tables, axis=axis, is_padded=shrink != 1))
 
     def _reach(self, emit: Emitter, n: Dim, shrink: float | Value) -> Dim:
         """Return the number of taps on each side of a place."""

@@ -70,10 +70,14 @@ def checked(value: Expr, extent: Dim) -> Dim:
 
 
 def clamped(value: Expr, extent: Dim) -> Dim:
-    """Return a number from data as the nearest index into `extent` elements. Floats are cut."""
-    is_narrow = ix.upper(extent) < 2**31 and value.dtype not in ("int64", "uint32", "uint64")
-    whole = cast(value, "int32" if is_narrow else "int64")
-    within = apply("min", apply("max", whole, 0), index(extent - 1, whole.dtype))
+    """Return the index in `range(extent)` that is nearest to a number from data. NaN gives 0."""
+    if value.dtype == "float32" and ix.upper(extent) <= 2**22:  # then no cast needs to saturate
+        above, last = select(value > 0, value, 0), index(extent - 1, value.dtype)
+        within: Expr = expr.Op("nearest", (select(above < last, above, last),), "int32")
+    else:
+        is_narrow = value.dtype == "int32" and ix.upper(extent) < 2**31
+        whole = value if is_narrow else cast(apply("round", value), "int64")
+        within = apply("min", apply("max", whole, 0), index(extent - 1, whole.dtype))
     return Checked(cast(within, "int64"), extent, is_clamped=True)
 
 

@@ -1,8 +1,8 @@
 """This operator samples a deformable convolution's taps into columns, for a plain product."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from functools import reduce
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
@@ -30,18 +30,16 @@ def deformed_columns(
         size, moved = x.shape[2 + d], te.index(place, x.dtype) + offset
         low, last = apply("floor", moved), te.index(size - 1, x.dtype)
 
-        def pixel(at: Expr, weight: Expr) -> tuple[Dim, Expr, Expr]:
-            exists = apply("and", apply("and", at >= 0, at <= last), moved > -1)
-            return te.checked(select(exists, at, 0), size), weight, exists
+        def pixel(at: Expr, weight: Expr, is_inside: Expr) -> tuple[Dim, Expr, Expr]:
+            exists = is_inside & (at <= last)
+            return te.clamped(at, size), select(exists, weight, 0), exists
 
-        return [pixel(low, 1 - (moved - low)), pixel(low + 1, moved - low)]
+        return [pixel(low, 1 - (part := moved - low), low >= 0), pixel(low + 1, part, moved > -1)]
 
     def term(n: Dim, channel: Dim, corner: Sequence[tuple[Dim, Expr, Expr]]) -> Expr:
         pixels, weights, conditions = zip(*corner, strict=True)
-        value: Expr = math.prod(weights, start=x[(n, channel, *pixels)])
-        for exists in conditions:
-            value = select(exists, value, 0)
-        return value
+        value = select(reduce(Expr.__and__, conditions), x[(n, channel, *pixels)], 0)
+        return reduce(Expr.__mul__, weights) * value
 
     def element(n: Dim, *rest: Dim) -> Expr:
         *at, group, tap, c = rest

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.ir.lookups import lookup
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
 from tilewright.schedule.builder import ScheduleBuilder
@@ -15,6 +16,7 @@ class Structure(enum.StrEnum):
     CONTRACTION = enum.auto()
     GROUPS = enum.auto()  # a product by packed weights, in integers
     STENCIL = enum.auto()
+    SAMPLING = enum.auto()  # reads a tensor at places that come from data
     ATTENTION = enum.auto()
     ROWS = enum.auto()
     ELEMENTWISE = enum.auto()
@@ -54,6 +56,8 @@ def structure_of(func: PrimFunc) -> Structure:
         return Structure.GROUPS
     if any(stage.reduction is not None for stage in producers):
         return Structure.ATTENTION if any(map(contraction, stages)) else Structure.ROWS
+    if (found := lookup(last)) and not (contraction(last) or found.reduces_rows):
+        return Structure.SAMPLING
     if last.reduction is None:
         return Structure.ELEMENTWISE
     if contraction(last):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.base.dtypes import INTEGERS
 from tilewright.frontend import layers, resizing
 from tilewright.frontend.emitter import Known, dtype_of, like, rank_of, shape_of
 from tilewright.frontend.onnx import coordinates
@@ -12,7 +11,7 @@ from tilewright.frontend.onnx.node import Node
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
 from tilewright.ops import elementwise as ew
-from tilewright.ops import sampling
+from tilewright.ops import regions, sampling
 from tilewright.ops.shapes import axis_number, replaced, require
 
 
@@ -41,11 +40,10 @@ def Resize(
     old = [shape_of(x)[d] for d in over]
     plans = coordinates.plans(emit, old, scales, sizes, keep_aspect_ratio_policy)
     require(mode in sampling.TAPS, f"There is no mode {mode!r}.")
-    if mode != "nearest" and dtype in INTEGERS:
-        x = emit.cast(x, "float32")
+    require(mode == "nearest" or dtype != "bool", "Booleans cannot be interpolated. Cast them.")
     outside = []
-    for number, (d, plan) in enumerate(zip(over, plans, strict=True)):
-        rounding = nearest_mode
+    for number in resizing.pass_order(old, [plan.after for plan in plans]):
+        d, plan, rounding = over[number], plans[number], nearest_mode
         if transformation == "tf_crop_and_resize" and roi:
             ends = [emit.pick(roi, 0, at) for at in (number, number + len(over))]
             nearest = rounding if mode == "nearest" else None
@@ -100,7 +98,7 @@ def RoiAlign(
     spatial_scale: float = 1.0,
 ) -> Value:
     rois = emit.conformed(rois, (*shape_of(rois)[:1], 4))
-    call = sampling.roi_align(
+    call = regions.roi_align(
         *(x, rois, emit.conformed(batch_indices, shape_of(rois)[:1])),
         size=(output_height, output_width),
         samples=sampling_ratio,

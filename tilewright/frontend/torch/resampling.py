@@ -11,9 +11,8 @@ from functools import partial
 import numpy as np
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tilewright.frontend.emitter import LARGEST_FOUND, rank_of, shape_of
-from tilewright.frontend.resizing import PLAIN_DENOMINATOR, Filter
-from tilewright.frontend.torch.indexing import indexed
+from tilewright.frontend.emitter import LARGEST_FOUND, dtype_of, rank_of, shape_of
+from tilewright.frontend.resizing import PLAIN_DENOMINATOR, Filter, pass_order
 from tilewright.frontend.torch.node import Node, Scalar, translates
 from tilewright.ir import index as ix
 from tilewright.ir import te
@@ -38,11 +37,12 @@ def _resizes(names: str, translate: Callable[..., Value]) -> None:
 def _axes(
     emit: Node, x: Value, sizes: Sizes, scales: Scales
 ) -> list[tuple[int, Dim, Dim, float | None]]:
-    """Return each spatial axis with its size before and after, and its scale if it has one."""
+    """Return the axes to resize, in turn, with their sizes before and after, and any scale."""
     before = shape_of(x)[2:]
     after = map(partial(_scaled, emit), before, scales) if scales else emit.shape(sizes or ())
     factors: Sequence[float | None] = list(scales) if scales else [None] * len(before)
-    return list(zip(range(2, rank_of(x)), before, after, factors, strict=True))
+    axes = list(zip(range(2, rank_of(x)), before, after, factors, strict=True))
+    return [axes[d] for d in pass_order(before, [size for _, _, size, _ in axes])]
 
 
 def _scaled(emit: Node, n: Dim, scale: float) -> Dim:
@@ -127,13 +127,11 @@ def _nearest(emit: Node, x: Value, sizes: Sizes, scales: Scales) -> Value:
 
 
 def _nearest_exact(emit: Node, x: Value, sizes: Sizes, scales: Scales) -> Value:
-    axes, picks = _axes(emit, x, sizes, scales), []
+    axes = _axes(emit, x, sizes, scales)
     kernel = _takes_channels_last_kernel(emit, [size for _, _, size, _ in axes])
     for d, n, size, scale in axes:
-        at = _nearest_pixels(emit, n, size, scale, True, kernel)
-        pick = emit.map(lambda i, n: apply("min", te.cast(i, "int64"), n - 1), at, emit.number(n))
-        picks.append(emit.unsqueeze(pick, *range(1, rank_of(x) - d)))
-    return indexed(emit, x, [None, None, *picks])
+        x = Filter("nearest").apply(emit, x, d, _nearest_pixels(emit, n, size, scale, True, kernel))
+    return x
 
 
 def _rounded_rule(scale: float | None, corners: bool, dtype: str) -> Rule:
@@ -159,8 +157,14 @@ def _copying_equal_sizes(emit: Node, at: Value, n: Dim, size: Dim, scale: float 
     return emit.map(select, same, emit.number(emit.arange(size), "float64"), at)
 
 
+def _floats(emit: Node, x: Value) -> Value:
+    problem = f"Only floats can be interpolated, not {dtype_of(x)}. Convert the image first."
+    require("float" in dtype_of(x), problem)
+    return emit.widened(x)
+
+
 def _smooth(mode: str, emit: Node, x: Value, sizes: Sizes, corners: bool, scales: Scales) -> Value:
-    x = emit.widened(x)
+    x = _floats(emit, x)
     for d, n, size, scale in _axes(emit, x, sizes, scales):
         if size == n and (mode == "linear" or corners or scale in (None, 1)):
             continue
@@ -188,7 +192,7 @@ def _antialiased(
     mode: str, emit: Node, x: Value, sizes: Sizes, corners: bool, scales: Scales
 ) -> Value:
     """Resize as Pillow does: the filter widens as the image shrinks, and stops at its edge."""
-    x = emit.widened(x)
+    x = _floats(emit, x)
     for d, n, size, scale in _axes(emit, x, sizes, scales):
         if size == n:
             continue

@@ -8,6 +8,7 @@ from itertools import pairwise
 from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
+from tilewright.ir.lookups import repeatable
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
@@ -66,8 +67,9 @@ def schedule_contraction(
     assert form is not None
     algorithms = {}
     if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
+        maps = repeatable(producers)
         offers = (
-            a for m in (winograd, strassen) for a in m.offers(stage, form, producers, space.target)
+            a for m in (winograd, strassen) for a in m.offers(stage, form, maps, space.target)
         )
         algorithms = {algorithm.name: algorithm for algorithm in offers}
     costs = {name: algorithm.cost for name, algorithm in algorithms.items()}

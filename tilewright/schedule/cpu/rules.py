@@ -11,6 +11,7 @@ from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.narrow_attention import NarrowKeyBlocks
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
+from tilewright.schedule.cpu.sampling import schedule_sampling
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import has_single_filter, schedule_stencil
 from tilewright.schedule.knobs import Space
@@ -43,6 +44,7 @@ RULES = {
     Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction, [is_long_filter]),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter]),
+    Structure.SAMPLING: Rule("sampling", 1, schedule_sampling),
     Structure.ATTENTION: Rule("attention", 1, _attention),
     Structure.ROWS: Rule("rows", 1, schedule_rows),
     Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),

@@ -6,8 +6,9 @@ transposes between become plain copies, which fusion removes. No operator needs 
 
 from tilewright.ir import IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Load, Op, Reduce, symbols
+from tilewright.ir.expr import Buffer, IndexValue, Load, Op, Reduce, symbols
 from tilewright.ir.index import Axis
+from tilewright.ir.lookups import lookup
 from tilewright.ir.prim import AnyStage, Stage
 from tilewright.ir.structure import contraction
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
@@ -55,6 +56,8 @@ def _order(stage: Stage) -> list[int] | None:
     if not stage.is_plain or contraction(stage) or _scores_one_query(stage):
         return None
     whole = [e for e in stage.loads if set(stage.axes) <= set(ix.leaves(*e.indices))]
+    if not whole or lookup(stage):  # what data picks from decides, and not a table of places
+        whole = [e for e in stage.loads if _looks_up_rows(stage, e)]
     if not whole:
         return None
     main = max(whole, key=lambda e: (not e.buffer.constant, ix.upper(ix.product(e.buffer.shape))))
@@ -63,7 +66,8 @@ def _order(stage: Stage) -> list[int] | None:
         """Return the last dimension of the input that an axis moves in, and minus its stride."""
         axis = stage.store[d]
         assert isinstance(axis, Axis)
-        at = max(p for p, index in enumerate(main.indices) if axis in ix.leaves(index))
+        plain = [p for p, index in enumerate(main.indices) if axis in ix.leaves(index)]
+        at = max(plain) if plain else _dimension_looked_up(main, axis)
         return at, -abs(ix.upper(ix.stride(main.indices[at], axis) or 1))
 
     varying = [d for d, index in enumerate(stage.store) if isinstance(index, Axis)]
@@ -71,3 +75,15 @@ def _order(stage: Stage) -> list[int] | None:
     if ranked == varying:
         return None
     return [d for d in range(len(stage.store)) if d not in varying] + ranked
+
+
+def _looks_up_rows(stage: Stage, load: Load) -> bool:
+    """Return whether a load reads rows that data picks, such as all the channels of a pixel."""
+    runs = any(ix.stride(load.offset, axis) == 1 for axis in stage.axes)
+    is_whole = bool(load.checked_values) and set(stage.axes) <= set(symbols(load))
+    return runs and is_whole and not load.buffer.constant
+
+
+def _dimension_looked_up(load: Load, axis: Axis) -> int:
+    """Return the first dimension whose index comes from data that changes along an axis."""
+    return next(d for d, index in enumerate(load.indices) if axis in symbols(IndexValue(index)))

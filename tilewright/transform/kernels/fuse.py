@@ -13,6 +13,7 @@ from tilewright.ir.expr import Buffer, Checked, Load
 from tilewright.ir.prim import AnyStage, Stage, reads
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
+from tilewright.transform.kernels.lookups import prepare_lookups
 from tilewright.transform.kernels.opaque_inputs import inline_opaque_inputs
 
 # Limits that keep expressions shallow and kernels quick to compile, however long a chain is.
@@ -26,7 +27,8 @@ _Users = dict[int, Stage]  # by their position in the run
 
 def fuse(module: IRModule) -> IRModule:
     def kernels(flow: Dataflow) -> list[list[AnyStage]]:
-        return inline_opaque_inputs(flow, _group(flow, _Inliner(flow).run()))
+        grouped = _group(flow, _Inliner(flow).run())
+        return prepare_lookups(flow, inline_opaque_inputs(flow, grouped))
 
     return regroup(module, kernels)
 
