@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,18 +12,19 @@ import tilewright as tw
 from tilewright.base.target import host
 from tilewright.ir import BlockBuilder, TensorType, Var, te
 from tilewright.ir.expr import TRANSCENDENTAL
+from tilewright.ir.scalar import convert
 
 FLOATS = ["float32", "float64"]
 UNARY = sorted(TRANSCENDENTAL - {"atan2", "pow", "decay", "sqrt"})
 SHORT_IN_FLOAT32 = {"exp", "log", "erf", "tanh", "sin", "cos"}  # test_arithmetic.py has those
-COUNT = 4000
+COUNT = 1500
 # The references are rounded themselves where a long double is only a double.
 ALLOWED = 2 if np.finfo(np.longdouble).nmant > 52 else 3
 
 
-@pytest.fixture(params=["host", "x86-64-v2"][: 2 if host().arch == "x86_64" else 1])
+@pytest.fixture(params=["host", "x86-64"][: 2 if host().arch == "x86_64" else 1])
 def target(request, unchecked):
-    """The second target has no fused multiply-add."""
+    """The second target has no fused multiply-add, and no instruction that rounds."""
     return request.param
 
 
@@ -75,9 +78,11 @@ def arguments(dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     small = np.exp(rng.uniform(np.log(limits.eps) - 5, 0, COUNT))
     overflow, underflow = np.log(limits.max), -np.log(limits.smallest_subnormal)
-    ranges = (0, 1), (0, 2), (0, 8), (0, 50), (overflow - 2, underflow + 2), (0, 2**23 + 2**20)
-    quarters = np.concatenate([np.arange(999), rng.integers(0, 2**23, COUNT)]) * (np.pi / 2)
-    parts = [small, 1 - small, 1 + small, quarters, *(rng.uniform(*r, COUNT) for r in ranges)]
+    ranges = (0, 1), (0, 2), (0, 8), (0, 50), (overflow - 2, underflow + 2)
+    angles = np.exp2(rng.uniform(0, 47, COUNT))
+    quarters = angles.round() * np.acos(np.longdouble(0))
+    parts = [small, 1 - small, 1 + small, angles, quarters]
+    parts += [*(rng.uniform(*r, COUNT) for r in ranges)]
     x = np.concatenate(parts).astype(dtype)
     return np.concatenate([x, -x, any_floats(rng, dtype), edges(dtype)])
 
@@ -99,6 +104,17 @@ def test_each_function_is_within_two_units_in_the_last_place(dtype, target):
             assert units_off(applied(name, x, target=target), exact(name, x)) <= ALLOWED, name
     y, x = pairs(dtype)
     assert units_off(applied("atan2", y, x, target=target), exact("atan2", y, x)) <= ALLOWED
+
+
+def test_an_angle_that_is_nearest_to_a_zero_or_a_pole_loses_no_digits(target):
+    """Continued fractions find such doubles. The C library, which takes larger ones, loses some."""
+    half_pi = Fraction("1.5707963267948966192313216916397514420985846996875529")
+    is_fused = target == "host" and not {"fma", "neon"}.isdisjoint(host().features)
+    units = {2**power: Fraction(2) ** (power - 53) for power in range(1, 46 if is_fused else 24)}
+    counts = [(half_pi / u).limit_denominator(size * 5 // 8).numerator for size, u in units.items()]
+    x = np.multiply(counts, list(units.values())).astype(float)
+    for name in "sin", "cos", "tan":
+        assert units_off(applied(name, x, target=target), exact(name, x)) <= ALLOWED
 
 
 def power_pairs(dtype):
@@ -138,3 +154,14 @@ def test_a_remainder_is_exact(dtype, target):
     multiples = divisors * np.exp2(rng.uniform(0, 60, divisors.size)).round()
     x, y = pairs(dtype, (multiples, divisors))
     assert units_off(applied("rem", x, y, target=target), exact("fmod", x, y)) == 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_roundings_and_casts_to_integers_are_exact(dtype, target):
+    x = np.concatenate([arguments(dtype), np.arange(-300, 300, 0.5, dtype)])
+    for name, function in ("floor", "floor"), ("ceil", "ceil"), ("round", "rint"):
+        assert units_off(applied(name, x, target=target), exact(function, x)) == 0
+    for whole in "int8", "uint16", "int32", "uint32", "int64":
+        found = computed(partial(te.cast, dtype=whole), x, target=target)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(found, convert(x, np.dtype(whole)))

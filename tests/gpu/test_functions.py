@@ -1,4 +1,4 @@
-"""Functions for which a CPU calls its C library, and cumulative sums, stay on the GPU."""
+"""Circular functions, powers, casts and cumulative sums stay on the GPU."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.networks import Net
+from tilewright.ir.scalar import convert
 from tilewright.runtime.model import manifest_of
 
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan]
@@ -54,3 +55,17 @@ def test_a_cumulative_sum_of_any_length(gpu, axis, exclusive, reverse, dtype):
         x = np.random.default_rng(length).integers(-9, 99, (3, length)).astype(dtype)
         flip = (lambda y: np.flip(y, axis)) if reverse else np.asarray
         np.testing.assert_equal(built(x)[0], flip(flip(x).cumsum(axis)) - x * exclusive)
+
+
+@pytest.mark.parametrize(("to", "dtype"), [(2, "uint8"), (3, "int8"), (7, "int64")])
+def test_a_cast_to_integers_saturates(gpu, to, dtype):
+    net, x = Net(), np.float32([*EDGES, 127.5, -128.5, 300])
+    (found,) = on_gpu(gpu, net.model(net.Cast(net.input(x.size), to=to)))(x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, convert(x, np.dtype(dtype)))
+
+
+def test_a_power_of_integers_is_exact(gpu):
+    net, (x, y) = Net(), np.mgrid[-9:10, :19].reshape(2, -1)
+    power = net.Pow(*(net.input(x.size, dtype="int64") for _ in range(2)))
+    np.testing.assert_array_equal(on_gpu(gpu, net.model(power))(x, y)[0], x**y)

@@ -116,6 +116,21 @@ class Arithmetic:
     def _saturate(self, x: Value, dtype: str) -> Value:
         """Cast a float to an integer with saturation. LLVM's intrinsic goes lane by lane on x86."""
         low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        if itemsize(dtype) < itemsize(x.dtype):  # the float holds both limits
+            least, zero = Value.of(low, x.dtype), Value.of(0, x.dtype)
+            number = self.select(self.apply("isnan", x), zero, x) if low else x
+            above = self.select(self.apply("lt", least, number), number, least)
+            within = self.apply("min", above, Value.of(high, x.dtype))
+            whole = "uint32" if dtype == "uint32" else "int32"
+            return self.cast(self.convert(f"fpto{_sign(whole)}i", within, whole), dtype)
+        if x.lanes and dtype == "int64" and self._lacks("avx512dq"):  # only int32 is in vectors
+            is_large = self.instruction("fcmp uge", self.apply("abs", x), Value.of(2**31, x.dtype))
+            small = self.cast(self.convert("fptosi", x, "int32"), dtype)
+            return self.seldom(partial(self._saturate_by_tests, x, dtype), is_large, small)
+        return self._saturate_by_tests(x, dtype)
+
+    def _saturate_by_tests(self, x: Value, dtype: str) -> Value:
+        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
         result = self.convert(f"fpto{_sign(dtype)}i", x, dtype)
         for test, bound, limit in (("oge", high + 1, high), ("ole", low, low), ("uno", 0, 0)):
             beyond = self.instruction(f"fcmp {test}", x, Value.of(float(bound), x.dtype))
@@ -132,7 +147,25 @@ class Arithmetic:
             return self._extreme(name, a, b)
         if name == "neg":
             return a.named(self.code.pure(f"fneg {a}"))
+        if name in _ROUNDINGS and self._lacks("sse4.1"):
+            return self._round_by_adding(name, a)
         return self.intrinsic(_INTRINSICS.get(name, name), *args)
+
+    def _lacks(self, feature: str) -> bool:
+        """Return whether the target is an x86 CPU without a feature."""
+        target = self.code.module.target
+        return target.arch == "x86_64" and feature not in target.features
+
+    def _round_by_adding(self, name: str, x: Value) -> Value:
+        """Round without an instruction for it, where LLVM would call the C library."""
+        large = Value.of(2.0 ** np.finfo(x.dtype).nmant, x.dtype)  # from here on, all are whole
+        rounder = self.intrinsic("copysign", large, x)
+        whole = self.apply("sub", self.apply("add", x, rounder), rounder)
+        if name != "round":
+            step, pair = ("sub", (x, whole)) if name == "floor" else ("add", (whole, x))
+            whole = self.apply(step, whole, self.cast(self.apply("lt", *pair), x.dtype))
+        is_small = self.apply("lt", self.apply("abs", x), large)
+        return self.select(is_small, self.intrinsic("copysign", whole, x), x)
 
     def seldom(
         self, rare: Callable[..., Value], condition: Value, usual: Value, *args: Value

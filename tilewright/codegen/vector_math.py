@@ -116,7 +116,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
         for module, names in (
             (exponentials, "exp expm1 sinh cosh tanh erf"),
             (logarithms, "log log1p asinh acosh atanh"),
-            (circular, "sin cos tan asin acos atan atan2"),
+            (circular, "asin acos atan atan2"),
         )
         for name in names.split()
     },
@@ -139,6 +139,8 @@ def expand_math(root: Expr, has_float16: bool = False, has_fma: bool = False) ->
                 return _SHORT_FORMS[name](x)
             case Op("sin" | "cos" as name, (x,), "float32") if has_fma:
                 return _sine(name, x)
+            case Op("sin" | "cos" | "tan" as name, (x,)):
+                return circular.of_angle(name, x, has_fma)
             case Op("rem", (x, y), "float32" | "float64"):
                 return powers.remainder(x, y, has_fma)
             case Op(name, args) if name in _FUNCTIONS:

@@ -17,36 +17,38 @@ from tilewright.codegen.functions.floats import (
 )
 from tilewright.ir.expr import Expr, Op, apply, cast, const, select
 
-_REACH = 2.0**23  # the C library takes larger arguments
-_PIECE_DIGITS = 30  # so that a piece of π/2 times a number within reach is exact
+# The C library takes larger angles than these, with fused multiply-adds and without.
+_FUSED_REACH, _REACH = 2.0**45, 2.0**23
+_SHORT = 30  # a piece of π/2 of so many digits, times a number within `_REACH`, is exact
 
 # All are over x², and those of the odd functions are of f(x) / x.
-_SIN = Curve(lambda z: hypergeometric((), (1.5,), -z / 4), 0, 0.617)
-_COS = Curve(lambda z: hypergeometric((), (0.5,), -z / 4), 0, 0.617, (1, -0.5))
+_SIN = Curve(lambda z: hypergeometric((), (1.5,), -z / 4), 0, 0.622)
+_COS = Curve(lambda z: hypergeometric((), (0.5,), -z / 4), 0, 0.622, (1, -0.5))
 _ASIN = Curve(partial(hypergeometric, (0.5, 0.5), (1.5,)), 0, 0.25)
 _ATAN = Curve(lambda z: hypergeometric((1, 1), (1.5,), z / (1 + z)) / (1 + z), 0, 1)
 
 
-def _reduced(x: Expr) -> tuple[Expr, Expr, Expr]:
+def _reduced(x: Expr, has_fma: bool) -> tuple[Expr, Expr, Expr]:
     """Write |x| as n π/2 + r + low, working in float64. Return bits that end in n, r and low."""
     size = cast(abs(x), "float64")
     n, bits = nearest(size, 2 / math.pi)
-    if x.dtype == "float32":
-        first, second = pieces(HALF_PI, _PIECE_DIGITS)
-        exact = fma(n, -second, fma(n, -first, size))
-        r = cast(exact, x.dtype)
-        return cast(bits, "uint32"), r, cast(exact - cast(r, "float64"), x.dtype)
-    first, second, third, fourth = pieces(HALF_PI, *[_PIECE_DIGITS] * 3)
+    first, second, third, fourth = pieces(HALF_PI, *[places(size) + 1 if has_fma else _SHORT] * 3)
     exact = fma(n, -first, size)
-    rough = fma(n, -second, exact)
-    rest = fma(n, -third, fma(n, -second, exact - rough))
-    r, lost = exact_sum(rough, rest)
-    return bits, r, fma(n, -fourth, lost)
+    if x.dtype == "float32":
+        wide = fma(n, -(third + fourth), fma(n, -second, exact))
+        r = cast(wide, x.dtype)
+        return cast(bits, "uint32"), r, cast(wide - cast(r, "float64"), x.dtype)
+    product = n * -second
+    r, lost = exact_sum(exact, product)
+    if has_fma:
+        return bits, r, fma(n, -third, lost + fma(n, -second, -product))
+    r, lost = exact_sum(r, lost - n * third)
+    return bits, r, lost - n * fourth
 
 
-def _sine_terms(x: Expr, quarters: int) -> tuple[Expr, Expr, Expr]:
+def _sine_terms(x: Expr, quarters: int, has_fma: bool) -> tuple[Expr, Expr, Expr]:
     """Return sin(|x| + quarters · π/2) as a sign bit, a large term and a small one."""
-    bits, r, low = _reduced(x)
+    bits, r, low = _reduced(x, has_fma)
     bits, square = bits + quarters, r * r
     half, top = 0.5 * square, np.finfo(x.dtype).bits - 1
     sine = fma(r * square, series(_SIN, square), fma(-half, low, low))
@@ -56,26 +58,18 @@ def _sine_terms(x: Expr, quarters: int) -> tuple[Expr, Expr, Expr]:
     return (bits >> 1) * 2**top, select(is_even, r, rough), select(is_even, sine, cosine)
 
 
-def _within_reach(name: str, x: Expr, value: Expr) -> Expr:
-    return Op("seldom", (abs(x) > _REACH, apply(name, x), value), x.dtype)
-
-
-def sin(x: Expr) -> Expr:
-    sign, large, small = _sine_terms(x, 0)
-    return _within_reach("sin", x, flipped(large + small, sign + sign_bit(x)))
-
-
-def cos(x: Expr) -> Expr:
-    sign, large, small = _sine_terms(x, 1)
-    return _within_reach("cos", x, flipped(large + small, sign))
-
-
-def tan(x: Expr) -> Expr:
-    (sign, a, b), (other_sign, c, d) = _sine_terms(x, 0), _sine_terms(x, 1)
-    (above, above_lost), (below, below_lost) = exact_sum(a, b), exact_sum(c, d)
-    ratio = above / below
-    ratio += fma(-ratio, below_lost, above_lost) / below
-    return _within_reach("tan", x, flipped(ratio, sign + other_sign + sign_bit(x)))
+def of_angle(name: str, x: Expr, has_fma: bool) -> Expr:
+    """Return sin, cos or tan."""
+    sign, large, small = _sine_terms(x, int(name == "cos"), has_fma)
+    value, lost = exact_sum(large, small)
+    if name == "tan":
+        other_sign, *terms = _sine_terms(x, 1, has_fma)
+        cosine, cosine_lost = exact_sum(*terms)
+        ratio = value / cosine
+        value, sign = ratio + fma(-ratio, cosine_lost, lost) / cosine, sign + other_sign
+    value = flipped(value, sign if name == "cos" else sign + sign_bit(x))
+    is_rare = abs(x) > (_FUSED_REACH if has_fma else _REACH)
+    return Op("seldom", (is_rare, apply(name, x), value), x.dtype)
 
 
 def _angle(quarters: Expr, large: Expr, small: Expr) -> Expr:

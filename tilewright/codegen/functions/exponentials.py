@@ -57,16 +57,16 @@ def _reduced(x: Expr, offset: int, low: Expr | None = None) -> tuple[Expr, Expr,
 
 def exp(x: Expr, low: Expr | None = None, power: int = 0) -> Expr:
     """Return exp(x + low) · 2^power, for a tiny `low`. With one, exact results come out exactly."""
-    reach = (bias(x) + places(x) + 3) * math.log(2)
+    reach = (bias(x) + places(x) + 1) * math.log(2)
     bits, head, tail = _reduced(clamp(x, -reach, reach), 2 * bias(x) + power, low)
     if low is None:
         near_one = 1 + (head + tail)
     else:
         rough, lost = exact_sum(const(1, x.dtype), head)
         near_one = rough + (lost + tail)
-    # Two factors reach the denormals and infinity, which one cannot.
+    # Two factors reach the denormals and infinity, which one cannot. An underflow is slow.
     half = bits >> 1
-    return near_one * power_of_two(half) * power_of_two(bits - half)
+    return near_one * power_of_two(half) * select(x < -reach, 0, power_of_two(bits - half))
 
 
 def expm1(x: Expr) -> Expr:
