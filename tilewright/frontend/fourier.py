@@ -9,7 +9,7 @@ free, each run factors it and takes one of the two ways.
 from collections.abc import Sequence
 
 from tilewright.frontend import flow, radices
-from tilewright.frontend.emitter import Emitter, dtype_of, shape_of
+from tilewright.frontend.emitter import Emitter, dtype_of, rank_of, shape_of
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply
@@ -123,7 +123,7 @@ def _passes(emit: Emitter, x: Value, factors: Sequence[Dim], gives: Shape, sign:
     made = (2, length) if later else gives
     weights = emit(fourier.matrix(radix=length, takes=takes, gives=made, sign=sign, dtype=dtype))
     padded = _resized(emit, x, takes[1] * groups)
-    x = emit(fourier.first_pass(padded, emit(fourier.joined(weights)), groups=groups))
+    x = emit(fourier.first_pass(padded, weights, groups=groups))
     x = emit(fourier.frames(x, count=made[0], size=made[1], step=made[1]))
     for done, radix in enumerate(later, 1):
         groups = ix.product(later[done:])
@@ -145,12 +145,16 @@ def _bluestein(
     def chirp(length: Dim, turning: Dim, sign: int) -> Value:
         return emit(fourier.chirp(n=n, length=length, turning=turning, sign=sign, dtype=dtype))
 
-    def chirped(signal: Value) -> Value:
-        return emit(
-            fourier.multiply(signal, _resized(emit, chirp(n, n, sign), shape_of(signal)[-1]))
-        )
+    def forward(signal: Value, bins: Dim) -> Value:
+        return _passes(emit, signal, factors, (2, bins), -1)
 
+    def chirped(signal: Value, conjugation: int) -> Value:
+        own = _resized(emit, chirp(n, n, sign), shape_of(signal)[-1])
+        return emit(fourier.multiply(signal, own, signs=(conjugation, 1)))
+
+    # The three transforms are alike, even in rank, so that they can share their kernels.
     taps = emit(ew.divide(chirp(size, count, -sign), emit.number(size, dtype)))
-    spectra = (_passes(emit, each, factors, (2, size), -1) for each in (chirped(x), taps))
-    result = chirped(_passes(emit, emit(fourier.multiply(*spectra)), factors, (2, count), 1))
+    taps = emit.unsqueeze(taps, *range(rank_of(x) - 2))
+    spectra = forward(chirped(x, 1), size), forward(taps, size)
+    result = chirped(forward(emit(fourier.multiply(*spectra, signs=(-1, -1))), count), -1)
     return emit.slice(result, -2, 0, 1) if parts == 1 else result

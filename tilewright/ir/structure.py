@@ -78,17 +78,22 @@ def contraction(stage: Stage) -> Contraction | None:
         rows = tuple(a for a in stage.axes if a not in in_right)
         if not columns or has_window(right, stage.reduce_axes):
             continue
+        if _is_literal(left) and isinstance(right, Load):  # any layout of the result is as good
+            columns.sort(key=lambda axis: ix.stride(right.offset, axis) == 1)
         column = columns[-1]
         in_place = isinstance(right, Load) and ix.stride(right.offset, column) == 1
         if rows or in_place or is_constant(right):  # else a copy would cost more than it saves
             batch = tuple(a for a in stage.axes if a not in rows and a is not column)
             is_wide = column.high + 1 >= _FEWEST_COLUMNS
             # Weights are packed at build time. Literals are coefficients, and are best broadcast.
-            is_literal = isinstance(right, Load) and isinstance(right.buffer, expr.Table)
-            is_weight = is_constant(right) and not is_literal
+            is_weight = is_constant(right) and not _is_literal(right)
             merit = is_wide, is_weight, ix.stride(stage.offset, column) == 1
             found.append((merit, Contraction(right, left, rows, column, batch)))
     return max(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def _is_literal(e: Expr) -> bool:
+    return isinstance(e, Load) and isinstance(e.buffer, expr.Table)
 
 
 def sums_groups(stage: Stage, user: Stage) -> bool:

@@ -14,21 +14,25 @@ from tilewright.ir.expr import Buffer, Expr, Table, apply, guard
 from tilewright.ir.graph import Operator
 from tilewright.ir.index import Dim, Shape
 from tilewright.ir.te import Tensor
-from tilewright.ops.shapes import operator, replaced
+from tilewright.ops.shapes import broadcast_load, operator, replaced
+
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
-def _real(index: Dim) -> Expr:
-    return te.index(index, "float64")
+def _whole(index: Dim) -> Expr:
+    return te.index(index, "int32")
 
 
-def _cosine(steps: Expr, n: Dim, quarters: Dim, dtype: str) -> Expr:
-    """Return the cosine of `steps / n` turns and some quarter turns.
+def _cosine(a: Expr, b: Expr, n: Dim, quarters: Expr, dtype: str) -> Expr:
+    """Return the cosine of `a * b / n` turns and some quarter turns. Neither factor exceeds `n`.
 
     The angle is reduced in whole numbers, so it loses nothing however large it is, and zeros of the
-    cosine are exact.
+    cosine are exact. Those numbers are held as floats, which are quicker to divide.
     """
-    quarter = _real(n)
-    angle = 4 * steps + quarter * _real(quarters)
+    is_small = 8 * ix.upper(n) ** 2 < _EXACT_IN_FLOAT32
+    wide = dtype if is_small and ix.leaves(n) else "float64"  # a fixed table is computed only once
+    quarter = te.cast(_whole(n), wide)
+    angle = 4 * te.cast(a, wide) * te.cast(b, wide) + quarter * te.cast(quarters, wide)
     angle = angle - 4 * quarter * apply("round", angle * (0.25 / quarter))
     return apply("sin", te.cast((quarter - abs(angle)) * (math.pi / 2 / quarter), dtype))
 
@@ -38,7 +42,7 @@ def twiddles(*, radix: Dim, length: Dim, dtype: str) -> Tensor:
     """Return the signals `exp(-2 pi i s k / (radix * length))` over `k`, for each `s`."""
 
     def element(s: Dim, part: Dim, k: Dim) -> Expr:
-        return _cosine(_real(s) * _real(k), radix * length, part, dtype)
+        return _cosine(_whole(s), _whole(k), radix * length, _whole(part), dtype)
 
     return te.compute((radix, 2, length), element, "twiddles")
 
@@ -48,19 +52,25 @@ def chirp(*, n: Dim, length: Dim, turning: Dim, sign: int, dtype: str) -> Tensor
     """Return the signal `exp(sign pi i t^2 / n)`. From `turning` on, `t` counts from the end."""
 
     def element(part: Dim, t: Dim) -> Expr:
-        time = te.select(guard(t - turning), _real(length - t), _real(t))
-        return _cosine(time * time, 2 * n, -sign * part, dtype)
+        time = te.select(guard(t - turning), _whole(length - t), _whole(t))
+        return _cosine(time, time, 2 * n, _whole(-sign * part), dtype)
 
     return te.compute((2, length), element, "chirp")
 
 
 def _matrix(*, radix: Dim, takes: Shape, gives: Shape, sign: int, dtype: str) -> Tensor:
-    """Return the matrix of a transform. It `takes` and `gives` signals of some parts and length."""
+    """Return the matrix of a transform that `takes` and `gives` signals of some parts and length.
 
-    def element(given: Dim, j: Dim, part: Dim, k: Dim) -> Expr:
-        return _cosine(_real(j) * _real(k), radix, sign * (given - part), dtype)
+    The result is `[*takes, columns]`, and the columns of one part follow those of the other.
+    """
+    parts, count = gives
 
-    return te.compute((*takes, *gives), element, "matrix")
+    def element(given: Dim, j: Dim, column: Dim) -> Expr:
+        part = te.cast(guard(column - count), "int32")
+        k = _whole(column) - part * _whole(count)
+        return _cosine(_whole(j), k, radix, sign * (_whole(given) - part), dtype)
+
+    return te.compute((*takes, parts * count), element, "matrix")
 
 
 matrix = Operator("matrix", _matrix)
@@ -106,22 +116,26 @@ def later_pass(x: Tensor, turns: Tensor, *, groups: Dim, gives: Shape, sign: int
     def element(*at: Dim) -> Expr:
         *item, part, q, k = at
         return te.reduce(
-            "add", [given, s], weights[given, s, part, q] * turned[(*item, s, given, k)]
+            "add", [given, s], weights[given, s, part * gives[1] + q] * turned[(*item, s, given, k)]
         )
 
     return te.compute((*batch, groups, *gives, length), element, "fourier")
 
 
 @operator
-def multiply(x: Tensor, y: Tensor) -> Tensor:
-    """Multiply each signal in `x` by the one complex signal `y`."""
+def multiply(x: Tensor, y: Tensor, *, signs: tuple[int, int] = (1, 1)) -> Tensor:
+    """Multiply signals by complex ones, which broadcast. A sign of -1 conjugates its operand."""
 
     def element(*at: Dim) -> Expr:
         *item, part, k = at
+        real, imaginary = (broadcast_load(y, (*item, each, k)) for each in (0, 1))
         if x.shape[-2] == 1:
-            return x[(*item, 0, k)] * y[part, k]
-        crossed = x[(*item, 1 - part, k)] * y[1, k]
-        return x[at] * y[0, k] + crossed * te.index(2 * part - 1, x.dtype)
+            return x[(*item, 0, k)] * te.select(guard(-part), real, signs[1] * imaginary)
+        # These are 1 and minus the product of the signs for the real part, and else the signs.
+        own = 1 + part * (signs[0] - 1)
+        other = part * signs[1] + (part - 1) * signs[0] * signs[1]
+        straight, crossed = x[at] * real, x[(*item, 1 - part, k)] * imaginary
+        return straight * te.index(own, x.dtype) + crossed * te.index(other, x.dtype)
 
     return te.compute(replaced(x.shape, x.rank - 2, 2), element, "multiply")
 

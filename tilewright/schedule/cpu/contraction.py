@@ -15,7 +15,7 @@ from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
 from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, is_packed
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
-from tilewright.schedule.builder import ScheduleBuilder, still_read
+from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read
 from tilewright.schedule.cpu.bilinear import schedule_bilinear
 from tilewright.schedule.cpu.instructions import (
     choose_algorithm,
@@ -145,6 +145,10 @@ def _blocked(
     # panels of weights stream past it.
     resident = budget if rows >= _MANY_ROWS else budget // 2
     streams = depth * columns > resident or rows <= longest <= _UNBLOCKED_ROWS or is_few
+    # Coefficients, as of a Fourier transform, are few, and all their rows should share each panel.
+    streams |= all(
+        isinstance(e.buffer, expr.Table) for e in expr.loads(inlined(form.left, producers))
+    )
     panels_outside = space.flag("panels_outside", streams)
     is_decoded = keeps_narrow(space, form, instruction, panel)
     blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
