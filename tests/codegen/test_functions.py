@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.networks import Net
 from tilewright.base.target import host
 from tilewright.ir import BlockBuilder, TensorType, Var, te
 from tilewright.ir.expr import TRANSCENDENTAL
@@ -165,3 +166,11 @@ def test_roundings_and_casts_to_integers_are_exact(dtype, target):
         found = computed(partial(te.cast, dtype=whole), x, target=target)
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(found, convert(x, np.dtype(whole)))
+
+
+def test_a_long_chain_of_functions_compiles():
+    net, wanted = Net(), np.linspace(-1, 1, 5)
+    x, chain = wanted, net.input(5, dtype="float64")
+    for _ in range(40):
+        wanted, chain = np.exp(-wanted), net.Exp(net.Neg(chain))
+    np.testing.assert_allclose(tw.build(tw.from_onnx(net.model(chain)))(x)[0], wanted, 1e-15)

@@ -171,6 +171,8 @@ class Arithmetic:
         self, rare: Callable[..., Value], condition: Value, usual: Value, *args: Value
     ) -> Value:
         """Select `rare(*args)` or `usual`. The first is computed only if some lane needs it."""
+        # Spare lanes may be undefined, which a branch's condition must not be.
+        condition = condition.named(self.code.pure(f"freeze {condition}"))
         slot, is_needed = self.code.alloca(usual.type), condition.name
         self.code.do(f"store {usual}, ptr {slot}")
         if condition.lanes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tilewright.ir import IRModule, axes, expr
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, Checked, Load
+from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op
 from tilewright.ir.prim import AnyStage, Stage, reads
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
@@ -18,6 +18,7 @@ from tilewright.transform.kernels.opaque_inputs import inline_opaque_inputs
 
 # Limits that keep expressions shallow and kernels quick to compile, however long a chain is.
 _MOST_NODES = 96
+_MOST_NESTED_FUNCTIONS = 8  # each expands to dozens of operations
 _MOST_STAGES = 16
 # An epilogue may not cut a contraction's columns into shorter runs than this.
 _FEWEST_COLUMNS = 64
@@ -58,7 +59,7 @@ class _Inliner:
         return [axes.split_divisions(s) if isinstance(s, Stage) else s for s in stages]
 
     def _commit(self, n: int, stage: Stage, fused: _Users | None) -> None:
-        if fused is None or any(len(expr.nodes(s.value)) > _MOST_NODES for s in fused.values()):
+        if fused is None or any(_is_too_long(s.value) for s in fused.values()):
             return
         # A guard that inlining has settled may drop a read, so the readers are taken afresh.
         for m in (n, *fused):
@@ -201,3 +202,11 @@ def _group(flow: Dataflow, stages: list[AnyStage]) -> list[list[AnyStage]]:
         for buffer in reads(stage):
             readers[buffer].add(kernel)
     return [kernel.stages[::-1] for kernel in reversed(kernels)]
+
+
+def _is_too_long(value: Expr) -> bool:
+    nested: dict[Expr, int] = {}
+    for e in expr.nodes(value):
+        is_function = isinstance(e, Op) and e.name in expr.TRANSCENDENTAL
+        nested[e] = is_function + max((nested[child] for child in expr.children(e)), default=0)
+    return len(nested) > _MOST_NODES or nested[value] > _MOST_NESTED_FUNCTIONS
