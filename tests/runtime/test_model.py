@@ -135,6 +135,20 @@ def test_large_outputs_outlive_the_model_and_later_runs():
         np.testing.assert_array_equal(places, np.nonzero(x))
 
 
+def test_an_output_s_memory_is_used_again_only_after_its_last_view():
+    net = networks.Net()
+    model = tw.build(tw.from_onnx(net.model(net.Neg(net.input(200, 200)))))
+    x = np.ones((200, 200), np.float32)
+    (y,) = model(x)
+    address, row = y.ctypes.data, y[3]
+    del y
+    (other,) = model(2 * x)
+    np.testing.assert_array_equal(row, -1)
+    del row
+    assert model(3 * x)[0].ctypes.data == address
+    np.testing.assert_array_equal(other, -2)
+
+
 def test_an_array_s_address_is_the_one_that_numpy_gives():
     whole = np.zeros((4, 6), np.int16)
     arrays = [whole, whole[1:, 2:], whole[::-1], np.zeros(0), np.frombuffer(b"ab", np.uint8)]

@@ -23,11 +23,12 @@ from tilewright.runtime.native import (
     Signatures,
     addresses,
 )
-from tilewright.runtime.outputs import LARGE, Block, Empty, aligned_empty
+from tilewright.runtime.outputs import LARGE, Empty, HostOutputs, UnforeseenOutput
 from tilewright.runtime.pools import pool_registry
 
 # In an error's text, this and a number stand for the size at that position of the run's `dims`.
 SIZE_MARK = "\x1a"
+_SLOT = INT64 * 2  # an address and a capacity
 _MOST_PLANS = 256  # that a context remembers
 
 
@@ -83,6 +84,11 @@ class Context:
         self._found_shapes: Any = (INT64 * sum(ranks))()
         self._parts = list(starmap(slice, pairwise(accumulate(ranks, initial=0))))
         self._least = manifest.least_sizes
+        self._host_outputs = HostOutputs(len(manifest.outputs))
+        self._unforeseen = {
+            n: UnforeseenOutput(_SLOT.from_buffer(self._tensors, 16 * (len(manifest.inputs) + n)))
+            for n in manifest.unforeseen
+        }
         self._plans: dict[object, _Plan] = {}  # by the inputs' shapes and the state's sizes
         self.lengths: dict[str, int] = {}  # of the caches, after the run
         finalizer = weakref.finalize(self, _release, library, slots, manifest.slots)
@@ -102,26 +108,27 @@ class Context:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(shapes, held)
-        tensors, unforeseen, first = self._tensors, self.manifest.unforeseen, len(inputs)
+        tensors, unforeseen, first = self._tensors, self._unforeseen, len(inputs)
         self._dims[:], tensors[self._end_sizes], output_shapes, self.lengths, own_empty = plan
         outputs = self._allocated(empty or own_empty, output_shapes)
         tensors[self._end_addresses] = self._addresses(inputs + outputs)
         if held.slots:
             tensors[2 * len(self._ends) :] = held.slots
-        for n in unforeseen:
-            tensors[2 * (first + n)] = 0
+        for output in unforeseen.values():
+            output.lend()
         pool = self._pools.take()
         try:
             status = self._infer(pool.address, *self._arguments, clocks)
         finally:
             self._pools.give_back(pool)
-            blocks = self._blocks() if unforeseen else ()
+            for output in unforeseen.values():
+                output.take_back()
         if status:
             raise self._error(status)
         if unforeseen:
             found = self._shapes()[first:]
-            for n, block in zip(unforeseen, blocks, strict=True):
-                outputs[n] = block.array(found[n], outputs[n].dtype, empty)
+            for n, output in unforeseen.items():
+                outputs[n] = output.result(found[n], outputs[n].dtype, empty)
         return outputs
 
     @property
@@ -170,11 +177,6 @@ class Context:
     def _addresses(self, tensors: Sequence[Any]) -> list[int]:
         return addresses(tensors)
 
-    def _blocks(self) -> list[Block]:
-        """Take over the memory that the last run allocated for its unforeseen outputs."""
-        starts = (2 * (len(self.manifest.inputs) + n) for n in self.manifest.unforeseen)
-        return [Block(*self._tensors[start : start + 2]) for start in starts]
-
     def _error(self, status: int) -> TilewrightError:
         sizes = {f"{SIZE_MARK}{n}": str(size) for n, size in enumerate(self._dims)}
         text = self.manifest.errors[status - 1]
@@ -203,7 +205,8 @@ class Context:
         forms = zip((*given, *outputs), self._input_types + self._output_types, strict=True)
         nbytes = [0 if x is None else math.prod(x) * dtype.itemsize for x, dtype in forms]
         named = dict(zip(manifest.lengths, lengths, strict=True))
-        empty = aligned_empty if max(nbytes[len(given) :], default=0) >= LARGE else np.empty
+        is_large = max(nbytes[len(given) :], default=0) >= LARGE
+        empty = self._host_outputs.empty if is_large else np.empty
         return _Plan(planned, nbytes, outputs, named, empty)
 
 
