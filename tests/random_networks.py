@@ -274,6 +274,15 @@ def _elementwise(net, x):
     return x.sized(net.pick([net.Add, net.Mul, net.Max])(net.gelu(x.name), other.name))
 
 
+def _fourier(net, x):
+    """Each axis may be transformed. ONNX Runtime's own error grows too large on a long one."""
+    axis, inverse = net.rng.randrange(4), net.pick([0, 1])
+    if most(x.shape[axis]) > 130:
+        return None
+    spectrum = net.DFT(net.Unsqueeze(x.name, [4]), axis=axis, inverse=inverse)
+    return x.sized(net.Mul(net.ReduceSum(spectrum, [4], keepdims=0), 1.0 if inverse else 0.2))
+
+
 def _transpose(net, x):
     order = net.rng.sample(range(4), 4)
     return Tensor(net.Transpose(x.name, perm=order), tuple(x.shape[axis] for axis in order))
@@ -354,5 +363,5 @@ _OPERATORS = (
     *[_pool, _rows, _merge, _concatenation, _movement, _size_from_data, _wide_layers] * 2,
     *[_long_filter] * 2,
     *[_transposed_convolution, _upsampling, _skip_connection, _reduction, _elementwise],
-    *[_transpose, _control_flow, _sampling],
+    *[_transpose, _control_flow, _fourier, _sampling],
 )

@@ -59,14 +59,16 @@ def test_every_form_of_transform_has_the_right_definition(length, inverse, onesi
 )
 def test_a_built_transform_agrees_with_numpy(shape, dtype, form):
     x = signal(*shape, dtype=dtype)
-    built = tw.build(tw.from_onnx(dft(shape, dtype, **form)), threads=2)
+    built = tw.build(tw.from_onnx(dft(shape, dtype, **form)), threads=2, math="strict")
     assert_transformed(*built(x), x, **form)
 
 
 @pytest.mark.parametrize("longest", [40, 1100])
 def test_one_build_takes_smooth_and_prime_lengths(longest):
     model = dft(("n", "t", 1), onesided=1)
-    built = tw.build(tw.from_onnx(model, dims={"n": (1, 4), "t": (1, longest)}), threads=2)
+    built = tw.build(
+        tw.from_onnx(model, dims={"n": (1, 4), "t": (1, longest)}), threads=2, math="strict"
+    )
     for length in (n for n in (1024, 1, 2, 37, 40, 53, 1000, 1097, 1100) if n <= longest):
         x = signal(1 + length % 3, length, 1)
         assert_transformed(*built(x), x, onesided=1)
@@ -101,7 +103,7 @@ def test_the_real_bins_of_a_real_signal_have_a_phase_of_zero_or_plus_pi(length):
 def test_frames_of_a_free_signal_are_windowed_and_transformed(parts):
     net, window, form = Net(17), np.hanning(400).astype("float32"), {"onesided": 2 - parts}
     model = net.model(net.STFT(net.input(2, "t", parts), 160, window, **form))
-    built = tw.build(tw.from_onnx(model, dims={"t": (400, 4000)}), threads=2)
+    built = tw.build(tw.from_onnx(model, dims={"t": (400, 4000)}), threads=2, math="strict")
     for length in 3333, 400:
         x = signal(2, length, parts)
         frames = np.stack([x[:, at : at + 400] for at in range(0, length - 399, 160)], 1)

@@ -7,7 +7,7 @@ of passes is fixed, and each run finds the radices, so that the work follows the
 import itertools
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tilewright.frontend.emitter import Emitter
@@ -89,13 +89,17 @@ def divisors(emit: Emitter, n: Dim) -> tuple[list[Value], Value]:
 def covering(emit: Emitter, least: Dim) -> list[Dim]:
     """Return nearly equal radices, whose product is a free length or a little more."""
     needed = ix.maximum(ix.ceil_div(least, _USUAL_RADIX), 1)
-    rest, found = emit.number(needed, "float64"), list[Value]()
+    rest, found = emit.number(needed), list[Value]()
     for left in range(_pass_count(ix.upper(needed), _LARGEST_FREE - 1), 0, -1):
-        # The margin keeps a root that is whole from being rounded up.
-        radix = emit.map(lambda r, left=left: apply("ceil", apply("pow", r, 1 / left) - 1e-6), rest)
-        rest = emit.map(lambda a, b: apply("ceil", a / b), rest, radix)
-        found.append(emit.cast(radix, "int64"))
+        found.append(emit.map(partial(_root, degree=left), rest))
+        rest = emit.map(lambda a, b: (a + b - 1) / b, rest, found[-1])
     return [_USUAL_RADIX, *(_as_size(emit, radix, _USUAL_LATER) for radix in found)]
+
+
+def _root(n: Expr, degree: int) -> Expr:
+    """Return a root, rounded up. The margin keeps one that is whole as it is."""
+    root = apply("pow", te.cast(n, "float32"), 1 / degree)
+    return te.cast(apply("ceil", root - 1e-3), "int64")
 
 
 def as_sizes(emit: Emitter, found: Sequence[Value]) -> list[Dim]:
