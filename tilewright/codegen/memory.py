@@ -151,6 +151,8 @@ class Memory:
                 return self._read(buffer, pointer, wide)
             narrow = self._read(buffer, pointer, Value("", dtype, lanes.count))
             return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
+        if (place := _place_in_row(offset, lanes)) and shuffles.can_permute(self.code, wide):
+            return self._nearby(wide, buffer, offset, place, lanes)
         if lanes.tail or lanes.varying or _is_checked(offset):
             return self._masked("gather", wide, buffer, offset, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
@@ -166,6 +168,28 @@ class Memory:
             return shuffles.picked(self.code, vectors, offsets + [0] * (lanes.width - lanes.count))
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
+
+    def _nearby(
+        self, fill: Value, buffer: Buffer, offset: Dim, place: Checked, lanes: Lanes
+    ) -> Value:
+        """Gather from a row. Where one vector holds all the places, permute that instead."""
+        math, width = self.math, Value.of(lanes.width, "int32")
+        places = math.cast(self.indices.emit(place), "int32")
+        room = math.cast(self.indices.emit(place.extent - lanes.width), "int32")
+        first = math.apply("min", math.lane(places, 0), room)
+        picks = math.select(
+            self.mask(lanes), math.apply("sub", places, first), Value.of(0, "int32")
+        )
+        is_near = self._fold("and", math.instruction("icmp ult", picks, width))
+        is_near = self._both(is_near, math.apply("le", Value.of(0, "int32"), first))
+        start, slot = Symbol("first", 0, place.high), self.code.alloca(fill.type)
+        self.indices.bind(start, math.cast(first, "int64"))
+        with self.code.when(is_near.name):
+            row = self._read(buffer, self.address(buffer, offset - place + start), fill)
+            self.code.do(f"store {shuffles.permuted(self.code, row, picks)}, ptr {slot}")
+        with self.code.when(is_near.name, holds=False):
+            self.code.do(f"store {self._masked('gather', fill, buffer, offset, lanes)}, ptr {slot}")
+        return fill.named(self.code.fresh(f"load {fill.type}, ptr {slot}"))
 
     def _is_padded(self, buffer: Buffer, lanes: Lanes) -> bool:
         """Return whether the spare lanes of a vector may be read and overwritten."""
@@ -226,6 +250,15 @@ class Memory:
 
 def _is_checked(offset: Dim) -> bool:
     return any(isinstance(leaf, Checked) for leaf in ix.leaves(offset))
+
+
+def _place_in_row(offset: Dim, lanes: Lanes) -> Checked | None:
+    """Return the clamped index by which alone the lanes of an unconditional load differ."""
+    terms = {atom: k for atom, k in ix.linear(offset)[0].items() if lanes.varies(atom)}
+    place = next(iter(terms), None)
+    if not isinstance(place, Checked) or terms != {place: 1} or lanes.uniform or lanes.varying:
+        return None
+    return place if place.is_clamped and lanes.width <= place.high + 1 < 2**31 else None
 
 
 def _aligned_vector(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from tilewright.codegen.arithmetic import Arithmetic
 from tilewright.codegen.text import Function, Value
 from tilewright.ir.types import itemsize
 
 _GROUP_BYTES = 16  # a shuffle that stays within groups of this size is one cheap instruction
+# The feature and the intrinsic that permute so many lanes of 32 bits.
+_PERMUTES = {8: ("avx2", "avx2.permd"), 16: ("avx512f", "avx512.permvar.si.512")}
 
 
 def shuffled(code: Function, a: Value, b: Value, picks: Sequence[int]) -> Value:
@@ -62,3 +65,16 @@ def transposed(code: Function, rows: Sequence[Value]) -> list[Value]:
         ]
         group *= 2
     return rows
+
+
+def permuted(code: Function, vector: Value, picks: Value) -> Value:
+    """Return the lanes that `picks` numbers at run time. The target must be able to."""
+    name, math = _PERMUTES[vector.lanes][1], Arithmetic(code)
+    words = math.bitcast(vector, "int32", vector.lanes)
+    result = words.named(code.call(words.type, f"llvm.x86.{name}", words, picks))
+    return math.bitcast(result, vector.dtype, vector.lanes)
+
+
+def can_permute(code: Function, vector: Value) -> bool:
+    has_form = itemsize(vector.dtype) == 4 and vector.lanes in _PERMUTES
+    return has_form and _PERMUTES[vector.lanes][0] in code.module.target.features

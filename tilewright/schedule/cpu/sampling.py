@@ -11,7 +11,7 @@ from itertools import takewhile
 from tilewright.ir import axes
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
-from tilewright.ir.lookups import Lookup, lookup, stored_axes, with_source_transposed
+from tilewright.ir.lookups import Lookup, lookup, places_of, stored_axes, with_source_transposed
 from tilewright.ir.prim import Stage, reads
 from tilewright.ir.sizes import typical
 from tilewright.schedule.builder import ScheduleBuilder, define, epilogue
@@ -23,7 +23,7 @@ from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # more taps keep their outer loops, which bounds the code's size
 _FEWEST_CHANNELS = 8  # fewer fill too little of a vector to be worth transposing
-_TRANSPOSING_COST = 1.5  # to transpose an element takes as long as to gather so many
+_TRANSPOSING_COST = 0.7  # to transpose an element takes as long as to gather so many
 _MOST_CHANNELS = 256  # in a block that is transposed, so that it stays in the cache
 _LARGEST_PLANE = 1 << 24  # each thread reserves a plane, at the most that free sizes allow
 _TILES = 1, 2, 4, 8
@@ -104,7 +104,10 @@ def _channel_axis(found: Lookup, space: Space) -> Axis | None:
         return None
     channel = max(reversed(wide), key=found.runs_along)
     moved = found.points + found.source_size * (not found.runs_along(channel))
-    pays = found.runs_along(channel) or found.points * found.taps >= _TRANSPOSING_COST * moved
+    # A row that is stretched is mostly permuted in registers, and needs no gathers.
+    is_stretched = len(places_of(found.loads[0])) == 1 and found.points >= found.source_size
+    gathered = 0 if is_stretched else found.points * found.taps
+    pays = found.runs_along(channel) or gathered >= _TRANSPOSING_COST * moved
     return channel if space.flag("along_channels", pays) else None
 
 
