@@ -1,4 +1,4 @@
-"""A check of sizes does not cut a network of long filters in two."""
+"""A check of sizes does not cut a convolutional network in two."""
 
 import pytest
 
@@ -17,10 +17,18 @@ def branches(taps):
     return net.model(net.conv(net.Add(a, b), 24, 16, 1))
 
 
-@pytest.mark.parametrize(("taps", "moves"), [(7, True), (3, False)])
-def test_signals_stay_channels_last_across_a_check(taps, moves):
-    shapes = [task.func.outputs[0].shape for task in tasks_of(branches(taps), dims=DIMS)]
-    assert {shape[-1] == 24 for shape in shapes if 24 in shape} == {moves}
+def antialiased():
+    """The run must find how wide the filter is before it resizes."""
+    net = Net()
+    wide = net.conv(net.input(1, 8, "n", "m"), 8, 24, 1, 1)
+    small = net.Resize(wide, "", "", [1, 24, 5, 6], mode="linear", antialias=1)
+    return net.model(net.conv(small, 24, 16, 1, 1))
+
+
+@pytest.mark.parametrize("model", [branches(7), branches(1), antialiased()], ids=["7", "1", "size"])
+def test_signals_stay_channels_last_across_a_check(model):
+    shapes = [task.func.outputs[0].shape for task in tasks_of(model, dims=DIMS)]
+    assert {shape[-1] for shape in shapes if 24 in shape} == {24}
 
 
 def test_a_moved_check_still_guards_the_run():

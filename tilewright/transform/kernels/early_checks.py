@@ -1,21 +1,28 @@
-"""This pass moves the checks of sizes in a network of long filters up past its kernels.
+"""This pass moves the checks of sizes in a convolutional network up past its kernels.
 
-Layout and fusion stop at any node that is not a kernel. A signal that lived across a check would be
-stored channels-first, and every filter that reads or writes it would have to transpose it. Other
-networks are left as they are, since their kernels would change and lose their tuning records.
+Layout and fusion stop at any node that is not a kernel. An image that lived across a check would be
+stored channels-first, and every convolution that reads or writes it would have to transpose it.
+Other networks have no layout to lose, so their kernels stay as they are.
 """
 
 from dataclasses import replace
 
-from tilewright.ir import IRModule
+from tilewright.ir import IRModule, PrimFunc, expr
+from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Block, Call, Intrinsic
 from tilewright.ir.prim import Stage
-from tilewright.ir.slides import slides_of
-from tilewright.ir.structure import contraction
 from tilewright.ir.traverse import arguments, bindings, map_node
+
+_LARGEST_SHAPE = 32  # a kernel that touches no more elements than this computes with sizes
 
 
 def check_sizes_early(module: IRModule) -> IRModule:
+    def is_small(binding: Binding) -> bool:
+        func = module.kernel(binding.node)
+        assert func is not None
+        sizes = (ix.upper(ix.product(buffer.shape)) for buffer in (*func.inputs, *func.outputs))
+        return max(sizes) <= _LARGEST_SHAPE
+
     def hoisted(block: Block) -> Block:
         done, run = list[Binding](), list[Binding]()
         for each in block.bindings:
@@ -23,9 +30,8 @@ def check_sizes_early(module: IRModule) -> IRModule:
             if module.kernel(node := binding.node):
                 run.append(binding)
                 continue
-            needed = [earlier for earlier in run if earlier.var in arguments(node)]
             binds_size = isinstance(node, Call) and node.op is Intrinsic.BIND_DIM
-            if not binds_size or any(arguments(earlier.node) for earlier in needed):
+            if not (binds_size and all(map(is_small, needed := _needed(binding, run)))):
                 needed = run
             done += [*needed, binding]
             moved = {earlier.var for earlier in needed}
@@ -33,12 +39,24 @@ def check_sizes_early(module: IRModule) -> IRModule:
         return Block((*done, *run), block.result)
 
     funcs = filter(None, (module.kernel(each.node) for each in bindings(module.main.body)))
-    if not any(isinstance(s, Stage) and _is_long_filter(s) for func in funcs for s in func.stages):
+    if not any(map(_sets_layout, funcs)):
         return module
     main = replace(module.main, body=hoisted(module.main.body))
     return replace(module, functions={**module.functions, "main": main})
 
 
-def _is_long_filter(stage: Stage) -> bool:
-    slides = slides_of(stage, form) if (form := contraction(stage)) else []
-    return len(slides) == 1 and slides[0].is_long
+def _needed(binding: Binding, run: list[Binding]) -> list[Binding]:
+    """Return those of the earlier bindings that a binding depends on, in their order."""
+    wanted = set(arguments(binding.node))
+    for earlier in reversed(run):
+        if earlier.var in wanted:
+            wanted.update(arguments(earlier.node))
+    return [earlier for earlier in run if earlier.var in wanted]
+
+
+def _sets_layout(func: PrimFunc) -> bool:
+    """Return whether a kernel sums in one order and returns another, as a convolution does."""
+    *earlier, last = func.stages
+    sums = any(isinstance(stage, Stage) and stage.reduction is not None for stage in earlier)
+    is_copy = isinstance(last, Stage) and isinstance(last.value, expr.Load)
+    return sums and is_copy
