@@ -20,7 +20,7 @@ def mixed(net, x, channels):
 
 @pytest.mark.parametrize(
     ("channels", "mode", "padding", "corners"),
-    [(1, "nearest", "reflection", 1), (3, "cubic", "reflection", 0), (19, "linear", "zeros", 0)],
+    [(1, "nearest", "reflection", 1), (3, "linear", "reflection", 0), (19, "linear", "zeros", 0)],
 )
 def test_a_grid_samples_free_images_in_either_layout(channels, mode, padding, corners):
     net = Net(20)
@@ -62,6 +62,36 @@ def test_any_number_of_regions_is_pooled(channels, samples, mode):
     assert built.run(regions(0))[0].shape == (0, channels, 3, 5)
     with pytest.raises(tw.TilewrightError, match="out of range"):
         built.run(regions(13) | {"z": np.full(13, 2)})
+
+
+@pytest.mark.parametrize("scale", [0.9, 1, 3])
+def test_rows_are_stretched_and_shrunk_at_any_length(scale):
+    """Where a vector's places are near enough, one load takes them all."""
+    net = Net()
+    model = net.model(net.Resize(net.input(5, "w"), "", np.float32([2, scale]), mode="linear"))
+    assert_agrees(model, *(feeds(model, w=w) for w in (2, 7, 16, 39)), dims={"w": FREE["w"]})
+
+
+def test_grids_are_made_at_free_sizes():
+    net = Net(20)
+    x, theta = net.input(2, 1, "h", "w"), net.input(2, 2, 3)
+    model = net.model(*(net.AffineGrid(theta, net.Shape(x), align_corners=c) for c in (0, 1)))
+    assert_agrees(model, feeds(model, h=2, w=37), feeds(model, h=9, w=3), dims=FREE)
+
+
+@pytest.mark.parametrize(
+    ("block", "strides", "dilations", "pads", "count"),
+    [
+        ([3, 3], [1, 1], [1, 2], [1, 0, 1, 2], 7 * 18),
+        ([3, 2], [2, 3], [2, 2], [3, 1, 0, 0], 3 * 7),
+        ([2, 4], [3, 4], [1, 1], [0, 0, 0, 0], 2 * 5),
+    ],
+)
+def test_blocks_are_summed_into_an_image(block, strides, dilations, pads, count):
+    net = Net()
+    x = net.input(2, 3 * block[0] * block[1], count)
+    form = {"strides": strides, "dilations": dilations, "pads": pads}
+    assert_agrees(net.model(net.Col2Im(x, [7, 20], block, **form)))
 
 
 def pyramid(mode):

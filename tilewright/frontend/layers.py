@@ -12,8 +12,8 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import apply
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim
+from tilewright.ops import blocks, linear, reductions
 from tilewright.ops import elementwise as ew
-from tilewright.ops import linear, reductions, scattering
 from tilewright.ops.shapes import require
 
 _AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
@@ -129,27 +129,18 @@ def fold_blocks(
     dilations: Sequence[int],
     pads: Sequence[int],
 ) -> Value:
-    """Sum columns of blocks back into an image, by scattering each element to its pixel."""
-    rank, taps = len(block), math.prod(block)
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    """Sum columns of blocks back into an image."""
+    rank = len(block)
+    strides, dilations = tuple(strides or [1] * rank), tuple(dilations or [1] * rank)
+    require(min(*block, *strides, *dilations) > 0, "Window sizes must be positive.")
     pads = pads or [0] * 2 * rank
     padded = [n + pads[d] + pads[rank + d] for d, n in enumerate(image)]
-    pixel = emit.number(0)
-    for d, (n, k, s, gap) in enumerate(zip(padded, block, strides, dilations, strict=True)):
-        count = (n - (k - 1) * gap - 1) // s + 1
-        axes = emit.arange(k, d, 2 * rank), emit.arange(count, rank + d, 2 * rank)
-        factors = map(emit.number, (n, gap, s))
-        pixel = emit.map(lambda p, t, i, n, g, s: p * n + t * g + i * s, pixel, *axes, *factors)
-    planes = shape_of(x)[0], shape_of(x)[1] // taps
-    places = emit.reshape(pixel, [-1])
-    values = emit.reshape(x, [*planes, *shape_of(places)])
-    places = emit.expand(places, shape_of(values))
-    zeros = emit.expand(like(0, x), [*planes, ix.product(padded)])
-    sums = emit(scattering.scatter_elements(zeros, places, values, axis=2, combine="add"))
-    result = emit.reshape(sums, [*planes, *padded])
-    for d, n in enumerate(image):
-        result = emit.slice(result, 2 + d, pads[d], n)
-    return result
+    each = zip(padded, block, strides, dilations, strict=True)
+    counts = [ix.maximum((n - (k - 1) * gap - 1) // s + 1, 0) for n, k, s, gap in each]
+    batch, rows, *_ = shape_of(x)
+    x = emit.reshape(x, [batch, rows // math.prod(block), *block, *counts])
+    form = {"strides": strides, "dilations": dilations, "before": tuple(pads[:rank])}
+    return emit(blocks.fold_blocks(x, image=tuple(image), **form))
 
 
 def with_scale(emit: Emitter, q: Value, scale: float | None) -> tuple[Value, float]:

@@ -1,6 +1,7 @@
 """This operator samples a deformable convolution's taps into columns, for a plain product."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -39,7 +40,8 @@ def deformed_columns(
     def term(n: Dim, channel: Dim, corner: Sequence[tuple[Dim, Expr, Expr]]) -> Expr:
         pixels, weights, conditions = zip(*corner, strict=True)
         value = select(reduce(Expr.__and__, conditions), x[(n, channel, *pixels)], 0)
-        return reduce(Expr.__mul__, weights) * value
+        weight: Expr = math.prod(weights[1:], start=weights[0])
+        return weight * value
 
     def element(n: Dim, *rest: Dim) -> Expr:
         *at, group, tap, c = rest

@@ -69,6 +69,25 @@ def resample(
 
 
 @operator
+def affine_grid(theta: Tensor, *, image: Sequence[Dim], corners: bool) -> Tensor:
+    """Return each pixel's coordinates for `grid_sample`, transformed by a matrix of its image."""
+    rank = len(image)
+    fits = theta.shape[1:] == (rank, rank + 1)
+    require(fits, f"Matrices of {list(theta.shape)} do not fit an image of {list(image)}.")
+
+    def element(n: Dim, *rest: Dim) -> Expr:
+        *at, row = rest
+        value: Expr = theta[n, row, rank]
+        for d, size in enumerate(image):
+            step = 2 / apply("max", te.index(size - corners, theta.dtype), 1)
+            place = (te.cast(te.index(at[d], "int32"), theta.dtype) + 0.5 * (not corners)) * step
+            value += theta[n, row, rank - 1 - d] * (place - 1)
+        return value
+
+    return te.compute((theta.shape[0], *image, rank), element, "affine_grid")
+
+
+@operator
 def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, corners: bool) -> Tensor:
     """Sample `x` at the coordinates in `grid`, which run from -1 to 1, last dimension first."""
     rank = x.rank - 2

@@ -6,12 +6,10 @@ from dataclasses import replace
 from tilewright.frontend import layers, resizing
 from tilewright.frontend.emitter import Known, dtype_of, like, rank_of, shape_of
 from tilewright.frontend.onnx import coordinates
-from tilewright.frontend.onnx.indexing import ScatterElements
 from tilewright.frontend.onnx.node import Node
-from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
+from tilewright.ops import blocks, regions, sampling
 from tilewright.ops import elementwise as ew
-from tilewright.ops import regions, sampling
 from tilewright.ops.shapes import axis_number, replaced, require
 
 
@@ -84,6 +82,12 @@ def GridSample(
     return emit(sampling.grid_sample(x, grid, corners=bool(align_corners), **form))
 
 
+def AffineGrid(emit: Node, theta: Value, size: Known, *, align_corners: int = 0) -> Value:
+    batch, _, *image = emit.sizes(size)
+    theta = emit.conformed(theta, (batch, len(image), len(image) + 1))
+    return emit(sampling.affine_grid(theta, image=tuple(image), corners=bool(align_corners)))
+
+
 def RoiAlign(
     emit: Node,
     x: Value,
@@ -124,9 +128,7 @@ def MaxUnpool(
     each = zip(shape_of(x)[2:], strides, kernel_shape, pads, pads[rank:], strict=False)
     shape = [*shape_of(x)[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in each)]
     shape = emit.sizes(output_shape) if output_shape else shape
-    zeros = emit.expand(like(0, x), [ix.product(shape)])
-    flat = ScatterElements(emit, zeros, emit.reshape(indices, [-1]), emit.reshape(x, [-1]))
-    return emit.reshape(flat, shape)
+    return emit(blocks.unpool(x, emit.conformed(indices, shape_of(x)), shape=tuple(shape)))
 
 
 def Col2Im(
