@@ -8,13 +8,14 @@ from tilewright.ir.index import Axis, Symbol
 
 SYMBOLS = Symbol("a", 0, 11), Symbol("b", -5, 6), Symbol("c", 1, 4)
 STEPS = {
-    "+": lambda x, y, n: x + y,
-    "-": lambda x, y, n: x - y * n,
-    "*": lambda x, y, n: x * y,
-    "//": lambda x, y, n: (x + n) // n,
-    "%": lambda x, y, n: (x * 2 + y) % n,
-    "min": lambda x, y, n: ix.minimum(x, y + n),
-    "max": lambda x, y, n: ix.maximum(x, y),
+    "+": lambda x, y, n, c: x + y,
+    "-": lambda x, y, n, c: x - y * n,
+    "*": lambda x, y, n, c: x * y,
+    "//": lambda x, y, n, c: (x + n) // n,
+    "%": lambda x, y, n, c: (x * 2 + y) % n,
+    "// c": lambda x, y, n, c: x // c,
+    "min": lambda x, y, n, c: ix.minimum(x, y + n),
+    "max": lambda x, y, n, c: ix.maximum(x, y),
 }
 programs = st.lists(
     st.tuples(
@@ -28,7 +29,9 @@ def run(program, values):
     values = list(values)
     for step, first, second, n in program:
         values.append(
-            STEPS[step](values[-1 - first % len(values)], values[second % len(values)], n)
+            STEPS[step](
+                values[-1 - first % len(values)], values[second % len(values)], n, values[2]
+            )
         )
     return values[-1], values[-1] // values[2], values[-1] % values[2]
 
@@ -53,6 +56,19 @@ def test_division_by_a_free_dimension_vanishes():
     item, token = Axis("item", batch), Axis("token", length)
     assert ix.unflatten(item * length + token, (batch, length)) == (item, token)
     assert (batch * length * 384) // (length * 32) == batch * 12
+
+
+def test_a_reshape_of_free_dimensions_keeps_its_offset_whatever_the_axes_become():
+    n, d, h, w = (Symbol(name, 1, 99) for name in "ndhw")
+    for new, old in [
+        ((64 * h * w,), (1, 64, h, w)),
+        ((n, 64, d * h * w), (n, 64, d, h, w)),
+        ((n, 3 * h * w, 85), (n, 3, 85, h, w)),
+    ]:
+        axes = [Axis("i", extent) for extent in new]
+        counters = {axis: Symbol("counter", 0, 1 << 40) for axis in axes}
+        indices = [ix.substitute(i, counters) for i in ix.unflatten(ix.flatten(axes, new), old)]
+        assert ix.flatten(indices, old) == ix.flatten(list(counters.values()), new)
 
 
 def test_equal_expressions_print_alike():

@@ -397,7 +397,7 @@ def _divide(e: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             coarse, left = _divide((rest - fine) // g, divisor // g)
             return whole + coarse, left * g + fine
     if isinstance(rest, Apply) and rest.op == "//":
-        return whole + rest.left // (rest.right * divisor), Apply("%", rest, divisor)
+        return _divide_quotient(whole, rest, divisor)
     return whole + Apply("//", rest, divisor), Apply("%", rest, divisor)
 
 
@@ -410,7 +410,19 @@ def _divide_symbolically(e: Dim, divisor: Index) -> tuple[Dim, Dim]:
         rest = e - quotient * divisor
         if non_negative(rest) and non_negative(divisor - 1 - rest):
             return quotient, rest
+    if isinstance(rest := e - whole * divisor, Apply) and rest.op == "//":
+        return _divide_quotient(whole, rest, divisor)
     return Apply("//", e, divisor), Apply("%", e, divisor)
+
+
+def _divide_quotient(whole: Dim, e: Apply, divisor: Dim) -> tuple[Dim, Dim]:
+    """Divide a quotient again, as one division, and add `whole` to the result.
+
+    If the ranges settle that division, the remainder gets no `%` either. Loops lose the ranges of
+    their axes, and the two would then no longer cancel in an offset.
+    """
+    more = e.left // (e.right * divisor)
+    return whole + more, Apply("%", e, divisor) if _divisions(more) else e - more * divisor
 
 
 def _expand_remainders(e: Dim) -> Dim:
