@@ -20,20 +20,26 @@ class LiveRange:
     last: int  # the position of the last instruction that reads it
 
 
-def spans(instructions: Sequence[Instruction]) -> dict[Tensor, tuple[int, int]]:
-    """Return the live range of each tensor: the first and last instruction that need its data."""
+def spans(
+    instructions: Sequence[Instruction], owners: Mapping[Tensor, Tensor]
+) -> dict[Tensor, tuple[int, int]]:
+    """Return the live range of each tensor: the first and last instruction that need its data.
+
+    A tensor that lies in the memory of an owner counts as that owner.
+    """
+    needs = [[owners.get(tensor, tensor) for tensor in touched(each)] for each in instructions]
     found: dict[Tensor, tuple[int, int]] = {}
     labels: dict[Label, int] = {}
     loops = []
     for position, instruction in enumerate(instructions):
-        for tensor in touched(instruction):
+        for tensor in needs[position]:
             found[tensor] = found.get(tensor, (position,))[0], position
         if isinstance(instruction, Label):
             labels[instruction] = position
         elif isinstance(instruction, Jump) and instruction.to in labels:
             loops.append((labels[instruction.to], position))
     for top, bottom in loops:  # what enters or leaves a loop is live in all its iterations
-        for tensor in {t for each in instructions[top:bottom] for t in touched(each)}:
+        for tensor in {t for each in needs[top:bottom] for t in each}:
             first, last = found[tensor]
             if first < top or last > bottom:
                 found[tensor] = min(first, top), max(last, bottom)

@@ -175,7 +175,10 @@ class Entry:
     def _launch(self, call: Launch) -> None:
         code, (kernel, needs, device) = self._code, self._kernels[call.kernel]
         for tensor in call.outputs:
-            self._reserve(self._place(tensor), self._size(tensor_type(tensor).nbytes))
+            place, kept = self._place(tensor), "0"
+            if call.reused is not None and self._place(call.reused) == place:
+                kept = self._size(tensor_type(call.reused).nbytes).name
+            self._reserve(place, self._size(tensor_type(tensor).nbytes), kept)
         for n, pointer in enumerate(map(self._pointer, (*call.inputs, *call.outputs))):
             at = code.fresh(f"getelementptr ptr, ptr {self._buffers}, i64 {n}")
             code.do(f"store ptr {pointer}, ptr {at}")

@@ -27,6 +27,8 @@ class Launch:
     outputs: Sequence[Tensor]
     symbols: Sequence[Symbol]
     error: str | None = None  # the message if the kernel fails
+    reused: Tensor | None = None  # an input whose memory the output may take over
+    only_copies: bool = False  # the kernel then has nothing to do
 
 
 @dataclass(frozen=True)

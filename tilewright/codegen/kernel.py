@@ -5,6 +5,7 @@ Scratch memory is one shared part, followed by one part for each thread.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -78,12 +79,26 @@ def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
     for number, nest in enumerate(top_nests(loops.map_expressions(func.body, expand))):
         task = f"@{name}.{number}"
         _emit_task(module, func, nest, task, offsets, scratch)
-        if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
-            run_in_parallel(code, task, frame, indices.emit(nest.extent))
-        else:
-            code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
+        with _unless_in_place(code, func, func.reusable in _buffers_of(nest)):
+            if isinstance(nest, For) and nest.kind is Kind.PARALLEL:
+                run_in_parallel(code, task, frame, indices.emit(nest.extent))
+            else:
+                code.do(f"call void {task}(ptr {frame}, i64 0, i64 1, i64 0)")
     code.finish(f"ret i32 {code.fresh(f'load i32, ptr {_field(code, frame, 3)}')}")
     return scratch
+
+
+def _buffers_of(nest: loops.Statement) -> set[Buffer]:
+    return {load.buffer for load in expr.loads(*loops.expressions((nest,)))}
+
+
+def _unless_in_place(code: Function, func: LoopFunc, applies: bool) -> AbstractContextManager[None]:
+    """Open a branch, if it `applies`, that is skipped when the output has its input's memory."""
+    if not applies or func.reusable is None:
+        return nullcontext()
+    ends = func.params.index(func.reusable), len(func.params) - 1
+    source, target = (code.read("%buffers", "ptr", n) for n in ends)
+    return code.when(code.pure(f"icmp ne ptr {source}, {target}"))
 
 
 def _start_checking(code: Function, func: LoopFunc, indices: Indices, scratch: Scratch) -> None:
@@ -94,7 +109,8 @@ def _start_checking(code: Function, func: LoopFunc, indices: Indices, scratch: S
     for n, buffer in enumerate(func.params):
         if buffer in written:
             pointer = code.read("%buffers", "ptr", n)
-            poison(code, pointer, indices.emit(buffer.shape[0] * itemsize(buffer.dtype)))
+            with _unless_in_place(code, func, True):
+                poison(code, pointer, indices.emit(buffer.shape[0] * itemsize(buffer.dtype)))
 
 
 def emit_dispatch(module: Module, name: str, native: str, portable: str, extension: str) -> None:
@@ -152,7 +168,7 @@ def _emit_task(
     for scope, base, start in ((Scope.SHARED, shared, 0), (Scope.THREAD, own, scratch.shared)):
         for buffer, at in offsets[scope].items():
             pointers[buffer] = code.element(base, "i8", sizes.emit(start + at).name)
-    used = {load.buffer for load in expr.loads(*loops.expressions((nest,)))}
+    used = _buffers_of(nest)
     pointers = {buffer: pointer for buffer, pointer in pointers.items() if buffer in used}
     args = "".join(f", ptr {pointer}" for pointer in pointers.values())
     failed = code.fresh(f"call i1 {name}.loops(i64 %begin, i64 %end, ptr {dims}{args})")

@@ -42,6 +42,8 @@ def evaluate_prim_func(
                 continue
             for buffer in stage.writes:
                 state.allocate(buffer)
+            if stage.initial:
+                state.run_stage(stage.initial)
             for point in np.ndindex(*state.extents(stage.axes)):
                 state.values.update(zip(stage.axes, point, strict=True))
                 state.run_body(stage.body)

@@ -206,6 +206,8 @@ class LoopFunc:
     body: Body
     # A partial vector of these buffers may be accessed whole, if its width divides the number.
     padded: Mapping[Buffer, int] = field(default_factory=dict)
+    # The last parameter may lie where this one does. The nests that read it are then skipped.
+    reusable: Buffer | None = None
 
 
 def statements(body: Body) -> Iterator[Statement]:

@@ -53,6 +53,11 @@ class Stage:
         return ix.flatten(self.store, self.buffer.shape)
 
     @property
+    def is_reshape(self) -> bool:
+        """A reshape copies elements to the offsets that they have in its source."""
+        return isinstance(self.value, Load) and self.value.offset == self.offset
+
+    @property
     def is_plain(self) -> bool:
         """A plain stage stores each dimension by an axis of its own, so that it can be inlined."""
         return all(
@@ -90,16 +95,21 @@ class Opaque:
     axes: tuple[Axis, ...]
     body: loops.Body
     is_sparse: bool = False  # the body usually reads few elements of its inputs
+    initial: Stage | None = None  # a map that fills the first result before the body updates it
 
     @cached_property
     def loads(self) -> list[Load]:
+        return [*(self.initial.loads if self.initial else ()), *self.body_loads]
+
+    @cached_property
+    def body_loads(self) -> list[Load]:
         own = {s.buffer for s in loops.statements(self.body) if isinstance(s, loops.Alloc)}
         own.update(self.writes)
         return [e for e in expr.loads(*loops.expressions(self.body)) if e.buffer not in own]
 
     def map_loads(self, change: Callable[[Load], Expr]) -> Opaque:
         body = loops.map_expressions(self.body, lambda e: expr.rewrite_loads(e, change))
-        return replace(self, body=body)
+        return replace(self, body=body, initial=self.initial and self.initial.map_loads(change))
 
     def inline(self, producer: Stage) -> Opaque:
         return self.map_loads(producer._expand)
@@ -124,7 +134,9 @@ def rebind(stage: AnyStage, buffers: Mapping[Buffer, Buffer]) -> AnyStage:
     moved = stage.map_loads(lambda load: Load(buffers.get(load.buffer, load.buffer), load.indices))
     if isinstance(moved, Stage):
         return replace(moved, buffer=buffers.get(moved.buffer, moved.buffer))
-    return replace(moved, writes=tuple(buffers.get(buffer, buffer) for buffer in moved.writes))
+    writes = tuple(buffers.get(buffer, buffer) for buffer in moved.writes)
+    initial = moved.initial and replace(moved.initial, buffer=writes[0])
+    return replace(moved, writes=writes, initial=initial)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,7 +155,11 @@ class PrimFunc:
     def nodes(self) -> list[Expr]:
         roots: list[Expr] = []
         for stage in self.stages:
-            roots += [stage.value] if isinstance(stage, Stage) else loops.expressions(stage.body)
+            if isinstance(stage, Stage):
+                roots.append(stage.value)
+            else:
+                roots += [stage.initial.value] if stage.initial else []
+                roots += loops.expressions(stage.body)
         return expr.nodes(*roots)
 
     @cached_property
@@ -165,8 +181,22 @@ class PrimFunc:
 
     @property
     def is_opaque(self) -> bool:
-        """An opaque kernel has all its loops written out, so it has just one schedule."""
+        """An opaque kernel has all its loops written out, which the evaluator is slow on."""
         return all(isinstance(stage, Opaque) for stage in self.stages)
+
+    @cached_property
+    def reusable(self) -> Buffer | None:
+        """Return an input whose memory the output may take over, since it starts as a copy of it.
+
+        A kernel that is given one address for both skips that copy.
+        """
+        stage, *others = self.stages
+        copy, later = (stage, []) if isinstance(stage, Stage) else (stage.initial, stage.body_loads)
+        if others or copy is None or not copy.is_reshape or self.outputs != (copy.buffer,):
+            return None
+        source = copy.loads[-1].buffer
+        is_read_later = any(load.buffer is source for load in later)
+        return source if source in self.inputs and not is_read_later else None
 
     @property
     def checks(self) -> list[Checked]:

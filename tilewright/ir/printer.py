@@ -159,6 +159,8 @@ class Printer(dict[Any, str]):
                         yield from ["else:", *_indent(self.body(s.otherwise))]
 
     def stage(self, stage: AnyStage) -> Iterator[str]:
+        if not isinstance(stage, Stage) and stage.initial:
+            yield from self.stage(stage.initial)
         yield f"for {self.axes(stage.axes) or 'once'}:"
         if isinstance(stage, Stage):
             for axis in stage.reduce_axes:  # named now, so that numbering follows declaration

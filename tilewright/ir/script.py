@@ -8,7 +8,7 @@ from tilewright.ir import index as ix
 from tilewright.ir import loops, te
 from tilewright.ir.expr import FALSE, TRUE, Buffer, Expr, Load, Operand, guard
 from tilewright.ir.index import Axis, Dim, Symbol
-from tilewright.ir.prim import Opaque
+from tilewright.ir.prim import Opaque, Stage
 
 Nested = contextlib.AbstractContextManager[None]
 
@@ -125,6 +125,14 @@ class Script:
         self, start: Expr, stop: Expr, size: Dim, condition: Callable[[Dim], Expr]
     ) -> Iterator[Dim]:
         """Loop as `between` does, where a condition holds. The body must not turn it true."""
+        with self.each_near(start, stop, size, condition) as i, self.when(condition(i)):
+            yield i
+
+    @contextlib.contextmanager
+    def each_near(
+        self, start: Expr, stop: Expr, size: Dim, condition: Callable[[Dim], Expr]
+    ) -> Iterator[Dim]:
+        """Loop as `between` does, but skip long stretches in which a condition never holds."""
         first = self.variable(start)
         with self.as_long_as(first < stop):
             last = self.variable(te.apply("min", first + _TEST_WIDTH, stop))
@@ -134,18 +142,23 @@ class Script:
                     self.set(is_met, FALSE)
                     with self.lanes(first, _TEST_WIDTH, size) as i:
                         self.set(is_met, condition(i), "or")
-            with self.when(is_met), self.between(first, last, size) as i, self.when(condition(i)):
+            with self.when(is_met), self.between(first, last, size) as i:
                 yield i
             self.set(first, last)
 
     def define(
-        self, results: Sequence[te.Tensor], axes: Sequence[Axis] = (), is_sparse: bool = False
+        self,
+        results: Sequence[te.Tensor],
+        axes: Sequence[Axis] = (),
+        is_sparse: bool = False,
+        initial: Stage | None = None,
     ) -> te.Tensor:
         """Define the stage, and return the first of `results`. The others are its working memory.
 
+        The points of `axes` must be independent. The map `initial` fills the result beforehand.
         A sparse stage reads few elements of its inputs, so a map that feeds it is done on demand.
         """
-        stage = self.stage(results, axes, is_sparse)
+        stage = replace(self.stage(results, axes, is_sparse), initial=initial)
         for tensor in stage.writes:
             vars(tensor)["stage"] = stage
         return results[0]

@@ -167,13 +167,15 @@ def cumulative(
     outer, at = te.grid(replaced(x.shape, d, 1))
     result = te.placeholder(x.shape, x.dtype, "cumulative")
     # Every partial result is wanted, so the sum cannot be taken in chunks. It uses float64.
-    wide = "float64" if x.dtype == "float32" else x.dtype
+    wide = "float64" if "float" in x.dtype else x.dtype
     total = script.variable(identity(combine, wide))
     with script.each(x.shape[d]) as (nth,):
         at = replaced(at, d, x.shape[d] - 1 - nth if reverse else nth)
-        following = apply(combine, total, te.cast(x[at], wide))
-        script.set(result[at], te.cast(total if exclusive else following, x.dtype))
-        script.set(total, following)
+        if exclusive:
+            script.set(result[at], total)
+        script.set(total, x[at], combine)
+        if not exclusive:
+            script.set(result[at], total)
     return script.define([result], outer)
 
 

@@ -105,11 +105,14 @@ class Assembly:
         given = enumerate([*run.inputs, *run.outputs, *run.caches])
         self._places = {tensor: Place("tensors", n) for n, tensor in given}
         self._places |= {x: self._places[cache] for x, cache in run.in_cache.items()}
-        lives = spans(run.instructions)
+        lives = spans(run.instructions, run.owners)
         used = {settings.target.device, *map(device_of, lives)}
         if absent := used - backends.keys():
             raise TilewrightError(NO_SUCH_DEVICE.format(*absent))
         plans = {device: self._plan(lives, device) for device in backends if device in used}
+        self._places |= {
+            x: self._places[owner] for x, owner in run.owners.items() if owner in lives
+        }
         free, found = _symbols(run)
         ends = [tensor_type(tensor) for tensor in (*run.inputs, *run.outputs)]
         lengths, of_state = described_state(module, run)

@@ -1,6 +1,6 @@
 """Turns an optimised graph into a flat list of instructions over tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from tilewright.codegen.instructions import (
     Tensor,
     touched,
 )
+from tilewright.compiler.assembly.sharing import share_memory
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
@@ -70,6 +71,10 @@ class Program:
         order = sorted(range(len(names)), key=lambda n: places.get(names[n], -1))
         self.outputs = [self.outputs[n] for n in order]
         self.output_names = [names[n] for n in order]
+        given = {*self.inputs, *self.caches, *self.in_cache}
+        self.instructions, self.owners = share_memory(
+            self.instructions, given, self.outputs, self.free
+        )
 
     def ends_for(self, device: str) -> list[int]:
         """Return the positions of inputs and outputs that are only copied to or from `device`."""
@@ -79,6 +84,7 @@ class Program:
             return is_whole and device in map(device_of, touched(s))
 
         others = {t for s in self.instructions if not is_transfer(s) for t in touched(s)}
+        others |= {self.owners[tensor] for tensor in others & self.owners.keys()}
         ends = enumerate([*self.inputs, *self.outputs])
         sized = ((n, t) for n, t in ends if {*ix.leaves(*tensor_type(t).shape)} <= {*self.free})
         return [n for n, tensor in sized if tensor not in others]
@@ -86,19 +92,14 @@ class Program:
     def _resolve(self, value: Value) -> Any:
         return self._aliases.get(value, value)
 
-    def _block(self, block: Block, result: Any = None) -> Any:
-        """Emit a block. Its kernels write straight into shared caches, and into any `result`."""
+    def _block(self, block: Block) -> Any:
+        """Emit a block. Its kernels write straight into shared caches."""
         calls = {each.var for each in block.bindings if self._module.kernel(each.node)}
         for binding in block.bindings:
-            pairs: Iterable[tuple[Value, Any]] = ()
             match binding.node:
                 case graph.Call(graph.Intrinsic.FILL, (_, value)):
-                    pairs = [(value, binding.var)]
-                case graph.Tuple(fields) if result and binding.var is block.result:
-                    pairs = zip(fields, result, strict=True)
-            for value, target in pairs:
-                if value in calls and isinstance(target, Var) and target.type == value.type:
-                    self._targets.setdefault(value, target)
+                    if value in calls and binding.var.type == value.type:
+                        self._targets.setdefault(value, binding.var)
         for binding in block.bindings:
             self._aliases[binding.var] = self._binding(binding)
         return self._resolve(block.result)
@@ -147,6 +148,10 @@ class Program:
             following = Label()
             args = self._arguments(self._tasks[number], inputs)
             launch = Launch(number, args, outputs, band.symbols, error)
+            if band.func.reusable and device_of(binding.var) == HOST.kind:
+                source = inputs[band.func.inputs.index(band.func.reusable)]
+                reused = source if isinstance(source, Var) else None
+                launch = replace(launch, reused=reused, only_copies=not band.func.is_opaque)
             if isinstance(band.unless, ix.Index):
                 self.instructions += Jump(following, band.unless), launch, Jump(end), following
             else:
@@ -197,9 +202,9 @@ class Program:
     def _branch(self, node: graph.If, kind: Type) -> Any:
         result, otherwise, end = _fresh(kind), Label(), Label()
         self.instructions.append(Jump(otherwise, unless=self._resolve(node.condition)))
-        self._assign(result, self._block(node.then, result))
+        self._assign(result, self._block(node.then))
         self.instructions += Jump(end), otherwise
-        self._assign(result, self._block(node.otherwise, result))
+        self._assign(result, self._block(node.otherwise))
         self.instructions.append(end)
         return result
 

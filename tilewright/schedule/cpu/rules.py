@@ -10,6 +10,7 @@ from tilewright.schedule.cpu.contraction import is_long_filter, schedule_contrac
 from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.narrow_attention import NarrowKeyBlocks
+from tilewright.schedule.cpu.opaque import has_points, opaque_nests
 from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
 from tilewright.schedule.cpu.sampling import schedule_sampling
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
@@ -29,7 +30,7 @@ def _stage_by_stage(builder: ScheduleBuilder, stages: Sequence[Stage], space: Sp
             serial = serial_nests(builder, [stage], own, instruction)
             nests += [parallelize(nest, loop_kind(own, stage)) for nest in serial]
         else:
-            nests.append(Nest(stage, ()))
+            nests += opaque_nests(stage, space)
     return builder.finish(*nests)
 
 
@@ -48,5 +49,5 @@ RULES = {
     Structure.ATTENTION: Rule("attention", 1, _attention),
     Structure.ROWS: Rule("rows", 1, schedule_rows),
     Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),
-    Structure.STAGES: Rule("stages", 1, _stage_by_stage),
+    Structure.STAGES: Rule("stages", 1, _stage_by_stage, [has_points]),
 }

@@ -98,7 +98,11 @@ def work(*stages: Stage) -> int:
 
 def loop_kind(space: Space, *stages: Stage) -> Kind:
     """Return the kind of the outer loops of some stages, which is parallel for enough work."""
-    amount = work(*stages)
+    return kind_for(space, work(*stages))
+
+
+def kind_for(space: Space, amount: int) -> Kind:
+    """Return the kind of the outer loops for an amount of work, in operations on elements."""
     parallel = amount >= _PARALLEL_WORK
     if space.threads > 1 and amount in _PARALLEL_KNOB:
         parallel = space.flag("parallel", parallel)

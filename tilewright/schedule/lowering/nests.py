@@ -9,7 +9,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, IndexValue
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, Scope
-from tilewright.ir.prim import Opaque, Stage
+from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import sampled
 from tilewright.ir.types import itemsize
 from tilewright.schedule.lowering.fragments import FragmentTile
@@ -27,9 +27,8 @@ _MOST_EXACT_ROWS = 4  # a form for each count of more rows would take too long t
 
 def lower_nest(nest: Nest, storage: Storage, given: Ranges) -> Body:
     """Return the loops of a nest, over the `given` ranges of some axes and all of the rest."""
-    if isinstance(stage := nest.stage, Opaque):
-        body = loops.map_expressions(stage.body, lambda e: storage.lower(e, {}), storage.flat)
-        return in_parallel([(axis, axis.extent) for axis in stage.axes], body)
+    stage = nest.stage
+    assert isinstance(stage, Stage)
     if any(axis.extent == 0 for axis in stage.axes):
         return ()
     ranges = {axis: given.get(axis, whole) for axis, whole in whole_ranges(stage).items()}

@@ -7,7 +7,9 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, apply
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Let, LoopFunc, Scope, Store
+from tilewright.ir.prim import Opaque
 from tilewright.schedule.lowering.nests import counter, in_parallel, lower_nest, private
+from tilewright.schedule.lowering.opaque import lower_opaque
 from tilewright.schedule.lowering.region import Range, Ranges
 from tilewright.schedule.lowering.storage import Storage, allocated
 from tilewright.schedule.plan import Limit, Loop, Nest, Schedule, Sweep
@@ -17,17 +19,20 @@ def lower(schedule: Schedule) -> LoopFunc:
     func, storage = schedule.func, Storage(schedule)
     shared = [storage.place(buffer) for buffer in schedule.writes if buffer not in func.outputs]
     body = allocated(shared[::-1], Scope.SHARED, _in_turn(schedule.nests, storage, {}))
-    return LoopFunc(storage.parameters, func.symbols, body, storage.padded)
+    reusable = func.reusable if func.reusable in schedule.parameters else None
+    flat = reusable and storage.flat(reusable)
+    return LoopFunc(storage.parameters, func.symbols, body, storage.padded, flat)
 
 
 def _in_turn(parts: Sequence[Nest | Sweep], storage: Storage, ranges: Ranges) -> Body:
-    each = (
-        lower_nest(part, storage, ranges)
-        if isinstance(part, Nest)
-        else _sweep(part, part.loops, storage, ranges)
-        for part in parts
-    )
-    return tuple(statement for body in each for statement in body)
+    def lowered(part: Nest | Sweep) -> Body:
+        if isinstance(part, Sweep):
+            return _sweep(part, part.loops, storage, ranges)
+        if isinstance(part.stage, Opaque):
+            return lower_opaque(part, part.stage, storage)
+        return lower_nest(part, storage, ranges)
+
+    return tuple(statement for part in parts for statement in lowered(part))
 
 
 def _range(axis: Axis, ranges: Ranges) -> Range:

@@ -4,12 +4,14 @@ Convolutions compute channels-last, so that order spreads to everything after th
 transposes between become plain copies, which fusion removes. No operator needs a rule of its own.
 """
 
+from dataclasses import replace
+
 from tilewright.ir import IRModule
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, IndexValue, Load, Op, Reduce, symbols
 from tilewright.ir.index import Axis
 from tilewright.ir.lookups import lookup
-from tilewright.ir.prim import AnyStage, Stage
+from tilewright.ir.prim import AnyStage, Opaque, Stage
 from tilewright.ir.structure import contraction
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
 
@@ -28,18 +30,29 @@ def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
         buffer, order = moved[load.buffer]
         return buffer[[load.indices[d] for d in order]]
 
+    def move(old: Buffer, order: list[int]) -> Buffer:
+        buffer = Buffer(old.name, tuple(old.shape[d] for d in order), old.dtype)
+        moved[old], flow.origins[buffer] = (buffer, order), flow.origins[old]
+        return buffer
+
     groups: list[list[AnyStage]] = []
     for original in flow.stages:
         stage = original.map_loads(follow)
         if isinstance(stage, Stage) and stage.buffer not in fixed and (order := _order(stage)):
-            old = stage.buffer
-            buffer = Buffer(old.name, tuple(old.shape[d] for d in order), old.dtype)
-            moved[old], flow.origins[buffer] = (buffer, order), flow.origins[old]
-            store = tuple(stage.store[d] for d in order)
-            axes = tuple(i for i in store if isinstance(i, Axis))
-            stage = Stage(buffer, axes, store, stage.value)
+            stage = _in_order(stage, move(stage.buffer, order), order)
+        elif isinstance(stage, Opaque) and stage.axes and (old := stage.writes[0]) not in fixed:
+            alike = (e.buffer for e in original.loads if e.buffer.shape == old.shape)
+            if order := next((moved[source][1] for source in alike if source in moved), None):
+                writes = move(old, order), *stage.writes[1:]
+                initial = stage.initial and _in_order(stage.initial, writes[0], order)
+                stage = replace(stage.map_loads(follow), writes=writes, initial=initial)
         groups.append([stage])
     return groups
+
+
+def _in_order(stage: Stage, buffer: Buffer, order: list[int]) -> Stage:
+    store = tuple(stage.store[d] for d in order)
+    return Stage(buffer, tuple(i for i in store if isinstance(i, Axis)), store, stage.value)
 
 
 def _scores_one_query(stage: Stage) -> bool:

@@ -6,12 +6,13 @@ The pass takes whole kernels after fusion, so it changes no kernel that has a sc
 from collections import defaultdict
 
 from tilewright.ir import expr
-from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.expr import Buffer
 from tilewright.ir.prim import AnyStage, Opaque, Stage, reads
 from tilewright.transform.kernels.dataflow import Dataflow
 
 _Kernel = list[AnyStage]
 _MOST_NODES = 128  # keeps an expression quick to compile, however long the chain of maps
+_MOST_REPEATED = 4  # instructions of a broadcast, which is enough to test the sign of an index
 
 
 def inline_opaque_inputs(flow: Dataflow, kernels: list[_Kernel]) -> list[_Kernel]:
@@ -56,7 +57,7 @@ def _checks(stage: Stage) -> bool:
 
 
 def _is_cheap(stage: Stage) -> bool:
-    """Return whether a stage is a reshape, or gives one number without checking an index."""
-    if not stage.axes:
-        return not _checks(stage)
-    return isinstance(stage.value, Load) and stage.value.offset == stage.offset
+    """Return whether a stage is a reshape, or gives one number or a broadcast with no check."""
+    repeats = not set(stage.axes) <= set(expr.symbols(stage.value))
+    is_broadcast = repeats and expr.cost(stage.value) <= _MOST_REPEATED
+    return stage.is_reshape or ((is_broadcast or not stage.axes) and not _checks(stage))

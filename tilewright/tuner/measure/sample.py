@@ -66,7 +66,7 @@ class Sample:
         leeway = _AT_A_JUMP * any(map(_jumps, defined.nodes))
         inputs = [(tables or {}).get(n, drawn) for n, drawn in enumerate(inputs)]
         blank = Sample([dims[s] for s in func.symbols], inputs, outputs, [], leeway, slack=slack)
-        if quick and func.is_opaque:  # there is nothing to compare, and the evaluator would be slow
+        if quick and func.is_opaque:  # the evaluator would be slow
             return blank
         reference = _Reference(defined, dims, blank)
         sample = reference.sample(inputs)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,8 +18,10 @@ from tilewright.bench.timing import Timer, paired_ratio, time_undisturbed
 from tilewright.errors import TilewrightError
 from tilewright.ir import PrimFunc, structural_hash
 from tilewright.ir.sizes import weighted_mean
+from tilewright.schedule.cpu.opaque import AS_WRITTEN, has_points
 from tilewright.schedule.weights import Weight
 from tilewright.tuner.measure.case import Case, likely_cases
+from tilewright.tuner.measure.reference import Piece
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 # In seconds. Each turn begins with a warm-up: some cores stall when wide vectors follow narrow
@@ -69,9 +71,8 @@ def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -
     timings = list[Timing]()
     for number, case in enumerate([*work.timed, *work.only_checked]):
         key = work.key, *case.key
-        draw = partial(Sample.of, work.func, case.dims(work.func), quick=True, tables=case.tables)
         try:
-            sample = _cached(_samples, key, draw)
+            sample = _cached(_samples, key, partial(_sample, work, case, key))
         except TilewrightError:  # sizes that come from data may contradict each other here
             if timings:
                 continue
@@ -88,6 +89,16 @@ def measure(work: Workload, reference: Kernel, candidate: Kernel, best: float) -
         timings.append(time_against(runner, base, best, error))
     ratio, seconds = weighted_mean([t.ratio for t in timings]), timings[0].reference_seconds
     return Timing(ratio, seconds, max(t.error for t in timings), max(t.lost for t in timings))
+
+
+def _sample(work: Workload, case: Case, key: Hashable) -> Sample:
+    """Draw a sample. An opaque kernel is expected to give what its body gives as it is written."""
+    sample = Sample.of(work.func, case.dims(work.func), quick=True, tables=case.tables)
+    if not (work.func.is_opaque and has_points(work.func)):
+        return sample
+    outputs = runner_of(work, key, sample, work.backend.compile(work.func, AS_WRITTEN)).run()
+    pieces = ((Piece(n, (slice(None),) * x.ndim), x.copy()) for n, x in enumerate(outputs or ()))
+    return replace(sample, expected=list(pieces))
 
 
 def time_against(runner: Runner, reference: Runner, best: float, error: float = 0) -> Timing:
