@@ -11,7 +11,7 @@ from tilewright.ir.te import Tensor
 from tilewright.ops.radix import Sorter, insert, sort_key
 from tilewright.ops.shapes import operator
 
-_FEW = 16  # up to so many top elements are found by insertion, without a sort
+_FEW = 32  # up to so many top elements are found by insertion, without a sort
 _FIRST_STRETCH = 16  # columns, which is about a line of the cache
 
 _Key = Callable[[Dim | Expr, Dim | Expr], Expr]  # of a row and a column
@@ -23,9 +23,10 @@ def true_positions(mask: Tensor) -> Tensor:
     (n,), script = mask.shape, Script()
     result = te.placeholder([n + 1], "int64", "true_positions")
     count = script.variable(te.index(0))
-    with script.each_where(te.index(0), te.index(n), n, lambda i: mask[i]) as i:
-        script.set(count, 1, "add")
-        script.set(Row(result)[count], te.index(i))
+    with script.each_near(te.index(0), te.index(n), n, lambda i: mask[i]) as i:
+        # Every position is written, and kept only if it counts, so no branch is mispredicted.
+        script.set(Row(result)[count + 1], te.index(i))
+        script.set(count, mask[i], "add")
     script.set(result[0], count)
     return script.define([result])
 
