@@ -20,6 +20,7 @@ from tilewright.transform.graph.parallel_scans import scan_in_parallel
 from tilewright.transform.graph.reciprocals import use_reciprocals
 from tilewright.transform.graph.repeated_code import remove_repeated_code
 from tilewright.transform.graph.simplify import simplify
+from tilewright.transform.graph.updates import update_in_place
 from tilewright.transform.kernels.channels_last import channels_last
 from tilewright.transform.kernels.early_checks import check_sizes_early
 from tilewright.transform.kernels.exact_logits import keep_logits_exact
@@ -87,7 +88,7 @@ def optimize_kernels(
 ) -> IRModule:
     if settings.accelerator and any(tie.axis is not None for tie in module.state):
         raise TilewrightError("A cache is kept in place only on a CPU. Leave out --state.")
-    module = scan_in_parallel(module) if settings.accelerator else module
+    module = scan_in_parallel(module) if settings.accelerator else update_in_place(module)
     for run in TO_KERNELS:
         module = run(module)
     if settings.accelerator or mentions_devices(module):

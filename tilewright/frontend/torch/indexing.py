@@ -16,6 +16,7 @@ from tilewright.ops import movement, reductions, scattering
 from tilewright.ops.shapes import axis_number, replaced
 
 _COMBINE = {"prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}  # the others add
+_FEWEST_TO_SLICE = 8  # along a shorter axis, a select is faster than three slices
 
 
 def _non_negative(emit: Node, index: Value) -> Value:
@@ -92,12 +93,13 @@ def _index_put(
         return emit(ew.where(emit.unsqueeze(first, *range(rank_of(first), rank_of(x))), values, x))
     by_axis = _integer_indices(emit, indices)
     order, joined, placing = _joined(emit, x, by_axis)
-    x = emit.transpose(x, order)
-    shape = (*shape_of(joined)[:-1], *shape_of(x)[len(by_axis) :])
+    shape = (*shape_of(joined)[:-1], *(shape_of(x)[d] for d in order[len(by_axis) :]))
     values = emit.squeeze(values, *range(rank_of(values) - len(shape)))
-    updates = emit.transpose(emit.expand(values, [shape[d] for d in placing]), _inverse(placing))
-    result = emit(scattering.scatter_nd(x, joined, updates, combine="add" if accumulate else None))
-    return emit.transpose(result, _inverse(order))
+    updates = emit.expand(values, [shape[d] for d in placing])
+    put = partial(scattering.scatter_nd, combine="add" if accumulate else None)
+    if max(by_axis) - min(by_axis) < len(by_axis):  # adjacent axes are written where they lie
+        return emit(put(x, joined, updates, axis=min(by_axis)))
+    return emit.transpose(emit(put(emit.transpose(x, order), joined, updates)), _inverse(order))
 
 
 @translates("scatter scatter_reduce")
@@ -158,6 +160,8 @@ def _slice_scatter(
 @translates("select_scatter")
 def _select_scatter(emit: Node, x: Value, source: Value, dim: int, index: Scalar) -> Value:
     n = shape_of(x)[dim]
+    if isinstance(index, int) and isinstance(n, int) and n >= _FEWEST_TO_SLICE:
+        return _slice_scatter(emit, x, emit.unsqueeze(source, dim), dim, index % n)
     place = emit(ew.modulo(emit.tensor(index, "int64"), emit.number(n)))
     here = emit(ew.equal(emit.arange(n, dim, rank_of(x)), place))
     return emit(ew.where(here, emit.unsqueeze(emit.cast(source, dtype_of(x)), dim), x))
