@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from fractions import Fraction
 from functools import partial
 
@@ -11,9 +12,12 @@ import pytest
 import tilewright as tw
 from tests.networks import Net
 from tilewright.base.target import host
+from tilewright.compiler.compilation import Compilation
+from tilewright.compiler.listing import listing
 from tilewright.ir import BlockBuilder, TensorType, Var, te
 from tilewright.ir.expr import TRANSCENDENTAL
 from tilewright.ir.scalar import convert
+from tilewright.options.settings import Settings
 
 FLOATS = ["float32", "float64"]
 UNARY = sorted(TRANSCENDENTAL - {"atan2", "pow", "decay", "sqrt"})
@@ -29,7 +33,7 @@ def target(request, unchecked):
     return request.param
 
 
-def computed(function, *arrays, target="host"):
+def module_of(function, *arrays):
     def mapped(*xs):
         return te.compute(xs[0].shape, lambda i: function(*(x[i] for x in xs)))
 
@@ -37,7 +41,11 @@ def computed(function, *arrays, target="host"):
     params = [Var(f"x{n}", TensorType(x.shape, x.dtype.name)) for n, x in enumerate(arrays)]
     with builder.function("main", params):
         builder.output(builder.emit_te(mapped, *params))
-    return tw.build(builder.module(), target=target, threads=1)(*arrays)[0]
+    return builder.module()
+
+
+def computed(function, *arrays, target="host"):
+    return tw.build(module_of(function, *arrays), target=target, threads=1)(*arrays)[0]
 
 
 def applied(name, *arrays, target="host"):
@@ -174,3 +182,15 @@ def test_a_long_chain_of_functions_compiles():
     for _ in range(40):
         wanted, chain = np.exp(-wanted), net.Exp(net.Neg(chain))
     np.testing.assert_allclose(tw.build(tw.from_onnx(net.model(chain)))(x)[0], wanted, 1e-15)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "neoverse-n1"])
+def test_the_c_library_is_called_only_in_loops_for_rare_arguments(cpu, unchecked):
+    def everything(x, y):
+        binary = (te.apply(name, x, y) for name in ("pow", "atan2", "rem"))
+        return sum(te.apply(name, x) for name in (*UNARY, "round")) + sum(binary)
+
+    module = module_of(everything, *np.ones((2, 2)))
+    text = listing(Compilation(module, Settings.of(cpu, 1)), "asm", None, None)
+    called = re.findall(r"\s(?:callq|bl)\s+_?(?!tw_|cpu_|clock_|_)(\w+)", text)
+    assert sorted(called) == ["cos", "fmod", "sin", "tan"]
