@@ -135,19 +135,21 @@ def _times(runs: Sequence[Callable[[], object]], method: Method) -> np.ndarray:
 
 
 def _timer(run: Callable[[], object], method: Method) -> Timer:
-    """Return a timer of many short runs or one long run, with warm caches in either case."""
-    start = method.clock()
-    run()
-    first = max(method.clock() - start, 1e-6)
-    calls = math.ceil(_TURN / first)
+    """Return a timer whose turns first warm the caches, unless a single run is long."""
 
-    def turn() -> float:
-        if first < 5 * _TURN:
-            run()
+    def seconds_of(calls: int) -> float:
         start = method.clock()
         for _ in range(calls):
             run()
         return (method.clock() - start) / calls
+
+    if seconds_of(1) > 5 * _TURN:
+        return partial(seconds_of, 1)
+    calls = math.ceil(_TURN / max(min(seconds_of(1) for _ in range(3)), 1e-6))
+
+    def turn() -> float:
+        seconds_of(math.ceil(calls / 2))
+        return seconds_of(calls)
 
     return turn
 
