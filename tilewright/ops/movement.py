@@ -19,6 +19,9 @@ from tilewright.ops.shapes import (
 )
 
 
+_MOST_TESTED_AXES = 3  # each such axis of a padding doubles its loads
+
+
 @operator
 def reshape(x: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     fits = ix.product(shape) == ix.product(x.shape) and min(map(ix.upper, shape), default=0) >= 0
@@ -122,11 +125,21 @@ def padded(
         folded = i % (2 * n - 2)
         return ix.maximum(ix.minimum(ix.minimum(folded, 2 * n - 2 - folded), n - 1), 0)
 
+    def within(at: list[Dim], tested: Sequence[int]) -> Expr:
+        """Read at a place. Loops are cut at these tests, so the inside computes no source."""
+        if not tested:
+            return x[at]
+        d, *rest = tested
+        beyond = within([*replaced(at, d, source(at[d], x.shape[d]))], rest)
+        return select(te.inside([at[d]], [x.shape[d]]), within(at, rest), beyond)
+
     def element(*at: Dim) -> Expr:
         moved = [i - b for i, b in zip(at, before, strict=True)]
         if mode == "constant":
             return te.read(x, moved, fill)
-        return x[list(map(source, moved, x.shape))]
+        tested = [d for d in range(x.rank) if before[d] or after[d]][-_MOST_TESTED_AXES:]
+        each = enumerate(zip(moved, x.shape, strict=True))
+        return within([i if d in tested else source(i, n) for d, (i, n) in each], tested)
 
     shape = [b + n + a for b, n, a in zip(before, x.shape, after, strict=True)]
     return te.compute(shape, element, "pad")

@@ -35,7 +35,8 @@ from tilewright.schedule.cpu.product import (
 )
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil
-from tilewright.schedule.knobs import DIRECT, Space, part_counts
+from tilewright.schedule.cpu.transposes import staged, stores_across
+from tilewright.schedule.knobs import DIRECT, Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
@@ -55,6 +56,7 @@ _STREAMED_TASKS = 8  # each thread gets at least so many blocks of streamed rows
 _DECODING_TASKS = 1  # the same number for narrow weights, which each block must decode
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
+_STAGED_DEPTH = 2048  # a longer sum takes so long that its stores may go lane by lane
 _WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
@@ -102,6 +104,15 @@ def is_long_filter(func: PrimFunc) -> bool:
     return is_real_product(stage, form) and winograd.has_phases_or_chains(stage, form, producers)
 
 
+def is_staged(func: PrimFunc) -> bool:
+    """Return whether a contraction by default transposes its results before it stores them."""
+    stage = func.stages[-1]
+    assert isinstance(stage, Stage)
+    form = contraction(stage)
+    assert form is not None
+    return stores_across(stage, form) and typical_points(stage.reduce_axes) <= _STAGED_DEPTH
+
+
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:
     """Return the most rows of a band's product by weights if they are few, and else 0."""
     (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
@@ -134,6 +145,9 @@ def _blocked(
 
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), builder.func.is_band, space)
+    finish: list[Stage] = []
+    if stores_across(stage, form) and space.flag("staged", depth <= _STAGED_DEPTH):
+        stage, *finish = staged(stage, form.column)
     tile_rows = form.rows[-1].extent if form.rows else 1
     few = _few_rows(builder.func, stage, form)
     if is_few := few > 1:  # plan for a usual batch, since with fewer rows any tile waits for memory
@@ -167,7 +181,7 @@ def _blocked(
     if panels_outside:
         wanted = rows * depth / window / depth_parts / budget
     else:
-        for_cache = rows * depth / window / budget * _STREAMED_BLOCKS
+        for_cache = rows * max(depth / window, columns * len(finish)) / budget * _STREAMED_BLOCKS
         # Each block decodes all the weights again.
         tasks = _DECODING_TASKS if is_decoded else _STREAMED_TASKS
         wanted = max(for_cache, tasks * space.threads)
@@ -189,7 +203,7 @@ def _blocked(
         lead = space.choose("lead", LEADS, USUAL_LEAD if is_few or is_decoded else 0)
     product = Product(stage, form, tile, blocks, instruction, panel, lead)
     nest, copies = product.nest(space, builder, producers, panels_outside)
-    if space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):
+    if not finish and space.flag("warm", rows * columns > budget and depth >= _PREFETCH_DEPTH):
         nest = replace(nest, warm=tuple(streamed(stage)))
     assert isinstance(nest.stage, Stage)
     order = [*form.batch, *form.rows, form.column]
@@ -199,11 +213,13 @@ def _blocked(
     feeding = still_read(producers + copies, nest.stage)
     before = [map_nest(producer, space.fixed()) for producer in feeding]
     cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
+    *inside, root = nest, *(map_nest(each, space.fixed()) for each in finish)
     if before and space.flag("copy_per_block", cheap):
-        return builder.finish(nest.inside(*compute_at(outer, *before)))
+        return builder.finish(root.inside(*compute_at(outer, *before, *inside)))
     if lead:  # so few rows are usually converted sooner than another thread can join in
         kind = loop_kind(space.fixed(), *feeding)
-    return builder.finish(*(parallelize(each, kind) for each in before), nest.inside(*outer))
+    first = (parallelize(each, kind) for each in before)
+    return builder.finish(*first, root.inside(*compute_at(outer, *inside)))
 
 
 def _merge_rows(

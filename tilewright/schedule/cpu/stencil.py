@@ -7,6 +7,8 @@ from dataclasses import replace
 from tilewright.base.dtypes import BYTES
 from tilewright.ir import expr
 from tilewright.ir import index as ix
+from tilewright.ir.index import Axis
+from tilewright.ir.loops import Kind
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_constant
@@ -19,45 +21,148 @@ from tilewright.schedule.builder import (
     still_read,
     swapped,
 )
+from tilewright.schedule.cpu import windows
 from tilewright.schedule.cpu.product import block
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize, row_nest
-from tilewright.schedule.knobs import Space, part_counts
+from tilewright.schedule.cpu.transposes import staged
+from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds the code's size
+_MOST_TAPS_TESTED = 25  # a larger window reads a padded copy, and so tests no tap
 _ACCUMULATORS = 4  # so many independent sums hide the latency of a multiply-add
 _STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
 _FEWEST_CHANNELS = 8  # so many fill enough of a vector to pay for the sum across its lanes
+_SLOWEST_AXIS = 2  # the search gets the axes that are within this ratio of the best for vectors
+_SHORTEST_RUN = 4  # a strip keeps so many vectors of the axis that memory runs along
+_LONG_COLUMN = 64  # a sum of so many rows reads whole rows, which the hardware prefetches
+_WIDEST_LANES = 16
 
 
 def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
     *producers, stage = stages
-    kind = loop_kind(space, stage)
-    along_depth = _is_single_filter(stage) and space.flag("along_depth", True)
-    cheap = all(expr.is_movement(producer.value) for producer in producers)
-    if producers and space.flag("inline", cheap):
-        stage = replace(stage, value=inlined(stage.value, producers))
-    if along_depth:
-        nest = _depth_nest(stage, space.within("depth"), builder)
+    kind, order = loop_kind(space, stage), windows.source_order(stage)
+    if _is_single_filter(stage) and space.flag("along_depth", True):
+        stage = _with_inlined(stage, producers, space, True)
+        nests = [_depth_nest(stage, space.within("depth"), builder)]
+    elif (vector := _choose_vector(stage, space)) is None:
+        nests = [stencil_nest(_with_inlined(stage, producers, space, True), space, builder)]
     else:
-        nest = stencil_nest(stage, space, builder)
-    before = [map_nest(s, space.fixed()) for s in still_read(producers, stage)]
-    rows = [axis for axis in stage.axes if axis is not innermost(stage)][:-1]
-    if before and rows:
-        *images, row = rows
-        size = typical(ix.product(before[-1].stage.writes[0].shape[1:])) * itemsize("float32")
-        for_cache = size / space.target.l2_bytes * _STRIPS_IN_CACHE
-        wanted = max(for_cache, _STRIPS_PER_THREAD * space.threads)
-        # The knob counts strips of rows. Databases hold it by this name.
-        parts = space.count("bands", part_counts(typical(row.extent)), wanted)
-        outer = [*(Loop(a, 1, kind) for a in images), Loop(row, block(row.extent, parts, 1), kind)]
-        if repetition(stage, outer, still_read(producers, stage)) <= _MOST_RECOMPUTED:
-            return builder.finish(nest.inside(*compute_at(outer, *before)))
-    return builder.finish(*(parallelize(each, kind) for each in (*before, nest)))
+        nests = _nests_along(vector, stage, producers, space, builder)
+    *earlier, root = nests
+    own = [nest.stage for nest in nests if isinstance(nest.stage, Stage)]
+    maps = still_read(producers, *own)
+    before, feeding = [*(map_nest(s, space.fixed()) for s in maps), *earlier], maps + own[:-1]
+    if before and order:
+        outer = _strips(stage, order, feeding, nests, space, kind)
+        if outer and repetition(own[-1], outer, feeding) <= _MOST_RECOMPUTED:
+            return builder.finish(root.inside(*compute_at(outer, *before)))
+    return builder.finish(*(parallelize(each, kind) for each in (*before, root)))
+
+
+def _choose_vector(stage: Stage, space: Space) -> Axis | None:
+    costs = windows.vector_costs(stage, space.float_lanes)
+    ranked = sorted(costs, key=costs.__getitem__)
+    good = [axis for axis in ranked if costs[axis] <= _SLOWEST_AXIS * costs[ranked[0]]]
+    if len(good) > 1:
+        return space.pick("vector", {f"axis{stage.axes.index(a)}": a for a in good})
+    return next(iter(good), None)
+
+
+def _nests_along(
+    vector: Axis, stage: Stage, producers: Sequence[Stage], space: Space, builder: ScheduleBuilder
+) -> list[Nest]:
+    """Return the nests that reorder the inputs, take the window, and put the results in order."""
+    is_staged = vector is not innermost(stage)
+    space = space.within(f"axis{stage.axes.index(vector)}") if is_staged else space
+    *copies, stage = windows.with_reordered_inputs(stage, producers, vector, space.float_lanes)
+    gains = windows.is_separable(stage) and windows.gains_by_separation(stage, vector)
+    separates = windows.is_separable(stage) and space.flag("separate", gains)
+    if not separates:
+        is_small = typical_points(stage.reduce_axes) <= _MOST_TAPS_TESTED
+        is_cheap = is_small and not windows.taps_along(stage, vector)
+        stage = _with_inlined(stage, still_read(producers, stage), space, is_cheap)
+    stage, *finish = staged(stage, vector) if is_staged else [stage]
+    *passes, stage = windows.separated(stage) if separates else [stage]
+    return [
+        *(map_nest(copy, space.fixed()) for copy in copies),
+        *(stencil_nest(each, space.fixed(), builder) for each in passes),
+        stencil_nest(stage, space, builder),
+        *(map_nest(copy, space.fixed()) for copy in finish),
+    ]
+
+
+def _with_inlined(stage: Stage, producers: Sequence[Stage], space: Space, usually: bool) -> Stage:
+    """Choose whether each tap computes its input, which by default only padding by a constant does."""
+    cheap = all(expr.is_movement(s.value) and len(s.loads) <= 1 for s in producers)
+    if producers and space.flag("inline", cheap and usually):
+        return replace(stage, value=inlined(stage.value, producers))
+    return stage
+
+
+def _strips(
+    stage: Stage,
+    order: Sequence[Axis],
+    producers: Sequence[Stage],
+    nests: Sequence[Nest],
+    space: Space,
+    kind: Kind,
+) -> list[Loop]:
+    """Return loops over pieces of a stencil whose producers stay in the cache.
+
+    The axes are cut in the input's order. Those before the window's, such as a batch, are cut whole.
+    """
+    vectors = {axis for nest in nests for axis in (nest.vector, nest.transposed)}
+    windowed = [bool(windows.taps_along(stage, axis)) for axis in order]
+    whole = windowed.index(True) if any(windowed) else 0
+
+    def unit(axis: Axis) -> int:
+        return space.float_lanes if axis in vectors else 1
+
+    def least(axis: Axis) -> int:
+        is_fastest = axis in (order[-1], innermost(stage))
+        halos = 2 * windows.halo(stage, axis)
+        return max(unit(axis) * _SHORTEST_RUN**is_fastest, halos + -halos % unit(axis))
+
+    def most_parts(axis: Axis) -> int:
+        return max(typical(axis.extent) // least(axis), 1)
+
+    loops = [Loop(axis, least(axis), kind) for axis in order[:whole]]
+    size = sum(typical_points(s.axes) * itemsize(s.buffer.dtype) for s in producers)
+    wanted = max(
+        size / space.target.l2_bytes * _STRIPS_IN_CACHE, _STRIPS_PER_THREAD * space.threads
+    )
+    wanted /= math.prod(map(most_parts, order[:whole]))
+    # The knob counts strips. Databases hold it by this name.
+    left = space.count("bands", part_counts(math.prod(map(most_parts, order[whole:]))), wanted)
+    for axis in order[whole:]:
+        parts = min(left, most_parts(axis))
+        left = round(left / parts)
+        if parts > 1 or not isinstance(axis.extent, int) or not loops:
+            loops.append(Loop(axis, block(axis.extent, parts, unit(axis)), kind))
+    return loops
+
+
+def is_unusual(func: PrimFunc) -> bool:
+    """Return whether a stencil is anything but a small window or a short sum, along its channels."""
+    stage = func.stages[-1]
+    assert isinstance(stage, Stage)
+    costs, vector = windows.vector_costs(stage, _WIDEST_LANES), innermost(stage)
+    if vector is None or _is_single_filter(stage):
+        return False
+    is_windowed = any(windows.taps_along(stage, axis) for axis in stage.axes)
+    most = _MOST_TAPS_TESTED if is_windowed else _LONG_COLUMN - 1
+    return (
+        min(costs, key=costs.__getitem__) is not vector
+        or len(windows.with_reordered_inputs(stage, [], vector, _WIDEST_LANES)) > 1
+        or bool(windows.taps_along(stage, vector))
+        or (windows.is_separable(stage) and windows.gains_by_separation(stage, vector))
+        or typical_points(stage.reduce_axes) > most
+    )
 
 
 def has_single_filter(func: PrimFunc) -> bool:
@@ -95,6 +200,10 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
     rows = [axis for axis in stage.axes if axis is not vector]
     pixel = rows.pop() if rows else None
 
+    sliding = windows.taps_along(stage, pixel) if pixel else []
+    is_shifted = bool(windows.taps_along(stage, vector))
+    is_long = typical_points(stage.reduce_axes) >= _LONG_COLUMN and not (sliding or is_shifted)
+
     width = 1
     if pixel is not None:
         extent, most = typical(pixel.extent), space.target.registers // 2
@@ -103,16 +212,23 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
         even = max(widths, key=lambda n: (extent % n == 0 and n >= enough, n == enough, n))
         # With a stride, neighbours share few loads, and whole cache lines matter more.
         strides = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
-        width = space.choose("width", widths, even if max(strides, default=1) == 1 else 1)
+        shares = max(strides, default=1) == 1 and (sliding or not (is_shifted or is_long))
+        width = space.choose("width", widths, even if shares else 1)
     # Two vectors are narrowed to bytes in as few instructions as one.
     fewest = 2 if stage.buffer.dtype in BYTES else 1
-    vectors = space.choose("vectors", (1, 2, 4), max(_ACCUMULATORS // width, fewest))
+    usual = 2 * _ACCUMULATORS if is_long or (is_shifted and not sliding) else _ACCUMULATORS
+    vectors = space.choose("vectors", (1, 2, 4, 8), max(usual // width, fewest))
 
+    # The taps along the tile's pixels are unrolled first, since those share their loads.
     taps, unrolled = list[Loop](), 1
-    for axis in reversed(stage.reduce_axes):
+    for axis in sorted(reversed(stage.reduce_axes), key=lambda axis: axis not in sliding):
         unrolled *= axis.high + 1
-        whole = isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED
-        taps.insert(0, Loop(axis, max(axis.high + 1, 1) if whole else 1))
+        step = 1
+        if isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED:
+            step = max(axis.extent, 1)
+        elif isinstance(axis.extent, int) and axis in sliding and not taps:
+            step = block(axis.extent, -(-axis.extent // _MOST_TAPS_UNROLLED), 1)
+        taps.insert(0, Loop(axis, step))
     inner = [Loop(vector, lanes * vectors)]
     if pixel is not None:
         inner.insert(int(space.flag("channels_outside", False)), Loop(pixel, width))
@@ -120,7 +236,7 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
     return Nest(stage, (*outer, *inner, *taps), vector, lanes)
 
 
-def pack_weights(stage: Stage, vector: ix.Axis, lanes: int, builder: ScheduleBuilder) -> Stage:
+def pack_weights(stage: Stage, vector: Axis, lanes: int, builder: ScheduleBuilder) -> Stage:
     """Lay each weight out so that the taps of one vector of channels are neighbours."""
     assert stage.reduction is not None
     for load in expr.loads(stage.reduction.body):

@@ -7,9 +7,9 @@ from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
-from tilewright.ir.structure import stride_of
+from tilewright.ir.structure import Contraction, stride_of
 from tilewright.schedule.builder import define, epilogue, innermost
-from tilewright.schedule.knobs import Space
+from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.lowering.transposition import FEWEST_TRANSPOSED
 from tilewright.schedule.plan import Loop, Nest
 
@@ -85,6 +85,13 @@ def transposing_nest(stage: Stage, across: Axis, space: Space) -> Nest:
     ahead = {inner: inner + lead}
     warm = tuple(e.buffer[[ix.substitute(i, ahead) for i in e.indices]] for e in streams)
     return Nest(stage, loops, vector, lanes, warm=warm, prefetch_level=1, transposed=across)
+
+
+def stores_across(stage: Stage, form: Contraction) -> bool:
+    """Return whether a contraction stores its rows side by side, as for a channels-first image."""
+    stored = innermost(stage)
+    sides = [typical(axis.extent) for axis in (stored, form.column) if axis]
+    return stored in form.rows and min(sides) > _SHORT and typical_points(form.rows) >= _LONG
 
 
 def staged(stage: Stage, vector: Axis) -> tuple[Stage, Stage]:
