@@ -18,7 +18,6 @@ from tilewright.ops.shapes import (
     require,
 )
 
-
 _MOST_TESTED_AXES = 3  # each such axis of a padding doubles its loads
 
 

@@ -57,6 +57,11 @@ def swapped(stage: Stage, old: Expr, new: Expr) -> Stage:
     return replace(stage, value=expr.swap(stage.value, old, new))
 
 
+def moved(load: expr.Load, values: Mapping[Axis, Dim]) -> expr.Load:
+    """Return a load at other values of its axes, as a prefetch needs."""
+    return load.buffer[[ix.substitute(index, values) for index in load.indices]]
+
+
 def substituted(e: Expr, values: Mapping[Buffer, Expr]) -> Expr:
     """Return the expression with each load of these buffers replaced by the given value."""
     return expr.rewrite_loads(e, lambda load: values.get(load.buffer, load))

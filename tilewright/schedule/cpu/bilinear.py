@@ -12,7 +12,7 @@ from tilewright.ir.prim import Stage, rebind
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction
 from tilewright.schedule.algorithms.bilinear import Bilinear, Pass
-from tilewright.schedule.builder import ScheduleBuilder, still_read
+from tilewright.schedule.builder import ScheduleBuilder, moved, still_read
 from tilewright.schedule.cpu.product import Product, RegisterTile, block, choose_tile, streamed
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, map_nest, parallelize
 from tilewright.schedule.knobs import Space, part_counts, typical_points
@@ -136,7 +136,7 @@ def _prefetched(product: Stage, last: Stage) -> tuple[Load, ...]:
     shape = [axis.extent for axis in outputs]
     number = ix.flatten(points, [axis.extent for axis in points]) % ix.product(shape)
     at = dict(zip(outputs, ix.unflatten(number, shape), strict=True))
-    return tuple(e.buffer[[ix.substitute(i, at) for i in e.indices]] for e in streamed(last))
+    return tuple(moved(load, at) for load in streamed(last))
 
 
 def _transform_nest(passes: Sequence[Pass], over_tiles: Loop, space: Space) -> Nest:

@@ -7,8 +7,10 @@ from itertools import pairwise
 
 from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
+from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis
 from tilewright.ir.lookups import repeatable
+from tilewright.ir.loops import Kind
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
@@ -16,7 +18,9 @@ from tilewright.ir.structure import Contraction, contraction, has_window, is_con
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
 from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read
+from tilewright.schedule.cpu import channels_first
 from tilewright.schedule.cpu.bilinear import schedule_bilinear
+from tilewright.schedule.cpu.channels_first import stores_across
 from tilewright.schedule.cpu.instructions import (
     choose_algorithm,
     instruction_costs,
@@ -35,8 +39,8 @@ from tilewright.schedule.cpu.product import (
 )
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil
-from tilewright.schedule.cpu.transposes import staged, stores_across
-from tilewright.schedule.knobs import DIRECT, Space, part_counts, typical_points
+from tilewright.schedule.cpu.transposes import reordered, staged
+from tilewright.schedule.knobs import DIRECT, Space, part_counts
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
@@ -56,7 +60,6 @@ _STREAMED_TASKS = 8  # each thread gets at least so many blocks of streamed rows
 _DECODING_TASKS = 1  # the same number for narrow weights, which each block must decode
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
-_STAGED_DEPTH = 2048  # a longer sum takes so long that its stores may go lane by lane
 _WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
@@ -65,13 +68,24 @@ def schedule_contraction(
     builder: ScheduleBuilder, stages: Sequence[Stage], space: Space
 ) -> Schedule:
     *producers, stage = stages
-    form = contraction(stage)
-    assert form is not None
-    algorithms = {}
+    form = _form_of(stage)
+    if turned := channels_first.flipped(stage, form):
+        has_instruction = instruction_costs([stage], space, builder.func.exact)
+        if space.flag("flipped", channels_first.gains_by_flipping(*turned) and not has_instruction):
+            return channels_first.schedule(builder, producers, *turned, space.within("flipped"))
+    inlinable, across = repeatable(producers), channels_first.dimension_across(stage, form)
+    gains = channels_first.gains_by_reordering(stage, form)
+    if across is not None and space.flag("reordered", gains):
+        assert isinstance(form.left, Load)
+        copy, stage = reordered(stage, form.left, across, producers)
+        producers, inlinable, form = [*producers, copy], [], _form_of(stage)
+        space = space.within("reordered")
+    algorithms, (sums, *finish) = {}, [stage]
     if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
-        maps = repeatable(producers)
+        if stores_across(stage, form) and space.flag("staged", True):
+            sums, *finish = staged(stage, form.column)
         offers = (
-            a for m in (winograd, strassen) for a in m.offers(stage, form, maps, space.target)
+            a for m in (winograd, strassen) for a in m.offers(sums, form, inlinable, space.target)
         )
         algorithms = {algorithm.name: algorithm for algorithm in offers}
     costs = {name: algorithm.cost for name, algorithm in algorithms.items()}
@@ -86,7 +100,11 @@ def schedule_contraction(
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
-        return schedule_bilinear(builder, producers, algorithms[name].rewrite(), space.within(name))
+        first = schedule_bilinear(
+            builder, producers, algorithms[name].rewrite(), space.within(name)
+        )
+        last = (parallelize(map_nest(each, space.fixed()), Kind.PARALLEL) for each in finish)
+        return builder.finish(*first.nests, *last)
     if builder.func.shares_layout and name == DIRECT:
         panel = shared_panel(space, form.column.extent, usual)
         return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
@@ -96,21 +114,24 @@ def schedule_contraction(
     return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
 
 
+def _form_of(stage: Stage) -> Contraction:
+    form = contraction(stage)
+    assert form is not None
+    return form
+
+
 def is_long_filter(func: PrimFunc) -> bool:
     """Return whether a contraction may take Winograd in phases or in a chain."""
     *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    form = contraction(stage)
-    assert form is not None
+    form = _form_of(stage)
     return is_real_product(stage, form) and winograd.has_phases_or_chains(stage, form, producers)
 
 
-def is_staged(func: PrimFunc) -> bool:
-    """Return whether a contraction by default transposes its results before it stores them."""
-    stage = func.stages[-1]
-    assert isinstance(stage, Stage)
-    form = contraction(stage)
-    assert form is not None
-    return stores_across(stage, form) and typical_points(stage.reduce_axes) <= _STAGED_DEPTH
+def is_channels_first(func: PrimFunc) -> bool:
+    """Return whether a contraction's operand or result is transposed, or the whole is flipped."""
+    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    form = _form_of(stage)
+    return stores_across(stage, form) or channels_first.gains_by_reordering(stage, form)
 
 
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:
@@ -146,7 +167,7 @@ def _blocked(
     longest = size[form.rows[-1]] if form.rows else 1
     stage, form, within = _merge_rows(stage, form, bool(producers), builder.func.is_band, space)
     finish: list[Stage] = []
-    if stores_across(stage, form) and space.flag("staged", depth <= _STAGED_DEPTH):
+    if stores_across(stage, form) and space.flag("staged", True):
         stage, *finish = staged(stage, form.column)
     tile_rows = form.rows[-1].extent if form.rows else 1
     few = _few_rows(builder.func, stage, form)

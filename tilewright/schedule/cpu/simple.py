@@ -10,7 +10,7 @@ from tilewright.ir.index import Axis
 from tilewright.ir.loops import Kind
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
-from tilewright.schedule.builder import innermost
+from tilewright.schedule.builder import innermost, moved
 from tilewright.schedule.cpu.transposes import interleaved_axis, transposed_axis, transposing_nest
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.plan import Loop, Nest
@@ -77,7 +77,7 @@ def pack_nest(copy: Stage, space: Space) -> Nest:
     ahead = {row: row + _ROWS_AHEAD + turn, along: along - turn}
     direct = (e for e in copy.loads if not expr.children(e))
     far = (e for e in direct if typical(ix.stride(e.offset, row) or 0) >= _FAR_STRIDE)
-    warm = tuple(e.buffer[[ix.substitute(i, ahead) for i in e.indices]] for e in far)
+    warm = tuple(moved(load, ahead) for load in far)
     return replace(nest, warm=warm)
 
 

@@ -32,8 +32,10 @@ from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds the code's size
-_MOST_TAPS_TESTED = 25  # a larger window reads a padded copy, and so tests no tap
-_ACCUMULATORS = 4  # so many independent sums hide the latency of a multiply-add
+_MOST_TAPS_TESTED = 49  # a larger window reads a padded copy, and so tests no tap
+# So many independent sums hide the latency of a multiply-add, if neighbouring tiles overlap. Those
+# of a large window do not, and need twice as many.
+_ACCUMULATORS, _SMALL_WINDOW = 4, 25
 _STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
 _FEWEST_CHANNELS = 8  # so many fill enough of a vector to pay for the sum across its lanes
@@ -97,7 +99,7 @@ def _nests_along(
 
 
 def _with_inlined(stage: Stage, producers: Sequence[Stage], space: Space, usually: bool) -> Stage:
-    """Choose whether each tap computes its input, which by default only padding by a constant does."""
+    """Choose whether each tap computes its own input. By default, only plain padding is inlined."""
     cheap = all(expr.is_movement(s.value) and len(s.loads) <= 1 for s in producers)
     if producers and space.flag("inline", cheap and usually):
         return replace(stage, value=inlined(stage.value, producers))
@@ -114,7 +116,7 @@ def _strips(
 ) -> list[Loop]:
     """Return loops over pieces of a stencil whose producers stay in the cache.
 
-    The axes are cut in the input's order. Those before the window's, such as a batch, are cut whole.
+    Axes are cut in the input's order. Those before the window's, as a batch is, are cut finely.
     """
     vectors = {axis for nest in nests for axis in (nest.vector, nest.transposed)}
     windowed = [bool(windows.taps_along(stage, axis)) for axis in order]
@@ -148,14 +150,14 @@ def _strips(
 
 
 def is_unusual(func: PrimFunc) -> bool:
-    """Return whether a stencil is anything but a small window or a short sum, along its channels."""
+    """Return whether a stencil is other than a small window or a short sum, channels-last."""
     stage = func.stages[-1]
     assert isinstance(stage, Stage)
     costs, vector = windows.vector_costs(stage, _WIDEST_LANES), innermost(stage)
     if vector is None or _is_single_filter(stage):
         return False
     is_windowed = any(windows.taps_along(stage, axis) for axis in stage.axes)
-    most = _MOST_TAPS_TESTED if is_windowed else _LONG_COLUMN - 1
+    most = _SMALL_WINDOW if is_windowed else _LONG_COLUMN - 1
     return (
         min(costs, key=costs.__getitem__) is not vector
         or len(windows.with_reordered_inputs(stage, [], vector, _WIDEST_LANES)) > 1
@@ -202,13 +204,15 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
 
     sliding = windows.taps_along(stage, pixel) if pixel else []
     is_shifted = bool(windows.taps_along(stage, vector))
-    is_long = typical_points(stage.reduce_axes) >= _LONG_COLUMN and not (sliding or is_shifted)
+    terms = typical_points(stage.reduce_axes)
+    is_long = terms >= _LONG_COLUMN and not (sliding or is_shifted)
+    is_large = terms > _SMALL_WINDOW if sliding else is_long or is_shifted
+    enough = _ACCUMULATORS * (1 + is_large)
 
     width = 1
     if pixel is not None:
         extent, most = typical(pixel.extent), space.target.registers // 2
         widths = range(1, max(min(extent, most), 1) + 1)
-        enough = _ACCUMULATORS
         even = max(widths, key=lambda n: (extent % n == 0 and n >= enough, n == enough, n))
         # With a stride, neighbours share few loads, and whole cache lines matter more.
         strides = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
@@ -216,12 +220,11 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
         width = space.choose("width", widths, even if shares else 1)
     # Two vectors are narrowed to bytes in as few instructions as one.
     fewest = 2 if stage.buffer.dtype in BYTES else 1
-    usual = 2 * _ACCUMULATORS if is_long or (is_shifted and not sliding) else _ACCUMULATORS
-    vectors = space.choose("vectors", (1, 2, 4, 8), max(usual // width, fewest))
+    vectors = space.count("vectors", (1, 2, 4, 8), max(enough // width, fewest))
 
     # The taps along the tile's pixels are unrolled first, since those share their loads.
     taps, unrolled = list[Loop](), 1
-    for axis in sorted(reversed(stage.reduce_axes), key=lambda axis: axis not in sliding):
+    for axis in sorted(stage.reduce_axes[::-1], key=lambda axis: axis not in sliding):
         unrolled *= axis.high + 1
         step = 1
         if isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED:

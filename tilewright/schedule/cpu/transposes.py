@@ -1,15 +1,17 @@
 """This module schedules maps whose stores do not run along the same axis as their loads."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
-from tilewright.ir import axes, expr
+from tilewright.ir import axes, te
 from tilewright.ir import index as ix
+from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
-from tilewright.ir.structure import Contraction, stride_of
-from tilewright.schedule.builder import define, epilogue, innermost
-from tilewright.schedule.knobs import Space, typical_points
+from tilewright.ir.structure import stride_of
+from tilewright.schedule.builder import define, epilogue, inlined, innermost, moved, swapped
+from tilewright.schedule.knobs import Space
 from tilewright.schedule.lowering.transposition import FEWEST_TRANSPOSED
 from tilewright.schedule.plan import Loop, Nest
 
@@ -41,7 +43,7 @@ def interleaved_axis(stage: Stage) -> Axis | None:
     return None
 
 
-def _is_far(load: expr.Load, axis: Axis) -> bool:
+def _is_far(load: Load, axis: Axis) -> bool:
     stride = stride_of(load, axis)
     return stride is None or abs(typical(stride)) > _SHORT
 
@@ -82,16 +84,20 @@ def transposing_nest(stage: Stage, across: Axis, space: Space) -> Nest:
     lead = lanes * space.choose("lead", (0, 1, 2, 4), 2)
     far = (e for e in stage.loads if stride_of(e, across) == 1 and _is_far(e, vector))
     streams = [stage.read, *(e for e in far if not e.checked_values)] * (lead > 0)
-    ahead = {inner: inner + lead}
-    warm = tuple(e.buffer[[ix.substitute(i, ahead) for i in e.indices]] for e in streams)
+    warm = tuple(moved(load, {inner: inner + lead}) for load in streams)
     return Nest(stage, loops, vector, lanes, warm=warm, prefetch_level=1, transposed=across)
 
 
-def stores_across(stage: Stage, form: Contraction) -> bool:
-    """Return whether a contraction stores its rows side by side, as for a channels-first image."""
-    stored = innermost(stage)
-    sides = [typical(axis.extent) for axis in (stored, form.column) if axis]
-    return stored in form.rows and min(sides) > _SHORT and typical_points(form.rows) >= _LONG
+def reordered(
+    stage: Stage, load: Load, last: int, producers: Sequence[Stage]
+) -> tuple[Stage, Stage]:
+    """Return a copy of what a load reads, with one dimension moved last, and the stage on it."""
+    at = te.grid(load.buffer.shape)[1]
+    grid = {d: axis for d, axis in enumerate(at) if isinstance(axis, Axis)}
+    dims = sorted(grid, key=lambda d: d == last)
+    value = inlined(load.buffer[at], [s for s in producers if s.buffer is load.buffer])
+    copy = define("reordered", [grid[d] for d in dims], value, at_run_time=True)
+    return copy, swapped(stage, load, copy.buffer[[load.indices[d] for d in dims]])
 
 
 def staged(stage: Stage, vector: Axis) -> tuple[Stage, Stage]:

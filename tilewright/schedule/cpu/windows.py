@@ -10,7 +10,8 @@ from tilewright.ir.index import Axis
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import is_constant, stride_of
-from tilewright.schedule.builder import define, inlined, innermost, swapped
+from tilewright.schedule.builder import define, innermost, swapped
+from tilewright.schedule.cpu.transposes import reordered
 from tilewright.schedule.knobs import typical_points
 
 # These costs, in operations on one vector, were found by measurement.
@@ -80,7 +81,7 @@ def _filled(axis: Axis, lanes: int) -> float:
 
 
 def _load_costs(stage: Stage, load: Load, vector: Axis, lanes: int) -> tuple[float, float]:
-    """Estimate the cost of a load for each vector of results: in place, and from a reordered copy."""
+    """Estimate a load's cost for each vector of results: in place, and from a reordered copy."""
     terms = min(typical_points(stage.reduce_axes), _separated_terms(stage))
 
     def taps(stride: ix.Dim | None) -> float:
@@ -108,14 +109,10 @@ def with_reordered_inputs(
     """Return a copy of each input that is better read with `vector` last, and then the stencil."""
     copies = []
     for load in activations(stage):
-        in_place, reordered = _load_costs(stage, load, vector, lanes)
-        if reordered < in_place and not load.checked_values:
-            (last,), (_, at) = _dimensions(load, vector), te.grid(load.buffer.shape)
-            dims = sorted((d for d, i in enumerate(at) if i != 0), key=lambda d: d == last)
-            own = [s for s in producers if s.buffer is load.buffer]
-            order = [axis for d in dims if isinstance(axis := at[d], Axis)]
-            copies.append(define("reordered", order, inlined(load.buffer[at], own), True))
-            stage = swapped(stage, load, copies[-1].buffer[[load.indices[d] for d in dims]])
+        in_place, copied = _load_costs(stage, load, vector, lanes)
+        if copied < in_place and not load.checked_values:
+            copy, stage = reordered(stage, load, _dimensions(load, vector)[0], producers)
+            copies.append(copy)
     return [*copies, stage]
 
 
