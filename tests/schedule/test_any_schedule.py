@@ -162,6 +162,55 @@ def stencil(net):
     return net.GlobalAveragePool(net.conv(y, channels, 11, 1, 1))
 
 
+def windows(net):
+    """A pool or a depthwise filter of any rank, whose input and output each have either layout."""
+    channels, rank = net.pick([1, 3, 9, 21, 40]), net.pick([1, 2, 2, 2, 3])
+    sides = [*[net.size(9, 14) for _ in range(rank - 1)], net.size(11, 19, 40)]
+    x = net.input(net.pick([1, 2]), channels, *sides)
+    if net.pick([False, True]):
+        x = net.input(net.pick([1, 2]), *sides, channels)
+        x = net.Transpose(x, perm=[0, rank + 1, *range(1, rank + 1)])
+    size = [net.pick([1, 2, 3, 5, 9]) for _ in range(rank - 1)] + [net.pick([2, 3, 8, 19])]
+    window = {"kernel_shape": size, "strides": [net.pick([1, 1, 2, 3]) for _ in size]}
+    window["pads"] = [n // 2 for n in size] + [net.pick([n // 2, n // 3]) for n in size]
+
+    def depthwise(x, **window):
+        return net.conv(x, channels, channels, *size, group=channels, **window)
+
+    y = net.activation(net.pick([net.MaxPool, net.AveragePool, depthwise])(x, **window))
+    return net.Transpose(y, perm=[0, *range(2, rank + 2), 1]) if net.pick([False, True]) else y
+
+
+def channels_first(net):
+    """A convolution that is flipped, or that transposes its input or its result."""
+    channels, rank = net.pick([1, 3, 17, 40]), net.pick([1, 2])
+    size, stride = net.pick([1, 1, 3, 10]), net.pick([1, 1, 2, 5])
+    sides = [*(net.size(5, 7) for _ in range(rank - 1)), net.size(50, 101, 270)]
+    x = net.input(net.pick([1, 2]), channels, *sides)
+    window = {"strides": [1, stride][-rank:], "pads": [net.pick([0, 1])] * 2 * rank}
+    taps = [min(size, 3), size][-rank:]
+    return net.activation(net.conv(x, channels, net.pick([5, 19, 40]), *taps, **window))
+
+
+def transposes(net):
+    dtype = net.pick(["float32", "float32", "uint8", "float64", "float16", "bool"])
+    shape = [net.size(1, 3), net.size(5, 16, 37), net.pick([2, 3, 4, 8, 70])]
+    shape = net.pick([shape, shape[::-1], [shape[0], shape[2], shape[1]]])
+    order = net.pick([[0, 2, 1], [2, 1, 0], [1, 2, 0], [2, 0, 1]])
+    x, other = (net.input(*each, dtype=dtype) for each in (shape, [shape[d] for d in order]))
+    y = net.Transpose(x, perm=order)
+    return net.pick(
+        [
+            lambda: y,
+            lambda: net.Where(net.Equal(y, other), other, y),
+            lambda: net.Concat(other, y, axis=net.pick([1, 2])),
+            lambda: net.Concat(*(net.Unsqueeze(each, [3]) for each in (y, other)), axis=3),
+            lambda: net.Pad(y, [0, 1, 2, 0, 0, 7], mode=net.pick(["constant", "reflect", "wrap"])),
+            lambda: net.Slice(x, [1], [9999], [net.pick([1, 2])], [net.pick([2, 3, 7])]),
+        ]
+    )()
+
+
 def rows(net):
     width = net.pick([3, 9, 33, 130])
     x = net.input(net.size(1, 3), net.size(1, 5, 70), width)
@@ -303,6 +352,9 @@ FAMILIES = (
     long_filter,
     single_filter,
     stencil,
+    windows,
+    channels_first,
+    transposes,
     rows,
     attention,
     movement,

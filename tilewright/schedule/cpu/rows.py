@@ -12,13 +12,14 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
-from tilewright.ir.prim import Stage
+from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import column_lookups, contraction, reduces_rows
 from tilewright.schedule.builder import (
     ScheduleBuilder,
     define,
     inlined,
+    innermost,
     still_read,
     sum_of_products,
     swapped,
@@ -27,18 +28,22 @@ from tilewright.schedule.cpu import simple
 from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_costs, takes
 from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_panel
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
-from tilewright.schedule.cpu.stencil import stencil_nest
-from tilewright.schedule.cpu.transposes import transposed_axis, with_long_axes
+from tilewright.schedule.cpu.stencil import schedule_stencil, stencil_nest
+from tilewright.schedule.cpu.transposes import interleaved_axis, transposed_axis, with_long_axes
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, regions, whole_ranges
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 
 _USUAL_ROWS = 12  # a product's register tile is ranked for the default block of rows
+# A row of up to so many elements is short: in a kernel's only reduction, and among several.
+_SHORT_WINDOW, _SHORT_ROW, _FEWEST_SHORT_ROWS = 8, 4, 12
 _MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as packed keys
 
 
 def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    if _has_short_rows(stages[-1], _SHORT_WINDOW) and all(s.reduction is None for s in stages[:-1]):
+        return schedule_stencil(builder, stages, space)
     kind, stages = loop_kind(space, *stages), list(map(_longest_row_last, stages))
     if len(stages) == 1 and stages[0].reduction is None:
         stages = [with_long_axes(simple.merge_contiguous(stages[0]))]
@@ -46,7 +51,8 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     space = space.within(instruction.name) if instruction else space
     *producers, root = serial_nests(builder, stages, space, instruction)
     follows, form = _followed_axes(root, producers), contraction(stages[-1])
-    tiled = form.rows[-1:] if form else ()  # innermost, so that its rows share the packed operands
+    # A tile's axis is innermost, so that its rows share the packed operands or are transposed.
+    tiled = form.rows[-1:] if form else (root.transposed,)
     shared = sorted(
         (axis for axis in root.stage.axes if any(axis in f for f in follows)),
         key=lambda axis: (axis in tiled, -sum(axis in f for f in follows)),
@@ -66,7 +72,9 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
         usual = _usual_rows(instruction)
         size = rows = space.choose("rows", (usual // 2, usual, 2 * usual, 4 * usual), usual)
     else:
-        size = rows = space.choose("rows", (1, 2, 4, 8), 4)
+        size = rows = (
+            root.lanes if row is root.transposed else space.choose("rows", (1, 2, 4, 8), 4)
+        )
     if per_task:
         tasks = typical_points(batch)
         wanted = 1 if tasks % space.threads == 0 else TASKS_PER_THREAD * space.threads / tasks
@@ -75,6 +83,21 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     outer = compute_at([*(Loop(axis, 1, kind) for axis in batch), Loop(row, size, kind)], *per_task)
     nest = root.inside(*outer, Loop(row, rows, producers=tuple(per_block)))
     return builder.finish(*(parallelize(early, kind) for early in first), nest)
+
+
+def _has_short_rows(stage: Stage, most: int) -> bool:
+    """Return whether a reduction's rows are so short that vectors should run across them."""
+    if not reduces_rows(stage) or not (across := innermost(stage)):
+        return False
+    return stage.reduce_axes[-1].high < most and typical(across.extent) >= _FEWEST_SHORT_ROWS
+
+
+def is_reordered(func: PrimFunc) -> bool:
+    """Return whether a kernel transposes or interleaves a map, or reduces across short rows."""
+    stages = [stage for stage in func.stages if isinstance(stage, Stage)]
+    maps = (with_long_axes(stage) for stage in stages if stage.reduction is None)
+    is_moved = any(transposed_axis(stage) or interleaved_axis(stage) for stage in maps)
+    return is_moved or any(_has_short_rows(stage, _SHORT_WINDOW) for stage in stages)
 
 
 def choose_instruction(
@@ -120,7 +143,7 @@ def serial_nests(
             tile = choose_tile(own, stage.reduction.dtype, rows, form.column, used)
             nest, copies = Product(stage, form, tile, {}, used).nest(own, builder, earlier)
             nests += [*(simple.pack_nest(copy, own.fixed()) for copy in copies), nest]
-        elif reduces_rows(stage):
+        elif reduces_rows(stage) and not _has_short_rows(stage, _SHORT_ROW):
             accumulators = space.choose("accumulators", (2, 4, 8), 4)
             nests.append(simple.row_nest(stage, own.fixed(), accumulators))
         else:

@@ -6,15 +6,24 @@ from tilewright.ir.narrow_attention import parts_of
 from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.attention import schedule_key_blocks
-from tilewright.schedule.cpu.contraction import is_long_filter, schedule_contraction
+from tilewright.schedule.cpu.contraction import (
+    is_channels_first,
+    is_long_filter,
+    schedule_contraction,
+)
 from tilewright.schedule.cpu.decoding import schedule_decoding
 from tilewright.schedule.cpu.groups import schedule_groups
 from tilewright.schedule.cpu.narrow_attention import NarrowKeyBlocks
 from tilewright.schedule.cpu.opaque import has_points, opaque_nests
-from tilewright.schedule.cpu.rows import choose_instruction, schedule_rows, serial_nests
+from tilewright.schedule.cpu.rows import (
+    choose_instruction,
+    is_reordered,
+    schedule_rows,
+    serial_nests,
+)
 from tilewright.schedule.cpu.sampling import schedule_sampling
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
-from tilewright.schedule.cpu.stencil import has_single_filter, schedule_stencil
+from tilewright.schedule.cpu.stencil import has_single_filter, is_unusual, schedule_stencil
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Nest, Schedule
 from tilewright.schedule.rules import Rule, Structure
@@ -42,12 +51,14 @@ def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) 
 
 
 RULES = {
-    Structure.CONTRACTION: Rule("contraction", 1, schedule_contraction, [is_long_filter]),
+    Structure.CONTRACTION: Rule(
+        "contraction", 1, schedule_contraction, [is_long_filter, is_channels_first]
+    ),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
-    Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter]),
+    Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter, is_unusual]),
     Structure.SAMPLING: Rule("sampling", 1, schedule_sampling),
     Structure.ATTENTION: Rule("attention", 1, _attention),
-    Structure.ROWS: Rule("rows", 1, schedule_rows),
-    Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows),
+    Structure.ROWS: Rule("rows", 1, schedule_rows, [is_reordered]),
+    Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows, [is_reordered]),
     Structure.STAGES: Rule("stages", 1, _stage_by_stage, [has_points]),
 }

@@ -37,6 +37,7 @@ _MOST_TAPS_TESTED = 49  # a larger window reads a padded copy, and so tests no t
 # of a large window do not, and need twice as many.
 _ACCUMULATORS, _SMALL_WINDOW = 4, 25
 _STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
+_SMALLEST_STRIP = 256  # results; no smaller strip is offered
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
 _FEWEST_CHANNELS = 8  # so many fill enough of a vector to pay for the sum across its lanes
 _SLOWEST_AXIS = 2  # the search gets the axes that are within this ratio of the best for vectors
@@ -84,12 +85,11 @@ def _nests_along(
     *copies, stage = windows.with_reordered_inputs(stage, producers, vector, space.float_lanes)
     gains = windows.is_separable(stage) and windows.gains_by_separation(stage, vector)
     separates = windows.is_separable(stage) and space.flag("separate", gains)
-    if not separates:
-        is_small = typical_points(stage.reduce_axes) <= _MOST_TAPS_TESTED
-        is_cheap = is_small and not windows.taps_along(stage, vector)
-        stage = _with_inlined(stage, still_read(producers, stage), space, is_cheap)
     stage, *finish = staged(stage, vector) if is_staged else [stage]
-    *passes, stage = windows.separated(stage) if separates else [stage]
+    first, *later = windows.separated(stage) if separates else [stage]
+    is_small = typical_points(first.reduce_axes) <= _MOST_TAPS_TESTED
+    is_cheap = is_small and not windows.taps_along(first, innermost(first) or vector)
+    *passes, stage = _with_inlined(first, still_read(producers, first), space, is_cheap), *later
     return [
         *(map_nest(copy, space.fixed()) for copy in copies),
         *(stencil_nest(each, space.fixed(), builder) for each in passes),
@@ -140,7 +140,7 @@ def _strips(
     )
     wanted /= math.prod(map(most_parts, order[:whole]))
     # The knob counts strips. Databases hold it by this name.
-    left = space.count("bands", part_counts(math.prod(map(most_parts, order[whole:]))), wanted)
+    left = space.count("bands", part_counts(typical_points(order) // _SMALLEST_STRIP), wanted)
     for axis in order[whole:]:
         parts = min(left, most_parts(axis))
         left = round(left / parts)
@@ -224,7 +224,8 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
 
     # The taps along the tile's pixels are unrolled first, since those share their loads.
     taps, unrolled = list[Loop](), 1
-    for axis in sorted(stage.reduce_axes[::-1], key=lambda axis: axis not in sliding):
+    order = sorted(stage.reduce_axes, key=lambda axis: axis in sliding)
+    for axis in reversed(order):
         unrolled *= axis.high + 1
         step = 1
         if isinstance(axis.extent, int) and unrolled <= _MOST_TAPS_UNROLLED:
@@ -232,7 +233,8 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
         elif isinstance(axis.extent, int) and axis in sliding and not taps:
             step = block(axis.extent, -(-axis.extent // _MOST_TAPS_UNROLLED), 1)
         taps.insert(0, Loop(axis, step))
-    inner = [Loop(vector, lanes * vectors)]
+    guards = (e.index for e in expr.nodes(stage.value) if isinstance(e, expr.Guard))
+    inner = [Loop(vector, lanes * vectors, partition=vector in ix.leaves(*guards))]
     if pixel is not None:
         inner.insert(int(space.flag("channels_outside", False)), Loop(pixel, width))
     outer = [Loop(axis, partition=axis is rows[-1]) for axis in rows]

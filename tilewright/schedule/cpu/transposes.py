@@ -7,7 +7,7 @@ from tilewright.ir import axes, te
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis
-from tilewright.ir.prim import PrimFunc, Stage
+from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
 from tilewright.ir.structure import stride_of
 from tilewright.schedule.builder import define, epilogue, inlined, innermost, moved, swapped
@@ -62,12 +62,6 @@ def with_long_axes(stage: Stage) -> Stage:
         if typical(last[1].extent) <= _SHORT and transposed_axis(joined):
             return joined
     return stage
-
-
-def reorders(func: PrimFunc) -> bool:
-    """Return whether a kernel has a map that transposes or interleaves."""
-    maps = (s for s in func.stages if isinstance(s, Stage) and s.reduction is None)
-    return any(transposed_axis(s) or interleaved_axis(s) for s in map(with_long_axes, maps))
 
 
 def transposing_nest(stage: Stage, across: Axis, space: Space) -> Nest:
