@@ -408,6 +408,16 @@ def test_a_copy_with_wider_vectors_than_its_panel_stays_in_it():
     assert sample.error(run(sample.inputs, sample.unwritten_outputs())) <= ERROR_BUDGET
 
 
+def test_padding_along_the_columns_of_a_panel_stays_in_it():
+    """The copy's loop would be cut at the padding, in the middle of a vector."""
+    net = Net()
+    right = net.Pad(net.input(40, 50), [0, 1, 0, 1])
+    (task,) = tasks_of(net.model(net.MatMul(net.input(48, 40), right)), Settings.of(threads=1))
+    sample = Sample.of(task.func)
+    found = guarded_kernel(task, {})(sample.inputs, sample.unwritten_outputs())
+    assert sample.error(found) <= ERROR_BUDGET
+
+
 def test_a_scale_inside_a_squared_distance_stays_inside_the_sum():
     """The square is a product too, but no factor of an operand can be taken out of its sum."""
 

@@ -110,7 +110,7 @@ def schedule(
     parts = space.count("column_parts", counts, max(pixels / run, tasks))
     blocks = dict.fromkeys(form.batch, 1)
     blocks[form.column] = block(form.column.extent, parts, tile.columns)
-    nest, copies = Product(stage, form, tile, blocks).nest(space, builder, producers, False)
+    nest, copies = Product(stage, form, tile, blocks).nest(space, builder, panels_outside=False)
     assert isinstance(nest.stage, Stage)
     if space.flag("warm", True):
         ahead = {form.column: form.column + tile.columns}

@@ -78,7 +78,9 @@ class _Cursor:
         loop = self.loops[0]
         if loop.kind is Kind.PARALLEL:
             return self._parallel()
-        if loop.partition:
+        # A partial vector of a blocked buffer is stored whole, so it must start where a block does.
+        is_blocked = loop.axis is self.nest.vector and self.storage.is_blocked(self.stage.buffer)
+        if loop.partition and not is_blocked:
             return self._partitioned(loop)
         if loop.axis in self.stage.reduce_axes and self.ranges[loop.axis].cap > loop.step:
             return self._blocked(loop.axis)

@@ -56,6 +56,9 @@ class Storage:
         self.padded[window.flat] = window.layout.inner_block
         return window.flat
 
+    def is_blocked(self, buffer: Buffer) -> bool:
+        return buffer in self._layouts and self._layouts[buffer].inner_block > 1
+
     def flat(self, buffer: Buffer) -> Buffer:
         """Return the flat form of a buffer, which is dense and row-major unless it was placed."""
         if buffer in self._windows:
