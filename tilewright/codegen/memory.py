@@ -153,21 +153,38 @@ class Memory:
             return self.math.shuffle(narrow, [min(n, lanes.count) for n in range(lanes.width)])
         if (place := _place_in_row(offset, lanes)) and shuffles.can_permute(self.code, wide):
             return self._nearby(wide, buffer, offset, place, lanes)
-        if lanes.tail or lanes.varying or _is_checked(offset):
+        if lanes.varying or _is_checked(offset):
             return self._masked("gather", wide, buffer, offset, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
-        if vector := _aligned_vector(buffer, places, lanes.width):
+        if not lanes.tail and (vector := _aligned_vector(buffer, places, lanes.width)):
             whole = self._read(buffer, diverted(vector[0], lanes.uniform), wide)
             return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
         offsets = [n for place in places if isinstance(n := place - places[0], int)]
         starts, width = shuffles.covering(offsets, lanes.width)
+
+        def vector_at(start: int) -> Value:
+            if lanes.tail:
+                wanted = [n - start for n in offsets]
+                return self._load_some(buffer, places[0] + start, wanted, wide, lanes)
+            pointer = diverted(places[0] + start, lanes.uniform)
+            return self._read(buffer, pointer, Value("", dtype, width))
+
         if len(offsets) == lanes.count >= 2 * len(starts):  # a few vectors hold all the lanes
-            like = Value("", dtype, width)
-            pointers = {n: diverted(places[0] + n, lanes.uniform) for n in starts}
-            vectors = {n: self._read(buffer, pointer, like) for n, pointer in pointers.items()}
+            vectors = {start: vector_at(start) for start in starts}
             return shuffles.picked(self.code, vectors, offsets + [0] * (lanes.width - lanes.count))
+        if lanes.tail:
+            return self._masked("gather", wide, buffer, offset, lanes)
         scalars = [self._read(buffer, diverted(place, lanes.uniform), fill) for place in places]
         return self.math.gather(scalars, lanes.width)
+
+    def _load_some(
+        self, buffer: Buffer, start: Dim, wanted: list[int], fill: Value, lanes: Lanes
+    ) -> Value:
+        """Load those elements of a vector that the lanes within a run-time extent want."""
+        assert lanes.lane is not None and lanes.tail is not None
+        owners = [wanted.index(n) if n in wanted else lanes.width for n in range(lanes.width)]
+        own = replace(lanes, tail=self.math.shuffle(lanes.tail, owners))
+        return self._masked("load", fill, buffer, start + lanes.lane, own)
 
     def _nearby(
         self, fill: Value, buffer: Buffer, offset: Dim, place: Checked, lanes: Lanes
