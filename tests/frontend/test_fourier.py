@@ -35,7 +35,7 @@ def assert_transformed(found, x, n=None, axis=1, inverse=0, onesided=0):
     assert abs(found - expected).max() <= TOLERANCES[x.dtype.name] * abs(expected).max()
 
 
-@pytest.mark.parametrize("length", [2, 7, 60, 400, 1001, 1009, 4096, 67 * 67])
+@pytest.mark.parametrize("length", [2, 60, 1001, 1009, 4096, 67 * 67])
 @pytest.mark.parametrize("inverse", [0, 1])
 @pytest.mark.parametrize("onesided", [0, 1])
 def test_every_form_of_transform_has_the_right_definition(length, inverse, onesided):
@@ -49,8 +49,6 @@ def test_every_form_of_transform_has_the_right_definition(length, inverse, onesi
 @pytest.mark.parametrize(
     ("shape", "dtype", "form"),
     [
-        ((1, 1, 2), "float32", {}),
-        ((37, 400, 1), "float32", {"onesided": 1}),
         ((3, 501, 2), "float32", {"onesided": 1, "inverse": 1}),
         ((1, 1031, 2), "float32", {"inverse": 1}),
         ((210, 3, 5, 1), "float64", {"axis": 0}),

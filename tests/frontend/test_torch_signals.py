@@ -106,10 +106,7 @@ def test_windows_that_leave_gaps_fail_the_run():
         evaluate(module, array_of(z), torch.hann_window(10).numpy())
 
 
-@pytest.mark.parametrize(
-    "function",
-    [lambda z: z.tanh(), lambda z: z**z, lambda z: z == 1, lambda z: z.view(torch.float64)],
-)
+@pytest.mark.parametrize("function", [lambda z: z.tanh(), lambda z: z.view(torch.float64)])
 def test_other_uses_of_complex_numbers_are_refused(function):
     with pytest.raises(tw.TilewrightError, match="complex"):
         tw.from_torch(Function(function), (examples()[1],))

@@ -37,11 +37,10 @@ def transform(
     given_parts, given = shape_of(x)[-2:]
     x = _resized(emit, x, ix.minimum(given, n))
     gives, sign = (parts, count), 1 if inverse else -1
-    result = (
-        _of_fixed_length(emit, x, n, gives, sign)
-        if isinstance(n, int)
-        else _of_free_length(emit, x, n, gives, sign)
-    )
+    if isinstance(n, int):
+        result = _of_fixed_length(emit, x, n, gives, sign)
+    else:
+        result = _of_free_length(emit, x, n, gives, sign)
     if (given_parts, parts) != (1, 2):
         return result
 
@@ -52,12 +51,12 @@ def transform(
     return emit.map(exact, result, emit.arange(2, 0, 2), _is_own_mirror(emit, count, n))
 
 
-def to_real(emit: Emitter, x: Value, n: Dim, inverse: bool = True) -> Value:
-    """Return the real transform of `n` points, given the first half of a Hermitian signal."""
+def to_real(emit: Emitter, x: Value, n: Dim) -> Value:
+    """Return the real inverse of `n` points, given the first half of a Hermitian signal."""
     count = ix.minimum(shape_of(x)[-1], n // 2 + 1)
     args = _resized(emit, x, count), _is_own_mirror(emit, count, n)
     doubled = emit.map(lambda value, is_alone: te.select(is_alone, value, 2 * value), *args)
-    return transform(emit, doubled, n, n, inverse, parts=1)
+    return transform(emit, doubled, n, n, inverse=True, parts=1)
 
 
 def frames(emit: Emitter, x: Value, size: Dim, step: int, window: Value | None) -> Value:
@@ -112,12 +111,11 @@ def _passes(emit: Emitter, x: Value, factors: Sequence[Dim], gives: Shape, sign:
     (given_parts, given), (parts, count), dtype = shape_of(x)[-2:], gives, dtype_of(x)
 
     def needed(size: Dim, step: Dim, radix: Dim) -> Dim:
-        return (
-            ix.ceil_div(ix.upper(size), step)
-            if isinstance(step, int) and isinstance(radix, int)
-            else radix
-        )
+        if isinstance(step, int) and isinstance(radix, int):
+            return ix.ceil_div(ix.upper(size), step)
+        return radix
 
+    # Between passes, `x` is [..., groups, parts, length]: the transform of each group of points.
     (length, *later), groups = factors, ix.product(factors[1:])
     takes = given_parts, needed(given, groups, length)
     made = (2, length) if later else gives
@@ -129,10 +127,8 @@ def _passes(emit: Emitter, x: Value, factors: Sequence[Dim], gives: Shape, sign:
         groups = ix.product(later[done:])
         made = (2, radix) if later[done:] else (parts, needed(count, length, radix))
         turns = emit(fourier.twiddles(radix=radix, length=length, dtype=dtype))
-        x = emit(
-            fourier.joined(emit(fourier.later_pass(x, turns, groups=groups, gives=made, sign=sign)))
-        )
-        length *= radix
+        x = emit(fourier.later_pass(x, turns, groups=groups, gives=made, sign=sign))
+        x, length = emit(fourier.joined(x)), length * radix
     return _resized(emit, emit.squeeze(x, -3), count)
 
 

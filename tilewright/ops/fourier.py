@@ -99,25 +99,23 @@ def later_pass(x: Tensor, turns: Tensor, *, groups: Dim, gives: Shape, sign: int
     batch, (radix, _, length) = x.shape[:-3], turns.shape
     computed = _matrix(radix=radix, takes=(2, radix), gives=gives, sign=sign, dtype=x.dtype)
     weights: Buffer = computed
-    if not ix.leaves(*computed.shape):
+    if not ix.leaves(*computed.shape):  # as literals, so that vectors run along the signal
         (values,) = evaluate_prim_func(te.prim_func([], [computed]), [])
         weights = Table("matrix", values, x.dtype)
 
     def twiddled(*at: Dim) -> Expr:
         *item, group, s, part, k = at
         own, other = (x[(*item, s * groups + group, each, k)] for each in (part, 1 - part))
-        return own * turns[s, 0, k] + other * turns[s, 1, k] * te.index(
-            sign * (1 - 2 * part), x.dtype
-        )
+        crossed = other * turns[s, 1, k] * te.index(sign * (1 - 2 * part), x.dtype)
+        return own * turns[s, 0, k] + crossed
 
     turned = te.compute((*batch, groups, radix, 2, length), twiddled, "twiddled")
     given, s = te.axis(2), te.axis(radix)
 
     def element(*at: Dim) -> Expr:
         *item, part, q, k = at
-        return te.reduce(
-            "add", [given, s], weights[given, s, part * gives[1] + q] * turned[(*item, s, given, k)]
-        )
+        term = weights[given, s, part * gives[1] + q] * turned[(*item, s, given, k)]
+        return te.reduce("add", [given, s], term)
 
     return te.compute((*batch, groups, *gives, length), element, "fourier")
 
@@ -131,7 +129,7 @@ def multiply(x: Tensor, y: Tensor, *, signs: tuple[int, int] = (1, 1)) -> Tensor
         real, imaginary = (broadcast_load(y, (*item, each, k)) for each in (0, 1))
         if x.shape[-2] == 1:
             return x[(*item, 0, k)] * te.select(guard(-part), real, signs[1] * imaginary)
-        # These are 1 and minus the product of the signs for the real part, and else the signs.
+        # With signs s and t, (a + s b i)(c + t d i) is (a c - s t b d) + (s b c + t a d) i.
         own = 1 + part * (signs[0] - 1)
         other = part * signs[1] + (part - 1) * signs[0] * signs[1]
         straight, crossed = x[at] * real, x[(*item, 1 - part, k)] * imaginary

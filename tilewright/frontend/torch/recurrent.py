@@ -21,6 +21,7 @@ from tilewright.ops import elementwise as ew
 
 # For each kind of layer, PyTorch's number for each of the shared cell's gates.
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
+_KINDS = {getattr(torch, kind): kind for kind in _GATES}
 _ARGUMENTS = 9  # of the form that takes no packed sequence
 
 
@@ -71,7 +72,7 @@ class WholeLayers(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kind = next((kind for kind in _GATES if func is getattr(torch, kind)), None)
+        kind = _KINDS.get(func)
         is_plain = kind and len(args) == _ARGUMENTS and isinstance(args[3], bool)
         result = _whole(kind, *args) if kind and is_plain else NotImplemented
         return func(*args, **(kwargs or {})) if result is NotImplemented else result
