@@ -73,15 +73,25 @@ def padded_plan(least: int, signals: int) -> Plan:
 
 
 def divisors(emit: Emitter, n: Dim) -> tuple[list[Value], Value]:
-    """Return a small divisor of a free length for each pass, and whether they make all of it."""
+    """Return a small divisor of a free length for each pass, and whether they make all of it.
 
-    def if_divides(rest: Expr, number: Expr) -> Expr:
-        return te.select(apply("rem", rest, number + 1) < 1, number + 1, 1)
+    Each is the least that reaches an even share of the rest, or else the largest. The first should
+    also fill a vector.
+    """
+    mirror = 2 * _LARGEST_FREE  # ranks the divisors that reach the share first, and in reverse
+
+    def rank(rest: Expr, number: Expr, left: int, least: int) -> Expr:
+        radix, share = number + 1, apply("max", _root(rest, left), least)
+        return te.select(
+            apply("rem", rest, radix) > 0, 1, te.select(radix < share, radix, mirror - radix)
+        )
 
     rest, found = emit.number(n), list[Value]()
-    for _ in range(_pass_count(ix.upper(n), _USUAL_RADIX)):
-        candidates = emit.map(if_divides, rest, emit.arange(_LARGEST_FREE))
-        found.append(emit(reductions.reduce(candidates, combine="max", axes=(0,))))
+    for left in range(_pass_count(ix.upper(n), _USUAL_RADIX), 0, -1):
+        ranked = partial(rank, left=left, least=1 if found else _LANES)
+        ranks = emit.map(ranked, rest, emit.arange(_LARGEST_FREE))
+        best = emit(reductions.reduce(ranks, combine="max", axes=(0,)))
+        found.append(emit.map(lambda best: apply("min", best, mirror - best), best))
         rest = emit(ew.divide(rest, found[-1]))
     return found, emit(ew.less(rest, emit.number(2)))
 
