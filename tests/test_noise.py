@@ -128,6 +128,17 @@ def test_each_operator_has_its_distribution_and_is_independent_of_the_others():
     np.testing.assert_allclose(found, [shares, [0.25] * 4], atol=0.01)
 
 
+def test_a_class_is_drawn_only_if_it_has_a_chance_whatever_the_number_of_classes():
+    net = Net()
+    model = net.model(net.Multinomial(net.input(3, "n"), sample_size=300))
+    drawn = tw.build(tw.from_onnx(model, dims={"n": (1, 99)}))
+    for n in (1, 2, 3, 8, 37):
+        logits = np.full((3, n), -np.inf, "float32")
+        logits[0, ::3], logits[1, -1], logits[2], logits[2, n // 2] = 0, -5, 0, np.inf
+        found = [set(row) for row in with_fixed_draws(drawn)(logits)[0]]
+        assert found == [set(range(0, n, 3)), {n - 1}, {n // 2}]
+
+
 def test_a_peer_is_compared_only_on_outputs_that_are_not_random():
     onnx.save(model := voice(), "m.onnx")
     _, peer = compare(built("m.onnx"), feeds(model), ["onnxruntime"])

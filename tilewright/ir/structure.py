@@ -65,7 +65,7 @@ def contraction(stage: Stage) -> Contraction | None:
     if stage.reduction is None or stage.reduction.combine == "peak":
         return None
     body = stage.reduction.body
-    while isinstance(body, Op) and len(set(body.args)) == 1:
+    while isinstance(body, Op) and len(set(map(_spelling, body.args))) == 1:
         body = body.args[0]
     if not (isinstance(body, Op) and len(body.args) == 2):
         return None
@@ -94,6 +94,11 @@ def contraction(stage: Stage) -> Contraction | None:
 
 def _is_literal(e: Expr) -> bool:
     return isinstance(e, Load) and isinstance(e.buffer, expr.Table)
+
+
+def _spelling(e: Expr) -> object:
+    """Return what is equal for an operation that is written twice, as in `(a - b) * (a - b)`."""
+    return (e.name, e.args, e.dtype) if isinstance(e, Op) else e
 
 
 def sums_groups(stage: Stage, user: Stage) -> bool:

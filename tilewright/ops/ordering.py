@@ -9,7 +9,7 @@ from tilewright.ir.index import Dim
 from tilewright.ir.script import Row, Script, as_index
 from tilewright.ir.te import Tensor
 from tilewright.ops.radix import Sorter, insert, sort_key
-from tilewright.ops.shapes import operator
+from tilewright.ops.shapes import operator, require
 
 _FEW = 32  # up to so many top elements are found by insertion, without a sort
 _FIRST_STRETCH = 16  # columns, which is about a line of the cache
@@ -154,3 +154,27 @@ def group_numbers(order: Tensor, is_first: Tensor) -> Tensor:
         script.set(number, is_first[i], "add")
         script.set(Row(result)[order[i]], number)
     return script.define([result])
+
+
+@operator
+def quantiles(sums: Tensor, shares: Tensor) -> Tensor:
+    """Return where each row of running sums first reaches each positive share of its total.
+
+    If the total is NaN, that is where the sums first leave 0.
+    """
+    (*batch, n), script = sums.shape, Script()
+    require(n != 0, "It has no classes to pick from.")
+    result = te.placeholder(shares.shape, "int64", "quantiles")
+    outer, at = te.grid(batch)
+    row = Row(sums, at)
+    with script.each(shares.shape[-1]) as (i,):
+        wanted = script.variable(shares[(*at, i)] * row[te.index(n - 1)])
+        first, count = script.variable(te.index(0)), script.variable(te.index(n))
+        with script.as_long_as(count > 1):
+            half = script.variable(apply("shr", count, 1))
+            reached = script.variable(row[first + half - 1])
+            is_short = apply("or", reached < wanted, reached <= 0)
+            script.set(first, select(is_short, first + half, first))
+            script.set(count, count - half)
+        script.set(result[(*at, i)], first)
+    return script.define([result], outer)

@@ -17,50 +17,46 @@ _END = -1  # ends a list that does not fill its row
 
 @operator
 def candidates(scores: Tensor, lowest: Tensor) -> Tensor:
-    """Return the positions of the scores above `lowest`, for scores of shape [..., n, 1].
-
-    The rest of each row is padded with the position of a score that is not above `lowest`.
-    """
+    """List the positions of the scores above `lowest`, for scores of shape [..., n, 1]."""
     (*batch, n, _), script = scores.shape, Script()
     result = te.placeholder([*batch, n], "int64", "candidates")
     with script.each_row(*batch) as at:
-        count, other = (script.variable(te.index(0)) for _ in range(2))
+        count = script.variable(te.index(0))
         row = te.index(0), te.index(n), n
         with script.each_where(*row, lambda i: scores[(*at, i, 0)] > lowest[()]) as i:
             script.set(Row(result, at)[count], te.index(i))
             script.set(count, 1, "add")
-            script.set(other, select(apply("eq", count, te.index(i + 1)), count, other))
-        with script.between(count, te.index(n), n) as i:
-            script.set(result[(*at, i)], other)
+        with script.when(count < te.index(n)):
+            script.set(Row(result, at)[count], _END)
     return script.define([result])
 
 
 @operator
 def survivors(
-    boxes: Tensor, scores: Tensor, lowest: Tensor, most: Tensor, overlap: Tensor
+    boxes: Tensor, scores: Tensor, listed: Tensor, most: Tensor, overlap: Tensor
 ) -> Tensor:
-    """List the boxes that each row keeps. Boxes are [..., n, 4], as two opposite corners.
+    """List the boxes that each row of scores keeps. Boxes are [..., n, 4], as opposite corners.
 
-    The boxes that score above `lowest` must come first in a row. They are visited from the highest
-    score down, until `most` are kept. A box is dropped if its intersection over union with a kept
-    box is above `overlap`. Scores are sorted only as far as they are visited.
+    Scores are [..., classes, n]. The boxes that `candidates` has listed are visited from the
+    highest score down, until `most` are kept. A box is dropped if its intersection over union with
+    a kept box is above `overlap`. Scores are sorted only as far as they are visited.
     """
     (*batch, n), script = scores.shape, Script()
     result = te.placeholder(scores.shape, "int64", "survivors")
     with script.each_row(*batch) as at:
         size, taken, ranked = (script.variable(te.index(0)) for _ in range(3))
-        score, kept = Row(scores, at)[size], _KeptBoxes(script, n, boxes.dtype)
-        key = sort_key(score, descending=True)
+        entry, kept = Row(listed, at)[size], _KeptBoxes(script, n, boxes.dtype)
+        key = sort_key(Row(scores, at)[entry], descending=True)
         sorter = Sorter(script, n, key.dtype, n)
-        with script.as_long_as(select(size < te.index(n), score > lowest[()], FALSE)):
-            sorter.put(size, key, size)
+        with script.as_long_as(select(size < te.index(n), entry > _END, FALSE)):
+            sorter.put(size, key, entry)
             script.set(size, 1, "add")
         sorter.begin(ranked, size)
         with script.as_long_as(apply("and", taken < size, kept.count < most[()])):
             with script.as_long_as(ranked <= taken):
                 sorter.advance(ranked)
             place = script.variable(sorter.positions[taken])
-            box = _box(script, [boxes[(*at, te.checked(place, n), j)] for j in range(4)])
+            box = _box(script, [boxes[(*at[:-1], te.checked(place, n), j)] for j in range(4)])
             with script.when(kept.admits(box, overlap[()])):
                 script.set(Row(result, at)[kept.count], place)
                 kept.add(box)

@@ -17,7 +17,7 @@ from tilewright.ir.graph import Value, draw_key
 from tilewright.ir.index import Dim
 from tilewright.ir.streams import Stream
 from tilewright.ops import elementwise as ew
-from tilewright.ops import noise, reductions
+from tilewright.ops import noise, ordering, reductions
 from tilewright.ops.shapes import axis_number, require
 
 
@@ -89,18 +89,15 @@ def Bernoulli(emit: Node, p: Value, *, dtype: int = 0, seed: float | None = None
 def Multinomial(
     emit: Node, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    """Pick the class whose logit is the largest after Gumbel noise is added."""
-
-    def with_gumbel(logit: Expr, u: Expr) -> Expr:
-        return logit - apply("log", -apply("log", u))
-
+    """Pick the first class at which the running sum of the weights reaches a random share."""
     require(rank_of(logits) == 2, "Its input must have the shape [batch, classes].")
-    (batch, classes), logits = shape_of(logits), emit.unsqueeze(emit.widened(logits), 1)
-    # A large offset that all the logits share would round the noise away.
-    logits = emit(ew.subtract(logits, emit(reductions.reduce(logits, combine="max", axes=(2,)))))
-    uniform = _noise(emit, (batch, sample_size, classes), dtype_of(logits), seed)
-    picks = reductions.arg_extreme(emit.map(with_gumbel, logits, *uniform), combine="max", axis=2)
-    return emit.cast(emit.squeeze(emit(picks), 2), dtype_name(dtype))
+    logits = emit.widened(logits)
+    peak = emit(reductions.reduce(logits, combine="peak", axes=(1,)))
+    # In float32, a sum of many classes would round the rare ones away.
+    weights = emit.cast(emit(ew.exp(emit(ew.subtract(logits, peak)))), "float64")
+    sums = emit(reductions.cumulative(weights, combine="add", axis=1))
+    shares = _noise(emit, (shape_of(logits)[0], sample_size), "float64", seed)
+    return emit.cast(emit(ordering.quantiles(sums, *shares)), dtype_name(dtype))
 
 
 def DFT(

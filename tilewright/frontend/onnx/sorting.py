@@ -6,7 +6,7 @@ from tilewright.frontend import selecting, sorting
 from tilewright.frontend.emitter import Known, like, rank_of, shape_of
 from tilewright.frontend.onnx.node import Node
 from tilewright.ir.graph import Value
-from tilewright.ops import movement, suppression
+from tilewright.ops import suppression
 from tilewright.ops.shapes import axis_number, require
 
 
@@ -46,10 +46,6 @@ def NonMaxSuppression(
     overlap = emit.reshape(iou_threshold or like(0, scores), ())
     lowest = emit.reshape(score_threshold or like(-math.inf, scores), ())
     order = emit(suppression.candidates(emit.unsqueeze(scores, -1), lowest))
-    their_scores = emit(movement.gather_elements(scores, order, axis=2))
-    their_boxes = emit(movement.gather_nd(boxes, emit.unsqueeze(order, -1), batch=1))
-    lists = emit(suppression.survivors(their_boxes, their_scores, lowest, most, overlap))
+    lists = emit(suppression.survivors(boxes, scores, order, most, overlap))
     positions = selecting.counted(emit, emit(suppression.listed_positions(lists)))
-    image, kind, _ = selecting.coordinates(emit, positions, (batch, classes, n))
-    box = emit(movement.gather(emit.reshape(order, [-1]), positions, axis=0))
-    return selecting.stacked(emit, [image, kind, box], 1)
+    return selecting.stacked(emit, selecting.coordinates(emit, positions, (batch, classes, n)), 1)
