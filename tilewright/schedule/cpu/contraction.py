@@ -15,9 +15,10 @@ from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
 from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, is_packed
+from tilewright.ir.types import is_float
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
-from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read
+from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read, sum_of_products
 from tilewright.schedule.cpu import channels_first
 from tilewright.schedule.cpu.bilinear import schedule_bilinear
 from tilewright.schedule.cpu.channels_first import stores_across
@@ -174,7 +175,9 @@ def _blocked(
     if is_few := few > 1:  # plan for a usual batch, since with fewer rows any tile waits for memory
         most = min(ix.upper(tile_rows), FEW_ROWS)
         tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), most)
-    tile = choose_tile(within, form.right.dtype, tile_rows, form.column, instruction, panel)
+    dtype = form.right.dtype
+    is_plain = not is_float(dtype) or sum_of_products(stage) is not None
+    tile = choose_tile(within, dtype, tile_rows, form.column, instruction, panel, is_plain)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
     # panels of weights stream past it.

@@ -78,13 +78,18 @@ def choose_tile(
     column: Axis,
     instruction: Instruction | None = None,
     panel: int | None = None,
+    is_plain: bool = True,
 ) -> RegisterTile:
-    """Choose a tile. With full vectors, its width divides any fixed `panel` or is a multiple."""
+    """Choose a tile. With full vectors, its width divides any fixed `panel` or is a multiple.
+
+    A term that is no plain product, such as a squared difference, needs registers of its own.
+    """
     unit = instruction.rows if instruction else 1
     heights = tuple(max(-(-height // unit), 1) for (height,) in sampled(rows))
     registers = space.target.registers - _HOISTED_LOADS * (space.target.registers > 16)
     # Without a fused multiply-add, each product needs a register until it is added.
     registers -= not (instruction.accumulates if instruction else is_float(dtype))
+    registers = registers if is_plain else registers * 2 // 3
     # Sums in 16 bits need a vector of ones to widen them, and a register while they grow.
     words = instruction.words if instruction and instruction.needs_headroom else 0
     registers -= min(words, 2)
