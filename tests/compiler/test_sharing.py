@@ -71,6 +71,21 @@ def test_a_loop_copies_neither_what_it_scatters_into_nor_what_it_leaves():
     np.testing.assert_array_equal(given["x"], feeds(model)["x"])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_old_value_is_read_before_it_is_updated(dtype):
+    net = Net()
+
+    def step(turn, going, x):
+        updated = with_row(net, x, turn, np.ones((1, WIDTH), dtype))
+        return going, updated, net.Gather(updated, turn), net.Gather(x, turn)
+
+    body = net.graph(step, *STEP[:2], dtype)
+    x = net.input(2 * ROWS, WIDTH, dtype=dtype)
+    model = net.model(*net.Loop(3, True, x, body=body, outputs=3))
+    assert whole_writes(tw.from_onnx(model)) == [1, 0]
+    assert_agrees(model)
+
+
 @pytest.mark.parametrize(("shape", "writes"), [((1, 1, WIDTH), 0), ((2, 1, WIDTH), 2)])
 def test_a_state_grows_in_place_along_its_outermost_axis(shape, writes):
     net = Net()

@@ -190,9 +190,7 @@ def nonzero(emit: Emitter, x: Value) -> Value:
     return stacked(emit, coordinates(emit, positions, shape_of(x)), 0)
 
 
-def scatter(
-    emit: Emitter, op: Operator, x: Value, *rest: Value, how: str | None, **attrs: int
-) -> Value:
+def scatter(emit: Emitter, op: Operator, x: Value, *rest: Value, how: str, **attrs: int) -> Value:
     """Scatter into `x`. `rest` is the indices and updates. A mean counts the old element too."""
     if how != "mean":
         return emit(op(x, *rest, combine=how, **attrs))

@@ -26,6 +26,7 @@ from tilewright.transform.kernels.early_checks import check_sizes_early
 from tilewright.transform.kernels.exact_logits import keep_logits_exact
 from tilewright.transform.kernels.fuse import fuse
 from tilewright.transform.kernels.late_kernels import delay_kernels
+from tilewright.transform.kernels.late_updates import delay_updates
 from tilewright.transform.kernels.legalize import legalize
 from tilewright.transform.kernels.widen_rows import widen_rows
 from tilewright.transform.quantization.exact_halves import store_exact_halves
@@ -96,4 +97,4 @@ def optimize_kernels(
     for run in ON_KERNELS:
         module = run(module)
     module = share_among_beams(skip_unread(sink_into_branches(module), settings))
-    return keep_logits_exact(module)
+    return delay_updates(keep_logits_exact(module))

@@ -34,8 +34,9 @@ def GatherND(emit: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Va
 
 
 def _scatter(emit: Node, op: Operator, *args: Value, reduction: str, **attrs: Any) -> Value:
-    how = None if reduction == "none" else reduction
-    result = selecting.scatter(emit, op, *map(emit.widened, args), how=how, **attrs)
+    if reduction == "none":
+        return emit(op(*args, **attrs))
+    result = selecting.scatter(emit, op, *map(emit.widened, args), how=reduction, **attrs)
     return emit.cast(result, dtype_of(args[0]))
 
 

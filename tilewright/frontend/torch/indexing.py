@@ -88,7 +88,8 @@ def indexed(emit: Node, x: Value, indices: Sequence[Value | None]) -> Value:
 def _index_put(
     emit: Node, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
-    x, values, (first, *others) = emit.tensor(x), emit.tensor(values), indices
+    dtype = emit.dtype if accumulate else dtype_of(x)
+    x, values, (first, *others) = emit.tensor(x, dtype), emit.tensor(values, dtype), indices
     if first and dtype_of(first) == "bool" and not (others or accumulate or rank_of(values)):
         return emit(ew.where(emit.unsqueeze(first, *range(rank_of(first), rank_of(x))), values, x))
     by_axis = _integer_indices(emit, indices)
@@ -113,8 +114,10 @@ def _scatter(
     *,
     include_self: bool = True,
 ) -> Value:
+    dtype = emit.dtype if reduce else dtype_of(x)
+
     def filled(value: Scalar) -> Value:
-        given = emit.tensor(value)
+        given = emit.tensor(value, dtype)
         return (emit.relabelled if rank_of(given) else emit.expand)(given, shape_of(index))
 
     def put(target: Value, value: Scalar, combine: str | None) -> Value:
@@ -122,7 +125,7 @@ def _scatter(
         return emit(scattering.scatter_elements(target, index, updates, axis=dim, combine=combine))
 
     index = _non_negative(emit, index)
-    x, combine = emit.tensor(x), reduce and _COMBINE.get(reduce, "add")
+    x, combine = emit.tensor(x, dtype), reduce and _COMBINE.get(reduce, "add")
     if combine and not include_self:
         x = put(x, expr.identity(combine, emit.dtype).value, None)
     totals = put(x, source, combine)
