@@ -345,6 +345,21 @@ def _size_from_data(net, x):
     return x.sized(y, **{"nchw"[axis]: Free(y, most(size))})
 
 
+def _scatter(net, x):
+    """Writes the first slice along an axis over the last, once or on each turn of a loop."""
+    axis, reduction = net.rng.randrange(4), net.pick(["none", "add", "max"])
+
+    def scattered(value):
+        part = net.Tanh(net.Slice(value, [0], [1], [axis]))
+        places = net.Expand(-1, net.Shape(part))
+        return net.ScatterElements(value, places, part, axis=axis, reduction=reduction)
+
+    if net.pick([False, True]):
+        return x.sized(scattered(x.name))
+    body = net.graph(lambda _, going, value: (going, scattered(value)), "int64", "bool", "float32")
+    return x.sized(net.Loop(2, np.array(True), x.name, body=body))
+
+
 def _control_flow(net, x):
     if net.pick([False, True]):
         first = net.Greater(net.Gather(net.Reshape(net.x.name, [-1]), 0), 0.0)
@@ -363,5 +378,5 @@ _OPERATORS = (
     *[_pool, _rows, _merge, _concatenation, _movement, _size_from_data, _wide_layers] * 2,
     *[_long_filter] * 2,
     *[_transposed_convolution, _upsampling, _skip_connection, _reduction, _elementwise],
-    *[_transpose, _control_flow, _fourier, _sampling],
+    *[_transpose, _scatter, _control_flow, _fourier, _sampling],
 )

@@ -114,8 +114,8 @@ def measured_knobs(task: Task, record: Record) -> Knobs:
     return next(filter(None, islice(completions(record.knobs), _MOST_COMPLETIONS)), usual)
 
 
-def _has_one_schedule(task: Task) -> bool:
-    """Return whether every stage is opaque or a single number, which no knob affects."""
+def _needs_no_record(task: Task) -> bool:
+    """Return whether every stage is a single number, or opaque, whose default is near its best."""
     stages = (stage for stage in task.func.stages if isinstance(stage, Stage))
     return not any(stage.axes or stage.reduce_axes for stage in stages)
 
@@ -125,9 +125,8 @@ def best_knobs(
 ) -> dict[Task, Knobs]:
     """Return the knobs of the tuned tasks. A missing record is a warning, or an error."""
     found = best_records(database, tasks)
-    # A kernel with one schedule has nothing to choose, and so needs no record.
     unrecorded = [task for task in tasks if task not in found]
-    knobs: dict[Task, Knobs] = {task: {} for task in unrecorded if _has_one_schedule(task)}
+    knobs: dict[Task, Knobs] = {task: {} for task in unrecorded if _needs_no_record(task)}
     if not found and len(knobs) < len(tasks):
         others = ", ".join(dict.fromkeys(machine.target for machine in database.machines()))
         raise NoRecords(
