@@ -72,6 +72,14 @@ def test_rows_are_stretched_and_shrunk_at_any_length(scale):
     assert_agrees(model, *(feeds(model, w=w) for w in (2, 7, 16, 39)), dims={"w": FREE["w"]})
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_an_image_that_shrinks_much_takes_one_pass(mode):
+    net = Net()
+    model = net.model(net.Resize(net.input(1, 2, 21, 90), "", "", [1, 2, 5, 17], mode=mode))
+    assert [len(task.func.stages) for task in tasks_of(model)] == [1]
+    assert_agrees(model)
+
+
 def test_grids_are_made_at_free_sizes():
     net = Net(20)
     x, theta = net.input(2, 1, "h", "w"), net.input(2, 2, 3)

@@ -145,3 +145,14 @@ def test_each_band_of_a_size_is_launched_for_its_own_sizes(gpu):
     assert any(kernel.name.endswith(".many") for kernel in manifest_of(built).kernels)
     for inputs in (feeds(model, tokens=n) for n in (1, 5, 1)):
         assert_close(built.run(inputs), onnxruntime_outputs(model, inputs))
+
+
+def test_regions_and_blocks_are_sampled(gpu):
+    net = Net(22)
+    x = net.input(1, 18, 4, 5)
+    regions = net.RoiAlign(x, np.float32([[0.5, 1, 4, 3.5]]), [0], output_width=2, sampling_ratio=2)
+    image = net.Col2Im(net.Reshape(x, [1, 18, 20]), [8, 10], [3, 3], strides=[2, 2], pads=[1] * 4)
+    agreeing(
+        net.model(regions, net.DeformConv(x, net.weight(2, 18, 3, 3), x, pads=[1] * 4), image),
+        target=gpu,
+    )

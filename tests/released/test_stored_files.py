@@ -30,7 +30,10 @@ from tilewright.tuner.search.warm_start import _hints
 TARGET = "x86-64-v3"
 FREE = "encoder", "selection", "decoder"  # builds with free sizes, or sizes from data
 # The models in which a kernel has been defined anew since each release.
-CHANGED = {"d9e84fc": ("quantized", "halves", "block", "encoder"), "ac64921": ("block", "encoder")}
+CHANGED = {
+    "d9e84fc": ("quantized", "halves", "block", "encoder", "resampling"),
+    "ac64921": ("block", "encoder", "resampling"),
+}
 ROWS = {"d9e84fc": {"tasks": 68, "trials": 514}, "ac64921": {"tasks": 58, "trials": 467}}
 since_ac64921 = pytest.mark.parametrize("release", ["ac64921"], indirect=True)
 
@@ -165,7 +168,7 @@ def test_reading_a_database_leaves_it_as_it_was_and_tuning_upgrades_it(runs_here
     assert result("tilewright db stats --db tuning.db")["trials"] == ROWS[release]["trials"] + 1
 
 
-@pytest.mark.parametrize("name", ["cnn", "encoder", "resampling"])
+@pytest.mark.parametrize("name", ["cnn", "encoder"])
 def test_stored_knobs_give_their_schedules_and_stored_names_their_tasks(runs_here, name):
     options = read_options(Path(f"{name}.toml"))
     tasks = load_compilation(f"{name}.onnx", options).tasks

@@ -201,8 +201,10 @@ class Memory:
         is_near = self._both(is_near, math.apply("le", Value.of(0, "int32"), first))
         start, slot = Symbol("first", 0, place.high), self.code.alloca(fill.type)
         self.indices.bind(start, math.cast(first, "int64"))
+        # Both branches need the offset's other indices from data, so those are emitted first.
+        pointer = self.address(buffer, offset - place + start)
         with self.code.when(is_near.name):
-            row = self._read(buffer, self.address(buffer, offset - place + start), fill)
+            row = self._read(buffer, pointer, fill)
             self.code.do(f"store {shuffles.permuted(self.code, row, picks)}, ptr {slot}")
         with self.code.when(is_near.name, holds=False):
             self.code.do(f"store {self._masked('gather', fill, buffer, offset, lanes)}, ptr {slot}")

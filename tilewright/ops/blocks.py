@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, guard, select
+from tilewright.ir.expr import Expr, Load, guard, select
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.script import Script
 from tilewright.ir.te import Tensor
@@ -61,9 +61,15 @@ def unpool(x: Tensor, places: Tensor, *, shape: Sequence[Dim]) -> Tensor:
     """Return zeros, but for the elements of `x`. `places` counts through the whole result."""
     require(x.shape == places.shape, "The indices and the values differ in shape.")
     result, script, size = te.placeholder(shape, x.dtype, "unpool"), Script(), ix.product(shape)
+    ones = next((d for d, n in enumerate(shape) if n != 1), 0)
+
+    def element(offset: Dim) -> Load:
+        """Leave out any leading sizes of 1, so that the divisions cancel even at free sizes."""
+        return result[(*[0] * ones, *ix.unflatten(offset, shape[ones:]))]
+
     with script.each(size) as (i,):
-        script.set(result[ix.unflatten(i, shape)], 0)
+        script.set(element(i), 0)
     # A bad index is diverted to element 0, so there must be one.
     with script.when(guard(size - 1)), script.each(*x.shape) as at:
-        script.set(result[ix.unflatten(position(places[at], size), shape)], x[at])
+        script.set(element(position(places[at], size)), x[at])
     return script.define([result])

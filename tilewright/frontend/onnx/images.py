@@ -7,8 +7,9 @@ from tilewright.frontend import layers, resizing
 from tilewright.frontend.emitter import Known, dtype_of, like, rank_of, shape_of
 from tilewright.frontend.onnx import coordinates
 from tilewright.frontend.onnx.node import Node
+from tilewright.ir import index as ix
 from tilewright.ir.graph import Value
-from tilewright.ops import blocks, regions, sampling
+from tilewright.ops import blocks, movement, regions, sampling
 from tilewright.ops import elementwise as ew
 from tilewright.ops.shapes import axis_number, replaced, require
 
@@ -111,6 +112,17 @@ def RoiAlign(
         combine={"avg": "add", "max": "max"}[mode],
     )
     return emit(call)
+
+
+def CenterCropPad(
+    emit: Node, x: Value, shape: Known, *, axes: Sequence[int] | None = None
+) -> Value:
+    sizes, rank = list(shape_of(x)), rank_of(x)
+    for axis, size in zip(range(rank) if axes is None else axes, emit.sizes(shape), strict=True):
+        sizes[axis_number(axis, rank)] = size
+    gaps = [n - size for n, size in zip(shape_of(x), sizes, strict=True)]
+    starts = tuple(ix.maximum(gap, 0) // 2 - ix.maximum(-gap, 0) // 2 for gap in gaps)
+    return emit(movement.window(x, starts=starts, shape=tuple(sizes), steps=(1,) * rank))
 
 
 def MaxUnpool(

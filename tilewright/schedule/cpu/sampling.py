@@ -67,7 +67,9 @@ def _nest(stage: Stage, space: Space) -> Nest:
     if vector in shared:
         steps[vector] *= space.choose("vectors", (1, 2, 4, 8), 4)
     elif shared:
-        steps[shared[-1]] = space.choose("tile", _TILES, 4)
+        # A map that shrinks its source waits for memory, which is fastest in few streams.
+        shrinks = stage.reduction is None and 2 * found.points < found.source_size
+        steps[shared[-1]] = space.choose("tile", _TILES, 1 if shrinks else 4)
     taps, unrolled = list[Loop](), 1
     for axis in reversed(stage.reduce_axes):
         unrolled *= axis.high + 1
@@ -90,8 +92,9 @@ def _plane_by_plane(
     if not (planes and passes):
         return [], []
     kind = loop_kind(space, found.stage)
-    # The last shared axis is that of a gather's tile.
-    loops = [Loop(axis, max(_TILES) if axis is found.shared[-1] else 1, kind) for axis in planes]
+    loops = [Loop(axis, 1, kind) for axis in planes]
+    if planes[-1] is found.shared[-1]:  # a tile's rows are then made just before they are read
+        loops[-1] = Loop(planes[-1], space.choose("tile", _TILES, 1), kind)
     fits = all(ix.upper(ix.product(s.buffer.shape[-2:])) <= _LARGEST_PLANE for s in passes)
     by_plane = fits and space.flag("by_plane", typical_points(planes) >= space.threads)
     return (passes, loops) if by_plane else ([], [])
@@ -104,9 +107,9 @@ def _channel_axis(found: Lookup, space: Space) -> Axis | None:
         return None
     channel = max(reversed(wide), key=found.runs_along)
     moved = found.points + found.source_size * (not found.runs_along(channel))
-    # A row that is stretched is mostly permuted in registers, and needs no gathers.
-    is_stretched = len(places_of(found.loads[0])) == 1 and found.points >= found.source_size
-    gathered = 0 if is_stretched else found.points * found.taps
+    # A few taps along one row are mostly permuted in registers, and need no gathers.
+    is_short = len(places_of(found.loads[0])) == 1 and found.stage.reduction is None
+    gathered = 0 if is_short else found.points * found.taps
     pays = found.runs_along(channel) or gathered >= _TRANSPOSING_COST * moved
     return channel if space.flag("along_channels", pays) else None
 

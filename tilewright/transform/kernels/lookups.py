@@ -55,7 +55,7 @@ def _in_one_pass(first: Lookup, second: Lookup) -> Stage | None:
     if not is_map or first.can_fail or taps > _MOST_TAPS:
         return None
     both = lookup(second.stage.inline(first.stage))
-    shrinks = taps == 1 and second.points <= first.points
+    shrinks = taps * second.points <= first.points
     return both.stage if both and (shrinks or both.shares_innermost) else None
 
 
