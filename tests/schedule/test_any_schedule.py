@@ -14,6 +14,7 @@ from tilewright.backend import backends_for
 from tilewright.base.dtypes import numpy_type
 from tilewright.ir import te
 from tilewright.options.settings import Settings
+from tilewright.schedule.rules import Structure, structure_of
 from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 SEEDS = range(int(os.environ.get("SCHEDULE_SEEDS", "12")))
@@ -413,6 +414,26 @@ def test_padding_along_the_columns_of_a_panel_stays_in_it():
     net = Net()
     right = net.Pad(net.input(40, 50), [0, 1, 0, 1])
     (task,) = tasks_of(net.model(net.MatMul(net.input(48, 40), right)), Settings.of(threads=1))
+    sample = Sample.of(task.func)
+    found = guarded_kernel(task, {})(sample.inputs, sample.unwritten_outputs())
+    assert sample.error(found) <= ERROR_BUDGET
+
+
+@pytest.mark.parametrize("shape", [(7, 40_003), (3, 701, 131)])
+def test_a_large_softmax_prefetches_past_its_last_row_and_reads_nothing_there(shape):
+    net = Net()
+    (task,) = tasks_of(net.model(net.Softmax(net.input(*shape))), Settings.of(threads=2))
+    assert task.schedule()[1].chosen["prefetch"]
+    sample = Sample.of(task.func)
+    found = guarded_kernel(task, {})(sample.inputs, sample.unwritten_outputs())
+    assert sample.error(found) <= ERROR_BUDGET
+
+
+def test_a_distance_is_a_contraction_even_if_its_difference_is_written_twice():
+    net = Net()
+    model = net.model(net.CDist(net.input(21, 37), net.input(45, 37), domain="com.microsoft"))
+    (task,) = tasks_of(model, Settings.of(threads=1))
+    assert structure_of(task.func) is Structure.CONTRACTION
     sample = Sample.of(task.func)
     found = guarded_kernel(task, {})(sample.inputs, sample.unwritten_outputs())
     assert sample.error(found) <= ERROR_BUDGET

@@ -24,7 +24,7 @@ from tilewright.schedule.builder import (
     sum_of_products,
     swapped,
 )
-from tilewright.schedule.cpu import simple
+from tilewright.schedule.cpu import simple, streaming
 from tilewright.schedule.cpu.instructions import choose_algorithm, instruction_costs, takes
 from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_panel
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
@@ -71,10 +71,18 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     if any(contraction(stage) for stage in stages):
         usual = _usual_rows(instruction)
         size = rows = space.choose("rows", (usual // 2, usual, 2 * usual, 4 * usual), usual)
+    elif row is root.transposed:
+        size = rows = root.lanes
+    elif costly := streaming.costly_pass(stages):
+        length = typical_points(axis for axis in stages[-1].axes if axis not in shared)
+        size = rows = space.count("rows", (1, 2, 4, 8), min(streaming.BLOCK_ELEMENTS / length, 4))
+        if space.flag("prefetch", True):
+            place = builder.func, stages[-1], row, rows
+            per_block = [
+                streaming.prefetching(n, *place) if n.stage is costly else n for n in per_block
+            ]
     else:
-        size = rows = (
-            root.lanes if row is root.transposed else space.choose("rows", (1, 2, 4, 8), 4)
-        )
+        size = rows = space.choose("rows", (1, 2, 4, 8), 4)
     if per_task:
         tasks = typical_points(batch)
         wanted = 1 if tasks % space.threads == 0 else TASKS_PER_THREAD * space.threads / tasks

@@ -24,6 +24,7 @@ from tilewright.schedule.cpu.rows import (
 from tilewright.schedule.cpu.sampling import schedule_sampling
 from tilewright.schedule.cpu.simple import loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import has_single_filter, is_unusual, schedule_stencil
+from tilewright.schedule.cpu.streaming import has_costly_pass
 from tilewright.schedule.knobs import Space
 from tilewright.schedule.plan import Nest, Schedule
 from tilewright.schedule.rules import Rule, Structure
@@ -58,7 +59,7 @@ RULES = {
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter, is_unusual]),
     Structure.SAMPLING: Rule("sampling", 1, schedule_sampling),
     Structure.ATTENTION: Rule("attention", 1, _attention),
-    Structure.ROWS: Rule("rows", 1, schedule_rows, [is_reordered]),
+    Structure.ROWS: Rule("rows", 1, schedule_rows, [is_reordered, has_costly_pass]),
     Structure.ELEMENTWISE: Rule("elementwise", 1, schedule_rows, [is_reordered]),
     Structure.STAGES: Rule("stages", 1, _stage_by_stage, [has_points]),
 }
