@@ -111,10 +111,10 @@ def schedule(
     blocks = dict.fromkeys(form.batch, 1)
     blocks[form.column] = block(form.column.extent, parts, tile.columns)
     nest, copies = Product(stage, form, tile, blocks).nest(space, builder, panels_outside=False)
-    assert isinstance(nest.stage, Stage)
     if space.flag("warm", True):
         ahead = {form.column: form.column + tile.columns}
         nest = replace(nest, warm=tuple(moved(load, ahead) for load in streamed(stage)))
+    assert isinstance(nest.stage, Stage)
     feeding = still_read([*producers, *copies], nest.stage)
     kind = loop_kind(space, stage)
     outer = [Loop(axis, step, kind) for axis, step in blocks.items()]

@@ -81,7 +81,7 @@ def schedule_contraction(
         copy, stage = reordered(stage, form.left, across, producers)
         producers, inlinable, form = [*producers, copy], [], _form_of(stage)
         space = space.within("reordered")
-    algorithms, (sums, *finish) = {}, [stage]
+    algorithms, sums, finish = {}, stage, list[Stage]()
     if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
         if stores_across(stage, form) and space.flag("staged", True):
             sums, *finish = staged(stage, form.column)
