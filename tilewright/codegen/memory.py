@@ -144,7 +144,9 @@ class Memory:
         wide = self.math.widen(fill, lanes.width)
         if (start := self._contiguous(offset, lanes)) is not None:
             has_padding = self._is_padded(buffer, lanes) or buffer in self.stacked
-            if lanes.varying or (lanes.tail and not has_padding):
+            # A vector of an odd size would be pieced together from several loads.
+            is_odd = lanes.count.bit_count() > 1 and "avx512f" in self.code.module.target.features
+            if lanes.varying or ((lanes.tail or is_odd) and not has_padding):
                 return self._masked("load", wide, buffer, offset, lanes)
             pointer = diverted(start, lanes.uniform)
             if has_padding or lanes.count >= lanes.width:

@@ -29,7 +29,7 @@ _FEWEST_CHANNELS = 16  # fewer are read where they lie, since the hardware follo
 _LONG_ROW = 48  # a row of so many pixels fills a tile of vectors
 _WIDEST_STRIDE = 8  # pixels that are further apart cannot be packed by shuffles
 _SHALLOW = 64  # a sum of up to so many terms takes less time than a transpose of its results
-_PAGE, _MOST_COLLIDING = 1024, 64  # rows that are whole pages apart evict each other beyond so many
+_PAGE, _MOST_COLLIDING = 1024, 48  # rows that are whole pages apart evict each other beyond so many
 _LONGEST_RUN = 1024  # a block stores at most so many neighbours of each column
 
 

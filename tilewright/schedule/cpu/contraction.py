@@ -36,6 +36,7 @@ from tilewright.schedule.cpu.product import (
     choose_tile,
     keeps_narrow,
     shared_panel,
+    shares_terms,
     streamed,
 )
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
@@ -129,10 +130,11 @@ def is_long_filter(func: PrimFunc) -> bool:
 
 
 def is_channels_first(func: PrimFunc) -> bool:
-    """Return whether a contraction's operand or result is transposed, or the whole is flipped."""
+    """Return whether a contraction is flipped, transposes either end, or has a single channel."""
     *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
     form = _form_of(stage)
-    return stores_across(stage, form) or channels_first.gains_by_reordering(stage, form)
+    tests = stores_across, channels_first.gains_by_reordering, shares_terms
+    return any(test(stage, form) for test in tests)
 
 
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:

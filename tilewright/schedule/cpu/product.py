@@ -16,7 +16,7 @@ from tilewright.ir.index import Axis, Dim
 from tilewright.ir.matrix import Instruction
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import FEW_ROWS, sampled, typical, weighted_mean
-from tilewright.ir.structure import Contraction, is_constant, is_packed
+from tilewright.ir.structure import Contraction, has_window, is_constant, is_packed
 from tilewright.ir.types import is_float
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.instructions import terms
@@ -131,6 +131,14 @@ def _good_tiles(
     cycles = {t: weighted_mean([t.cycles(n, max(columns, 1)) for n in heights]) for t in fitting}
     ranked = sorted(fitting, key=lambda tile: (cycles[tile], tile.vectors))
     return tuple(t for t in ranked[:_MOST_TILES] if cycles[t] <= _SLOWEST_TILE * cycles[ranked[0]])
+
+
+def shares_terms(stage: Stage, form: Contraction) -> bool:
+    """Return whether a row's next term is the next row's present one, as with a single channel.
+
+    LLVM keeps such operands for later terms of an unrolled loop, and spills the sums to make room.
+    """
+    return has_window(form.left, stage.reduce_axes[-1:])
 
 
 def streamed(stage: Stage) -> list[Load]:
@@ -293,7 +301,7 @@ class Product:
         # integers, and then spills them.
         usual = 2 if self.tile.rows * self.tile.vectors >= _LARGE_TILE else 4
         gains = is_float(self.form.right.dtype) and not (self.instruction or self.lead)
-        default = usual if gains else 1
+        default = usual if gains and not shares_terms(self.stage, self.form) else 1
         options = (1, 2, 4) if self.instruction else (1, 2, 4, 8, 16)
         if is_packed(self.form.right):  # unroll a word's fields, so that each shift is a constant
             default = max(n for n in options if n <= self._looped[-1].high + 1)

@@ -7,7 +7,7 @@ reads. So the scores of attention exist only for a few rows at a time.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir import expr
+from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Axis, Symbol
@@ -42,6 +42,7 @@ _MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as pac
 
 
 def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
+    stages = [_with_long_rows(stage, builder.func) for stage in stages]
     if _has_short_rows(stages[-1], _SHORT_WINDOW) and all(s.reduction is None for s in stages[:-1]):
         return schedule_stencil(builder, stages, space)
     kind, stages = loop_kind(space, *stages), list(map(_longest_row_last, stages))
@@ -93,6 +94,17 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     return builder.finish(*(parallelize(early, kind) for early in first), nest)
 
 
+def _with_long_rows(stage: Stage, func: PrimFunc) -> Stage:
+    """Merge the last axes of a reduction of inputs, while it runs straight through them."""
+    if stage.reduction is None or not reduces_rows(stage):
+        return stage
+    if any(load.buffer not in func.inputs for load in expr.loads(stage.reduction)):
+        return stage
+    while len(stage.reduce_axes) > 1 and axes.contiguous(stage, *stage.reduce_axes[-2:]):
+        stage = axes.merge(stage, stage.reduce_axes[-2:])[0]
+    return stage
+
+
 def _has_short_rows(stage: Stage, most: int) -> bool:
     """Return whether a reduction's rows are so short that vectors should run across them."""
     if not reduces_rows(stage) or not (across := innermost(stage)):
@@ -101,11 +113,12 @@ def _has_short_rows(stage: Stage, most: int) -> bool:
 
 
 def is_reordered(func: PrimFunc) -> bool:
-    """Return whether a kernel transposes or interleaves a map, or reduces across short rows."""
+    """Return whether a kernel transposes or interleaves a map, or has short or merged rows."""
     stages = [stage for stage in func.stages if isinstance(stage, Stage)]
     maps = (with_long_axes(stage) for stage in stages if stage.reduction is None)
     is_moved = any(transposed_axis(stage) or interleaved_axis(stage) for stage in maps)
-    return is_moved or any(_has_short_rows(stage, _SHORT_WINDOW) for stage in stages)
+    is_merged = any(_with_long_rows(stage, func) is not stage for stage in stages)
+    return is_moved or is_merged or any(_has_short_rows(stage, _SHORT_WINDOW) for stage in stages)
 
 
 def choose_instruction(
