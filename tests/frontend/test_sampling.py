@@ -120,6 +120,17 @@ def test_a_resized_image_stays_channels_last_in_one_pass(mode):
     assert_agrees(model, feeds(model, h=13, w=22), dims=FREE)
 
 
+def test_a_convolution_s_blocks_do_not_each_resize_the_whole_image():
+    net = Net()
+    large = net.Resize(net.input(1, 3, 9, 20), "", np.float32([1, 1, 2, 2]), mode="linear")
+    model = net.model(net.conv(large, 3, 4, 3, 3, pads=[1] * 4))
+    assert [task.func.outputs[0].shape for task in tasks_of(model)] == [
+        (1, 3, 9, 40),
+        (1, 4, 18, 40),
+    ]
+    assert_agrees(model)
+
+
 def test_an_index_that_can_fail_is_checked_even_if_resizing_drops_it():
     net = Net()
     picked = net.Gather(net.input(1, 1, 4, 4), net.input(4, dtype="int64"), axis=2)

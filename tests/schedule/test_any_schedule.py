@@ -326,21 +326,23 @@ def halves(net):
 
 
 def sampling(net):
-    channels = net.pick([1, 3, 9, 20])
-    x = net.input(2, channels, net.size(2, 7, 18), net.size(3, 16, 35))
-    x = net.conv(x, channels, channels, 1, 1) if net.pick([False, True]) else x
+    channels, sizes = net.pick([1, 3, 9, 20]), (net.size(2, 7, 18), net.size(3, 16, 35))
+    if net.pick([False, True]):
+        x = net.Transpose(net.input(2, *sizes, channels), perm=[0, 3, 1, 2])
+    else:
+        x = net.input(2, channels, *sizes)
     mode = net.pick(["nearest", "linear", "cubic"])
     scales = np.float32([1, 1, *(net.pick([0.5, 1.25, 2]) for _ in range(2))])
     bins = {"output_height": 2, "output_width": 7, "sampling_ratio": net.pick([1, 2])}
     y = net.pick(
         [
             lambda: net.Resize(x, "", scales, mode=mode),
-            lambda: net.Resize(x, "", scales, mode="cubic", antialias=1),
+            lambda: net.Resize(x, "", scales, mode="linear", antialias=1),
             lambda: net.GridSample(x, net.input(2, 5, net.size(1, 19), 2), mode="bilinear"),
             lambda: net.RoiAlign(x, net.input(3, 4), [0, 1, 0], **bins),
         ]
     )()
-    return net.conv(y, channels, 5, 1, 1) if net.pick([False, True]) else net.Relu(y)
+    return net.Transpose(y, perm=[0, 2, 3, 1]) if net.pick([False, True]) else net.Relu(y)
 
 
 FAMILIES = (

@@ -8,6 +8,7 @@ import itertools
 
 from tilewright.ir import index as ix
 from tilewright.ir import loops
+from tilewright.ir.expr import Load
 from tilewright.ir.lookups import Lookup, lookup, places_of, with_source_transposed
 from tilewright.ir.prim import AnyStage, Opaque, Stage, reads
 from tilewright.ir.sizes import typical
@@ -25,13 +26,27 @@ def prepare_lookups(flow: Dataflow, kernels: list[_Kernel]) -> list[_Kernel]:
             if moved := _transposed(stage):
                 copy, stage = moved
                 flow.origins[copy.buffer] = flow.origins[stage.writes[0]]
-                if any(reads(copy)[0] in earlier.writes for earlier in stages):
-                    stages.append(copy)
-                else:  # all of it may be read anywhere, so it is not computed block by block
-                    prepared.append([copy])
+                stages.append(copy)
             stages.append(stage)
-        prepared.append(stages)
+        prepared += _with_sources_apart(stages)
     return prepared
+
+
+def _with_sources_apart(kernel: _Kernel) -> list[_Kernel]:
+    """Give a sampled tensor a kernel of its own, unless the rule for sampling will compute it.
+
+    Any of its elements may be read, so other rules would compute all of it for each block.
+    """
+    if lookup(kernel[-1]):
+        return [kernel]
+    needed = {load.buffer for stage in kernel for load in _clamped_loads(stage)}
+    needed.update(found.source for stage in kernel if (found := lookup(stage)))
+    first: _Kernel = []
+    for stage in reversed(kernel[:-1]):
+        if stage.writes[0] in needed:
+            first.insert(0, stage)
+            needed.update(reads(stage))
+    return [part for part in (first, [stage for stage in kernel if stage not in first]) if part]
 
 
 def _merged(flow: Dataflow, kernel: _Kernel) -> _Kernel:
@@ -75,10 +90,14 @@ def _transposed_for_lanes(stage: Opaque) -> tuple[Stage, Opaque] | None:
     """Transpose a source that an opaque stage samples in vectors whose lanes lie far apart."""
     each = (s for s in loops.statements(stage.body) if isinstance(s, loops.For))
     lanes = [loop.var for loop in each if loop.kind is loops.Kind.VECTOR]
-    taps = [load for load in stage.loads if any(index.is_clamped for index in places_of(load))]
+    taps = _clamped_loads(stage)
     read = typical(ix.product(stage.writes[0].shape)) * len(taps)
     for load, lane in itertools.product(taps, lanes):
         is_strided = lane in ix.leaves(*load.indices) and ix.stride(load.offset, lane) != 1
         if is_strided and read >= typical(ix.product(load.buffer.shape)):
             return with_source_transposed(stage, load, lane)
     return None
+
+
+def _clamped_loads(stage: AnyStage) -> list[Load]:
+    return [load for load in stage.loads if any(index.is_clamped for index in places_of(load))]
