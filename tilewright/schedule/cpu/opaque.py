@@ -6,11 +6,11 @@ where they can. Other points are interleaved a few at a time, which hides the la
 
 import math
 from dataclasses import replace
-from typing import cast
+from typing import TypeGuard, cast
 
 from tilewright.ir import expr, loops
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Checked, Load
+from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.lockstep import Lockstep
 from tilewright.ir.prim import Opaque, PrimFunc
@@ -50,31 +50,20 @@ def opaque_nests(stage: Opaque, space: Space) -> list[Nest]:
 def _body_nest(stage: Opaque, space: Space) -> Nest:
     if not stage.axes:
         return Nest(stage, ())
-    work = typical_points(stage.axes) * _stores(stage.body)
-    kind = simple.kind_for(space.within("points"), work)
-    results = [e for e in _accesses(stage.body) if e.buffer is stage.writes[0]]
-
-    def distance(axis: Axis) -> float:
-        return (
-            min((abs(typical(ix.stride(e.offset, axis) or 0)) for e in results), default=0)
-            or math.inf
-        )
-
-    stage = replace(stage, axes=tuple(sorted(stage.axes, key=distance, reverse=True)))
-    can_share = Lockstep.of(stage.body, stage.axes[-1]) is not None
-    if not (can_share and space.flag("lockstep", True)):
+    kind = simple.kind_for(space.within("points"), typical_points(stage.axes) * _stores(stage.body))
+    stage = _in_memory_order(stage)
+    if Lockstep.of(stage.body, stage.axes[-1]) is None or not space.flag("lockstep", True):
         return Nest(stage, tuple(Loop(axis, 1, kind) for axis in stage.axes))
     stage = _merge_contiguous(stage)
     *outer, last = stage.axes
     # Threads get whole rows if there are enough, since a longer run of memory streams faster.
     parts = math.ceil(space.threads / max(typical_points(outer), 1))
     share = typical(last.extent) / parts if parts > 1 and kind is loops.Kind.PARALLEL else math.inf
-    results = [e for e in _accesses(stage.body) if e.buffer in stage.writes]
-    if any(ix.stride(e.offset, last) != 1 for e in results):
+    if any(ix.stride(e.offset, last) != 1 for e in _results(stage)):
         lanes, step = 1, space.count("interleaved", _INTERLEAVED, min(share, _USUALLY_INTERLEAVED))
     else:
         # Only the widest vectors come with an instruction that scatters.
-        has_rows = all(_is_along(e, last) for e in results)
+        has_rows = all(_is_along(e, last) for e in _results(stage))
         is_vector = has_rows or space.flag("scatter", space.float_lanes >= LINE)
         lanes = space.lanes(stage.writes[0].dtype, last.extent) if is_vector else 1
         wanted = min(share, _USUAL_BLOCK)
@@ -85,6 +74,25 @@ def _body_nest(stage: Opaque, space: Space) -> Nest:
     return Nest(stage, (*(Loop(a, 1, kind) for a in outer), Loop(last, step, kind)), last, lanes)
 
 
+def _in_memory_order(stage: Opaque) -> Opaque:
+    """Order the axes so that the results lie closest together along the last one."""
+
+    def distance(axis: Axis) -> float:
+        strides = (abs(typical(ix.stride(e.offset, axis) or 0)) for e in _results(stage))
+        return min(filter(None, strides), default=math.inf)
+
+    return replace(stage, axes=tuple(sorted(stage.axes, key=distance, reverse=True)))
+
+
+def _results(stage: Opaque) -> list[Load]:
+    return [e for e in _accesses(stage.body) if e.buffer is stage.writes[0]]
+
+
+def _is_counted(s: loops.Statement) -> TypeGuard[loops.For]:
+    """Return whether a statement is a loop whose number of turns does not come from data."""
+    return isinstance(s, loops.For) and not expr.children(expr.IndexValue(s.extent))
+
+
 def _accesses(body: loops.Body) -> list[Load]:
     return expr.loads(*loops.expressions(body))
 
@@ -93,7 +101,7 @@ def _prefetching(body: loops.Body, vector: Axis, turns: int) -> loops.Body:
     """Make each loop of plain stores prefetch the rows that it will reach so many turns later."""
 
     def visit(s: loops.Statement) -> loops.Statement:
-        if isinstance(s, loops.For) and all(isinstance(each, loops.Store) for each in s.body):
+        if _is_counted(s) and all(isinstance(each, loops.Store) for each in s.body):
             # A store's index from data is read early too, so the turn must exist.
             later = {s.var: ix.minimum(s.var + turns, s.extent - 1)}
             targets = [each.target for each in s.body if isinstance(each, loops.Store)]
@@ -116,9 +124,7 @@ def _stores(body: loops.Body) -> int:
     """Estimate how many stores one point makes."""
 
     def turns(s: loops.Statement) -> int:
-        if isinstance(s, loops.For) and not any(
-            isinstance(n, Checked) for n in ix.leaves(s.extent)
-        ):
+        if _is_counted(s):
             return typical(s.extent)
         return _UNKNOWN_TURNS if isinstance(s, loops.For | loops.While) else 1
 
@@ -142,8 +148,7 @@ def _substituted(body: loops.Body, values: dict[Axis, Dim]) -> loops.Body:
 
 def _is_contiguous(body: loops.Body, outer: Axis, inner: Axis) -> bool:
     every = expr.nodes(*loops.expressions(body))
-    offsets = (
-        i for e in every for i in ([e.offset] if isinstance(e, Load) else expr.indices_of(e))
-    )
+    offsets = [e.offset for e in every if isinstance(e, Load)]
+    offsets += [i for e in every if not isinstance(e, Load) for i in expr.indices_of(e)]
     strides = ((ix.stride(i, outer), ix.stride(i, inner)) for i in offsets)
     return all(near is not None and far == near * inner.extent for far, near in strides)

@@ -6,9 +6,10 @@ which is skipped where the old value is no longer needed.
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol
 from tilewright.ir import index as ix
-from tilewright.ir.folding import dimension_array
 from tilewright.ir.graph import Binding, Call, Intrinsic, Node, Parameter, Value, While, tensor_type
 from tilewright.ir.index import Dim, Shape
 from tilewright.ir.traverse import bindings, graph_functions, rewrite
@@ -85,9 +86,7 @@ def _write_slices(module: IRModule) -> IRModule:
             updated.add(binding.var)
             return None
         # The places are data, so that one kernel serves the whole chain.
-        places = Parameter(
-            dimension_array([[start + n] for n in range(ix.upper(_shape(part)[axis]))])
-        )
+        places = Parameter(start + np.arange(ix.upper(_shape(part)[axis]))[:, None])
         updated.add(result := builder.emit(scattering.scatter_nd(whole, places, part, axis=axis)))
         return result
 
