@@ -137,9 +137,8 @@ def STFT(
 ) -> Value:
     signal = emit.unsqueeze(signal, -1) if rank_of(signal) == 2 else signal
     (hop,), total = emit.numbers(frame_step), shape_of(signal)[1]
-    (n,) = (
-        shape_of(window) if window else emit.sizes(frame_length, total) if frame_length else [total]
-    )
+    n = emit.sizes(frame_length, total)[0] if frame_length and not window else total
+    (n,) = shape_of(window) if window else [n]
     frames = fourier.frames(emit, emit.move_axis(emit.widened(signal), 1, -1), n, hop, window)
     spectra = DFT(emit, emit.move_axis(frames, 1, -1), None, [2], onesided=onesided)
     return emit.cast(spectra, dtype_of(signal))

@@ -203,8 +203,6 @@ def _polar(emit: Node, size: Value, angle: Value) -> Complex:
 
 on_complex("exp")(lambda emit, z: _polar(emit, emit(ew.exp(z.real)), z.imag))
 on_complex("log")(lambda emit, z: Complex(emit(ew.log(_abs(emit, z))), _angle(emit, z)))
-on_complex("sqrt")(lambda emit, z: _power(emit, z, 0.5))
-on_complex("reciprocal")(lambda emit, z: _divide(emit, 1, z))
 
 
 def _product(times: Callable[[Value, Value], Value], emit: Node, a: Any, b: Any) -> Complex:
@@ -249,7 +247,12 @@ def _power(emit: Node, z: Any, exponent: Scalar) -> Complex:
     require(is_plain, "The exponent of a complex power must be a real number. Use exp and log.")
     assert isinstance(exponent, int | float)
     if exponent in range(1, _LARGEST_PRODUCT + 1):
-        return reduce(partial(_multiply, emit), [z] * int(exponent))
+        product: Complex = reduce(partial(_multiply, emit), [z] * int(exponent))
+        return product
     size, angle = _abs(emit, z), _angle(emit, z)
     powered = emit(ew.power(size, like(exponent, size)))
     return _polar(emit, powered, emit(ew.multiply(angle, like(exponent, angle))))
+
+
+on_complex("sqrt")(lambda emit, z: _power(emit, z, 0.5))
+on_complex("reciprocal")(lambda emit, z: _divide(emit, 1, z))
