@@ -13,7 +13,7 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Load
 from tilewright.ir.prim import Stage
 from tilewright.ir.sizes import typical
-from tilewright.ir.structure import Contraction, contraction, has_window, stride_of
+from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, stride_of
 from tilewright.schedule.builder import ScheduleBuilder, innermost, moved, still_read
 from tilewright.schedule.cpu.product import Product, block, choose_tile, streamed
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, map_nest
@@ -26,6 +26,7 @@ from tilewright.schedule.plan import Loop, Schedule, compute_at
 _FEWEST_ROWS = 16  # fewer rows do not pay for a transpose
 _DEEPEST = 2048  # a longer sum takes so long that its results may be stored lane by lane
 _FEWEST_CHANNELS = 16  # fewer are read where they lie, since the hardware follows so many streams
+_MANY_COLUMNS = 190  # so many read the left operand often enough to pay for any transpose
 _LONG_ROW = 48  # a row of so many pixels fills a tile of vectors
 _WIDEST_STRIDE = 8  # pixels that are further apart cannot be packed by shuffles
 _SHALLOW = 64  # a sum of up to so many terms takes less time than a transpose of its results
@@ -62,7 +63,8 @@ def gains_by_reordering(stage: Stage, form: Contraction) -> bool:
     assert isinstance(form.left, Load)
     depth = stage.reduce_axes[-1]
     collides = typical(stride_of(form.left, depth) or 0) % _PAGE == 0
-    return has_window(form.left, stage.reduce_axes) or (collides and depth.high >= _MOST_COLLIDING)
+    is_reused = has_window(form.left, stage.reduce_axes) or form.column.high >= _MANY_COLUMNS
+    return is_reused or (collides and depth.high >= _MOST_COLLIDING)
 
 
 def gains_by_flipping(stage: Stage, form: Contraction) -> bool:
@@ -74,7 +76,9 @@ def gains_by_flipping(stage: Stage, form: Contraction) -> bool:
 
 def flipped(stage: Stage, form: Contraction) -> tuple[Stage, Contraction] | None:
     """Return a contraction with its last row as the column, if its operand runs along that too."""
-    if not (stores_across(stage, form) and form.rows[-1] is innermost(stage)):
+    is_narrow = typical(form.column.extent) < _FEWEST_CHANNELS  # so its vectors would be too
+    is_stored_so = stores_across(stage, form) and form.rows[-1] is innermost(stage)
+    if not (is_stored_so or (is_narrow and form.rows and is_constant(form.right))):
         return None
     if not (isinstance(form.left, Load) and isinstance(form.right, Load)):
         return None

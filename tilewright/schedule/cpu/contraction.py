@@ -133,7 +133,7 @@ def is_channels_first(func: PrimFunc) -> bool:
     """Return whether a contraction is flipped, transposes either end, or has a single channel."""
     *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
     form = _form_of(stage)
-    tests = stores_across, channels_first.gains_by_reordering, shares_terms
+    tests = stores_across, channels_first.flipped, channels_first.gains_by_reordering, shares_terms
     return any(test(stage, form) for test in tests)
 
 
