@@ -51,7 +51,7 @@ class Lookup:
 
     @property
     def can_fail(self) -> bool:
-        return not all(index.is_clamped for load in self.loads for index in places_of(load))
+        return not all(index.is_clamped for load in self.stage.loads for index in places_of(load))
 
     @property
     def reduces_rows(self) -> bool:

@@ -95,7 +95,8 @@ def _plane_by_plane(
     loops = [Loop(axis, 1, kind) for axis in planes]
     if planes[-1] is found.shared[-1]:  # a tile's rows are then made just before they are read
         loops[-1] = Loop(planes[-1], space.choose("tile", _TILES, 1), kind)
-    fits = all(ix.upper(ix.product(s.buffer.shape[-2:])) <= _LARGEST_PLANE for s in passes)
+    count = ix.upper(ix.product(axis.extent for axis in planes))
+    fits = all(ix.upper(ix.product(s.buffer.shape)) <= count * _LARGEST_PLANE for s in passes)
     by_plane = fits and space.flag("by_plane", typical_points(planes) >= space.threads)
     return (passes, loops) if by_plane else ([], [])
 
@@ -117,7 +118,7 @@ def _channel_axis(found: Lookup, space: Space) -> Axis | None:
 def _transposing_nest(builder: ScheduleBuilder, stage: Stage, channel: Axis, space: Space) -> Nest:
     """Return a nest that samples a block of pixels channels-last, and stores it transposed."""
     order = stored_axes(stage)
-    *outer, _ = order[: order.index(channel) + 1]
+    outer = order[: order.index(channel)]
     stage, pixel = axes.merge(stage, order[len(outer) + 1 :])
     value = stage.value if stage.reduction is None else stage.reduction
     sampled = define("sampled", [*outer, pixel, channel], value, at_run_time=True)
