@@ -16,6 +16,7 @@ from tilewright.ir.prim import AnyStage, Opaque, Stage, reads
 from tilewright.ir.sizes import typical
 
 S = TypeVar("S", Stage, Opaque)
+_FEWEST_CHANNELS = 8  # fewer fill too little of a vector to pay for transposing
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Lookup:
         moving = expr.symbols(*(value for load in self.loads for value in load.checked_values))
         used = ix.leaves(*self.loads[0].indices)
         return [a for a in stored_axes(self.stage) if a in used and a not in moving]
+
+    @property
+    def wide(self) -> list[Axis]:
+        """Return the shared axes that are long enough to be worth a vector."""
+        return [axis for axis in self.shared if typical(axis.extent) >= _FEWEST_CHANNELS]
 
     @property
     def taps(self) -> int:

@@ -69,9 +69,12 @@ def _in_one_pass(first: Lookup, second: Lookup) -> Stage | None:
     taps = first.taps * second.taps
     if not is_map or first.can_fail or taps > _MOST_TAPS:
         return None
-    both = lookup(second.stage.inline(first.stage))
+    if not (both := lookup(second.stage.inline(first.stage))):
+        return None
     shrinks = taps * second.points <= first.points
-    return both.stage if both and (shrinks or both.shares_innermost) else None
+    # Results that need transposing anyway can be transposed last, unless they grow much.
+    reads_runs = any(map(both.runs_along, both.wide)) and second.points <= 2 * first.points
+    return both.stage if shrinks or reads_runs or both.shares_innermost else None
 
 
 def _transposed(stage: AnyStage) -> tuple[Stage, AnyStage] | None:
