@@ -145,7 +145,8 @@ def _convolution(net, x):
         return None
     group = net.pick([1, 1, c, math.gcd(c, 4)])
     filters = c if group > 1 else net.pick([5, 16, 32, 40])
-    taps, strides = (net.pick(each) for each in ([1, 3, 3, 3, 5], [(1, 1), (1, 1), (2, 2), (2, 1)]))
+    taps = net.pick([1, 3, 3, 3, 5, 9 if group == c else 1])
+    strides = net.pick([(1, 1), (1, 1), (2, 2), (2, 1)])
     y = net.conv(x.name, c, filters, taps, taps, group=group, strides=strides, pads=[taps // 2] * 4)
     y = net.pick([net.Identity, net.Relu])(y)
     return x.sized(y, c=filters, h=strided(h, strides[0]), w=strided(w, strides[1]))
@@ -178,7 +179,8 @@ def _transposed_convolution(net, x):
 
 def _pool(net, x):
     stride, pool = net.pick([1, 2, 3]), net.pick([net.MaxPool, net.AveragePool])
-    y = pool(x.name, kernel_shape=[3, 3], pads=[1] * 4, strides=[stride] * 2)
+    taps = net.pick([[3, 3], [3, 3], [7, 5], [1, 9]])
+    y = pool(x.name, kernel_shape=taps, pads=[n // 2 for n in taps] * 2, strides=[stride] * 2)
     return x.sized(y, h=strided(x.shape[2], stride), w=strided(x.shape[3], stride))
 
 

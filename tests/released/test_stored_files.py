@@ -30,10 +30,8 @@ from tilewright.tuner.search.warm_start import _hints
 TARGET = "x86-64-v3"
 FREE = "encoder", "selection", "decoder"  # builds with free sizes, or sizes from data
 # The models in which a kernel has been defined anew since each release.
-CHANGED = {
-    "d9e84fc": ("quantized", "halves", "block", "encoder", "resampling"),
-    "ac64921": ("block", "encoder", "resampling"),
-}
+_CHANGED = "block", "cnn", "encoder", "resampling", "selection"
+CHANGED = {"d9e84fc": ("quantized", "halves", *_CHANGED), "ac64921": _CHANGED}
 ROWS = {"d9e84fc": {"tasks": 68, "trials": 514}, "ac64921": {"tasks": 58, "trials": 467}}
 since_ac64921 = pytest.mark.parametrize("release", ["ac64921"], indirect=True)
 
@@ -176,8 +174,9 @@ def test_stored_knobs_give_their_schedules_and_stored_names_their_tasks(runs_her
     if name == "encoder":
         tasks = [task for task in tasks if task.name not in ("mask", "spans", "attention")]
         kernels = [kernel for kernel in kernels if not re.search("attention|peak", kernel.name)]
+    revised = ("concat", "global_average_pool") if name == "cnn" else ()  # both are channels-first
     with Database("tuning.db") as database:
-        for task in tasks:
+        for task in (task for task in tasks if task.name not in revised):
             records = database.best(task.key, task.backend.machine, task.rule.version, False)
             # Winograd and Strassen now measure their tiles, which their fingerprints show.
             records = [r for r in records if r.knobs.get("algorithm", "direct") == "direct"]

@@ -120,6 +120,7 @@ def _strips(
     """
     vectors = {axis for nest in nests for axis in (nest.vector, nest.transposed)}
     windowed = [bool(windows.taps_along(stage, axis)) for axis in order]
+    has_large_halo = len(nests) > 1 or typical_points(stage.reduce_axes) > _SMALL_WINDOW
     whole = windowed.index(True) if any(windowed) else 0
 
     def unit(axis: Axis) -> int:
@@ -127,7 +128,7 @@ def _strips(
 
     def least(axis: Axis) -> int:
         is_fastest = axis in (order[-1], innermost(stage))
-        halos = 2 * windows.halo(stage, axis)
+        halos = 2 * windows.halo(stage, axis) * has_large_halo
         return max(unit(axis) * _SHORTEST_RUN**is_fastest, halos + -halos % unit(axis))
 
     def most_parts(axis: Axis) -> int:
@@ -224,7 +225,7 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
 
     # The taps along the tile's pixels are unrolled first, since those share their loads.
     taps, unrolled = list[Loop](), 1
-    order = sorted(stage.reduce_axes, key=lambda axis: axis in sliding)
+    order = sorted(stage.reduce_axes, key=lambda axis: is_shifted and axis in sliding)
     for axis in reversed(order):
         unrolled *= axis.high + 1
         step = 1

@@ -1,0 +1,72 @@
+"""Kernels whose loads and stores run along different axes keep to whole vectors."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels import tasks_of
+from tests.networks import Net
+from tilewright.backend import backends_for
+from tilewright.ir import expr, loops, te
+from tilewright.ir import index as ix
+from tilewright.options.settings import Settings
+
+SETTINGS = Settings.of("x86-64-v4", threads=1)
+
+
+def widest_stride(func):
+    """The longest way between neighbouring lanes, in any full vector that a kernel accesses."""
+    backend = backends_for(SETTINGS)["cpu"]
+    body = backend.lower(backend.schedule(func)[0]).body
+    each = (s for s in loops.statements(body) if isinstance(s, loops.For))
+    full = [s for s in each if s.kind is loops.Kind.VECTOR and s.extent == s.lanes]
+    accesses = ((e, s.var) for s in full for e in expr.loads(*loops.expressions(s.body)))
+    strides = (ix.stride(e.offset, lane) for e, lane in accesses if e.buffer.name != "block")
+    return max(np.inf if stride is None else ix.upper(stride) for stride in strides)
+
+
+def mixed(net):
+    return net.conv(net.input(1, 32, 40, 48), 32, 32, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda net: net.Transpose(net.input(70, 90)),
+        lambda net: net.Add(net.Transpose(net.input(70, 90)), net.input(90, 70)),
+        lambda net: net.Transpose(net.input(3, 900)),
+        lambda net: net.Pad(net.input(4, 900), [0, 20, 0, 20], mode="reflect"),
+        lambda net: net.MaxPool(mixed(net), kernel_shape=[5, 5], pads=[2] * 4),
+        lambda net: net.conv(mixed(net), 32, 32, 7, 7, group=32),
+        lambda net: net.conv(mixed(net), 32, 64, 1, 1),
+        lambda net: net.conv(mixed(net), 32, 64, 3, 3),
+        lambda net: net.conv(net.input(1, 1, 900), 1, 40, 51),
+    ],
+)
+def test_vectors_are_contiguous(last):
+    net = Net()
+    assert widest_stride(tasks_of(net.model(last(net)), SETTINGS)[-1].func) in (1, 2, 3)
+
+
+def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():
+    x, down, across = te.placeholder((64, 80)), te.axis(15), te.axis(15)
+
+    def erosion(i, j):
+        return te.reduce("min", [down, across], x[i + down, j + across])
+
+    schedule = backends_for(SETTINGS)["cpu"].schedule(
+        te.prim_func([x], [te.compute((50, 66), erosion)])
+    )[0]
+    taps = [[axis.extent for axis in n.stage.reduce_axes] for r in schedule.nests for n in r.walk()]
+    assert taps == [[15], [15]]
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_padding_is_numpys_at_every_free_size(mode):
+    net, widths = Net(19), [(0, 0), (2, 5), (19, 3)]
+    pads = [n for side in zip(*widths, strict=True) for n in side]
+    model = net.model(net.Pad(net.input(2, "h", "w"), pads, mode=mode))
+    built = tw.build(tw.from_onnx(model, dims={"h": (1, 9), "w": (1, 70)}), threads=1)
+    for size in [(1, 1), (2, 3), (3, 19), (6, 20), (9, 70), (1, 37)]:
+        x = np.random.default_rng(0).standard_normal((2, *size), "f")
+        np.testing.assert_array_equal(built(x)[0], np.pad(x, widths, mode))
