@@ -50,6 +50,7 @@ centre = elementwise("centre", _centre)
 rescale = elementwise(
     "rescale", lambda x, scale, bias: apply("fma", cast(x, "float32"), scale, bias)
 )
+scaled_sigmoid = elementwise("sigmoid", lambda x, scale: scale / (1 + apply("exp", -x)))
 saturate = elementwise("saturate", saturated)
 # This is `saturate` and then `centre`, without leaving float32.
 centred_codes = elementwise("centred_codes", lambda x, zero: apply("round", _clamp(x, zero)))
@@ -82,4 +83,13 @@ def extremes(x: Tensor) -> Tensor:
 
 
 # `scales_as_data` keeps the scales and zero points of these operators out of the kernels' text.
-WITH_PARAMETERS = (quantize, dequantize, centre, rescale, saturate, centred_codes, pad_with)
+WITH_PARAMETERS = (
+    quantize,
+    dequantize,
+    centre,
+    rescale,
+    saturate,
+    centred_codes,
+    pad_with,
+    scaled_sigmoid,
+)

@@ -84,6 +84,9 @@ class _Folder:
                 return self._with_arguments(
                     quantized.rescale(), [self._centred(codes, zero), factor, NO_BIAS]
                 )
+            case Call(ew.sigmoid, (inner,)) if x in self._read_once:
+                factor = Constant(np.asarray(1 / self._scale))
+                return self._builder.emit(quantized.scaled_sigmoid(inner, factor))
             case Call(ew.relu | ew.maximum | ew.minimum, args):
                 return self._with_arguments(call, [self.divided(arg, depth - 1) for arg in args])
             case Call(ew.add, args):
