@@ -199,9 +199,10 @@ def _sampling(net, x):
         form["padding_mode"] = net.pick(["zeros", "border", "reflection"])
         grid = net.Expand(net.weight(1, 6, 17, 2, fan_in=4), shape)
         return x.sized(net.GridSample(x.name, grid, **form), h=6, w=17)
-    boxes = np.float32([[0.2, 0.1, 3.3, 1.4], [-1.3, -2.1, 19.2, 7.7]])
-    form = {"output_height": 3, "output_width": 4, "sampling_ratio": net.pick([0, 2])}
-    return x.sized(net.RoiAlign(x.name, boxes, [0, 0], **form), n=2, h=3, w=4)
+    # The evaluator is slow on a number of samples that depends on data, so there are few.
+    boxes = np.float32([[0.2, 0.1, 1.9, 0.9], [-0.3, -0.1, 3.4, 0.8]])
+    form = {"output_height": 1, "output_width": 2, "sampling_ratio": net.pick([0, 2])}
+    return x.sized(net.RoiAlign(x.name, boxes, [0, 0], **form), n=2, h=1, w=2)
 
 
 def _skip_connection(net, x):
