@@ -46,11 +46,13 @@ def _report(results: Sequence[Result]) -> None:
     print(f"{'Case':44} {'Form':8}    Ratio Ours, ms  ORT, ms Build, s")
     for result in (*failed, *sorted(compared, key=lambda x: x.ratio), *refused):
         print(_row(result))
-    print(f"\n| Form | Cases | Under {_FLOOR} | Geometric mean |\n|---|--:|--:|--:|")
+    print(f"\n| Form | Cases | Under {_FLOOR} | Geometric mean | Median |\n|---|--:|--:|--:|--:|")
     for form in (*FORMS, "all"):
         if ratios := [x.ratio for x in compared if form in (x.form, "all")]:
             slow, mean = sum(x < _FLOOR for x in ratios), statistics.geometric_mean(ratios)
-            print(f"| {form} | {len(ratios)} | {slow} | {mean:.2f} |")
+            print(
+                f"| {form} | {len(ratios)} | {slow} | {mean:.2f} | {statistics.median(ratios):.2f} |"
+            )
     print(f"\n{len(failed)} failed, and ONNX Runtime cannot run {len(refused)} others.")
 
 
