@@ -202,6 +202,9 @@ class Emitter:
                 return self._select(self.value(condition), then, otherwise)
             case Op("seldom", (condition, Op(name, arguments), usual)):
                 rare, *values = map(self.value, (condition, usual, *arguments))
+                if rare.lanes:  # idle lanes may hold anything
+                    active = self.memory.mask(replace(self.lanes, uniform=None, varying=None))
+                    rare = self.math.apply("and", rare, active)
                 return self.math.seldom(partial(self.math.from_library, name), rare, *values)
             case Op("shuffle", (argument, Const(mask))):
                 return self.math.exchange(self.value(argument), int(mask))

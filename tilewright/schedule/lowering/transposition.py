@@ -6,7 +6,7 @@ from tilewright.ir.expr import Buffer, Expr, Op
 from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Body, For, If, Kind, Prefetch, Scope, Store, Transpose
 from tilewright.ir.structure import is_in_bounds, stride_of
-from tilewright.schedule.lowering.storage import allocated
+from tilewright.schedule.lowering.storage import allocated, when
 from tilewright.schedule.lowering.tile import Tile
 
 FEWEST_TRANSPOSED = 5  # a tile with a shorter side is faster if it loads lane by lane
@@ -50,6 +50,11 @@ def _transposed(tile: Tile, vector: Axis, across: Axis) -> Body | None:
     loads = loaded(rows.size)
     if not isinstance(rows.size, int):  # some CPUs have no masked loads
         loads = (If(expr.guard(rows.size - lanes), loaded(lanes), loads),)
+    # Spare lanes are stored in a padded result, and what a stack holds is often a slow denormal.
+    if columns.size != lanes and storage.is_blocked(stage.buffer):
+        zeros = (Store(b[column * lanes + row], expr.Const(0, b.dtype)) for b in blocks.values())
+        clear = For(column, lanes, (For(row, lanes, tuple(zeros), Kind.VECTOR, lanes),))
+        loads = (*when(expr.guard(lanes - 1 - columns.size), clear), *loads)
     value = stage.value
     for part, block in blocks.items():
         value = expr.swap(value, part, block[row * lanes + column])
