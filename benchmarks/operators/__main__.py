@@ -49,10 +49,9 @@ def _report(results: Sequence[Result]) -> None:
     print(f"\n| Form | Cases | Under {_FLOOR} | Geometric mean | Median |\n|---|--:|--:|--:|--:|")
     for form in (*FORMS, "all"):
         if ratios := [x.ratio for x in compared if form in (x.form, "all")]:
-            slow, mean = sum(x < _FLOOR for x in ratios), statistics.geometric_mean(ratios)
-            print(
-                f"| {form} | {len(ratios)} | {slow} | {mean:.2f} | {statistics.median(ratios):.2f} |"
-            )
+            mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+            slow = sum(x < _FLOOR for x in ratios)
+            print(f"| {form} | {len(ratios)} | {slow} | {mean:.2f} | {median:.2f} |")
     print(f"\n{len(failed)} failed, and ONNX Runtime cannot run {len(refused)} others.")
 
 
