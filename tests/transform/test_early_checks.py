@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels import tasks_of
-from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
+from tests.networks import Net, assert_agrees, assert_close, feeds, onnxruntime_outputs
 
 DIMS = {"n": "1:99", "m": "1:99"}
 
@@ -37,3 +37,18 @@ def test_a_moved_check_still_guards_the_run():
         assert_close(built.run(inputs), onnxruntime_outputs(model, inputs))
     with pytest.raises(tw.TilewrightError, match="do not broadcast"):
         built.run(feeds(model, n=40, m=41))
+
+
+@pytest.mark.parametrize(
+    "following",
+    [
+        lambda net, seen: net.Concat(seen, net.Tanh(seen), axis=0),
+        lambda net, seen: net.Concat(seen, net.ReduceSum(seen, [2]), axis=2),
+        lambda net, seen: net.Slice(seen, [1], [99], [2]),
+    ],
+)
+def test_a_loop_takes_the_next_size_of_its_state_only_after_its_kernels(following):
+    net = Net()
+    first = net.conv(net.input(1, 8, 6), 8, 8, 3, pads=[1, 1])
+    body = net.graph(lambda _, going, x: (going, following(net, x)), "int64", "bool", "float32")
+    assert_agrees(net.model(net.Loop(4, True, first, body=body)))
