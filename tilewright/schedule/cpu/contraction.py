@@ -137,6 +137,16 @@ def is_channels_first(func: PrimFunc) -> bool:
     return any(test(stage, form) for test in tests)
 
 
+def _is_plain(stage: Stage, form: Contraction) -> bool:
+    return not is_float(form.right.dtype) or sum_of_products(stage) is not None
+
+
+def has_other_terms(func: PrimFunc) -> bool:
+    """Return whether a contraction's terms are floats but no products, as in a distance."""
+    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    return not _is_plain(stage, _form_of(stage))
+
+
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:
     """Return the most rows of a band's product by weights if they are few, and else 0."""
     (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
@@ -178,7 +188,7 @@ def _blocked(
         most = min(ix.upper(tile_rows), FEW_ROWS)
         tile_rows = ix.minimum(ix.maximum(tile_rows, _UNBLOCKED_ROWS), most)
     dtype = form.right.dtype
-    is_plain = not is_float(dtype) or sum_of_products(stage) is not None
+    is_plain = _is_plain(stage, form)
     tile = choose_tile(within, dtype, tile_rows, form.column, instruction, panel, is_plain)
 
     # Small weights stay in the cache while rows stream past. Else a block of rows stays, and
