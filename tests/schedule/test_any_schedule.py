@@ -71,6 +71,18 @@ def batched_matmul(net):
     return net.MatMul(net.input(batch, rows, depth), right)
 
 
+def thin_matmul(net):
+    """A product with a short side or a deep sum, whose right operand lies either way."""
+    long, short, depth = net.size(9, 70), net.pick([2, 3, 5]), net.size(40, 150, 700, 1300)
+    rows, columns = net.pick([(long, short), (short, long), (long, 19)])
+    x = net.input(net.pick([1, 2]), rows, depth)
+    if isinstance(depth, int) and isinstance(columns, int) and net.pick([False, True]):
+        return net.activation(net.linear(net.activation(x), depth, columns))
+    if net.pick([False, True]):
+        return net.MatMul(x, net.input(depth, columns))
+    return net.activation(net.MatMul(x, net.Transpose(net.input(columns, depth))))
+
+
 def convolution(net):
     groups, rank = net.pick([1, 1, 2, 6]), net.pick([1, 2, 2, 2, 3])
     channels, filters = groups * net.pick([1, 3, 4, 10]), groups * net.pick([1, 2, 4, 21])
@@ -222,6 +234,7 @@ def rows(net):
             lambda: net.Softmax(x, axis=net.pick([1, 2])),
             lambda: net.LogSoftmax(net.Transpose(x, perm=[0, 2, 1])),
             lambda: net.ReduceMax(x, net.pick([[0], [1, 2], [0, 2], [0, 1, 2]])),
+            lambda: net.Concat(net.Sin(y := net.Mul(x, 2.0)), net.Cos(y), axis=2),
             lambda: net.Mul(net.CumSum(net.Relu(x), net.pick([1, 2])), x),
         ]
     )()
@@ -349,6 +362,7 @@ FAMILIES = (
     matmul,
     large_matmul,
     batched_matmul,
+    thin_matmul,
     convolution,
     deep_convolution,
     winograd,

@@ -18,8 +18,14 @@ from tilewright.ir.structure import Contraction, contraction, has_window, is_con
 from tilewright.ir.types import is_float
 from tilewright.schedule.algorithms import strassen, winograd
 from tilewright.schedule.algorithms.bilinear import is_real_product
-from tilewright.schedule.builder import ScheduleBuilder, inlined, still_read, sum_of_products
-from tilewright.schedule.cpu import channels_first
+from tilewright.schedule.builder import (
+    ScheduleBuilder,
+    inlined,
+    innermost,
+    still_read,
+    sum_of_products,
+)
+from tilewright.schedule.cpu import channels_first, dots
 from tilewright.schedule.cpu.bilinear import schedule_bilinear
 from tilewright.schedule.cpu.channels_first import stores_across
 from tilewright.schedule.cpu.instructions import (
@@ -42,7 +48,7 @@ from tilewright.schedule.cpu.product import (
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil
 from tilewright.schedule.cpu.transposes import reordered, staged
-from tilewright.schedule.knobs import DIRECT, Space, part_counts
+from tilewright.schedule.knobs import DIRECT, Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import repetition
 from tilewright.schedule.plan import Loop, Schedule, compute_at
@@ -63,6 +69,7 @@ _DECODING_TASKS = 1  # the same number for narrow weights, which each block must
 _SERIAL_COLUMNS, _PARALLEL_COLUMNS = 384, 192  # columns per block if the sum is in blocks too
 _PREFETCH_DEPTH = 64  # a shorter sum ends before its prefetched outputs arrive
 _WORTH_A_COPY = 0.8  # an algorithm may copy shared weights if its relative cost is at most this
+_USUAL_LANES = 4, 8, 16
 _MOST_RECOMPUTED = 2  # producers run inside each block if that at most doubles their work
 
 
@@ -71,6 +78,10 @@ def schedule_contraction(
 ) -> Schedule:
     *producers, stage = stages
     form = _form_of(stage)
+    if not builder.func.shares_layout and (offered := dots.offer(stage, form, space.float_lanes)):
+        rivals = instruction_costs([stage], space, builder.func.exact).values()
+        if space.flag("dots", dots.gains(offered, rivals)):
+            return dots.schedule(builder, producers, stage, offered, space.within("dots"))
     if turned := channels_first.flipped(stage, form):
         has_instruction = instruction_costs([stage], space, builder.func.exact)
         if space.flag("flipped", channels_first.gains_by_flipping(*turned) and not has_instruction):
@@ -147,10 +158,34 @@ def has_other_terms(func: PrimFunc) -> bool:
     return not _is_plain(stage, _form_of(stage))
 
 
+def is_narrow_or_unbounded(func: PrimFunc) -> bool:
+    """Return whether a contraction is in dot products, or packs a deep or free activation."""
+    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    form = _form_of(stage)
+    if not form.has_weights:
+        is_deep = math.prod(axis.high + 1 for axis in stage.reduce_axes) >= _DEEP_SUM
+        if is_deep or _is_free_activation(form, form.column):
+            return True
+    offers = (dots.offer(stage, form, lanes) for lanes in _USUAL_LANES)
+    return not func.shares_layout and any(map(dots.gains, offers))
+
+
 def _few_rows(func: PrimFunc, stage: Stage, form: Contraction) -> int:
     """Return the most rows of a band's product by weights if they are few, and else 0."""
     (most,) = max(sampled(ix.product(axis.extent for axis in form.rows)))
     return most if func.is_band and is_constant(form.right) and most <= most_few_rows(stage) else 0
+
+
+def _is_free_activation(form: Contraction, axis: Axis) -> bool:
+    """Return whether a product of two activations has a free size along an axis."""
+    return not form.has_weights and not isinstance(axis.extent, int)
+
+
+def _may_be_deep(stage: Stage, form: Contraction) -> bool:
+    """Return whether a sum over a free size, as of a Gram matrix, may outgrow the cache."""
+    depth, *inner = stage.reduce_axes
+    is_reused = typical_points(form.rows) > _UNBLOCKED_ROWS
+    return _is_free_activation(form, depth) and depth.high > _DEEP_SUM and is_reused and not inner
 
 
 def _narrow_group(stage: Stage, form: Contraction, space: Space) -> Axis | None:
@@ -199,6 +234,9 @@ def _blocked(
     streams |= all(
         isinstance(e.buffer, expr.Table) for e in expr.loads(inlined(form.left, producers))
     )
+    # A free operand that is packed in each run may be of any size, and streaming costs little.
+    may_be_wide = _is_free_activation(form, form.column) and depth * form.column.high > resident
+    streams |= may_be_wide or _may_be_deep(stage, form)
     panels_outside = space.flag("panels_outside", streams)
     is_decoded = keeps_narrow(space, form, instruction, panel)
     blocks: dict[Axis, int] = dict.fromkeys(form.batch, 1)
@@ -214,6 +252,8 @@ def _blocked(
         depth_parts = space.count("depth_parts", even, 1 if is_few else wanted)
         if depth_parts > 1:
             blocks[deepest] = block(deepest.extent, depth_parts, 1 if inner else LINE)
+    elif _may_be_deep(stage, form) and space.flag("depth_blocks", True):
+        blocks[stage.reduce_axes[0]] = _USUAL_DEPTH_BLOCK
     if panels_outside:
         wanted = rows * depth / window / depth_parts / budget
     else:
@@ -225,7 +265,7 @@ def _blocked(
     blocks |= _row_blocks(form.rows, row_parts, tile.rows)
     if not panels_outside:
         wanted = 1
-    elif depth_parts > 1:
+    elif stage.reduce_axes[0] in blocks:
         width = _SERIAL_COLUMNS if space.threads == 1 else _PARALLEL_COLUMNS
         wanted = max(columns / width, space.threads)
     else:
@@ -249,8 +289,15 @@ def _blocked(
     feeding = still_read(producers + copies, nest.stage)
     before = [map_nest(producer, space.fixed()) for producer in feeding]
     cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
+    cheap |= may_be_wide and not producers and row_parts == 1  # each block has many rows
+    per_block = bool(before) and space.flag("copy_per_block", cheap)
+    is_cut = stage.reduce_axes[0] in blocks and not (instruction or producers or form.has_weights)
+    if per_block and is_cut and space.flag("copy_per_depth", True):
+        at = len(form.batch) + 1  # the loops up to that over blocks of the sum
+        loops = compute_at(nest.loops[:at], *before) + nest.loops[at:]
+        nest, before = replace(nest, loops=loops), []
     *inside, root = nest, *(map_nest(each, space.fixed()) for each in finish)
-    if before and space.flag("copy_per_block", cheap):
+    if per_block:
         return builder.finish(root.inside(*compute_at(outer, *before, *inside)))
     if lead:  # so few rows are usually converted sooner than another thread can join in
         kind = loop_kind(space.fixed(), *feeding)
@@ -271,15 +318,26 @@ def _merge_rows(
     is_short = is_band or typical(form.rows[-1].extent) < _SHORT_ROW
     if not dense and not space.flag("merge_rows", is_short):
         return stage, form, space.within("unmerged")
-    order = list(form.rows)
+    order, apart = list(form.rows), _images_apart(stage, form)
     if is_band:  # in the left operand's order, so that its rows are evenly spaced in the tile
         offset = ix.total(load.offset for load in expr.loads(form.left))
         order.sort(key=lambda axis: -ix.upper(ix.stride(offset, axis) or 0))
-    merged, row = axes.merge(stage, order)
+    merged, row = axes.merge(stage, [axis for axis in order if axis not in apart])
     again = contraction(merged)
     if again is None or again.column is not form.column:
         return stage, form, space.within("unmerged")
-    return merged, replace(again, rows=(row,)), space
+    return merged, replace(again, rows=(*apart, row)), space
+
+
+def _images_apart(stage: Stage, form: Contraction) -> tuple[Axis, ...]:
+    """Return the outer rows of a channels-first result. Merging them prevents its transpose."""
+    if not stores_across(stage, form) or form.rows[-1] is not innermost(stage):
+        return ()
+    *outer, pixels = form.rows
+    size = pixels.extent
+    while outer and ix.stride(stage.offset, outer[-1]) == size:
+        size *= outer.pop().extent
+    return tuple(outer) if typical(size) >= _SHORT_ROW else ()
 
 
 def _row_blocks(rows: Sequence[Axis], parts: int, tile_rows: int) -> dict[Axis, int]:

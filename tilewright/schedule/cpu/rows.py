@@ -14,7 +14,7 @@ from tilewright.ir.index import Axis, Symbol
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import typical
-from tilewright.ir.structure import column_lookups, contraction, reduces_rows
+from tilewright.ir.structure import column_lookups, contraction, reduces_rows, stride_of
 from tilewright.schedule.builder import (
     ScheduleBuilder,
     define,
@@ -30,6 +30,7 @@ from tilewright.schedule.cpu.product import Product, block, choose_tile, shared_
 from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, parallelize
 from tilewright.schedule.cpu.stencil import schedule_stencil, stencil_nest
 from tilewright.schedule.cpu.transposes import interleaved_axis, transposed_axis, with_long_axes
+from tilewright.schedule.cpu.windows import activations
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, regions, whole_ranges
@@ -43,7 +44,7 @@ _MOST_ROW_PARTS = 8  # each part computes again what its rows share, such as pac
 
 def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) -> Schedule:
     stages = [_with_long_rows(stage, builder.func) for stage in stages]
-    if _has_short_rows(stages[-1], _SHORT_WINDOW) and all(s.reduction is None for s in stages[:-1]):
+    if _is_across(stages[-1], _SHORT_WINDOW) and all(s.reduction is None for s in stages[:-1]):
         return schedule_stencil(builder, stages, space)
     kind, stages = loop_kind(space, *stages), list(map(_longest_row_last, stages))
     if len(stages) == 1 and stages[0].reduction is None:
@@ -74,6 +75,8 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
         size = rows = space.choose("rows", (usual // 2, usual, 2 * usual, 4 * usual), usual)
     elif row is root.transposed:
         size = rows = root.lanes
+    elif any(_runs_across_rows(nest) for nest in per_block):
+        size = rows = space.float_lanes * space.choose("vectors", (1, 2, 4, 8), 4)
     elif costly := streaming.costly_pass(stages):
         length = typical_points(axis for axis in stages[-1].axes if axis not in shared)
         size = rows = space.count("rows", (1, 2, 4, 8), min(streaming.BLOCK_ELEMENTS / length, 4))
@@ -94,6 +97,10 @@ def schedule_rows(builder: ScheduleBuilder, stages: Sequence[Stage], space: Spac
     return builder.finish(*(parallelize(early, kind) for early in first), nest)
 
 
+def _runs_across_rows(nest: Nest) -> bool:
+    return isinstance(nest.stage, Stage) and nest.vector is interleaved_axis(nest.stage) is not None
+
+
 def _with_long_rows(stage: Stage, func: PrimFunc) -> Stage:
     """Merge the last axes of a reduction of inputs, while it runs straight through them."""
     if stage.reduction is None or not reduces_rows(stage):
@@ -105,11 +112,21 @@ def _with_long_rows(stage: Stage, func: PrimFunc) -> Stage:
     return stage
 
 
-def _has_short_rows(stage: Stage, most: int) -> bool:
-    """Return whether a reduction's rows are so short that vectors should run across them."""
+def _is_across(stage: Stage, most: int) -> bool:
+    """Return whether vectors should run across a reduction's rows, as for those of up to `most`."""
     if not reduces_rows(stage) or not (across := innermost(stage)):
         return False
-    return stage.reduce_axes[-1].high < most and typical(across.extent) >= _FEWEST_SHORT_ROWS
+    depth = stage.reduce_axes[-1]
+    length = depth.high + 1
+    if length <= most and typical(across.extent) >= min(_FEWEST_SHORT_ROWS, 2 * length):
+        return True
+    # Only a small operand may lie along the sum, as the weights of a weighted sum of rows do.
+    largest = max(activations(stage), key=_points_read, default=None)
+    return largest is not None and stride_of(largest, across) == 1 != stride_of(largest, depth)
+
+
+def _points_read(load: Load) -> int:
+    return typical_points(axis for axis in expr.symbols(load) if isinstance(axis, Axis))
 
 
 def is_reordered(func: PrimFunc) -> bool:
@@ -118,7 +135,7 @@ def is_reordered(func: PrimFunc) -> bool:
     maps = (with_long_axes(stage) for stage in stages if stage.reduction is None)
     is_moved = any(transposed_axis(stage) or interleaved_axis(stage) for stage in maps)
     is_merged = any(_with_long_rows(stage, func) is not stage for stage in stages)
-    return is_moved or is_merged or any(_has_short_rows(stage, _SHORT_WINDOW) for stage in stages)
+    return is_moved or is_merged or any(_is_across(stage, _SHORT_WINDOW) for stage in stages)
 
 
 def choose_instruction(
@@ -164,7 +181,7 @@ def serial_nests(
             tile = choose_tile(own, stage.reduction.dtype, rows, form.column, used)
             nest, copies = Product(stage, form, tile, {}, used).nest(own, builder, earlier)
             nests += [*(simple.pack_nest(copy, own.fixed()) for copy in copies), nest]
-        elif reduces_rows(stage) and not _has_short_rows(stage, _SHORT_ROW):
+        elif reduces_rows(stage) and not _is_across(stage, _SHORT_ROW):
             accumulators = space.choose("accumulators", (2, 4, 8), 4)
             nests.append(simple.row_nest(stage, own.fixed(), accumulators))
         else:

@@ -10,6 +10,7 @@ from tilewright.schedule.cpu.contraction import (
     has_other_terms,
     is_channels_first,
     is_long_filter,
+    is_narrow_or_unbounded,
     schedule_contraction,
 )
 from tilewright.schedule.cpu.decoding import schedule_decoding
@@ -54,7 +55,10 @@ def _attention(builder: ScheduleBuilder, stages: Sequence[Stage], space: Space) 
 
 RULES = {
     Structure.CONTRACTION: Rule(
-        "contraction", 1, schedule_contraction, [is_long_filter, is_channels_first, has_other_terms]
+        "contraction",
+        1,
+        schedule_contraction,
+        [is_long_filter, is_channels_first, has_other_terms, is_narrow_or_unbounded],
     ),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter, is_unusual]),

@@ -237,7 +237,8 @@ class _Cursor:
         def block(inner: _Cursor) -> Body:
             r = inner.ranges[axis]
             is_last = expr.guard(r.start + self.loops[0].step - axis.extent)
-            return replace(inner, carry=Carry(partial, axes, expr.guard(-r.start), is_last)).lower()
+            carry = Carry(partial, axes, expr.guard(-r.start), is_last)
+            return replace(inner, carry=carry)._produce(self.loops[0].producers)
 
         return private(partial.flat, self._serial(block))
 
