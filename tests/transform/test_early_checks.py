@@ -52,3 +52,17 @@ def test_a_loop_takes_the_next_size_of_its_state_only_after_its_kernels(followin
     first = net.conv(net.input(1, 8, 6), 8, 8, 3, pads=[1, 1])
     body = net.graph(lambda _, going, x: (going, following(net, x)), "int64", "bool", "float32")
     assert_agrees(net.model(net.Loop(4, True, first, body=body)))
+
+
+def test_nor_does_a_model_with_a_state_delay_those_kernels():
+    net = Net()
+    x, past = net.input(2, 6), net.input(2, 1)
+
+    def step(turn, going, seen):
+        return going, net.Concat(seen, net.Sin(seen), axis=1), net.ReduceSum(seen, [1])
+
+    body = net.graph(step, "int64", "bool", "float32")
+    model = net.model(*net.Loop(3, True, x, body=body, outputs=2), present := net.Neg(past))
+    built, given = tw.build(tw.from_onnx(model, state={past: present})), feeds(model)
+    found = built(given[x], state=built.new_state())
+    assert_close(found, onnxruntime_outputs(model, given)[:2])

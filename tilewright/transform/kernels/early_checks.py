@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from tilewright.ir import IRModule, PrimFunc, expr
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Binding, Block, Call, Intrinsic, Node
+from tilewright.ir.graph import Binding, Block, Call, Intrinsic
 from tilewright.ir.prim import Stage
 from tilewright.ir.traverse import arguments, bindings, map_node
+from tilewright.transform.kernels.late_kernels import readers_of_old_size
 
 _LARGEST_SHAPE = 32  # a kernel that touches no more elements than this computes with sizes
 
@@ -23,13 +24,6 @@ def check_sizes_early(module: IRModule) -> IRModule:
         sizes = (ix.upper(ix.product(buffer.shape)) for buffer in (*func.inputs, *func.outputs))
         return max(sizes) <= _LARGEST_SHAPE
 
-    def can_pass(node: Node, run: list[Binding]) -> bool:
-        """Return whether a node binds a size, other than one whose old value a loop still needs."""
-        if not (isinstance(node, Call) and node.op is Intrinsic.BIND_DIM):
-            return False
-        funcs = filter(None, (module.kernel(each.node) for each in run))
-        return not any(node.attrs["symbol"] in func.symbols for func in funcs)
-
     def hoisted(block: Block) -> Block:
         done, run = list[Binding](), list[Binding]()
         for each in block.bindings:
@@ -37,7 +31,9 @@ def check_sizes_early(module: IRModule) -> IRModule:
             if module.kernel(node := binding.node):
                 run.append(binding)
                 continue
-            if not (can_pass(node, run) and all(map(is_small, needed := _needed(binding, run)))):
+            binds_size = isinstance(node, Call) and node.op is Intrinsic.BIND_DIM
+            can_move = binds_size and not readers_of_old_size(module, binding, run)
+            if not (can_move and all(map(is_small, needed := _needed(binding, run)))):
                 needed = run
             done += [*needed, binding]
             moved = {earlier.var for earlier in needed}
