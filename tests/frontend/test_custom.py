@@ -69,6 +69,9 @@ def test_a_lone_expression_is_a_function(example):
         lambda x, i: x[i - 1],
         lambda x, i: te.select(x[i] > 0, x[2 * i], 0),
         lambda x, i: te.reduce("add", [k := te.axis(2)], x[i + k]),
+        lambda x, i: te.select(
+            te.inside([i], [7]), te.reduce("add", [k := te.axis(2)], x[i + k]), 0
+        ),
     ],
 )
 def test_a_definition_that_reads_out_of_bounds_is_refused(element):

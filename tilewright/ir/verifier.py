@@ -69,6 +69,7 @@ def _verify_stage(stage: Stage) -> None:
     if any(axis.extent == 0 for axis in (*stage.axes, *stage.reduce_axes)):
         return
     seen: set[tuple[Expr, tuple[Dim, ...], bool]] = set()
+    is_stored = _guards(expr.inside(stage.store, stage.buffer.shape))
 
     def visit(e: Expr, facts: tuple[Dim, ...], reducing: bool) -> None:
         if (e, facts, reducing) in seen:
@@ -84,7 +85,7 @@ def _verify_stage(stage: Stage) -> None:
                 if not any(map(ix.non_negative, gaps)):
                     raise TilewrightError(
                         f"{name} may read {e.buffer!r} out of bounds, at {list(e.indices)}. "
-                        "Guard the read with select(inside(...), ...)."
+                        "Guard the read with select(inside(...), ...), within any reduction."
                     )
         if isinstance(e, Op) and e.name == "select":
             condition, then, otherwise = e.args
@@ -92,11 +93,13 @@ def _verify_stage(stage: Stage) -> None:
             visit(condition, facts, reducing)
             visit(then, facts + _guards(condition), reducing)
             visit(otherwise, facts + negated, reducing)
+        elif isinstance(e, Reduce):  # it is computed first, whatever a select around it takes
+            visit(e.body, is_stored, True)
         else:
             for child in expr.children(e):
-                visit(child, facts, reducing or isinstance(e, Reduce))
+                visit(child, facts, reducing)
 
-    visit(stage.value, _guards(expr.inside(stage.store, stage.buffer.shape)), False)
+    visit(stage.value, is_stored, False)
 
 
 def _guards(condition: Expr) -> tuple[Dim, ...]:
