@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.kernels import tasks_of
+from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net
 from tilewright.backend import backends_for
 from tilewright.ir import expr, loops, te
 from tilewright.ir import index as ix
 from tilewright.options.settings import Settings
+from tilewright.tuner.measure.sample import ERROR_BUDGET, Sample
 
 SETTINGS = Settings.of("x86-64-v4", threads=1)
 
@@ -46,6 +47,20 @@ def mixed(net):
 def test_vectors_are_contiguous(last):
     net = Net()
     assert widest_stride(tasks_of(net.model(last(net)), SETTINGS)[-1].func) in (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "per_block"), [("direct", False), ("direct", True), ("winograd2x2", False)]
+)
+def test_a_staged_epilogue_reads_a_producer_that_the_sum_has_inlined(algorithm, per_block):
+    net = Net()
+    padded = net.Pad(net.conv(net.input(1, 8, 9, 19), 8, 32, 1, 1), [0, 0, 3, 0, 0, 0, 0, 1])
+    model = net.model(net.Add(padded, net.conv(net.Relu(padded), 32, 32, 3, 3, pads=[1] * 4)))
+    task = tasks_of(model, Settings.of(threads=1))[-1]
+    assert algorithm in task.schedule()[1].options["algorithm"]
+    run = guarded_kernel(task, {"algorithm": algorithm, "direct.copy_per_block": per_block})
+    sample = Sample.of(task.func)
+    assert sample.error(run(sample.inputs, sample.unwritten_outputs())) <= ERROR_BUDGET
 
 
 def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():

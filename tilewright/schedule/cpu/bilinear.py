@@ -28,8 +28,13 @@ _GATHERED_VECTORS = 4  # a costly input takes so many at once, for the same reas
 
 
 def schedule_bilinear(
-    builder: ScheduleBuilder, producers: Sequence[Stage], algorithm: Bilinear, space: Space
+    builder: ScheduleBuilder,
+    producers: Sequence[Stage],
+    algorithm: Bilinear,
+    finish: Sequence[Stage],
+    space: Space,
 ) -> Schedule:
+    """Schedule an algorithm, and then the maps in `finish`, which take its staged results."""
     product = algorithm.product
     tile_axis, *points, column = product.axes
     *pieces, depth_axis = product.reduce_axes
@@ -80,11 +85,11 @@ def schedule_bilinear(
     decode = _transform_nest(algorithm.decode, judged, space.within("decode"))
 
     passes = (each.stage for each in (*algorithm.encode, *algorithm.decode))
-    maps = (
-        map_nest(stage, space.fixed())
-        for stage in still_read(producers, *algorithm.gather, *passes)
+    feeding = still_read(producers, *algorithm.gather, *passes, *finish)
+    first, last = (
+        [parallelize(map_nest(stage, space.fixed()), Kind.PARALLEL) for stage in maps]
+        for maps in (feeding, finish)
     )
-    first = [parallelize(nest, Kind.PARALLEL) for nest in maps]
     outer = [Loop(tile_axis, rows, Kind.PARALLEL)]
     if space.flag("encode_first", uneven):
         first += (nest.inside(Loop(nest.loops[0].axis, 1, Kind.PARALLEL)) for nest in encode)
@@ -92,7 +97,7 @@ def schedule_bilinear(
     else:
         outer = list(compute_at(outer, *encode, *judge))
         outer.append(Loop(column, width, producers=(multiply,)))
-    return builder.finish(*first, decode.inside(*outer))
+    return builder.finish(*first, decode.inside(*outer), *last)
 
 
 def _gather_nest(stage: Stage, space: Space) -> Nest:

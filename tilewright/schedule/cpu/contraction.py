@@ -10,7 +10,6 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Axis
 from tilewright.ir.lookups import repeatable
-from tilewright.ir.loops import Kind
 from tilewright.ir.matrix import INSTRUCTIONS, Instruction
 from tilewright.ir.prim import PrimFunc, Stage
 from tilewright.ir.sizes import FEW_ROWS, most_few_rows, sampled, typical
@@ -113,11 +112,8 @@ def schedule_contraction(
     # Winograd and Strassen would store narrow weights as float32, so they are then no default.
     name = choose_algorithm(space, costs, [*algorithms] * has_narrow_weights(form, None))
     if name in algorithms:
-        first = schedule_bilinear(
-            builder, producers, algorithms[name].rewrite(), space.within(name)
-        )
-        last = (parallelize(map_nest(each, space.fixed()), Kind.PARALLEL) for each in finish)
-        return builder.finish(*first.nests, *last)
+        algorithm = algorithms[name].rewrite()
+        return schedule_bilinear(builder, producers, algorithm, finish, space.within(name))
     if builder.func.shares_layout and name == DIRECT:
         panel = shared_panel(space, form.column.extent, usual)
         return _blocked(builder, producers, stage, form, usual, space.within(name), panel)
@@ -286,7 +282,7 @@ def _blocked(
     if row_parts > 1 and column_parts > 1 and space.flag("columns_first", False):
         order = [*form.batch, form.column, *form.rows]
     outer = [Loop(axis, blocks[axis], kind) for axis in order]
-    feeding = still_read(producers + copies, nest.stage)
+    feeding = still_read(producers + copies, nest.stage, *finish)
     before = [map_nest(producer, space.fixed()) for producer in feeding]
     cheap = bool(before) and repetition(nest.stage, outer, feeding) <= _MOST_RECOMPUTED
     cheap |= may_be_wide and not producers and row_parts == 1  # each block has many rows
