@@ -71,3 +71,12 @@ def test_the_evaluator_that_folds_constants_sums_as_well():
     x = blank_page(N, 8)
     (found,) = evaluate(module_of("column", x.shape), x)
     np.testing.assert_allclose(found[0], x.sum(0, float), rtol=1e-7)
+
+
+def test_a_product_whose_sum_is_cut_into_blocks_gives_zeros_when_that_is_empty():
+    net = Net()
+    model = net.model(net.MatMul(net.input(64, "k"), net.input("k", 40)))
+    built = tw.build(tw.from_onnx(model, dims={"k": (0, N)}), threads=1)
+    for depth in (3000, 0, 1):
+        x, y = blank_page(64, depth), blank_page(depth, 40)
+        np.testing.assert_allclose(built(x, y)[0], x.astype("float64") @ y, rtol=1e-5)

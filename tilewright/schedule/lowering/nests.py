@@ -240,7 +240,15 @@ class _Cursor:
             carry = Carry(partial, axes, expr.guard(-r.start), is_last)
             return replace(inner, carry=carry)._produce(self.loops[0].producers)
 
-        return private(partial.flat, self._serial(block))
+        if ix.lower(axis.extent) > 0:
+            return private(partial.flat, self._serial(block))
+        # An empty sum takes one block too, which stores its results.
+        whole, step = self.ranges[axis], self.loops[0].step
+        number = counter(axis, -(-whole.cap // step))
+        own = Range.of(number * step, ix.minimum(step, whole.size - number * step), step)
+        body = block(replace(self, loops=self.loops[1:])._at(axis, own))
+        count = ix.maximum(ix.ceil_div(whole.size, step), 1)
+        return private(partial.flat, (For(number, count, body),))
 
     def _partitioned(self, loop: Loop) -> Body:
         axis, r, body = loop.axis, self.ranges[loop.axis], list[loops.Statement]()
