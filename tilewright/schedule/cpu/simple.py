@@ -13,6 +13,7 @@ from tilewright.ir.sizes import typical
 from tilewright.schedule.builder import innermost, moved
 from tilewright.schedule.cpu.transposes import interleaved_axis, transposed_axis, transposing_nest
 from tilewright.schedule.knobs import Space, typical_points
+from tilewright.schedule.lowering.partition import deciding_axes
 from tilewright.schedule.plan import Loop, Nest
 
 # Less work than this, in operations on elements, is done sooner than another thread can join in.
@@ -61,6 +62,7 @@ def _partitioned(nest: Nest) -> Nest:
     assert isinstance(nest.stage, Stage)
     guards = (e for e in expr.nodes(nest.stage.value) if isinstance(e, expr.Guard))
     tested = [[s for s in ix.leaves(e.index) if isinstance(s, Axis | Checked)] for e in guards]
+    tested += ([axis] for axis in deciding_axes(nest.stage))
     firsts = {loop.axis: loop for loop in reversed(nest.loops)}
     cut = [x for x in nest.loops if firsts[x.axis] is x and [x.axis] in tested][-2:]
     return replace(nest, loops=tuple(replace(x, partition=x in cut) for x in nest.loops))

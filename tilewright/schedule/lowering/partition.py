@@ -52,6 +52,14 @@ def partition(stage: Stage, axis: Axis) -> list[Piece]:
     return pieces
 
 
+def deciding_axes(stage: Stage) -> set[Axis]:
+    """Return the axes that settle a guard of several axes alone, as in a concat of reshapes."""
+    guards = (e.index for e in expr.nodes(stage.value) if isinstance(e, Guard))
+    tested = {index: [a for a in stage.axes if a in ix.leaves(index)] for index in guards}
+    changes = ((a, _change(i, stage, a)) for i, own in tested.items() if own[1:] for a in own)
+    return {axis for axis, change in changes if change and change.first == change.last}
+
+
 def _change(index: Dim, stage: Stage, axis: Axis) -> _Change | None:
     """Return where the guard `index >= 0` changes, whatever the other axes are."""
     if not isinstance(slope := ix.stride(index, axis), int) or not slope:
