@@ -67,10 +67,20 @@ class Arithmetic:
         return self._float(name, *args) if is_float(args[0].dtype) else self._integer(name, *args)
 
     def across_lanes(self, combine: str, value: Value) -> Value:
+        is_extreme = combine in ("max", "min") and is_float(value.dtype)
+        if not (is_extreme and value.lanes > 2 and self.code.module.target.arch != "aarch64"):
+            return self._in_halves(partial(self.apply, combine), value)
+        # One test of the whole vector for NaN is cheaper than a test at each step.
+        name = f"llvm.vector.reduce.or.{(nans := self.apply('isnan', value)).suffix}"
+        has_nan = Value(self.code.call("i1", name, nans), "bool")
+        extreme = self._in_halves(partial(self._picked, combine), value)
+        return self.select(has_nan, Value.of(math.nan, value.dtype), extreme)
+
+    def _in_halves(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
         while value.lanes > 1:
             half = value.lanes // 2
             halves = (self.shuffle(value, [*range(start, start + half)]) for start in (0, half))
-            value = self.apply(combine, *halves)
+            value = combine(*halves)
         return self.lane(value, 0)
 
     def exchange(self, value: Value, mask: int) -> Value:
@@ -208,11 +218,15 @@ class Arithmetic:
             return self.intrinsic("minimum" if name == "min" else "maximum", a, b)
         if b.number is not None:
             a, b = b, a
-        test = "fcmp olt" if name == "min" else "fcmp ogt"
-        picked = self.select(self.instruction(test, a, b), a, b)
+        picked = self._picked(name, a, b)
         if name == "peak" or (a.number is not None and not math.isnan(a.number)):
             return picked
         return self.select(self._float("isnan", a), a, picked)
+
+    def _picked(self, name: str, a: Value, b: Value) -> Value:
+        """Return a max or min, or `b` if either is NaN."""
+        test = "fcmp olt" if name == "min" else "fcmp ogt"
+        return self.select(self.instruction(test, a, b), a, b)
 
     def _integer(self, name: str, *args: Value) -> Value:
         a, b, sign = args[0], args[-1], _sign(args[0].dtype)
