@@ -17,7 +17,7 @@ from tilewright.ir import Constant, IRModule, Symbol
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Block, Call, If, Intrinsic
 from tilewright.ir.index import Dim
-from tilewright.ir.sizes import LIKELY
+from tilewright.ir.sizes import LARGEST_BATCH, LIKELY
 from tilewright.options.dims import Formula, Span
 
 Choices = dict[str, Span | Formula]
@@ -96,7 +96,9 @@ def _first_choice(dim: OpenDim, widens: bool, frees_batch: bool) -> Span | Formu
     low, high, usual = min(dim.seen), max(dim.seen), statistics.median_low(dim.seen)
     roomy = 1 << max(high - 1, 0).bit_length()
     if widens:
-        likely = (usual,) if dim.is_float and wide is not _BATCH and usual else wide.likely
+        # A large leading size counts rows or points, and is no batch that may soon be 1.
+        is_telling = usual > (LARGEST_BATCH if wide is _BATCH else 0)
+        likely = (usual,) if dim.is_float and is_telling else wide.likely
         return Span(min(wide.low, low), max(wide.high, 2 * roomy), likely)
     if frees_batch and wide is _BATCH and low == high == 1:
         return wide

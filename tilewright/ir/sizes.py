@@ -27,7 +27,7 @@ LIKELY = {
 }
 FEW_ROWS = 16  # up to so many rows, a product's time goes to reading its weights
 _STREAMED_ROWS = 64  # up to so many, it still gains by reading them at an even pace
-_LARGEST_BATCH = 32  # a dimension of no known kind is taken for a batch if it cannot exceed this
+LARGEST_BATCH = 32  # a dimension of no known kind is taken for a batch if it cannot exceed this
 
 
 def most_few_rows(stage: Stage) -> int:
@@ -47,7 +47,7 @@ def nearest(sizes: Iterable[int], symbol: Symbol) -> tuple[int, ...]:
 
 def likely_sizes(symbol: Symbol) -> tuple[int, ...]:
     """Return a symbol's likely sizes, the primary one first."""
-    guess = LIKELY["unknown"] if symbol.high > _LARGEST_BATCH else (1, symbol.high)
+    guess = LIKELY["unknown"] if symbol.high > LARGEST_BATCH else (1, symbol.high)
     return symbol.likely or nearest(guess, symbol)
 
 
