@@ -7,6 +7,7 @@ import tilewright as tw
 from tests.kernels import guarded_kernel, tasks_of
 from tests.networks import Net
 from tilewright.backend import backends_for
+from tilewright.codegen.kernel import plan_scratch
 from tilewright.ir import expr, loops, te
 from tilewright.ir import index as ix
 from tilewright.options.settings import Settings
@@ -61,6 +62,20 @@ def test_a_staged_epilogue_reads_a_producer_that_the_sum_has_inlined(algorithm, 
     run = guarded_kernel(task, {"algorithm": algorithm, "direct.copy_per_block": per_block})
     sample = Sample.of(task.func)
     assert sample.error(run(sample.inputs, sample.unwritten_outputs())) <= ERROR_BUDGET
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda net, x: net.Add(y := net.Tanh(x), net.conv(net.Relu(y), 3, 3, 3, 3, pads=[1] * 4)),
+        lambda net, x: net.ConvTranspose(x, net.weight(3, 3, 4, 4), strides=[2, 2], pads=[1] * 4),
+    ],
+)
+def test_a_block_does_not_compute_all_of_a_producer(last):
+    net, backend = Net(), backends_for(SETTINGS)["cpu"]
+    model = net.model(last(net, net.input(1, 3, "h", "w")))
+    for task in tasks_of(model, SETTINGS, dims={"h": (1, 16384), "w": (1, 16384)}):
+        assert plan_scratch(backend.lower(task.schedule()[0]))[1].per_thread < 1 << 26
 
 
 def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():

@@ -16,9 +16,10 @@ from tilewright.ir.sizes import typical
 from tilewright.ir.structure import Contraction, contraction, has_window, is_constant, stride_of
 from tilewright.schedule.builder import ScheduleBuilder, innermost, moved, still_read
 from tilewright.schedule.cpu.product import Product, block, choose_tile, streamed
-from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, map_nest
+from tilewright.schedule.cpu.simple import TASKS_PER_THREAD, loop_kind, map_nest, parallelize
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import LINE
+from tilewright.schedule.lowering.region import fit_inside
 from tilewright.schedule.lowering.transposition import FEWEST_TRANSPOSED
 from tilewright.schedule.plan import Loop, Schedule, compute_at
 
@@ -32,6 +33,7 @@ _WIDEST_STRIDE = 8  # pixels that are further apart cannot be packed by shuffles
 _SHALLOW = 64  # a sum of up to so many terms takes less time than a transpose of its results
 _PAGE, _MOST_COLLIDING = 1024, 48  # rows that are whole pages apart evict each other beyond so many
 _LONGEST_RUN = 1024  # a block stores at most so many neighbours of each column
+_MOST_RECOMPUTED = 2  # for each tap of a window, which the packing repeats anyway
 
 
 def stores_across(stage: Stage, form: Contraction) -> bool:
@@ -122,5 +124,10 @@ def schedule(
     feeding = still_read([*producers, *copies], nest.stage)
     kind = loop_kind(space, stage)
     outer = [Loop(axis, step, kind) for axis, step in blocks.items()]
-    before = (map_nest(each, space.fixed()) for each in feeding)
-    return builder.finish(nest.inside(*compute_at(outer, *before)))
+    early = [each for each in feeding if each not in copies]
+    taps = typical_points(a for a in stage.reduce_axes if has_window(form.right, (a,)))
+    if fit_inside(stage, outer, early, _MOST_RECOMPUTED * taps):
+        early = []
+    first = (parallelize(map_nest(each, space.fixed()), kind) for each in early)
+    inside = (map_nest(each, space.fixed()) for each in feeding if each not in early)
+    return builder.finish(*first, nest.inside(*compute_at(outer, *inside)))

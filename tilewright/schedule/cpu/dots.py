@@ -78,7 +78,6 @@ def _lies_along(operand: Expr, depth: Axis) -> bool:
 def schedule(
     builder: ScheduleBuilder, producers: Sequence[Stage], stage: Stage, dots: Dots, space: Space
 ) -> Schedule:
-    assert stage.reduction is not None
     (*taps, depth), copies = stage.reduce_axes, list[Stage]()
     if not _lies_along(dots.kept, depth):
         used = expr.symbols(dots.kept)
@@ -92,6 +91,7 @@ def schedule(
     width = space.count(
         "long", (1, 2, 4, 8), min(1 << (sums // height).bit_length() - 1, _MOST_LONG)
     )
+    assert stage.reduction is not None
     lanes = space.lanes(stage.reduction.dtype, depth.extent)
     # The streamed operand's axes go outside, so that its rows are still in L1 for later tiles.
     steps, outer = {dots.long: width, dots.short: height, depth: lanes}, expr.symbols(dots.streamed)

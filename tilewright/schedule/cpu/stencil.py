@@ -27,7 +27,7 @@ from tilewright.schedule.cpu.simple import loop_kind, map_nest, parallelize, row
 from tilewright.schedule.cpu.transposes import staged
 from tilewright.schedule.knobs import Space, part_counts, typical_points
 from tilewright.schedule.layout import Layout
-from tilewright.schedule.lowering.region import repetition
+from tilewright.schedule.lowering.region import fit_inside
 from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
@@ -62,7 +62,7 @@ def schedule_stencil(builder: ScheduleBuilder, stages: Sequence[Stage], space: S
     before, feeding = [*(map_nest(s, space.fixed()) for s in maps), *earlier], maps + own[:-1]
     if before and order:
         outer = _strips(stage, order, feeding, nests, space, kind)
-        if outer and repetition(own[-1], outer, feeding) <= _MOST_RECOMPUTED:
+        if outer and fit_inside(own[-1], outer, feeding, _MOST_RECOMPUTED):
             return builder.finish(root.inside(*compute_at(outer, *before)))
     return builder.finish(*(parallelize(each, kind) for each in (*before, root)))
 

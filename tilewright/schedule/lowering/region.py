@@ -12,6 +12,8 @@ from tilewright.ir.index import Apply, Axis, Dim, Index
 from tilewright.ir.prim import Stage
 from tilewright.schedule.plan import Loop
 
+_LARGEST_REGIONS = 1 << 24  # elements; each thread reserves them, at the most that free sizes allow
+
 
 @dataclass(frozen=True)
 class Range:
@@ -75,14 +77,27 @@ def regions(reads: list[Load], ranges: Ranges, producers: Sequence[Stage]) -> di
 
 def repetition(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]) -> float:
     """Return the factor by which the producers' work grows if they run inside these loops."""
+    blocks, each = _blocks(consumer, outer, producers)
+    return blocks * each / max(sum(ix.upper(ix.product(s.buffer.shape)) for s in producers), 1)
+
+
+def fit_inside(
+    consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage], most: float
+) -> bool:
+    """Return whether producers may run inside some loops, and repeat their work `most` times."""
+    is_small = _blocks(consumer, outer, producers)[1] <= _LARGEST_REGIONS
+    return is_small and repetition(consumer, outer, producers) <= most
+
+
+def _blocks(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]) -> tuple[int, int]:
+    """Return the most blocks that some loops make, and the most elements that one needs."""
     ranges, blocks = whole_ranges(consumer), 1
     for loop in outer:
         count = -(-ranges[loop.axis].cap // loop.step)
         ranges[loop.axis] = ranges[loop.axis].piece(Axis("block", count), loop.step)
         blocks *= count
     needed = regions(consumer.loads, ranges, producers)
-    each = sum(math.prod(r.cap for r in region) for region in needed.values())
-    return blocks * each / max(sum(ix.upper(ix.product(s.buffer.shape)) for s in producers), 1)
+    return blocks, sum(math.prod(r.cap for r in region) for region in needed.values())
 
 
 def _reach(index: Dim, ranges: Ranges, extent: Dim) -> Range:
