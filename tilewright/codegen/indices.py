@@ -10,6 +10,10 @@ from tilewright.ir.expr import Checked
 from tilewright.ir.index import Apply, Dim, Index, Product, Symbol
 
 
+def fits_int32(index: Dim) -> bool:
+    return max(map(abs, ix.bounds(index))) < 2**31
+
+
 class Indices:
     """Holds the value of each symbol in scope. Counters of unrolled loops are `fixed`."""
 
@@ -71,9 +75,21 @@ class Indices:
         for atom in sorted(terms, key=self._innermost):
             term = Value.of(terms[atom], "int32")
             for factor in ix.factors(atom):
-                term = self.math.apply("mul", self.math.cast(self._atom(factor), "int32"), term)
+                term = self.math.apply("mul", self._narrow_atom(factor), term)
             total = self.math.apply("add", total, term)
         return total
+
+    def narrow(self, index: Dim) -> Value:
+        """Emit an index that fits in int32."""
+        terms, constant = ix.linear(index)
+        low_bits = Value.of((constant + 2**31) % 2**32 - 2**31, "int32")
+        return self.math.apply("add", self.narrow_sum(terms), low_bits)
+
+    def _narrow_atom(self, atom: Index) -> Value:
+        match atom:
+            case Apply("min" | "max", left, right) if fits_int32(left) and fits_int32(right):
+                return self.math.apply(atom.op, self.narrow(left), self.narrow(right))
+        return self.math.cast(self._atom(atom), "int32")
 
     def _innermost(self, atom: Index) -> int:
         return max(self._depth.get(leaf, -1) for leaf in atom.leaves)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilewright.codegen import shuffles
-from tilewright.codegen.indices import Indices
+from tilewright.codegen.indices import Indices, fits_int32
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Const, Table, symbols
@@ -23,6 +24,7 @@ class Lanes:
     width: int = 0
     count: int = 0  # lanes from this number on are known to be idle
     tail: Value | None = None  # a run-time mask of the lanes within the extent; never empty
+    size: Value | None = None  # the extent that gives `tail`
     uniform: Value | None = None  # a condition on all lanes alike
     varying: Value | None = None  # a condition for each lane
     fill: Const | None = None  # what a load must give where a condition fails
@@ -158,11 +160,12 @@ class Memory:
         if lanes.varying or _is_checked(offset):
             return self._masked("gather", wide, buffer, offset, lanes)
         places = [ix.substitute(offset, {lanes.lane: n}) for n in range(lanes.count)]
-        if not lanes.tail and (vector := _aligned_vector(buffer, places, lanes.width)):
-            whole = self._read(buffer, diverted(vector[0], lanes.uniform), wide)
-            return self.math.shuffle(whole, vector[1] + [0] * (lanes.width - lanes.count))
         offsets = [n for place in places if isinstance(n := place - places[0], int)]
         starts, width = shuffles.covering(offsets, lanes.width)
+        aligned = [] if lanes.tail else _aligned_starts(buffer, places[0], offsets, lanes.width)
+        # A load that spans two recent stores, as on the stack, waits until both are in the cache.
+        if len(aligned) == 1 or (aligned and buffer in self.stacked):
+            starts, width = aligned, lanes.width
 
         def vector_at(start: int) -> Value:
             if lanes.tail:
@@ -249,7 +252,10 @@ class Memory:
     def _masked(self, verb: str, value: Value, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
         """Emit a masked access. `value` is what to store, or what idle lanes load."""
         if (start := self._contiguous(offset, lanes)) is not None:
-            place, pointer_type = f"ptr {self.address(buffer, start)}", "p0"
+            place, pointer_type = f"ptr {(pointer := self.address(buffer, start))}", "p0"
+            if verb == "store" and lanes.size and not lanes.varying and self._lacks_masks:
+                self._store_first(value, pointer, lanes.size)
+                return value
         else:
             pointers = self._addresses(buffer, offset, lanes)
             place, pointer_type = f"<{lanes.width} x ptr> {pointers}", f"v{lanes.width}p0"
@@ -258,12 +264,34 @@ class Memory:
             return value.named(self.code.call("void", name, value, place, mask))
         return value.named(self.code.call(value.type, name, place, mask, value, pure=False))
 
+    @property
+    def _lacks_masks(self) -> bool:
+        """Return whether masked stores may be missing, or as slow as on Zen 3."""
+        target = self.code.module.target
+        return target.device == "cpu" and "avx512f" not in target.features
+
+    @cached_property
+    def _discarded(self) -> str:
+        return self.code.alloca(f"[{SPARE_LANES} x i64]")
+
+    def _store_first(self, value: Value, pointer: str, count: Value) -> None:
+        """Store fewer lanes than all, in a piece for each bit of their count, with no branch."""
+        math, zero = self.math, Value.of(0, count.dtype)
+        count, kind = math.apply("max", count, zero), scalar_type(value.dtype)
+        while half := value.lanes // 2:
+            taken = math.instruction("and", count, Value.of(half, count.dtype))
+            is_taken = math.apply("lt", zero, taken)
+            low, high = (math.shuffle(value, [*range(n, n + half)]) for n in (0, half))
+            place = self.code.pure(f"select {is_taken}, ptr {pointer}, ptr {self._discarded}")
+            self.code.do(f"store {low}, ptr {place}, align {itemsize(value.dtype)}")
+            value = math.select(is_taken, high, low)
+            pointer = self.code.element(pointer, kind, math.cast(taken, "int64").name)
+
     def _addresses(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> str:
         """Return each lane's address, from a shared base and offsets of 32 bits where those fit."""
         terms = {atom: k for atom, k in ix.linear(offset)[0].items() if lanes.varies(atom)}
         own = ix.from_linear(terms, 0)
-        is_narrow = max(map(abs, ix.bounds(own))) < 2**31
-        offsets = self.indices.narrow_sum(terms) if is_narrow else self.indices.emit(own)
+        offsets = self.indices.narrow_sum(terms) if fits_int32(own) else self.indices.emit(own)
         kind, base = scalar_type(in_memory(buffer.dtype)), self.address(buffer, offset - own)
         offsets = self.math.widen(offsets, lanes.width)
         return self.code.pure(f"getelementptr {kind}, ptr {base}, {offsets}")
@@ -282,11 +310,9 @@ def _place_in_row(offset: Dim, lanes: Lanes) -> Checked | None:
     return place if place.is_clamped and lanes.width <= place.high + 1 < 2**31 else None
 
 
-def _aligned_vector(buffer: Buffer, places: list[Dim], width: int) -> tuple[Dim, list[int]] | None:
-    """Return an aligned vector of the buffer that holds all these places, and their lanes."""
-    terms, first = ix.linear(places[0])
-    picks = [place - places[0] + first % width for place in places]
-    aligned = buffer.shape[0] % width == 0 and all(k % width == 0 for k in terms.values())
-    if aligned and all(isinstance(pick, int) and 0 <= pick < width for pick in picks):
-        return places[0] - first % width, list(map(ix.upper, picks))
-    return None
+def _aligned_starts(buffer: Buffer, base: Dim, offsets: list[int], width: int) -> list[int]:
+    """Return the starts of the aligned vectors that hold some offsets from `base`, if known."""
+    terms, first = ix.linear(base)
+    if buffer.shape[0] % width != 0 or any(k % width for k in terms.values()):
+        return []
+    return sorted({offset - (first + offset) % width for offset in offsets})

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.codegen.fragments import Fragments
-from tilewright.codegen.indices import Indices
+from tilewright.codegen.indices import Indices, fits_int32
 from tilewright.codegen.memory import SPARE_LANES, Lanes, Memory
 from tilewright.codegen.text import Function, Value, in_memory, scalar_type
 from tilewright.codegen.warps import emit_for_warp
@@ -129,7 +129,7 @@ class Emitter:
         else:
             size = self.math.cast(self.indices.emit(extent), "int32")
             tail = self.math.apply("lt", Value.vector(range(width), "int32"), size)
-            self.lanes = Lanes(loop.var, width, width, tail)
+            self.lanes = Lanes(loop.var, width, width, tail, size)
         if self.lanes.count > 0:
             self.body(loop.body)
         self.lanes = Lanes()
@@ -210,6 +210,8 @@ class Emitter:
                 return self.math.exchange(self.value(argument), int(mask))
             case Op("cast", (expr.IndexValue(index),), "int32"):
                 return self._narrow_index(self.indices.resolve(index))
+            case Op("cast", (expr.IndexValue(index),), dtype) if is_float(dtype):
+                return self.math.cast(self._narrowest(self.indices.resolve(index)), dtype)
             case Op("cast", (argument,), dtype):
                 return self.math.cast(self.value(argument), dtype)
             case Op("bitcast", (argument,), dtype):
@@ -226,17 +228,23 @@ class Emitter:
         """Return an index as int32. A vector of them needs no lanes of 64 bits on the way."""
         lane = self.lanes.lane
         step = ix.stride(index, lane) if lane else None
+        if lane and step is None:
+            return self.indices.narrow(index)
         if not (lane and step and isinstance(step, int) and abs(step) * self.lanes.width < 2**31):
             return self.math.cast(self.indices.emit(index), "int32")
         first = self.math.cast(self.indices.emit(index - lane * step), "int32")
         steps = Value.vector(range(0, step * self.lanes.width, step), "int32")
         return self.math.apply("add", first, steps)
 
+    def _narrowest(self, index: ix.Dim) -> Value:
+        """Return an index, as int32 if it is a vector whose values fit."""
+        is_narrow = self.lanes.varies(index) and fits_int32(index)
+        return self._narrow_index(index) if is_narrow else self.indices.emit(index)
+
     def _guard(self, index: ix.Dim) -> Value:
         if ix.lower(index) >= 0 or ix.upper(index) < 0:
             return Value.of(ix.lower(index) >= 0, "bool")
-        is_narrow = self.lanes.varies(index) and max(map(abs, ix.bounds(index))) < 2**31
-        value = self._narrow_index(index) if is_narrow else self.indices.emit(index)
+        value = self._narrowest(index)
         return self.math.apply("le", Value.of(0, value.dtype), value)
 
     def _select(self, condition: Value, then: Expr, otherwise: Expr) -> Value:

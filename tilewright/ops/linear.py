@@ -214,6 +214,8 @@ def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:
 
     def counted(d: int, i: Dim) -> Dim:
         """Return how many taps of the window at `i` count, along one dimension."""
+        if window.overhang[d] == 0 and (count_padding or window.before[d] == window.after[d] == 0):
+            return window.size[d]
         start, end = window.before[d], window.before[d] + x.shape[2 + d]
         if count_padding:
             start, end = 0, end + window.after[d]

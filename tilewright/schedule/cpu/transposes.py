@@ -77,7 +77,8 @@ def transposing_nest(stage: Stage, across: Axis, space: Space) -> Nest:
     # The hardware does not follow so many streams, and each store that misses holds up the next.
     lead = lanes * space.choose("lead", (0, 1, 2, 4), 2)
     far = (e for e in stage.loads if stride_of(e, across) == 1 and _is_far(e, vector))
-    streams = [stage.read, *(e for e in far if not e.checked_values)] * (lead > 0)
+    is_ahead = 0 < lead < typical(inner.extent)
+    streams = [stage.read, *(e for e in far if not e.checked_values)] * is_ahead
     warm = tuple(moved(load, {inner: inner + lead}) for load in streams)
     return Nest(stage, loops, vector, lanes, warm=warm, prefetch_level=1, transposed=across)
 
