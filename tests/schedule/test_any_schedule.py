@@ -194,6 +194,24 @@ def windows(net):
     return net.Transpose(y, perm=[0, *range(2, rank + 2), 1]) if net.pick([False, True]) else y
 
 
+def long_window(net):
+    """A window that is long along one dimension, in either layout."""
+    channels, taps = net.pick([1, 3, 21]), net.pick([7, 24, 25, 36, 61])
+    sides, size = [net.size(64, 75), net.size(3, 10)], [taps, net.pick([1, 1, 2])]
+    order = net.pick([1, -1])
+    x = net.input(1, channels, *sides[::order])
+    if net.pick([False, True]):
+        x = net.Transpose(net.input(1, *sides[::order], channels), perm=[0, 3, 1, 2])
+    window = {"kernel_shape": size[::order], "strides": [net.pick([1, 1, 2]), 1][::order]}
+    window["pads"] = [net.pick([0, taps // 2]), 0][::order] * 2
+
+    def depthwise(x, **window):
+        return net.conv(x, channels, channels, *size[::order], group=channels, **window)
+
+    y = net.pick([net.MaxPool, net.MaxPool, net.AveragePool, depthwise])(x, **window)
+    return net.Transpose(y, perm=[0, 2, 3, 1]) if net.pick([False, True]) else y
+
+
 def channels_first(net):
     """A convolution that is flipped, or that transposes its input or its result."""
     channels, rank = net.pick([1, 3, 17, 40]), net.pick([1, 2])
@@ -370,6 +388,7 @@ FAMILIES = (
     single_filter,
     stencil,
     windows,
+    long_window,
     channels_first,
     transposes,
     rows,

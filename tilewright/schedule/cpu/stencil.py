@@ -35,7 +35,7 @@ _MOST_TAPS_UNROLLED = 16  # a larger window keeps its outer loops, which bounds 
 _MOST_TAPS_TESTED = 49  # a larger window reads a padded copy, and so tests no tap
 # So many independent sums hide the latency of a multiply-add, if neighbouring tiles overlap. Those
 # of a large window do not, and need twice as many.
-_ACCUMULATORS, _SMALL_WINDOW = 4, 25
+_ACCUMULATORS, _SMALL_WINDOW, _FEW_TAPS = 4, 25, 9
 _STRIPS_IN_CACHE, _STRIPS_PER_THREAD = 4, 2  # a strip of input fills about a quarter of L2 at most
 _SMALLEST_STRIP = 256  # results; no smaller strip is offered
 _MOST_RECOMPUTED = 3  # producers run inside each strip if that at most triples their work
@@ -43,6 +43,7 @@ _FEWEST_CHANNELS = 8  # so many fill enough of a vector to pay for the sum acros
 _SLOWEST_AXIS = 2  # the search gets the axes that are within this ratio of the best for vectors
 _SHORTEST_RUN = 4  # a strip keeps so many vectors of the axis that memory runs along
 _LONG_COLUMN = 64  # a sum of so many rows reads whole rows, which the hardware prefetches
+_SHARED_HALO = 6  # a window that spans so many more rows is worth a tile down the rows
 _WIDEST_LANES = 16
 
 
@@ -86,14 +87,16 @@ def _nests_along(
     gains = windows.is_separable(stage) and windows.gains_by_separation(stage, vector)
     separates = windows.is_separable(stage) and space.flag("separate", gains)
     stage, *finish = staged(stage, vector) if is_staged else [stage]
-    first, *later = windows.separated(stage) if separates else [stage]
+    passes = windows.separated(stage) if separates else [stage]
+    steps = [step for each in passes for step in windows.in_two_steps(each)]
+    first, *later = steps if len(steps) > len(passes) and space.flag("runs", True) else passes
     is_small = typical_points(first.reduce_axes) <= _MOST_TAPS_TESTED
     is_cheap = is_small and not windows.taps_along(first, innermost(first) or vector)
     *passes, stage = _with_inlined(first, still_read(producers, first), space, is_cheap), *later
     return [
         *(map_nest(copy, space.fixed()) for copy in copies),
         *(stencil_nest(each, space.fixed(), builder) for each in passes),
-        stencil_nest(stage, space, builder),
+        stencil_nest(stage, space, builder, is_cached=bool(copies)),
         *(map_nest(copy, space.fixed()) for copy in finish),
     ]
 
@@ -164,6 +167,8 @@ def is_unusual(func: PrimFunc) -> bool:
         or len(windows.with_reordered_inputs(stage, [], vector, _WIDEST_LANES)) > 1
         or bool(windows.taps_along(stage, vector))
         or (windows.is_separable(stage) and windows.gains_by_separation(stage, vector))
+        or len(windows.in_two_steps(stage)) > 1
+        or _column_axis(stage, vector) is not None
         or typical_points(stage.reduce_axes) > most
     )
 
@@ -192,8 +197,21 @@ def _depth_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
     return replace(nest, stage=pack_weights(stage, stage.reduce_axes[-1], nest.lanes, builder))
 
 
-def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
-    """Return a nest with vectors along the channels, and a tile of pixels that share loads."""
+def _column_axis(stage: Stage, vector: Axis) -> Axis | None:
+    """Return an outer axis with a long window, if the two inner axes have no loads to share."""
+    rows = [axis for axis in stage.axes if axis is not vector]
+    if any(windows.taps_along(stage, axis) for axis in (*rows[-1:], vector)):
+        return None
+    return next((a for a in reversed(rows) if windows.halo(stage, a) >= _SHARED_HALO), None)
+
+
+def stencil_nest(
+    stage: Stage, space: Space, builder: ScheduleBuilder, is_cached: bool = False
+) -> Nest:
+    """Return a nest with vectors along the channels, and a tile of pixels that share loads.
+
+    `is_cached` says that the input is a copy of a few channels, which was made just before.
+    """
     assert stage.reduction is not None
     vector = innermost(stage)
     if vector is None:
@@ -201,7 +219,9 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
     lanes = space.lanes(stage.reduction.dtype, vector.extent)
     stage = pack_weights(stage, vector, lanes, builder)
     rows = [axis for axis in stage.axes if axis is not vector]
-    pixel = rows.pop() if rows else None
+    pixel = _column_axis(stage, vector) or next(reversed(rows), None)
+    later = rows[rows.index(pixel) + 1 :] if pixel else []
+    rows = rows[: -len(later) - 1]
 
     sliding = windows.taps_along(stage, pixel) if pixel else []
     is_shifted = bool(windows.taps_along(stage, vector))
@@ -218,9 +238,12 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
         # With a stride, neighbours share few loads, and whole cache lines matter more.
         strides = (ix.linear(i)[0].get(pixel, 1) for load in stage.loads for i in load.indices)
         shares = max(strides, default=1) == 1 and (sliding or not (is_shifted or is_long))
-        width = space.choose("width", widths, even if shares else 1)
+        width = space.choose("width", widths, even if shares or is_cached else 1)
     # Two vectors are narrowed to bytes in as few instructions as one.
     fewest = 2 if stage.buffer.dtype in BYTES else 1
+    # What a free row leaves over goes in masked vectors, and a few taps have no latency to hide.
+    if is_shifted and terms <= _FEW_TAPS and not isinstance(vector.extent, int):
+        enough = 1
     vectors = space.count("vectors", (1, 2, 4, 8), max(enough // width, fewest))
 
     # The taps along the tile's pixels are unrolled first, since those share their loads.
@@ -237,7 +260,8 @@ def stencil_nest(stage: Stage, space: Space, builder: ScheduleBuilder) -> Nest:
     guards = (e.index for e in expr.nodes(stage.value) if isinstance(e, expr.Guard))
     inner = [Loop(vector, lanes * vectors, partition=vector in ix.leaves(*guards))]
     if pixel is not None:
-        inner.insert(int(space.flag("channels_outside", False)), Loop(pixel, width))
+        place = int(space.flag("channels_outside", False))
+        inner[place:place] = Loop(pixel, width), *map(Loop, later)
     outer = [Loop(axis, partition=axis is rows[-1]) for axis in rows]
     return Nest(stage, (*outer, *inner, *taps), vector, lanes)
 

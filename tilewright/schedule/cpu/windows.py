@@ -19,6 +19,7 @@ _TRANSPOSING = 5  # to copy a vector into another order
 _PASS = 2  # to store a vector of partial results, and for the loops around that
 _UNALIGNED = 1.25  # to load a vector that moves by one lane from tap to tap
 _SHUFFLED = 8  # a vector of up to this stride costs as much as its stride; others, a load a lane
+_LONG_WINDOW = 24  # from so many taps on, a window along one dimension is taken in two steps
 _MARGIN = 0.85  # an axis other than that of the stores must cost less by this factor
 
 
@@ -116,7 +117,7 @@ def with_reordered_inputs(
     return [*copies, stage]
 
 
-def _separable_taps(stage: Stage) -> dict[Axis, tuple[int, Axis]]:
+def _sliding_taps(stage: Stage) -> dict[Axis, tuple[int, Axis]]:
     """Return the dimension and the axis of each tap, if every term is a function of one element."""
     assert stage.reduction is not None
     loads, nodes = expr.loads(stage.reduction.body), expr.nodes(stage.reduction.body)
@@ -129,7 +130,11 @@ def _separable_taps(stage: Stage) -> dict[Axis, tuple[int, Axis]]:
         is_window = [axis in stage.axes for axis in used] == [False, True]
         if is_window and all(_dimensions(loads[0], axis) == [d] for axis in used):
             found[used[0]] = d, used[1]
-    return found if len(found) == len(stage.reduce_axes) > 1 else {}
+    return found if len(found) == len(stage.reduce_axes) else {}
+
+
+def _separable_taps(stage: Stage) -> dict[Axis, tuple[int, Axis]]:
+    return _sliding_taps(stage) if len(stage.reduce_axes) > 1 else {}
 
 
 def _separated_terms(stage: Stage) -> float:
@@ -169,3 +174,37 @@ def separated(stage: Stage) -> list[Stage]:
     rest = tuple(other for other in total.axes if other is not tap)
     following = swapped(stage, total, replace(total, axes=rest, body=first.buffer[read]))
     return [first, *separated(following)]
+
+
+def in_two_steps(stage: Stage) -> list[Stage]:
+    """Split a long window along one dimension: first take short runs, and then a few of those.
+
+    The runs of a maximum or a minimum may overlap, and those of a sum must divide the window.
+    """
+    total, taps = stage.reduction, _sliding_taps(stage)
+    if len(taps) != 1 or total is None:
+        return [stage]
+    ((tap, (d, axis)),), (load,) = taps.items(), expr.loads(total.body)
+    size, stride, dilation = tap.extent, *(ix.stride(load.indices[d], a) for a in (axis, tap))
+    if not (isinstance(size, int) and isinstance(stride, int) and dilation == 1):
+        return [stage]
+
+    def run(count: int) -> int:
+        return size - (count - 1) * (size // count)
+
+    def cost(count: int) -> int:
+        return abs(stride) * (run(count) + _PASS) + count
+
+    may_overlap = total.combine in ("max", "min")
+    counts = [n for n in range(2, size // 2) if may_overlap or size % n == 0]
+    if size < _LONG_WINDOW or not counts or 2 * cost(count := min(counts, key=cost)) > size:
+        return [stage]
+    shape = list(load.buffer.shape)
+    shape[d] = ix.maximum(shape[d] - run(count) + 1, 0)
+    at, near, far = te.grid(shape)[1], te.axis(run(count)), te.axis(count)
+    source = load.buffer[[*at[:d], at[d] + near, *at[d + 1 :]]]
+    value = Reduce(total.combine, (near,), expr.swap(total.body, load, source))
+    runs = define("runs", [i for i in at if isinstance(i, Axis)], value, at_run_time=True)
+    read = (ix.substitute(i, {tap: far * (size // count)}) for i in load.indices)
+    body = runs.buffer[[i for i, own in zip(read, at, strict=True) if isinstance(own, Axis)]]
+    return [runs, swapped(stage, total, replace(total, axes=(far,), body=body))]
