@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.frontend.emitter import Emitter, dtype_of, shape_of
+import numpy as np
+
+from tilewright.frontend.emitter import Emitter, dtype_of, rank_of, shape_of
 from tilewright.ir import index as ix
 from tilewright.ir import te
 from tilewright.ir.expr import Expr, apply, select
-from tilewright.ir.graph import Value
+from tilewright.ir.graph import Constant, Value
 from tilewright.ir.index import Dim
 from tilewright.ir.sizes import LIKELY
 from tilewright.ir.types import is_float
@@ -38,6 +40,14 @@ def pass_order(before: Sequence[Dim], after: Sequence[Dim]) -> list[int]:
     return [*(d for d in outer if d not in grows), last, *reversed(grows)]
 
 
+def _repeats(picks: Value, n: Dim) -> int:
+    """Return how often some picks take each of n elements in turn, or 0 if they do otherwise."""
+    if not (isinstance(picks, Constant) and isinstance(n, int) and n):
+        return 0
+    times = picks.data.size // n
+    return times * np.array_equal(picks.data.clip(0, n - 1), np.arange(n).repeat(times))
+
+
 @dataclass(frozen=True)
 class Filter:
     mode: str  # nearest, linear or cubic
@@ -56,6 +66,8 @@ class Filter:
         whole = "int32" if ix.upper(n) < _LONGEST_NARROW else "int64"
         if self.mode == "nearest":
             picks = emit.map(lambda at: te.cast(ROUNDING[self.rounding](at), whole), at)
+            if axis == rank_of(x) - 1 and (times := _repeats(picks, n)):
+                return emit(sampling.repeat(x, axis=axis, times=times))
             return emit(sampling.pick(x, picks, axis=axis))
         reach = self._reach(emit, n, shrink)
         back = emit.number(reach - 1, "float64")

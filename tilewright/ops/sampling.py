@@ -46,6 +46,13 @@ def pick(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @operator
+def repeat(x: Tensor, *, axis: int, times: int) -> Tensor:
+    """Take each element of an axis several times. Unlike `pick`, this reads no table."""
+    shape = replaced(x.shape, axis, x.shape[axis] * times)
+    return te.compute(shape, lambda *i: x[replaced(i, axis, i[axis] // times)], "resample")
+
+
+@operator
 def resample(
     x: Tensor, firsts: Tensor, weights: Tensor, *, axis: int, is_padded: bool = False
 ) -> Tensor:
