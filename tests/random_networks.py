@@ -177,6 +177,18 @@ def _transposed_convolution(net, x):
     return x.sized(y, c=6, h=times(h, 2), w=times(w, 2))
 
 
+def _group_norm(net, x):
+    """A group norm as PyTorch exports it, with an activation and a filter after it."""
+    _, c, _, _ = x.shape
+    if isinstance(c, Free):
+        return None
+    groups, y = net.pick([1, 2, 8]), net.conv(x.name, c, 40, 1, 1)
+    scales = net.pick([np.ones(groups, "f"), net.weight(groups)]), np.zeros(groups, "f")
+    normal = net.InstanceNormalization(net.Reshape(y, [0, groups, -1]), *scales, epsilon=0.1)
+    y = net.pick([net.Relu, net.Sigmoid])(net.Reshape(normal, net.Shape(y)))
+    return x.sized(net.conv(y, 40, 32, 3, 3, pads=[1] * 4), c=32)
+
+
 def _pool(net, x):
     stride, pool = net.pick([1, 2, 3]), net.pick([net.MaxPool, net.AveragePool])
     taps = net.pick([[3, 3], [3, 3], [7, 5], [1, 9]])
@@ -381,5 +393,5 @@ _OPERATORS = (
     *[_pool, _rows, _merge, _concatenation, _movement, _size_from_data, _wide_layers] * 2,
     *[_long_filter] * 2,
     *[_transposed_convolution, _upsampling, _skip_connection, _reduction, _elementwise],
-    *[_transpose, _scatter, _control_flow, _fourier, _sampling],
+    *[_transpose, _scatter, _control_flow, _fourier, _sampling, _group_norm],
 )

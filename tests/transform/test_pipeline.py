@@ -11,6 +11,7 @@ from tests.kernels import tasks_of
 from tests.networks import Net, assert_close, feeds, onnxruntime_outputs
 from tilewright.compiler.compilation import Compilation
 from tilewright.ir import evaluate, verify
+from tilewright.ir.index import Axis
 from tilewright.options.settings import Settings
 from tilewright.transform.devices.plan_devices import plan_devices
 from tilewright.transform.pipeline import ON_KERNELS, ON_OPERATORS
@@ -52,6 +53,26 @@ def test_no_kernel_of_a_convolutional_block_only_moves_or_adds():
     ]
     assert first.nodes == ["Conv_0", "BatchNormalization_1", "Relu_2"]
     assert second.nodes == ["Pad_3", "Conv_4", "Add_5", "Relu_6"]
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_an_exported_group_norm_sums_whole_channels_and_divides_no_index(groups):
+    net = Net()
+    x = net.Add(net.conv(net.input(2, 3, "h", 7), 3, 12, 1, 1), 50.0)
+    scales = np.ones(groups, "f"), np.zeros(groups, "f")
+    normal = net.InstanceNormalization(net.Reshape(x, [0, groups, -1]), *scales)
+    model = net.model(net.conv(net.Reshape(normal, net.Shape(x)), 12, 5, 1, 1))
+    module, inputs = tw.from_onnx(model, dims={"h": (1, 9)}), feeds(model, h=5)
+    stages = (stage for task in Compilation(module).tasks for stage in task.func.stages)
+    images = [e for stage in stages for e in stage.loads if e.buffer.shape[-2:] == (7, 12)]
+    assert len(images) >= 3 and all(isinstance(e.indices[-1], Axis) for e in images)
+    assert_close(tw.build(module).run(inputs), onnxruntime_outputs(model, inputs))
+
+
+def test_a_sum_over_channels_and_pixels_takes_them_as_they_are_stored():
+    net = Net()
+    model = net.model(net.ReduceSum(net.conv(net.input(2, 3, 5, 7), 3, 12, 1, 1), [1, 2, 3]))
+    assert [axis.extent for axis in tasks_of(model)[-1].func.stages[-1].reduce_axes] == [5, 7, 12]
 
 
 def test_rms_norm_and_spelled_softmax_are_one_kernel_each():

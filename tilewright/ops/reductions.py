@@ -96,7 +96,7 @@ def _log_of_sum(x: Tensor, axes: Sequence[int], peak: Tensor) -> Tensor:
 
     ties = reduced("ties", x, axes, "add", lambda i: te.cast(at_peak(i), x.dtype))
     rest = reduced(
-        "rest", x, axes, "add", lambda i: te.select(at_peak(i), 0, apply("exp", shifted(i)))
+        "rest", x, axes, "add", lambda i: te.select(at_peak(i), 0, apply("decay", shifted(i)))
     )
     return te.compute(peak.shape, lambda *i: log1p(rest[i] + (ties[i] - 1)), "log")
 
@@ -129,6 +129,40 @@ def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = 
 
 
 @operator
+def normalize_groups(x: Tensor, *, groups: int, epsilon: float) -> Tensor:
+    """Normalise each group of an image's channels.
+
+    Only the sums of whole channels are grouped, so the image may be stored in any order.
+    """
+    pixels, size = range(2, x.rank), x.shape[1] // groups
+    count = te.index(size * ix.product(x.shape[2:]), x.dtype)
+
+    def by_channel(
+        name: str, element: Callable[[Sequence[Dim]], Expr], finish: Callable[[Expr], Expr]
+    ) -> Tensor:
+        sums, k = reduced(name, x, pixels, "add", element), te.axis(size)
+        rest = [0] * len(pixels)
+        totals = te.compute(
+            (x.shape[0], groups),
+            lambda n, g: te.reduce("add", [k], sums[(n, g * size + k, *rest)]),
+            "groups",
+        )
+        return te.compute(sums.shape, lambda n, c, *_: finish(totals[n, c // size] / count), name)
+
+    average = by_channel("mean", x.__getitem__, lambda mean: mean)
+
+    def deviation(i: Sequence[Dim]) -> Expr:
+        return x[i] - broadcast_load(average, i)
+
+    def square(i: Sequence[Dim]) -> Expr:
+        value = deviation(i)
+        return value * value
+
+    scale = by_channel("scale", square, lambda variance: 1 / apply("sqrt", variance + epsilon))
+    return te.compute(x.shape, lambda *i: deviation(i) * broadcast_load(scale, i), "normalize")
+
+
+@operator
 def log_sum_exp(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     peak = reduced("peak", x, axes, "max", x.__getitem__)
     log = _log_of_sum(x, axes, peak)
@@ -150,12 +184,13 @@ def arg_extreme(x: Tensor, *, combine: str, axis: int, last: bool = False) -> Te
     d = axis_number(axis, x.rank)
     require(x.shape[d] != 0, "An empty axis has no largest or smallest element.")
     extreme, pick = reduced(combine, x, [d], combine, x.__getitem__), "max" if last else "min"
+    dtype = "int32" if ix.upper(x.shape[d]) < 2**31 else "int64"  # twice the lanes in a vector
 
     def position(i: Sequence[Dim]) -> Expr:
         found = matches(x[i], broadcast_load(extreme, i))
-        return te.select(found, te.index(i[d]), identity(pick, "int64"))
+        return te.select(found, te.index(i[d], dtype), identity(pick, dtype))
 
-    return reduced(f"arg{combine}", x, [d], pick, position)
+    return reduced(f"arg{combine}", x, [d], pick, position, lambda at: te.cast(at, "int64"))
 
 
 @operator

@@ -6,12 +6,14 @@ import numpy as np
 
 from tilewright.base.dtypes import HALVES
 from tilewright.ir import BlockBuilder, Constant, IRModule
+from tilewright.ir import index as ix
 from tilewright.ir.graph import Binding, Call, Node, Value, tensor_type
 from tilewright.ir.traverse import rewrite
 from tilewright.ops import elementwise as ew
 from tilewright.ops import linear, movement, reductions
 
 _NEUTRAL = {ew.add: 0, ew.subtract: 0, ew.multiply: 1, ew.divide: 1, ew.power: 1}
+_FEWEST_PIXELS = 16  # with fewer, a sum for each channel saves nothing
 
 
 def simplify(module: IRModule) -> IRModule:
@@ -49,9 +51,13 @@ def _simplify(builder: BlockBuilder, binding: Binding) -> Value | None:
         return _log_sum_exp(builder, x)
     if isinstance(before, Call):
         if op is movement.reshape and before.op is movement.reshape:
-            return builder.emit(replace(call, args=before.args))
+            (source,) = before.args
+            is_undone = source.type == binding.var.type
+            return source if is_undone else builder.emit(replace(call, args=before.args))
         if op is linear.conv and before.op is movement.pad:
             return _absorb_padding(builder, call, before)
+        if op is reductions.normalize and before.op is movement.reshape:
+            return _groups_of_image(builder, call, before.args[0])
         if op in (linear.matmul, ew.add) and before.op is movement.reshape:
             return _keep_batch_apart(builder, call, before.args[0])
     return None
@@ -91,6 +97,21 @@ def _absorb_padding(builder: BlockBuilder, conv: Call, pad: Call) -> Value | Non
         after=tuple(a + b for a, b in zip(window.after, after[2:], strict=True)),
     )
     return builder.emit(Call(conv.op, (pad.args[0], conv.args[1]), {**conv.attrs, "window": wider}))
+
+
+def _groups_of_image(builder: BlockBuilder, norm: Call, image: Value) -> Value | None:
+    """Normalise groups of channels without the reshape, which would hide the image's layout."""
+    shape, grouped = (tensor_type(value).shape for value in (image, *norm.args))
+    if min(len(shape), len(grouped)) < 3 or not norm.attrs.get("center", True):
+        return None
+    (batch, channels, *pixels), groups = shape, grouped[1]
+    if not (isinstance(channels, int) and isinstance(groups, int) and 0 < groups < channels):
+        return None
+    is_whole = tuple(norm.attrs["axes"]) == tuple(range(2, len(grouped))) and batch == grouped[0]
+    if channels % groups or not is_whole or ix.upper(ix.product(pixels)) < _FEWEST_PIXELS:
+        return None
+    normal = reductions.normalize_groups(image, groups=groups, epsilon=norm.attrs["epsilon"])
+    return builder.emit(movement.reshape(builder.emit(normal), shape=grouped))
 
 
 def _keep_batch_apart(builder: BlockBuilder, call: Call, rows: Value) -> Value | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.ir import IRModule
 from tilewright.ir import index as ix
-from tilewright.ir.expr import Buffer, IndexValue, Load, Op, Reduce, symbols
+from tilewright.ir.expr import Buffer, IndexValue, Load, Op, Reduce, loads, swap, symbols
 from tilewright.ir.index import Axis
 from tilewright.ir.lookups import lookup
 from tilewright.ir.prim import AnyStage, Opaque, Stage
@@ -38,6 +38,8 @@ def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
     groups: list[list[AnyStage]] = []
     for original in flow.stages:
         stage = original.map_loads(follow)
+        if isinstance(stage, Stage) and any(load.buffer in moved for load in original.loads):
+            stage = _with_terms_in_order(stage)
         if isinstance(stage, Stage) and stage.buffer not in fixed and (order := _order(stage)):
             stage = _in_order(stage, move(stage.buffer, order), order)
         elif isinstance(stage, Opaque) and stage.axes and (old := stage.writes[0]) not in fixed:
@@ -53,6 +55,16 @@ def _reorder(flow: Dataflow) -> list[list[AnyStage]]:
 def _in_order(stage: Stage, buffer: Buffer, order: list[int]) -> Stage:
     store = tuple(stage.store[d] for d in order)
     return Stage(buffer, tuple(i for i in store if isinstance(i, Axis)), store, stage.value)
+
+
+def _with_terms_in_order(stage: Stage) -> Stage:
+    """Make a reduction over whole dimensions of its input take them as they are stored."""
+    total = stage.reduction
+    if total is None or contraction(stage):
+        return stage
+    whole = (e.indices for e in loads(total) if set(total.axes) <= set(e.indices))
+    order = tuple(sorted(total.axes, key=next(whole, total.axes).index))
+    return replace(stage, value=swap(stage.value, total, replace(total, axes=order)))
 
 
 def _scores_one_query(stage: Stage) -> bool:
