@@ -1,5 +1,7 @@
 """Kernels whose loads and stores run along different axes keep to whole vectors."""
 
+import platform
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,16 @@ def test_a_block_does_not_compute_all_of_a_producer(last):
         assert plan_scratch(backend.lower(task.schedule()[0]))[1].per_thread < 1 << 26
 
 
+def test_winograd_does_not_compute_a_costly_image_for_each_tile():
+    net = Net()
+    x = net.Tanh(net.Transpose(net.input(1, 24, 24, 64), perm=[0, 3, 1, 2]))
+    (task,) = tasks_of(net.model(net.conv(x, 64, 64, 3, 3, pads=[1] * 4)), SETTINGS)
+    schedule, space = task.schedule()
+    stages = (nest.stage for root in schedule.nests for nest in root.walk())
+    bent = [s for s in stages if any(getattr(e, "name", "") == "tanh" for e in expr.nodes(s.value))]
+    assert space.chosen["algorithm"].startswith("winograd") and len(bent) == 1
+
+
 def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():
     x, down, across = te.placeholder((64, 80)), te.axis(15), te.axis(15)
 
@@ -89,6 +101,30 @@ def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():
     )[0]
     taps = [[axis.extent for axis in n.stage.reduce_axes] for r in schedule.nests for n in r.walk()]
     assert taps == [[15], [15]]
+
+
+@pytest.mark.parametrize(
+    ("combine", "size", "taps"),
+    [("min", 101, [11, 10]), ("add", 100, [10, 10]), ("add", 101, [101])],
+)
+def test_a_long_window_is_taken_in_runs_which_overlap_only_if_that_is_harmless(combine, size, taps):
+    x, k = te.placeholder((999 + size,)), te.axis(size)
+    func = te.prim_func([x], [te.compute((1000,), lambda i: te.reduce(combine, [k], x[i + k]))])
+    schedule = backends_for(SETTINGS)["cpu"].schedule(func)[0]
+    nests = (nest for root in schedule.nests for nest in root.walk())
+    assert [axis.extent for nest in nests for axis in nest.stage.reduce_axes] == taps
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+def test_a_row_of_any_length_is_stored_whole_on_a_cpu_without_masks(dtype):
+    net, settings = Net(), Settings.of("x86-64-v2" if platform.machine() == "x86_64" else "host", 1)
+    model = net.model(net.Slice(net.input(3, "n", dtype=dtype), [1], [99], [1]))
+    (task,) = tasks_of(model, settings, dims={"n": (2, 40)})
+    run = guarded_kernel(task, {})
+    for n in range(2, 41):
+        sample = Sample.of(task.func, dict.fromkeys(task.func.symbols, n))
+        (found,) = run(sample.inputs, sample.unwritten_outputs(), sample.dims)
+        np.testing.assert_array_equal(found.reshape(3, -1), sample.inputs[0].reshape(3, n)[:, 1:])
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])

@@ -101,6 +101,8 @@ def offers(
         return
     slides, depth = found
     sizes = typical(depth.extent), typical(form.column.extent)
+    if has_costly_image(stage, form, producers):
+        producers = []
     for tilings in _tilings(slides):
         grid, points = _grid(form, producers, tilings), [each.points for each in tilings]
         count, additions = math.prod(map(sum, points)), _ADDITIONS * sum(map(max, points))
@@ -116,6 +118,12 @@ def has_phases_or_chains(stage: Stage, form: Contraction, producers: Sequence[St
     slides = found[0] if (found := _filter(stage, form)) else []
     may_chain = len(slides) == 1 and (slides[0].is_long or _has_costly_input(form, producers))
     return may_chain or any(slide.dilation > 1 for slide in slides)
+
+
+def has_costly_image(stage: Stage, form: Contraction, producers: Sequence[Stage]) -> bool:
+    """Return whether a 2-D filter's input is better stored than computed by each tile."""
+    slides = found[0] if (found := _filter(stage, form)) else []
+    return len(slides) > 1 and _has_costly_input(form, producers)
 
 
 def _filter(stage: Stage, form: Contraction) -> tuple[list[Slide], Axis] | None:

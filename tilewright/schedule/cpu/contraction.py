@@ -86,12 +86,9 @@ def schedule_contraction(
         if space.flag("flipped", channels_first.gains_by_flipping(*turned) and not has_instruction):
             return channels_first.schedule(builder, producers, *turned, space.within("flipped"))
     inlinable, across = repeatable(producers), channels_first.dimension_across(stage, form)
-    gains = channels_first.gains_by_reordering(stage, form)
-    if across is not None and space.flag("reordered", gains):
-        assert isinstance(form.left, Load)
-        copy, stage = reordered(stage, form.left, across, producers)
-        producers, inlinable, form = [*producers, copy], [], _form_of(stage)
-        space = space.within("reordered")
+    if gains := channels_first.gains_by_reordering(stage, form):
+        *producers, stage = _with_left_reordered(stages)
+        inlinable, form = [], _form_of(stage)
     algorithms, sums, finish = {}, stage, list[Stage]()
     if is_real_product(stage, form) and not (space.settings.is_strict or builder.func.exact):
         if stores_across(stage, form) and space.flag("staged", True):
@@ -120,7 +117,20 @@ def schedule_contraction(
     if group and space.flag("across_groups", True):
         merged = axes.merge(stage, [group, form.column])[0]
         return schedule_stencil(builder, [*producers, merged], space.within("groups"))
-    return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space.within(name))
+    space = space.within(name)
+    if across is not None and space.flag("reordered", gains) != gains:
+        *producers, stage = stages if gains else _with_left_reordered(stages)
+        form, space = _form_of(stage), space.within("in_place" if gains else "reordered")
+    return _blocked(builder, producers, stage, form, INSTRUCTIONS.get(name), space)
+
+
+def _with_left_reordered(stages: Sequence[Stage]) -> list[Stage]:
+    """Make a contraction read a copy of its left operand, which lies along the sum."""
+    *producers, stage = stages
+    form = _form_of(stage)
+    across = channels_first.dimension_across(stage, form)
+    assert isinstance(form.left, Load) and across is not None
+    return [*producers, *reordered(stage, form.left, across, producers)]
 
 
 def _form_of(stage: Stage) -> Contraction:
@@ -134,6 +144,13 @@ def is_long_filter(func: PrimFunc) -> bool:
     *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
     form = _form_of(stage)
     return is_real_product(stage, form) and winograd.has_phases_or_chains(stage, form, producers)
+
+
+def has_costly_image(func: PrimFunc) -> bool:
+    """Return whether a contraction stores its input before Winograd reads it."""
+    *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    form = _form_of(stage)
+    return is_real_product(stage, form) and winograd.has_costly_image(stage, form, producers)
 
 
 def is_channels_first(func: PrimFunc) -> bool:

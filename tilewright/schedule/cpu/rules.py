@@ -7,6 +7,7 @@ from tilewright.ir.prim import Stage
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.attention import schedule_key_blocks
 from tilewright.schedule.cpu.contraction import (
+    has_costly_image,
     has_other_terms,
     is_channels_first,
     is_long_filter,
@@ -58,7 +59,13 @@ RULES = {
         "contraction",
         1,
         schedule_contraction,
-        [is_long_filter, is_channels_first, has_other_terms, is_narrow_or_unbounded],
+        [
+            is_long_filter,
+            is_channels_first,
+            has_other_terms,
+            is_narrow_or_unbounded,
+            has_costly_image,
+        ],
     ),
     Structure.GROUPS: Rule("groups", 1, schedule_groups),
     Structure.STENCIL: Rule("stencil", 1, schedule_stencil, [has_single_filter, is_unusual]),
