@@ -23,7 +23,8 @@ _ENVIRONMENT = {
 }
 # The names of test files and of benchmarks. What all else stands on comes first.
 TESTS = (
-    "cuda_tensors models functions many_arguments schedules tensor_cores pytorch commands assembly"
+    "cuda_tensors models functions many_arguments schedules tensor_cores transforms pytorch "
+    "commands assembly"
 )
 TIMINGS = (
     "matmul-float32 matmul-float16 bert-float32 bert-float16 resnet50-float16 attention-float16 "

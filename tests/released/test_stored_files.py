@@ -15,7 +15,7 @@ from tests.commands import result
 from tests.gpu.device import attach
 from tests.networks import assert_close
 from tests.released.models import ONNX, block
-from tilewright.base.target import resolve_target
+from tilewright.base.target import missing_on_host, resolve_target
 from tilewright.compiler.building import load_compilation
 from tilewright.compiler.compilation import Compilation
 from tilewright.compiler.tasks.extraction import find_task
@@ -23,6 +23,7 @@ from tilewright.database.store import Database
 from tilewright.nightly.plan import read_plan
 from tilewright.options.config import Options, read_options
 from tilewright.options.settings import Settings
+from tilewright.runtime.artifact import read_artifact
 from tilewright.runtime.model import manifest_of
 from tilewright.schedule.knobs import replaying
 from tilewright.tuner.search.warm_start import _hints
@@ -104,6 +105,9 @@ def test_a_plan_is_kept_but_not_used(runs_here):
 
 def test_a_build_for_a_gpu_runs(runs_here, monkeypatch):
     attach(monkeypatch)
+    manifest = read_artifact("mlp-cuda.tw").manifest
+    if missing_on_host(manifest.arch, tuple(manifest.features)):
+        pytest.skip("the file opens, but its host code is for a CPU with AVX-512")
     assert_gives_the_stored_outputs(tw.load("mlp-cuda.tw"), "mlp")
 
 

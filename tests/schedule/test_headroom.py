@@ -64,9 +64,11 @@ def test_only_neighbours_are_summed_even_where_the_depth_is_padded(depth):
     """Any other two of these weights could saturate."""
     weights = np.int8([[127, -128], [-128, 127]] * 35)[:depth].repeat(8, 1)
     compilation = Compilation(tw.from_onnx(product(weights)), HERE)
-    assert "pmaddubsw_x1" in defaults(compilation.tasks)[0]
+    (task,) = compilation.tasks
+    name = next(n for n in task.schedule()[1].options[ALGORITHM] if "pmaddubsw_x1" in n)
     x = np.uint8([[255] * 70, [255, 0] * 35, [0, 255] * 35, [1] * 70, [0] * 70])[:, :depth]
-    np.testing.assert_array_equal(compilation.build({})(x)[0], x.astype(int) @ weights)
+    built = compilation.build({task: {ALGORITHM: name}})
+    np.testing.assert_array_equal(built(x)[0], x.astype(int) @ weights)
 
 
 @natively
