@@ -4,7 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.operators.case import Case, Tensor, codes, image, integers, normal, weight
+from benchmarks.operators.case import (
+    Case,
+    Node,
+    Tensor,
+    codes,
+    image,
+    integers,
+    normal,
+    uniform,
+    weight,
+)
 
 SHAPE = "1 64 h56 w56"
 X, PHOTO = image(SHAPE), image("1 3 h720 w1280")
@@ -42,6 +52,7 @@ def _maxima(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return 2 * shape[3] * (2 * (channel * shape[2] + row) + down) + 2 * column + right
 
 
+NORMAL = Node("GroupNormalization", X, weight("64"), weight("64"), num_groups=16)
 GRID = Tensor("1 h128 w128 2", _warp)
 REGIONS = normal("1 256 h50 w50"), Tensor("n100 4", _regions), integers("n100", 1)
 CASES = [
@@ -57,14 +68,20 @@ CASES = [
     _conv("Conv/depthwise", "1 144 h56 w56", "144 1 3 3", group=144, last=True),
     _conv("Conv/depthwise_7", "1 96 h56 w56", "96 1 7 7", group=96, last=True),
     _conv("Conv/depthwise_31", "1 128 h56 w56", "128 1 31 31", group=128),
+    _conv("Conv/depthwise_21x1", "1 64 h64 w64", "64 1 21 1", group=64),
+    _conv("Conv/depthwise_strided", "1 240 h28 w28", "240 1 5 5", group=240, **HALVE),
     _conv("Conv/depthwise_1d", "1 256 t500", "256 1 31", group=256, last=True),
     _conv("Conv/1d", "1 128 t2000", "128 128 7"),
     _conv("Conv/filter_bank", "1 1 t32000", "80 1 251"),
+    _conv("Conv/frames", "1 1 t16000", "258 1 256", strides=[128]),
+    _conv("Conv/digits", "64 1 h28 w28", "6 1 5 5"),
     _conv("Conv/3d", "1 16 d16 h32 w32", "32 16 3 3 3"),
+    Case("Conv/after_norm", Node("Gelu", NORMAL), weight("64 64 3 3"), pads=[1] * 4),
     _conv("ms.FusedConv", SHAPE, "64 64 3 3", activation="Relu"),
     _conv("ConvTranspose", "1 128 h28 w28", "128 64 4 4", **HALVE),
     _conv("ConvTranspose/2x2", "1 128 h28 w28", "128 64 2 2", **HALVE),
     _conv("ConvTranspose/depthwise", SHAPE, "64 1 4 4", group=64, **HALVE),
+    _conv("ConvTranspose/to_rgb", "1 64 h64 w64", "64 3 4 4", **HALVE),
     _conv("ConvTranspose/1d", "1 256 t200", "256 128 16", strides=[8]),
     _conv("ConvTranspose/3d", "1 64 d16 h16 w16", "64 32 3 3 3", strides=[2] * 3),
     Case("ms.ConvTransposeWithDynamicPads", X, weight("64 32 4 4"), [1] * 4, **HALVE),
@@ -77,6 +94,7 @@ CASES = [
     _pool("MaxPool/13", "1 512 h20 w20", 13),
     _pool("MaxPool/gray_31", "1 1 h512 w512", 31),
     _pool("MaxPool/1d", "1 64 t16000", 5, strides=[2]),
+    _pool("MaxPool/1d_101", "1 1 t100000", 101),
     _pool("MaxPool/3d", "1 32 d16 h56 w56", 3, strides=[2] * 3),
     _pool("AveragePool", "1 192 h35 w35", 3, last=True),
     _pool("AveragePool/2x2", "1 128 h56 w56", 2, **HALVE),
@@ -96,6 +114,7 @@ CASES = [
     Case("Resize/3d", image("1 8 d16 h32 w32"), None, [*TWICE, 2.0], mode="linear"),
     Case("GridSample", image("1 32 h128 w128"), GRID),
     Case("GridSample/rgb", image("1 3 h128 w128"), GRID, mode="cubic", padding_mode="reflection"),
+    Case("GridSample/points", normal("8 32 h80 w80"), uniform("8 t300 4 2", -1, 1)),
     Case("GridSample/3d", image("1 4 d32 h32 w32"), Tensor("1 d32 h32 w32 3", _warp)),
     Case("ms.GridSample", image("1 32 h128 w128"), GRID, mode="nearest"),
     Case("AffineGrid", normal("1 2 3"), [1, 3, 256, 256]),
