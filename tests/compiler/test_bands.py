@@ -34,12 +34,12 @@ def algorithms(task):
     return space.chosen["algorithm"], space.options["algorithm"]
 
 
-def forms_run(model, inputs):
-    """The names of the products that one run launches."""
+def forms_run(model, inputs, kind="matmul"):
+    """The names of the kernels of one kind that a run launches."""
     manifest = manifest_of(model)
     seconds = profile(model, [inputs[info.name] for info in model.inputs])
     names = (manifest.kernels[n].name for n, s in zip(manifest.calls, seconds, strict=True) if s)
-    return {name for name in names if "matmul" in name}
+    return {name for name in names if kind in name}
 
 
 def test_a_head_on_the_last_token_goes_by_its_batch():
@@ -172,6 +172,20 @@ def test_weights_that_are_decoded_as_they_stream_give_the_same_sums_with_avx2(un
 def test_one_form_serves_where_no_likely_size_gives_few_rows_and_another_many(rows, said):
     (task,) = tasks_of(layer(*rows), dims={"n": said})
     assert not (task.func.is_band or task.func.shares_layout)
+
+
+def test_a_few_samples_of_a_large_image_are_gathered_where_they_lie():
+    net = Net()
+    model = net.model(net.GridSample(net.input(1, 16, "h", 20), net.input(1, "n", 3, 2)))
+    module = tw.from_onnx(model, dims={"h": "1:40@20", "n": "0:200"})
+    compilation = Compilation(module, Settings.of(threads=1))
+    assert [t.schedule()[1].chosen["along_channels"] for t in compilation.tasks] == [False, True]
+    built, forms = compilation.build({}), []
+    for sizes in {"h": 40, "n": 2}, {"h": 1, "n": 9}, {"h": 40, "n": 200}:
+        inputs = feeds(model, **sizes)
+        assert_close(built.run(inputs), onnxruntime_outputs(model, inputs))
+        forms += forms_run(built, inputs, "sample")
+    assert ["few" in name for name in forms] == [True, False, False]
 
 
 def test_a_state_leaves_the_algorithms_of_other_kernels_alone():

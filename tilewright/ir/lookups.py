@@ -11,12 +11,13 @@ from typing import TypeVar
 from tilewright.ir import expr, te
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Load
-from tilewright.ir.index import Axis, Symbol
+from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.prim import AnyStage, Opaque, Stage, reads
 from tilewright.ir.sizes import typical
 
 S = TypeVar("S", Stage, Opaque)
 _FEWEST_CHANNELS = 8  # fewer fill too little of a vector to pay for transposing
+_GATHERING, _TRANSPOSING = 10, 7  # the measured costs for one element
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,15 @@ class Lookup:
     @property
     def source_size(self) -> int:
         return typical(ix.product(self.source.shape))
+
+    @property
+    def gain_by_transposing(self) -> Dim:
+        """Estimate how much sooner the source and the results are transposed than gathered."""
+        points = ix.product(axis.extent for axis in self.stage.axes)
+        # A few taps along one row are mostly permuted in registers, and need no gathers.
+        is_short = len(places_of(self.loads[0])) == 1 and self.stage.reduction is None
+        gathered = 0 if is_short else points * self.taps
+        return _GATHERING * gathered - _TRANSPOSING * (points + ix.product(self.source.shape))
 
     @property
     def can_fail(self) -> bool:

@@ -15,9 +15,18 @@ from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.graph import Call, device_of
 from tilewright.ir.index import Axis, Dim
+from tilewright.ir.lookups import lookup
 from tilewright.ir.narrow_attention import can_gain, parts_of
 from tilewright.ir.prim import Stage, rebind
-from tilewright.ir.sizes import FEW_ROWS, LIKELY, most_few_rows, nearest, sampled, typical
+from tilewright.ir.sizes import (
+    FEW_ROWS,
+    LIKELY,
+    likely_sizes,
+    most_few_rows,
+    nearest,
+    sampled,
+    typical,
+)
 from tilewright.ir.structure import column_lookups, contraction, is_constant, sums_groups
 from tilewright.ir.traverse import bindings
 from tilewright.ir.types import HOST
@@ -73,7 +82,9 @@ def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool, is_on_cpu: bool) -
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    each = _by_beams(func, _conditions(func, new_rows, _most_rows(func) if is_on_cpu else FEW_ROWS))
+    each = _by_samples(func) if is_on_cpu else []
+    each = each or _conditions(func, new_rows, _most_rows(func) if is_on_cpu else FEW_ROWS)
+    each = _by_beams(func, each)
     if is_tied or (each and _lays_out_weights(func)):
         func = replace(func, shares_layout=True)
     if not each:
@@ -117,6 +128,23 @@ def _conditions(func: PrimFunc, new_rows: set[Dim], limit: int) -> list[_Conditi
     if typical(size) == 1:  # a prompt matters more than the few rows of a batch
         likely = sorted(likely, key=lambda n: n <= FEW_ROWS)
     return [_Conditions("", {size: 1}), _Conditions(large, {size: _within(size, likely)})]
+
+
+def _by_samples(func: PrimFunc) -> list[_Conditions]:
+    """Return two bands for a lookup whose samples may be too few to pay for a transpose."""
+    found = lookup(func.stages[-1]) if structure_of(func) is Structure.SAMPLING else None
+    if found is None or not found.wide or any(map(found.runs_along, found.wide)):
+        return []
+    gain = found.gain_by_transposing
+    for size in ix.leaves(*found.stage.buffer.shape):
+        fewest = max(size.low, 1)
+        counts = (*likely_sizes(size), size.high)
+        many = [n for n in counts if typical(ix.substitute(gain, {size: n})) > 0]
+        is_own = size not in ix.leaves(*found.source.shape)
+        if is_own and many and typical(ix.substitute(gain, {size: fewest})) < 0:
+            few = _Conditions("few", {size: _within(size, [fewest])}, gain)
+            return [few, _Conditions("", {size: _within(size, many[:1])})]
+    return []
 
 
 def _by_beams(func: PrimFunc, each: list[_Conditions]) -> list[_Conditions]:

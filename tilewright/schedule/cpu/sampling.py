@@ -11,8 +11,9 @@ from itertools import takewhile
 from tilewright.ir import axes
 from tilewright.ir import index as ix
 from tilewright.ir.index import Axis
-from tilewright.ir.lookups import Lookup, lookup, places_of, stored_axes, with_source_transposed
+from tilewright.ir.lookups import Lookup, lookup, stored_axes, with_source_transposed
 from tilewright.ir.prim import Stage, reads
+from tilewright.ir.sizes import typical
 from tilewright.schedule.builder import ScheduleBuilder, define, epilogue
 from tilewright.schedule.cpu.simple import loop_kind, map_nest, merge_contiguous, parallelize
 from tilewright.schedule.knobs import Space, typical_points
@@ -21,7 +22,6 @@ from tilewright.schedule.plan import Loop, Nest, Schedule, compute_at
 
 # These bounds on the defaults were found by measurement.
 _MOST_TAPS_UNROLLED = 16  # more taps keep their outer loops, which bounds the code's size
-_TRANSPOSING_COST = 0.7  # to transpose an element takes as long as to gather so many
 _MOST_CHANNELS = 256  # in a block that is transposed, so that it stays in the cache
 _LARGEST_PLANE = 1 << 24  # each thread reserves a plane, at the most that free sizes allow
 _TILES = 1, 2, 4, 8
@@ -104,11 +104,7 @@ def _channel_axis(found: Lookup, space: Space) -> Axis | None:
     if not found.wide or found.shares_innermost:
         return None
     channel = max(reversed(found.wide), key=found.runs_along)
-    moved = found.points + found.source_size * (not found.runs_along(channel))
-    # A few taps along one row are mostly permuted in registers, and need no gathers.
-    is_short = len(places_of(found.loads[0])) == 1 and found.stage.reduction is None
-    gathered = 0 if is_short else found.points * found.taps
-    pays = found.runs_along(channel) or gathered >= _TRANSPOSING_COST * moved
+    pays = found.runs_along(channel) or typical(found.gain_by_transposing) >= 0
     return channel if space.flag("along_channels", pays) else None
 
 
