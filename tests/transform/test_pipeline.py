@@ -75,6 +75,13 @@ def test_a_sum_over_channels_and_pixels_takes_them_as_they_are_stored():
     assert [axis.extent for axis in tasks_of(model)[-1].func.stages[-1].reduce_axes] == [5, 7, 12]
 
 
+def test_a_grouped_convolution_sums_its_channels_last():
+    net = Net()
+    x = net.conv(net.input(1, 3, 9, 9), 3, 16, 1, 1)
+    stage = tasks_of(net.model(net.conv(x, 16, 16, 3, 2, group=4)))[-1].func.stages[-1]
+    assert [axis.extent for axis in stage.reduce_axes] == [3, 2, 4]
+
+
 def test_rms_norm_and_spelled_softmax_are_one_kernel_each():
     net = Net()
     x = net.input(5, 40)

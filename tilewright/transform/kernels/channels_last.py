@@ -12,7 +12,7 @@ from tilewright.ir.expr import Buffer, IndexValue, Load, Op, Reduce, loads, swap
 from tilewright.ir.index import Axis
 from tilewright.ir.lookups import lookup
 from tilewright.ir.prim import AnyStage, Opaque, Stage
-from tilewright.ir.structure import contraction
+from tilewright.ir.structure import contraction, has_window
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
 
 
@@ -60,9 +60,10 @@ def _in_order(stage: Stage, buffer: Buffer, order: list[int]) -> Stage:
 def _with_terms_in_order(stage: Stage) -> Stage:
     """Make a reduction over whole dimensions of its input take them as they are stored."""
     total = stage.reduction
-    if total is None or contraction(stage):
+    if total is None or contraction(stage) or has_window(total.body, total.axes):
         return stage
-    whole = (e.indices for e in loads(total) if set(total.axes) <= set(e.indices))
+    images = (e for e in loads(total) if not e.buffer.constant)
+    whole = (e.indices for e in images if set(total.axes) <= set(e.indices))
     order = tuple(sorted(total.axes, key=next(whole, total.axes).index))
     return replace(stage, value=swap(stage.value, total, replace(total, axes=order)))
 
