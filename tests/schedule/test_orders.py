@@ -127,6 +127,13 @@ def test_a_row_of_any_length_is_stored_whole_on_a_cpu_without_masks(dtype):
         np.testing.assert_array_equal(found.reshape(3, -1), sample.inputs[0].reshape(3, n)[:, 1:])
 
 
+def test_an_axis_that_free_sizes_split_is_stored_with_no_test():
+    net = Net()
+    model = net.model(net.Tile(net.input("h", "w"), [2, 3]))
+    (task,) = tasks_of(model, SETTINGS, dims={"h": (1, 99), "w": (1, 99)})
+    assert not any(isinstance(s, loops.If) for s in loops.statements(task.lower({}).body))
+
+
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
 def test_padding_is_numpys_at_every_free_size(mode):
     net, widths = Net(19), [(0, 0), (2, 5), (19, 3)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from tilewright.ir import expr
+from tilewright.ir import axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Expr, Load, Table
 from tilewright.ir.index import Dim
@@ -95,7 +95,7 @@ class Storage:
     def within(stage: Stage) -> Expr:
         """Return the condition that a point of a stage is stored, and not clipped."""
         pairs = zip(stage.store, stage.buffer.shape, strict=True)
-        doubtful = [(index, size) for index, size in pairs if _count(index) != size]
+        doubtful = [(i, n) for i, n in pairs if _count(i) != n and axes.digits(i, n) is None]
         return expr.inside([index for index, _ in doubtful], [size for _, size in doubtful])
 
 

@@ -10,6 +10,7 @@ from tilewright.ir.index import Axis, Dim, Symbol
 from tilewright.ir.loops import Alloc, Body, For, If, Kind, Prefetch, Scope, Store
 from tilewright.ir.prim import Stage
 from tilewright.ir.structure import contraction
+from tilewright.ir.types import itemsize
 from tilewright.schedule.builder import epilogue
 from tilewright.schedule.layout import LINE
 from tilewright.schedule.lowering.region import Range, Ranges
@@ -53,7 +54,9 @@ class Tile:
 
     def mapped(self) -> Body:
         """Return the tile of a stage that has no reduction."""
-        return (*self._prefetch(), *self._stores(None, self._has_long_epilogue))
+        is_row = all(self.ranges[axis].cap == 1 for axis in self.axes[:-1])
+        in_bytes = is_row and itemsize(self.stage.buffer.dtype) == 1  # four vectors fill only one
+        return (*self._prefetch(), *self._stores(None, self._has_long_epilogue or in_bytes))
 
     def reduced(self, reducer: Reducer, carry: Carry | None) -> Body:
         reduction = self.stage.reduction
