@@ -90,6 +90,15 @@ def test_winograd_does_not_compute_a_costly_image_for_each_tile():
     assert space.chosen["algorithm"].startswith("winograd") and len(bent) == 1
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_narrow_groups_that_are_channels_last_are_not_transposed(target):
+    net = Net()
+    x = net.Transpose(net.input(1, 56, 56, 128), perm=[0, 3, 1, 2])
+    y = net.Transpose(net.conv(x, 128, 128, 3, 3, group=32, pads=[1] * 4), perm=[0, 2, 3, 1])
+    (task,) = tasks_of(net.model(y), Settings.of(target, threads=1))
+    assert not any(nest.transposed for root in task.schedule()[0].nests for nest in root.walk())
+
+
 def test_a_window_of_the_users_own_is_taken_one_dimension_at_a_time():
     x, down, across = te.placeholder((64, 80)), te.axis(15), te.axis(15)
 

@@ -86,7 +86,7 @@ def _load_costs(stage: Stage, load: Load, vector: Axis, lanes: int) -> tuple[flo
     terms = min(typical_points(stage.reduce_axes), _separated_terms(stage))
 
     def taps(stride: ix.Dim | None) -> float:
-        step = abs(typical(stride)) if stride is not None else 2
+        step = 1 if stride is None else abs(typical(stride))  # lanes repeat, as in narrow groups
         each = max(step, 0.5) if step <= _SHUFFLED else lanes
         return terms * each * _UNALIGNED ** (halo(stage, vector) > 0) / _filled(vector, lanes)
 
