@@ -63,7 +63,9 @@ def test_an_exported_group_norm_sums_whole_channels_and_divides_no_index(groups)
     normal = net.InstanceNormalization(net.Reshape(x, [0, groups, -1]), *scales)
     model = net.model(net.conv(net.Reshape(normal, net.Shape(x)), 12, 5, 1, 1))
     module, inputs = tw.from_onnx(model, dims={"h": (1, 9)}), feeds(model, h=5)
-    stages = (stage for task in Compilation(module).tasks for stage in task.func.stages)
+    tasks = Compilation(module).tasks
+    assert tasks[-1].name.startswith("conv2d_1x1")
+    stages = (stage for task in tasks for stage in task.func.stages)
     images = [e for stage in stages for e in stage.loads if e.buffer.shape[-2:] == (7, 12)]
     assert len(images) >= 3 and all(isinstance(e.indices[-1], Axis) for e in images)
     assert_close(tw.build(module).run(inputs), onnxruntime_outputs(model, inputs))

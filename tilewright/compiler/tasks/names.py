@@ -43,6 +43,8 @@ def kernel_name(func: PrimFunc, function: str, operators: Sequence[str]) -> str:
         return name
     if not stages:
         return "+".join(types[-_MOST_OPERATORS:]) or name
+    if name in ("conv", "matmul"):  # the last step of a norm may have joined it
+        types = [each for each in types if "norm" not in each]
     if by_node := _NAMED_BY_NODE.search(" ".join(types)):
         return by_node[0]
     if name in ("conv", "matmul"):
