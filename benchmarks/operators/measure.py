@@ -78,7 +78,8 @@ def measure(case: Case, form: str, method: Method) -> Result:
             alone = _session(model, 1).run(None, feeds)[0]
         model, feeds, dims = problem(case, form, alone)
         theirs = partial(_session(model, method.threads).run, None, feeds)
-        expected = theirs()
+        # On several threads, ONNX Runtime's scatters lose updates to the same place.
+        expected = theirs() if method.threads == 1 else _session(model, 1).run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors have no common class
         result.refusal = _brief(error)
         if form == "between":
