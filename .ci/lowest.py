@@ -16,6 +16,7 @@ def lowest_requirements(project: dict) -> list[str]:
     for line in chain(project["dependencies"], *extras.values()):
         if (found := _REQUIREMENT.match(line))["floor"]:
             chosen[found["name"]] = f"{found['name']}{found['extras'] or ''}=={found['floor']}"
+    chosen["cuda-bindings"] = "cuda-bindings"  # the lowest torch asks for a later one on Linux
     return sorted(chosen.values())
 
 

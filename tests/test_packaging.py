@@ -32,7 +32,8 @@ def test_every_dependency_has_a_floor_and_test_lowest_installs_just_that():
     extras = (PROJECT["optional-dependencies"][n] for n in ("cluster", "cuda", "postgres", "torch"))
     for need in map(Requirement, itertools.chain(PROJECT["dependencies"], *extras)):
         (floor,) = (bound.version for bound in need.specifier if bound.operator == ">=")
-        assert (pins[need.name].specifier, pins[need.name].extras) == (f"=={floor}", need.extras)
+        wanted = "" if need.name == "cuda-bindings" else f"=={floor}"  # torch decides that one
+        assert (pins[need.name].specifier, pins[need.name].extras) == (wanted, need.extras)
     assert "pytest" in pins
 
 
