@@ -66,13 +66,22 @@ class Arithmetic:
     def apply(self, name: str, *args: Value) -> Value:
         return self._float(name, *args) if is_float(args[0].dtype) else self._integer(name, *args)
 
+    def any(self, mask: Value) -> Value:
+        return self._fold("or", mask)
+
+    def all(self, mask: Value) -> Value:
+        return self._fold("and", mask)
+
+    def _fold(self, combine: str, mask: Value) -> Value:
+        name = f"llvm.vector.reduce.{combine}.{mask.suffix}"
+        return Value(self.code.call("i1", name, mask), "bool") if mask.lanes else mask
+
     def across_lanes(self, combine: str, value: Value) -> Value:
         is_extreme = combine in ("max", "min") and is_float(value.dtype)
         if not (is_extreme and value.lanes > 2 and self.code.module.target.arch != "aarch64"):
             return self._in_halves(partial(self.apply, combine), value)
         # One test of the whole vector for NaN is cheaper than a test at each step.
-        name = f"llvm.vector.reduce.or.{(nans := self.apply('isnan', value)).suffix}"
-        has_nan = Value(self.code.call("i1", name, nans), "bool")
+        has_nan = self.any(self.apply("isnan", value))
         extreme = self._in_halves(partial(self._picked, combine), value)
         return self.select(has_nan, Value.of(math.nan, value.dtype), extreme)
 
@@ -183,11 +192,9 @@ class Arithmetic:
         """Select `rare(*args)` or `usual`. The first is computed only if some lane needs it."""
         # Spare lanes may be undefined, which a branch's condition must not be.
         condition = condition.named(self.code.pure(f"freeze {condition}"))
-        slot, is_needed = self.code.alloca(usual.type), condition.name
+        slot = self.code.alloca(usual.type)
         self.code.do(f"store {usual}, ptr {slot}")
-        if condition.lanes:
-            is_needed = self.code.call("i1", f"llvm.vector.reduce.or.{condition.suffix}", condition)
-        with self.code.when(is_needed):
+        with self.code.when(self.any(condition).name):
             self.code.do(f"store {self.select(condition, rare(*args), usual)}, ptr {slot}")
         return usual.named(self.code.fresh(f"load {usual.type}, ptr {slot}"))
 

@@ -108,7 +108,7 @@ class CheckedMemory(Memory):
         used = self.math.select(self.mask(lanes), offsets, Value.of(0))._replace(dtype="uint64")
         last = self.math.across_lanes("max", used)._replace(dtype="int64")
         end = self.math.apply("add", last, Value.of(1))
-        _require(self.indices, self.any(self.mask(lanes)), last, end, size)
+        _require(self.indices, self.math.any(self.mask(lanes)), last, end, size)
         return super()._masked(verb, value, buffer, offset, lanes)
 
 

@@ -61,13 +61,6 @@ class Memory:
             mask = mask if condition is None else self._both(mask, condition)
         return self.math.widen(mask or Value.of(True, "bool"), lanes.width)
 
-    def any(self, mask: Value) -> Value:
-        return self._fold("or", mask) if mask.lanes else mask
-
-    def _fold(self, combine: str, mask: Value) -> Value:
-        name = f"llvm.vector.reduce.{combine}.{mask.suffix}"
-        return Value(self.code.call("i1", name, mask), "bool")
-
     def address(self, buffer: Buffer, offset: Dim) -> str:
         if isinstance(buffer, Table):
             self.pointers[buffer] = self.code.module.constant(buffer.values.tolist(), buffer.dtype)
@@ -116,7 +109,7 @@ class Memory:
         elif not dynamic:
             self._write(self.math.shuffle(value, [*range(lanes.count)]), pointer)
         else:  # masked stores are very slow on some CPUs, so take them only when needed
-            whole = self._fold("and", self.mask(lanes))
+            whole = self.math.all(self.mask(lanes))
             with self.code.when(whole.name):
                 self._write(value, pointer)
             with self.code.when(whole.name, holds=False):
@@ -141,7 +134,7 @@ class Memory:
             if not lanes.varying:
                 return self._read(buffer, diverted(offset, lanes.uniform), fill)
             mask = self.mask(lanes)
-            scalar = self._read(buffer, diverted(offset, self.any(mask)), fill)
+            scalar = self._read(buffer, diverted(offset, self.math.any(mask)), fill)
             return self.math.select(mask, scalar, fill)
         wide = self.math.widen(fill, lanes.width)
         if (start := self._contiguous(offset, lanes)) is not None:
@@ -202,7 +195,7 @@ class Memory:
         picks = math.select(
             self.mask(lanes), math.apply("sub", places, first), Value.of(0, "int32")
         )
-        is_near = self._fold("and", math.instruction("icmp ult", picks, width))
+        is_near = math.all(math.instruction("icmp ult", picks, width))
         is_near = self._both(is_near, math.apply("le", Value.of(0, "int32"), first))
         start, slot = Symbol("first", 0, place.high), self.code.alloca(fill.type)
         self.indices.bind(start, math.cast(first, "int64"))

@@ -288,7 +288,7 @@ class Emitter:
         lanes, enclosing = self.lanes, self._enclosing
         self.lanes = replace(lanes, fill=None)  # an index has no fill
         if lanes.varying and not lanes.varies(index):  # it is one number, which any lane may need
-            is_needed = self.memory.any(self.memory.mask(lanes))
+            is_needed = self.math.any(self.memory.mask(lanes))
             self.lanes = replace(self.lanes, uniform=is_needed, varying=None)
             self._enclosing = [outer for outer in enclosing if not outer.varying]
         value, self.lanes, self._enclosing = self.value(index.value), lanes, enclosing
@@ -296,7 +296,7 @@ class Emitter:
             return value
         valid = self.math.instruction("icmp ult", value, self._index(index.extent))
         wrong = self.math.apply("and", self._is(valid, False), self.memory.mask(self.lanes))
-        failed = self.math.apply("or", self.has_failed(), self.memory.any(wrong))
+        failed = self.math.apply("or", self.has_failed(), self.math.any(wrong))
         self.code.do(f"store {failed}, ptr {self._failed}")
         return self.math.select(valid, value, Value.of(0))
 

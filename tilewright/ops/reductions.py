@@ -23,6 +23,8 @@ from tilewright.ops.shapes import (
     require,
 )
 
+# Takes a name, the elements to average, and a function to apply to their mean.
+_Mean = Callable[[str, Callable[[Sequence[Dim]], Expr], Callable[[Expr], Expr]], Tensor]
 _SCAN_BLOCK = 16  # terms; a larger block makes fewer launches on a GPU, and more work in each
 
 
@@ -115,7 +117,11 @@ def log_softmax(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 @operator
 def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = True) -> Tensor:
     """Return layer norm without its scale and bias, or RMS norm if `center` is off."""
-    average = _mean("mean", x, axes, x.__getitem__)
+    return _normalized(x, lambda name, *rest: _mean(name, x, axes, *rest), epsilon, center)
+
+
+def _normalized(x: Tensor, mean_of: _Mean, epsilon: float, center: bool = True) -> Tensor:
+    average = mean_of("mean", x.__getitem__, lambda mean: mean)
 
     def deviation(i: Sequence[Dim]) -> Expr:
         return x[i] - broadcast_load(average, i) if center else x[i]
@@ -124,7 +130,7 @@ def normalize(x: Tensor, *, axes: Sequence[int], epsilon: float, center: bool = 
         value = deviation(i)
         return value * value
 
-    scale = _mean("scale", x, axes, square, lambda variance: 1 / apply("sqrt", variance + epsilon))
+    scale = mean_of("scale", square, lambda variance: 1 / apply("sqrt", variance + epsilon))
     return te.compute(x.shape, lambda *i: deviation(i) * broadcast_load(scale, i), "normalize")
 
 
@@ -149,17 +155,7 @@ def normalize_groups(x: Tensor, *, groups: int, epsilon: float) -> Tensor:
         )
         return te.compute(sums.shape, lambda n, c, *_: finish(totals[n, c // size] / count), name)
 
-    average = by_channel("mean", x.__getitem__, lambda mean: mean)
-
-    def deviation(i: Sequence[Dim]) -> Expr:
-        return x[i] - broadcast_load(average, i)
-
-    def square(i: Sequence[Dim]) -> Expr:
-        value = deviation(i)
-        return value * value
-
-    scale = by_channel("scale", square, lambda variance: 1 / apply("sqrt", variance + epsilon))
-    return te.compute(x.shape, lambda *i: deviation(i) * broadcast_load(scale, i), "normalize")
+    return _normalized(x, by_channel, epsilon)
 
 
 @operator

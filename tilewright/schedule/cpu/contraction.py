@@ -139,24 +139,26 @@ def _form_of(stage: Stage) -> Contraction:
     return form
 
 
+def _parts(func: PrimFunc) -> tuple[Stage, Contraction, list[Stage]]:
+    *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
+    return stage, _form_of(stage), producers
+
+
 def is_long_filter(func: PrimFunc) -> bool:
     """Return whether a contraction may take Winograd in phases or in a chain."""
-    *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    form = _form_of(stage)
+    stage, form, producers = _parts(func)
     return is_real_product(stage, form) and winograd.has_phases_or_chains(stage, form, producers)
 
 
 def has_costly_image(func: PrimFunc) -> bool:
     """Return whether a contraction stores its input before Winograd reads it."""
-    *producers, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    form = _form_of(stage)
+    stage, form, producers = _parts(func)
     return is_real_product(stage, form) and winograd.has_costly_image(stage, form, producers)
 
 
 def is_channels_first(func: PrimFunc) -> bool:
     """Return whether a contraction is flipped, transposes either end, or has a single channel."""
-    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    form = _form_of(stage)
+    stage, form, _ = _parts(func)
     tests = stores_across, channels_first.flipped, channels_first.gains_by_reordering, shares_terms
     return any(test(stage, form) for test in tests)
 
@@ -167,14 +169,13 @@ def _is_plain(stage: Stage, form: Contraction) -> bool:
 
 def has_other_terms(func: PrimFunc) -> bool:
     """Return whether a contraction's terms are floats but no products, as in a distance."""
-    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    return not _is_plain(stage, _form_of(stage))
+    stage, form, _ = _parts(func)
+    return not _is_plain(stage, form)
 
 
 def is_narrow_or_unbounded(func: PrimFunc) -> bool:
     """Return whether a contraction is in dot products, or packs a deep or free activation."""
-    *_, stage = (stage for stage in func.stages if isinstance(stage, Stage))
-    form = _form_of(stage)
+    stage, form, _ = _parts(func)
     if not form.has_weights:
         is_deep = math.prod(axis.high + 1 for axis in stage.reduce_axes) >= _DEEP_SUM
         if is_deep or _is_free_activation(form, form.column):

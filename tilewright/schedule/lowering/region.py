@@ -77,27 +77,30 @@ def regions(reads: list[Load], ranges: Ranges, producers: Sequence[Stage]) -> di
 
 def repetition(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]) -> float:
     """Return the factor by which the producers' work grows if they run inside these loops."""
-    blocks, each = _blocks(consumer, outer, producers)
-    return blocks * each / max(sum(ix.upper(ix.product(s.buffer.shape)) for s in producers), 1)
+    return _cost_inside(consumer, outer, producers)[0]
 
 
 def fit_inside(
     consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage], most: float
 ) -> bool:
     """Return whether producers may run inside some loops, and repeat their work `most` times."""
-    is_small = _blocks(consumer, outer, producers)[1] <= _LARGEST_REGIONS
-    return is_small and repetition(consumer, outer, producers) <= most
+    factor, elements = _cost_inside(consumer, outer, producers)
+    return elements <= _LARGEST_REGIONS and factor <= most
 
 
-def _blocks(consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]) -> tuple[int, int]:
-    """Return the most blocks that some loops make, and the most elements that one needs."""
+def _cost_inside(
+    consumer: Stage, outer: Sequence[Loop], producers: Sequence[Stage]
+) -> tuple[float, int]:
+    """Return the producers' repetition inside some loops, and the most elements of one block."""
     ranges, blocks = whole_ranges(consumer), 1
     for loop in outer:
         count = -(-ranges[loop.axis].cap // loop.step)
         ranges[loop.axis] = ranges[loop.axis].piece(Axis("block", count), loop.step)
         blocks *= count
     needed = regions(consumer.loads, ranges, producers)
-    return blocks, sum(math.prod(r.cap for r in region) for region in needed.values())
+    each = sum(math.prod(r.cap for r in region) for region in needed.values())
+    whole = sum(ix.upper(ix.product(s.buffer.shape)) for s in producers)
+    return blocks * each / max(whole, 1), each
 
 
 def _reach(index: Dim, ranges: Ranges, extent: Dim) -> Range:
