@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tests.commands import result
-from tilewright import torch_backend
 from tilewright.compiler.compilation import Compilation
-from tilewright.torch_backend import segments
+from tilewright.torch_backend import instances, segments
+from tilewright.torch_backend.builds import Builder
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.TilewrightWarning")
 
@@ -25,8 +25,8 @@ def builds(monkeypatch):
     """The modules that torch.compile has had built."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    made, build = [], torch_backend.build
-    monkeypatch.setattr(torch_backend, "build", lambda m, **o: made.append(m) or build(m, **o))
+    made, build = [], Builder.build
+    monkeypatch.setattr(Builder, "build", lambda b, r: made.append(r.module()) or build(b, r))
     with torch.no_grad():
         yield made
 
@@ -273,7 +273,7 @@ def test_a_check_on_a_size_from_data_is_kept():
 
 
 def test_a_fault_of_our_own_is_named_so_and_the_graph_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(segments, "import_graph", lambda *_: [][0])
+    monkeypatch.setattr(instances, "import_graph", lambda *_: [][0])
     with pytest.warns(tw.TilewrightWarning, match="eagerly. This is a fault in Tilewright"):
         assert_close(compiled(torch.cos)(x := torch.randn(3)), x.cos())
 

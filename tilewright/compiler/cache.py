@@ -13,12 +13,14 @@ import re
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import numpy as np
 import platformdirs
 
 from tilewright.base.version import release
@@ -28,7 +30,7 @@ from tilewright.runtime.artifact import MAGIC, Artifact, parse_artifact
 T = TypeVar("T")
 
 LARGEST = 1 << 30  # bytes on disk, beyond which the least recently used entries go
-LARGEST_BUILDS = 8 << 30  # likewise, for the builds and the copies of models that sessions keep
+LARGEST_BUILDS = 8 << 30  # likewise, for whole builds, packed weights and copies of models
 _SHARDS = 64  # each holds its share of the bytes, so a write has few files to look through
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY = re.compile(r"[0-9a-f]{64}")
@@ -111,6 +113,27 @@ def creating_copy(key: Callable[[], str], size: int) -> Iterator[BinaryIO]:
         yield file
 
 
+def load_weight(key: str, into: np.ndarray) -> bool:
+    """Read a packed weight into some bytes, and return whether the cache has it whole."""
+    with contextlib.suppress(OSError), _opened(_copy_path(key)) as file:
+        header = file.read(len(_COPY_MAGIC) + _CHECKSUM_BYTES)
+        file.readinto(into.data)
+        return header == _COPY_MAGIC + _checksum(key, into.data)
+    return False
+
+
+def store_weights(weights: Mapping[str, np.ndarray]) -> None:
+    """Store the bytes of packed weights, unless they are more than the cache may hold."""
+    if not 0 < (size := sum(weight.size for weight in weights.values())) <= LARGEST_BUILDS:
+        return
+    with contextlib.suppress(OSError):
+        _make_room_in_builds(size)
+        for key, weight in weights.items():
+            with _creating(_builds(), partial(_copy_path, key)) as file:
+                file.write(_COPY_MAGIC + _checksum(key, weight.data))
+                file.write(weight.data)
+
+
 def _root() -> Path:
     """Return the cache's folder. For a user who has no home and names none, raise `OSError`."""
     try:
@@ -136,8 +159,9 @@ def _copy_path(key: str) -> Path:
     return _builds() / f"{key}.copy"
 
 
-def _checksum(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).digest()
+def _checksum(key: str, data: bytes | memoryview) -> bytes:
+    (hashed := hashlib.sha256(key.encode())).update(data)
+    return hashed.digest()
 
 
 def _is_entry(path: Path) -> bool:

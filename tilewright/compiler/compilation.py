@@ -74,7 +74,8 @@ class Compilation:
         self._extract()
 
     def _extract(self) -> None:
-        self.fused = state_headroom(self._kernels, self.preferred.settings.target)
+        fused = state_headroom(self._kernels, self.preferred.settings.target)
+        self.fused = replace(fused, shares_weights=self.module.shares_weights)
         self.tasks = extract_tasks(self.fused, self.backends, self.module.operators)
 
     @property

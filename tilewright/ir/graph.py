@@ -221,6 +221,7 @@ class IRModule:
     padding: str | None = None  # the input whose zeros mark positions that the caller does not read
     reading: Reading = field(default_factory=Reading)  # passes need not keep it
     padding_note: str | None = None  # says why the fused kernels still compute padding
+    shares_weights: bool = False  # other builds read its packed weights, so their layout is fixed
 
     @property
     def main(self) -> Function:

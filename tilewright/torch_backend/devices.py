@@ -3,7 +3,9 @@
 PyTorch allocates the results, because it cannot resize a tensor whose memory is another's.
 """
 
-from collections.abc import Sequence
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,15 @@ import torch
 
 from tilewright.base.dtypes import DTYPES, numpy_type
 from tilewright.base.target import latest_gpu_target
-from tilewright.frontend.torch.node import array_of, dtype_name
+from tilewright.frontend.torch.node import dtype_name
 from tilewright.runtime.dlpack import CudaTensor
 from tilewright.runtime.model import Model, run_into, run_on_gpu
 
 GPU = torch.device("cuda", 0)
 _OLDEST_GPU = 80
 _TORCH_TYPES = {numpy_type(name): getattr(torch, name) for name in DTYPES}
+_NUMPY_TYPES = {theirs: own for own, theirs in _TORCH_TYPES.items()}
+_MEMORY = (ctypes.c_char * (1 << 62)).from_address(1)  # all of it; NumPy takes 0 for no memory
 
 
 def gpu_target() -> str | None:
@@ -26,18 +30,33 @@ def gpu_target() -> str | None:
     return latest_gpu_target(10 * major + minor) if 10 * major >= _OLDEST_GPU else None
 
 
-def run_on_cpu(model: Model, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    tensors = {}
+def run_on_cpu(
+    model: Model, inputs: Sequence[Any], in_place: Mapping[int, int] | None = None
+) -> list[torch.Tensor]:
+    """Run on tensors and arrays. `in_place` has the input that some outputs may overwrite."""
+    dense = [x if type(x) is np.ndarray else x.resolve_neg().contiguous() for x in inputs]
+    reused = {n: dense[old] for n, old in (in_place or {}).items()}
+    tensors, numbers = {}, itertools.count()  # a run allocates its outputs in their order
 
     def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
-        tensors[id(array := array_of(tensor))] = tensor
+        if (tensor := reused.get(next(numbers))) is None:
+            tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
+        tensors[id(array := _view(tensor))] = tensor
         return array
 
-    return [tensors[id(array)] for array in run_into(model, list(map(array_of, inputs)), empty)]
+    arrays = [x if type(x) is np.ndarray else _view(x) for x in dense]
+    return [tensors[id(array)] for array in run_into(model, arrays, empty)]
 
 
-def run_in_stream(model: Model, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _view(x: torch.Tensor) -> np.ndarray:
+    """Return an array on a dense tensor's memory, which the caller must keep alive.
+
+    DLPack would take a millisecond for the weights of a small language model, in every call.
+    """
+    return np.ndarray(x.shape, _NUMPY_TYPES[x.dtype], _MEMORY, max(x.data_ptr() - 1, 0))
+
+
+def run_in_stream(model: Model, inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Run in PyTorch's current stream, whose order also tells it when memory may be used again."""
 
     def view(x: torch.Tensor) -> CudaTensor:
@@ -46,6 +65,9 @@ def run_in_stream(model: Model, inputs: Sequence[torch.Tensor]) -> list[torch.Te
     def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaTensor:
         return view(torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=GPU))
 
-    given = [view(x.detach().resolve_neg().contiguous()) if x.is_cuda else x for x in inputs]
+    given = [
+        view(x.detach().resolve_neg().contiguous()) if getattr(x, "is_cuda", False) else x
+        for x in inputs
+    ]
     stream = torch.cuda.current_stream(GPU).cuda_stream
     return [result.owner for result in run_on_gpu(model, given, empty, stream)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.torch_backend.segments import is_weight
+from tilewright.torch_backend.packing import is_weight
 
 
 def with_gradients(

@@ -1,51 +1,59 @@
-"""Runs one of Dynamo's graphs, which is traced anew for each set of shapes and Python numbers."""
+"""Runs one of Dynamo's graphs. Sizes and integers stay free in its traces, and floats are fixed."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilewright.runtime.builds import Builds
+from tilewright.torch_backend.builds import Builder
 from tilewright.torch_backend.devices import GPU, gpu_target
 from tilewright.torch_backend.gradients import with_gradients
-from tilewright.torch_backend.segments import Policy
+from tilewright.torch_backend.snapshots import extent
+from tilewright.torch_backend.symbols import LARGEST, Symbols, Values
 from tilewright.torch_backend.tracing import Trace, trace
 
 _TRACES_KEPT = 64
-# How many values of a number are compiled in before it becomes an input. An integer gets more,
-# because it often decides a shape, and kernels of a fixed shape are faster.
-_MOST_FLOATS, _MOST_INTEGERS = 2, 8
+_MOST_NUMBERS = 2  # so many values of a number that is no symbol are compiled in, and then none
+_log = logging.getLogger(__name__)
+
+
+class _Guarded(NamedTuple):
+    trace: Trace | str
+    serves: Callable[[Values], bool]
 
 
 class CompiledGraph:
     def __init__(
-        self, graph: torch.fx.GraphModule, policy: Policy, warn: Callable[[str, str], None]
+        self, graph: torch.fx.GraphModule, builder: Builder, warn: Callable[[str, str], None]
     ) -> None:
-        self._graph, self._policy, self._warn = graph, policy, warn
+        self._graph, self._builder, self._warn = graph, builder, warn
         # Tracing patches PyTorch for the whole process, so it needs Dynamo's lock.
-        self._traces = Builds[Trace | str](_TRACES_KEPT, compile_lock)
+        self._traces = Builds[_Guarded](_TRACES_KEPT, compile_lock)
         inputs = graph.graph.find_nodes(op="placeholder")
-        examples = list(map(_example, inputs))
+        self._examples = examples = list(map(_example, inputs))
         tensors = {n: x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
         self._is_plain = all(map(_is_plain, examples))
         # Dynamo wraps a float in a tensor, and the graph takes its item.
-        self._wrapped = {n for n, node in enumerate(inputs) if _is_wrapped_number(node)}
+        self._wrapped = [n for n, node in enumerate(inputs) if _is_wrapped_number(node)]
         self._tensors = [n for n in tensors if n not in self._wrapped]
-        sizes = free_symbols([tensors[n] for n in self._tensors]) if self._is_plain else set()
-        integers = [n for n, x in enumerate(examples) if isinstance(x, torch.SymInt)]
-        self._sizes = [n for n in integers if free_symbols(examples[n]) <= sizes]
-        numbers = sorted({*self._wrapped, *integers} - {*self._sizes})
-        self._seen: dict[int, set[str]] = {n: set() for n in numbers}
         # Dynamo's guards have checked all that is not symbolic, but for offsets into storage.
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.graph.nodes)
-        self._varying = [
-            n
-            for n in self._tensors
-            if self._is_plain and (self._reads_storage or free_symbols(tensors[n]))
-        ]
+        symbols = {n: set(free_symbols(x)) for n, x in enumerate(examples) if self._is_plain}
+        self._integers = {n: own for n, own in symbols.items() if n not in tensors}
+        self._varying = {n: symbols[n] for n in self._tensors if symbols.get(n)}
+        sizes = set().union(*self._varying.values())
+        numbers = (n for n, own in self._integers.items() if not own <= sizes)
+        self._seen = {n: set[str]() for n in (*self._wrapped, *numbers)}
+        # Each symbol is an argument too. These are the positions of those that stay free.
+        places = {examples[n].node.expr: n for n in self._integers}
+        self._symbols = {n: symbol for symbol, n in places.items() if symbol.is_Symbol}
+        if self._reads_storage:
+            self._varying, self._symbols = {n: {None} for n in self._tensors}, {}
         (results,) = graph.graph.output_node().args
         self._differentiable = [getattr(_example(r), "requires_grad", False) for r in results]
         self._records_history = any(self._differentiable) or any(
@@ -77,42 +85,59 @@ class CompiledGraph:
         results: Sequence[Any] = self._graph(*args)
         return results
 
-    def _specialised(self, args: Sequence[Any]) -> tuple[Trace | str, list[torch.Tensor]]:
-        """Return the trace for this call, or why there is none, and the tensors that it takes."""
-        numbers = {n: args[n].item() if n in self._wrapped else args[n] for n in self._seen}
+    def _specialised(self, args: Sequence[Any]) -> tuple[Trace | str, list[Any]]:
+        """Return the trace for this call, or why there is none, and the arguments that it takes."""
+        free = {n: symbol for n, symbol in self._symbols.items() if 0 <= args[n] <= LARGEST}
+        values, symbols = tuple([args[n] for n in free]), set(free.values())
+        key: list[object] = [*free]
+        key += [self._form(args[n]) for n, own in self._varying.items() if not own <= symbols]
+        fixed = {n: args[n] for n, own in self._integers.items() if not own <= symbols}
+        fixed |= {n: args[n].item() for n in self._wrapped}
         inputs = {n: args[n] for n in self._tensors}
-        key: list[object] = [args[n] for n in self._sizes]
-        key += [self._form(args[n]) for n in self._varying]
-        for n, number in numbers.items():
-            text, seen = repr(number), self._seen[n]  # text tells -0.0 from 0.0, and has a NaN
-            if len(seen) < (_MOST_FLOATS if isinstance(number, float) else _MOST_INTEGERS):
-                seen.add(text)
-            if text not in seen:
-                inputs[n] = torch.as_tensor(args[n], device="cpu")
+        for n, number in fixed.items():
+            text = repr(number)  # which tells -0.0 from 0.0, and is equal for two NaNs
+            if (seen := self._seen.get(n)) is not None:
+                if len(seen) < _MOST_NUMBERS:
+                    seen.add(text)
+                if text not in seen:
+                    inputs[n] = torch.as_tensor(args[n], device="cpu")
             key.append(None if n in inputs else text)
-        traced = self._traces.get(key, partial(self._trace, args, numbers, inputs))
-        return traced, list(inputs.values())
+        make = partial(self._trace, args, list(free), fixed, inputs)
+        traced, _ = self._traces.get(key, make, lambda found: found.serves(values))
+        if isinstance(traced, str) and free:  # at fixed sizes, PyTorch can trace more
+            _log.info("A graph is traced for each of its sizes. %s.", traced)
+            self._symbols = {}
+            return self._specialised(args)
+        return traced, [*inputs.values(), *values]
 
     def _form(self, x: torch.Tensor) -> object:
         return x.shape, x.stride(), self._reads_storage and x.storage_offset()
 
     def _trace(
-        self, args: Sequence[Any], numbers: dict[int, float], inputs: dict[int, torch.Tensor]
-    ) -> Trace | str:
-        fixed = {n: numbers.get(n, arg) for n, arg in enumerate(args) if n not in inputs}
-        places = list(inputs)
+        self,
+        args: Sequence[Any],
+        free: Sequence[int],
+        fixed: Mapping[int, float],
+        inputs: Mapping[int, torch.Tensor],
+    ) -> _Guarded:
+        symbols = Symbols([self._examples[n] for n in free], tuple(args[n] for n in free))
 
-        def function(*tensors: torch.Tensor) -> Any:
-            given: dict[int, Any] = fixed | dict(zip(places, tensors, strict=True))
-            for n in numbers:
-                if n in self._wrapped and n in fixed:
-                    given[n] = torch.tensor(fixed[n], dtype=args[n].dtype)
-                elif n not in self._wrapped and n not in fixed:
-                    given[n] = given[n].item()
+        def argument(n: int, tensor: torch.Tensor | None) -> Any:
+            if tensor is not None:
+                return tensor.item() if n in self._integers else tensor
+            if n in self._wrapped:
+                return torch.tensor(fixed[n], dtype=args[n].dtype)
+            return symbols.example(self._examples[n], args[n])
+
+        def function(*given: Any) -> Any:
+            tensors = dict(zip(inputs, given, strict=False))
+            every = [argument(n, tensors.get(n)) for n in range(len(args))]
             with torch.fx.traceback.preserve_node_meta():
-                return tuple(torch.fx.Interpreter(self._graph).run(*map(given.get, sorted(given))))
+                return tuple(torch.fx.Interpreter(self._graph).run(*every))
 
-        return trace(function, list(inputs.values()), self._policy, self._reads_storage)
+        pairs = [(x, x if n in fixed else self._examples[n]) for n, x in inputs.items()]
+        traced = trace(function, pairs, symbols, self._builder, self._reads_storage)
+        return _Guarded(traced, symbols.guard())
 
 
 def _example(node: Any) -> Any:
@@ -132,10 +157,10 @@ def _is_plain(x: Any) -> bool:
     return x.layout == torch.strided and is_reached and not is_special
 
 
-def _overlap(tensors: Sequence[torch.Tensor], traced: Trace) -> bool:
+def _overlap(args: Sequence[Any], traced: Trace) -> bool:
     """Return whether a tensor that the trace writes to may share bytes with another argument."""
-    sizes = enumerate(traced.extents)
-    spans = ((tensors[n].data_ptr(), size, n in traced.changed) for n, size in sizes if size)
+    sizes = ((n, extent(x)) for n, x in enumerate(args) if isinstance(x, torch.Tensor))
+    spans = ((args[n].data_ptr(), size, n in traced.changed) for n, size in sizes if size)
     end_of_any = end_of_changed = 0
     for start, size, is_changed in sorted(spans):
         if start < (end_of_any if is_changed else end_of_changed):

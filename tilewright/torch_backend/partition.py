@@ -2,19 +2,23 @@
 
 import operator
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.assumptions import is_assertion
 from tilewright.frontend.torch.importer import decompositions
 from tilewright.frontend.torch.translator import has_translation
-from tilewright.torch_backend.segments import Policy, Segment
+from tilewright.torch_backend.builds import Builder
+from tilewright.torch_backend.results import NUMBERS
+from tilewright.torch_backend.segments import Segment
+from tilewright.torch_backend.symbols import Symbols
 
 _aten = torch.ops.aten
 # These only restate what Dynamo's guards or an assertion check.
@@ -25,20 +29,29 @@ _ASSUMPTIONS = {
 }
 
 
+class Roles(NamedTuple):
+    """Says what some of a graph's nodes are."""
+
+    sizes: Sequence[Node]  # the inputs that give the symbols' values
+    weights: Collection[Node]
+    updates: Mapping[Node, Node]  # the input that each of some results is written back to
+
+
 def partitioned(
-    module: GraphModule, weights: Collection[Node], policy: Policy
+    module: GraphModule, roles: Roles, symbols: Symbols, builder: Builder
 ) -> tuple[GraphModule, dict[str, str]]:
     """Return an equal module that calls our segments, and a reason for each part that is eager."""
+    segment = partial(Segment, symbols=symbols, builder=builder)
     graph = module.graph
     graph.eliminate_dead_code(lambda node: node.is_impure() and node.target not in _ASSUMPTIONS)
     eager = {node for node in _calls(graph) if is_assertion(node)}
     for result in aliased_results(graph):
         graph.output_node().replace_input_with(result, _eager_view(result, eager))
     try:
-        return _program(module, eager, weights, policy), {}
+        return _program(module, eager, roles, segment), {}
     except TilewrightError as error:
         obstacle = {"A part of a graph": str(error)}
-        lacking = _lacking(module, [node for node in _calls(graph) if node not in eager], policy)
+        lacking = _lacking(module, [node for node in _calls(graph) if node not in eager], segment)
     eager |= lacking.keys()
     for node in lacking:
         eager.update(user for user in node.users if user.target is operator.getitem)
@@ -47,7 +60,7 @@ def partitioned(
             node.replace_input_with(source, _eager_view(source, eager))
     graph.eliminate_dead_code()
     names = {f"The operator {_name(node)}": why for node, why in lacking.items() if why}
-    return _program(module, eager, weights, policy), names or obstacle
+    return _program(module, eager, roles, segment), names or obstacle
 
 
 def aliased_results(graph: Graph) -> list[Node]:
@@ -57,12 +70,31 @@ def aliased_results(graph: Graph) -> list[Node]:
     return [
         node
         for node in results
-        if node.op == "placeholder" or (_storage(node) and owners[_storage(node)] > 1)
+        if _storage(node) and (node.op == "placeholder" or owners[_storage(node)] > 1)
     ]
 
 
 def _calls(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.op == "call_function"]
+    """Return the calls, but for the arithmetic on the inputs' sizes."""
+    early = _arithmetic(graph)
+    return [node for node in graph.nodes if node.op == "call_function" and node not in early]
+
+
+def _arithmetic(graph: Graph) -> dict[Node, None]:
+    """Return the numbers that follow from the inputs' sizes. Python computes those first."""
+    found: dict[Node, None] = {}
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        is_early = all(x.op == "placeholder" or x in found for x in node.all_input_nodes)
+        if is_early and isinstance(value := node.meta.get("val"), NUMBERS) and _can_pass(value):
+            found[node] = None
+    return found
+
+
+def _can_pass(x: Any) -> bool:
+    """Return whether a segment can take a value from a neighbour, or give it to one."""
+    if isinstance(x, torch.Tensor) and x.layout != torch.strided:
+        return True  # the segment says why not
+    return isinstance(x, (torch.Tensor, *NUMBERS)) and not has_free_unbacked_symbols(x)
 
 
 def _name(node: Node) -> str:
@@ -95,10 +127,12 @@ def _eager_view(node: Node, eager: set[Node]) -> Node:
     return node
 
 
-def _lacking(module: GraphModule, nodes: Sequence[Node], policy: Policy) -> dict[Node, str]:
+def _lacking(
+    module: GraphModule, nodes: Sequence[Node], segment: Callable[..., Segment]
+) -> dict[Node, str]:
     """Return the nodes that cannot be built alone, with the reasons.
 
-    The reason is empty where only symbolic sizes or values that are no tensors are in the way.
+    The reason is empty where only sizes from data, or values of other kinds, are in the way.
     """
     reasons: dict[str, str | None] = {}
     lacking = {}
@@ -106,8 +140,7 @@ def _lacking(module: GraphModule, nodes: Sequence[Node], policy: Policy) -> dict
         examples = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val", x))
         given = [x.meta.get("val") for x in node.all_input_nodes if x.op != "get_attr"]
         values = [x for x in pytree.tree_leaves([given, node.meta.get("val")]) if x is not None]
-        if not all(isinstance(x, torch.Tensor) and not _is_symbolic(x) for x in values):
-            # A segment takes only tensors of fixed shapes from its neighbours.
+        if not all(map(_can_pass, values)):
             is_known = has_translation(node.target) or node.target in decompositions()
             lacking[node] = "" if is_known else "Tilewright has no kernel for it."
             continue
@@ -115,17 +148,13 @@ def _lacking(module: GraphModule, nodes: Sequence[Node], policy: Policy) -> dict
         forms = pytree.tree_map_only(torch.Tensor, lambda x: (x, x.stride()), examples)
         if (key := repr((node.target, forms, [item.args[1] for item in items]))) not in reasons:
             try:
-                Segment(_extracted(module, [node, *items])[0], (), policy)
+                segment(_extracted(module, [node, *items])[0])
                 reasons[key] = None
             except TilewrightError as error:
                 reasons[key] = str(error)
         if (reason := reasons[key]) is not None:
             lacking[node] = reason
     return lacking
-
-
-def _is_symbolic(x: torch.Tensor) -> bool:
-    return x.layout == torch.strided and bool(free_symbols(x))
 
 
 def _stages(graph: Graph, eager: Collection[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
@@ -169,16 +198,26 @@ def _extracted(
 
 
 def _program(
-    module: GraphModule, eager: Collection[Node], weights: Collection[Node], policy: Policy
+    module: GraphModule, eager: Collection[Node], roles: Roles, segment: Callable[..., Segment]
 ) -> GraphModule:
-    graph = Graph()
+    graph, early = Graph(), _arithmetic(module.graph)
     given = (node for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
     copies = {node: graph.node_copy(node) for node in given}
+    for node in early:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    sizes = tuple(copies[node] for node in roles.sizes)
     for ours, theirs in _stages(module.graph, eager):
         if ours:
             part, inputs, results = _extracted(module, ours)
-            segment = Segment(part, [n for n, x in enumerate(inputs) if x in weights], policy)
-            call = graph.call_function(segment.run, tuple(copies[x] for x in inputs))
+            weights = [n for n, x in enumerate(inputs) if x in roles.weights]
+            inside = {*ours, *early}
+            updates = {
+                n: inputs.index(old)
+                for n, old in enumerate(map(roles.updates.get, results))
+                if old in inputs and inside.issuperset(old.users)
+            }
+            run = segment(part, weights=weights, updates=updates).run
+            call = graph.call_function(run, (sizes, *(copies[x] for x in inputs)))
             for n, result in enumerate(results):
                 copies[result] = graph.call_function(operator.getitem, (call, n))
         for node in theirs:

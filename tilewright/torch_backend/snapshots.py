@@ -11,11 +11,13 @@ import torch
 from tilewright.codegen import machine
 from tilewright.codegen.support import run_in_parallel, support_code
 from tilewright.codegen.text import Function, Module, Value
+from tilewright.compiler.assembly.weights import digest
 from tilewright.options.settings import Settings
-from tilewright.runtime.native import INT64, POINTER, POOL_FUNCTIONS, Library
+from tilewright.runtime.native import INT64, POINTER, POOL_FUNCTIONS, Library, addresses
 from tilewright.runtime.pools import pool_registry
 
 _CHUNK = 1 << 18  # bytes in one task of the thread pool
+_copies = weakref.WeakValueDictionary[str, np.ndarray]()  # by their digests
 
 # Each row of the table is a task: two addresses, a length, and a mark that is set if the bytes
 # differ. Nothing clears a mark, so that calls at the same time can share the table.
@@ -48,6 +50,8 @@ done:
 
 def extent(x: torch.Tensor) -> int:
     """Return the number of bytes from a tensor's first element to the end of its last."""
+    if x.is_contiguous():
+        return int(x.nbytes)
     last = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
     return int((last + 1) * x.itemsize) if x.numel() else 0
 
@@ -73,11 +77,8 @@ class Snapshot:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         sizes = list(map(extent, tensors))
-        starts = np.cumsum([0, *sizes])
-        self._bytes = np.empty(starts[-1], np.uint8)
-        copies = (self._bytes.ctypes.data + starts[:-1]).tolist()
-        for x, copy, size in zip(tensors, copies, sizes, strict=True):
-            ctypes.memmove(copy, x.data_ptr(), size)
+        self._copies = list(map(_copy_of, tensors))
+        copies = addresses(self._copies)
         chunks = [(n, at) for n, size in enumerate(sizes) for at in range(0, size, _CHUNK)]
         self._owners = np.array([n for n, _ in chunks], np.int64)
         rows = [(at, copies[n] + at, min(_CHUNK, sizes[n] - at), 0) for n, at in chunks]
@@ -86,11 +87,11 @@ class Snapshot:
 
     def changed(self, tensors: Sequence[torch.Tensor], threads: int) -> list[int]:
         """Return the positions of the changed tensors, which must have kept their layouts."""
-        addresses, (known, table) = [x.data_ptr() for x in tensors], self._last
-        if addresses != known:
+        places, (known, table) = [x.data_ptr() for x in tensors], self._last
+        if places != known:
             table = self._rows.copy()
-            table[:, 0] += np.array(addresses)[self._owners]
-            self._last = addresses, table
+            table[:, 0] += np.array(places)[self._owners]
+            self._last = places, table
         library = _library()
         pools = pool_registry(library, threads)
         pool = pools.take()
@@ -99,6 +100,13 @@ class Snapshot:
         finally:
             pools.give_back(pool)
         return list(set(self._owners[table[:, 3].nonzero()].tolist()))
+
+
+def _copy_of(x: torch.Tensor) -> np.ndarray:
+    """Return a copy of a tensor's bytes. All snapshots of the same bytes share it."""
+    copy = np.empty(extent(x), np.uint8)
+    ctypes.memmove(copy.ctypes.data, x.data_ptr(), copy.size)
+    return _copies.setdefault(digest(copy), copy)
 
 
 class GpuSnapshot:

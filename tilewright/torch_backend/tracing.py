@@ -1,4 +1,4 @@
-"""Has AOTAutograd trace a function on tensors of fixed shapes.
+"""Has AOTAutograd trace a function whose tensors may have symbolic sizes.
 
 AOTAutograd gives us a graph without mutation. It wraps our compiled graph in code that writes
 changes back to the arguments and restores their views.
@@ -18,14 +18,15 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import whole_operators
 from tilewright.frontend.torch.recurrent import WholeLayers
-from tilewright.torch_backend.partition import aliased_results, partitioned
-from tilewright.torch_backend.segments import Policy, is_weight
+from tilewright.torch_backend.builds import Builder
+from tilewright.torch_backend.packing import is_weight
+from tilewright.torch_backend.partition import Roles, aliased_results, partitioned
 from tilewright.torch_backend.snapshots import extent
+from tilewright.torch_backend.symbols import Symbols
 
 _OUR_FAULT = (
     "This is a fault in Tilewright; please report it, with what the logger 'tilewright' says at "
@@ -36,8 +37,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Trace:
-    extents: list[int]  # of the arguments, in bytes
-    run: Callable[..., Sequence[Any]] = field(init=False)
+    run: Callable[..., Sequence[Any]] = field(init=False)  # given tensors, then symbols' values
     changed: set[int] = field(default_factory=set)  # the arguments that it writes to
     is_pure: bool = False  # it only gives new tensors, and would give the same ones again
     lacking: dict[str, str] = field(default_factory=dict)  # what runs eagerly, and why
@@ -50,15 +50,20 @@ class _Module(torch.nn.Module):  # type: ignore[misc]
 
 
 def trace(
-    function: Callable[..., Any], tensors: Sequence[torch.Tensor], policy: Policy, offsets: bool
+    function: Callable[..., Any],
+    tensors: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    symbols: Symbols,
+    builder: Builder,
+    offsets: bool,
 ) -> Trace | str:
     """Return the compiled function, or else the reason why it cannot be traced.
 
+    The function takes the tensors, each of which comes with Dynamo's example, and then the symbols.
     It is traced as if no two tensors shared memory. With `offsets`, the trace keeps each tensor's
     offset into its storage.
     """
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
-    context, traced = TracingContext(mode), Trace(list(map(extent, tensors)))
+    mode = FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True, static_shapes=True)
+    context, traced = TracingContext(mode), Trace()
 
     programs: list[Callable[..., Any]] = []
 
@@ -73,12 +78,13 @@ def trace(
             or any(map(_is_random, graph.graph.nodes))
         )
         inputs = graph.graph.find_nodes(op="placeholder")[len(facts.tokens) :]
-        weights = {
-            inputs[n] for n, x in enumerate(tensors) if is_weight(x) and n not in traced.changed
-        }
+        steady = (n for n, (x, _) in enumerate(tensors) if is_weight(x) and n not in traced.changed)
+        roles = Roles(
+            inputs[len(tensors) :], {inputs[n] for n in steady}, _updates(graph.graph, facts)
+        )
         try:
             with unset_fake_temporarily():
-                program, traced.lacking = partitioned(graph, weights, policy)
+                program, traced.lacking = partitioned(graph, roles, symbols, builder)
         except TilewrightError:
             raise
         except Exception as error:
@@ -90,7 +96,8 @@ def trace(
     try:
         with _tracing_state(), tracing(context):
             with mode:
-                examples = [_example(x, x.storage_offset() * offsets) for x in tensors]
+                examples = [_example(*pair, symbols, offsets) for pair in tensors]
+            examples += symbols.examples
             traced.run = aot_module_simplified(
                 _Module(function), examples, _refuse_training, inference_compiler=compile_graph
             )
@@ -104,9 +111,22 @@ def trace(
     return traced
 
 
-def _example(x: torch.Tensor, offset: int) -> torch.Tensor:
-    if not offset:
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+def _updates(graph: torch.fx.Graph, facts: Any) -> dict[torch.fx.Node, torch.fx.Node]:
+    """Return the results that are only new contents for an argument, each with that argument."""
+    first = len(facts.tokens)
+    inputs, results = graph.find_nodes(op="placeholder")[first:], graph.output_node().args[0]
+    return {
+        result: inputs[n]
+        for result, n in zip(results[first:], facts.mutated_inp_runtime_indices, strict=False)
+        if results.count(result) == 1 and not facts.input_info[n].mutates_metadata
+    }
+
+
+def _example(x: torch.Tensor, form: torch.Tensor, symbols: Symbols, offsets: bool) -> torch.Tensor:
+    if not (offset := x.storage_offset() * offsets):
+        shape = list(map(symbols.example, form.shape, x.shape))
+        strides = list(map(symbols.example, form.stride(), x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
     storage = torch.empty(offset + extent(x) // x.itemsize, dtype=x.dtype, device=x.device)
     return storage.as_strided(x.shape, x.stride(), offset).detach()
 

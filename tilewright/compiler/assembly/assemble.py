@@ -1,18 +1,15 @@
 """Puts a model together from compiled kernels: the entry point, weights and the arena."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from tilewright.backend import backends_for
 from tilewright.backend.interface import DeviceMemory
 from tilewright.base.extensions import flag_of
-from tilewright.base.workers import worker_count
 from tilewright.codegen import machine
 from tilewright.codegen.arena import LiveRange, plan_arena, plan_slots, spans
 from tilewright.codegen.entry import Callee, Entry, emit_shapes
@@ -25,10 +22,11 @@ from tilewright.compiler import cache
 from tilewright.compiler.assembly.ends import described_state, tensor_info
 from tilewright.compiler.assembly.kernels import compile_kernels
 from tilewright.compiler.assembly.program import Program
+from tilewright.compiler.assembly.weights import ExternalWeight, Make, Weights, digest
 from tilewright.compiler.sources import remember_source
 from tilewright.compiler.tasks.extraction import NO_SUCH_DEVICE, Task
 from tilewright.errors import TilewrightError
-from tilewright.ir import Constant, IRModule, Symbol
+from tilewright.ir import Constant, IRModule, Symbol, TensorType, Var
 from tilewright.ir import index as ix
 from tilewright.ir.constants import DistinctConstants
 from tilewright.ir.graph import device_of, tensor_type
@@ -44,31 +42,7 @@ from tilewright.runtime.native import allocate
 from tilewright.schedule.knobs import Knobs
 from tilewright.schedule.weights import Weight
 
-
-class _Weights:
-    """Gives each weight its offset at once, and computes its contents only when it writes them."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._offsets: dict[Hashable, int] = {}
-        self._makers: list[Callable[[], np.ndarray]] = []
-        self.size = 0
-
-    def place(self, key: Hashable, size: int, make: Callable[[], np.ndarray]) -> Place:
-        if key not in self._offsets:
-            self._offsets[key] = self.size
-            self._makers.append(make)
-            self.size += aligned(size)
-        return Place("weights", self._offsets[key], self._device)
-
-    def write(self, memory: np.ndarray) -> None:
-        def write_one(offset: int, make: Callable[[], np.ndarray]) -> None:
-            data = make().ravel().view(np.uint8)
-            memory[offset : offset + data.size] = data
-
-        # Most of the time goes to copies, for which NumPy releases the GIL but uses one thread.
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(worker_count()) as threads:
-            list(threads.map(write_one, self._offsets.values(), self._makers))
+_SMALLEST_EXTERNAL = 1 << 17  # bytes; smaller weights are not worth an input and a file each
 
 
 class Assembly:
@@ -81,20 +55,25 @@ class Assembly:
         transformed: dict[Hashable, np.ndarray] | None = None,
         beside: Sequence["Assembly"] = (),
         portable: bool = True,
+        external: bool = False,
     ) -> None:
         """Assemblies that share the dict `transformed` compute each transformed weight once.
 
         `beside` has the model's assemblies for other CPUs, with which this one shares its weights.
         A `portable` assembly also runs, slowly, on a CPU that lacks its extensions.
+        With `external`, the build lacks its large weights, and takes them as its last inputs.
         """
         self.code, backends = Module(settings.target), backends_for(settings)
-        self._weights: dict[str, _Weights] = (
-            beside[0]._weights if beside else {device: _Weights(device) for device in backends}
+        self._weights: dict[str, Weights] = (
+            beside[0]._weights if beside else {device: Weights(device) for device in backends}
         )
         self._distinct: DistinctConstants = beside[0]._distinct if beside else DistinctConstants()
         suffix = f"_{len(beside)}" if beside else ""
         self._kernels, self._transformed = compile_kernels(tasks, knobs), transformed
+        self._external: dict[Hashable, ExternalWeight] | None = {} if external else None
         kernels, run = self._kernels, Program(module, tasks, self._arguments)
+        self.program, self.external = run, list((self._external or {}).values())
+        run.inputs += [weight.var for weight in self.external]
         # A kernel that uses an extension is called by way of its portable form.
         extended = [task for task, kernel in kernels.items() if kernel.extension and portable]
         self._portable = compile_kernels(extended, knobs, portable=True)
@@ -208,21 +187,35 @@ class Assembly:
         """Return where a tensor is stored. A constant is stored on each device that reads it."""
         if isinstance(tensor, Constant):
             first = self._distinct[tensor]
-            return self._weights[device].place(first, first.data.nbytes, lambda: first.data)
+            return self._weights[device].place((None, first), first.data.nbytes, lambda: first.data)
         return self._places[tensor]
 
     def _arguments(self, task: Task, inputs: Sequence[Tensor]) -> list[Tensor | Place]:
         def argument(need: int | Weight) -> Tensor | Place:
             if isinstance(need, int):
-                given = inputs[need]
-                return self._place(given, task.device) if isinstance(given, Constant) else given
+                if not isinstance(given := inputs[need], Constant):
+                    return given
+                data = (first := self._distinct[given]).data
+                return self._weight(task.device, None, [first], data.nbytes, lambda: data)
             sources = [
                 self._distinct[c] for n in need.sources if isinstance(c := inputs[n], Constant)
             ]
             make = partial(_packed, need, sources, self._transformed)
-            return self._weights[task.device].place((need.key, *sources), need.nbytes, make)
+            return self._weight(task.device, need.key, sources, need.nbytes, make)
 
         return list(map(argument, self._kernels[task].arguments))
+
+    def _weight(
+        self, device: str, recipe: Hashable, sources: Sequence[Constant], size: int, make: Make
+    ) -> Var | Place:
+        key = recipe, *sources
+        if self._external is None or size < _SMALLEST_EXTERNAL:
+            return self._weights[device].place(key, size, make)
+        if key not in self._external:
+            var = Var(f"weight.{len(self._external)}", TensorType((size,), "uint8"))
+            contents = cache.key_of(recipe, size, [digest(each.data) for each in sources])
+            self._external[key] = ExternalWeight(var, contents, size, make)
+        return self._external[key].var
 
 
 def _object_code(module: Module) -> bytes:

@@ -1,6 +1,6 @@
 """Turns an optimised graph into a flat list of instructions over tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from tilewright.codegen.instructions import (
     Tensor,
     touched,
 )
-from tilewright.compiler.assembly.sharing import share_memory
+from tilewright.compiler.assembly.sharing import overwritable, share_memory
 from tilewright.compiler.tasks.bands import bands_of
 from tilewright.compiler.tasks.extraction import Task
 from tilewright.errors import TilewrightError
@@ -88,6 +88,12 @@ class Program:
         ends = enumerate([*self.inputs, *self.outputs])
         sized = ((n, t) for n, t in ends if {*ix.leaves(*tensor_type(t).shape)} <= {*self.free})
         return [n for n, tensor in sized if tensor not in others]
+
+    def in_place(self, updates: Mapping[int, int]) -> dict[int, int]:
+        """Given the input that each of some outputs replaces, keep those that may overwrite it."""
+        pairs = {n: (self.inputs[old], self.outputs[n]) for n, old in updates.items()}
+        safe = overwritable(self.instructions, self.owners, pairs.values())
+        return {n: old for n, old in updates.items() if pairs[n] in safe}
 
     def _resolve(self, value: Value) -> Any:
         return self._aliases.get(value, value)

@@ -5,7 +5,7 @@ different contents goes away, and a kernel that starts from a copy of an input u
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
 
 from tilewright.codegen.instructions import (
@@ -60,6 +60,17 @@ def share_memory(
         return is_whole_copy and len({owners.get(tensor, tensor) for tensor in touched(s)}) == 1
 
     return [s for s in instructions if not is_needless(s)], owners
+
+
+def overwritable(
+    instructions: Sequence[Instruction], owners: Mapping[Tensor, Tensor], pairs: Collection[_Pair]
+) -> list[_Pair]:
+    """Return those pairs of an input and an output to which a caller may give one address."""
+    outputs = {output for _, output in pairs}
+    among = {tensor for tensor, owner in owners.items() if owner in outputs}.union(*pairs)
+    found = _conflicts(instructions, among, set()) if pairs else ()
+    clashes = {(needed, owners.get(written, written)) for written, needed in found}
+    return [pair for pair in pairs if pair not in clashes and pair[0].type == pair[1].type]
 
 
 def _pair(instruction: Instruction) -> _Pair | None:

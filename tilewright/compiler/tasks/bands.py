@@ -70,22 +70,24 @@ _found = WeakKeyDictionary[IRModule, dict[PrimFunc, list[Band]]]()
 def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
     """Return the bands of each kernel. Most kernels have one band, and stay as they are."""
     if module not in _found:
-        tied = _readers_of_tied_tables(module) if module.state else set()
+        shared = _readers_of_tied_tables(module) if module.state else set()
         new_rows = {tie.new_rows for tie in module.state}
-        kernels = (func for func in module.functions.values() if isinstance(func, PrimFunc))
+        kernels = [func for func in module.functions.values() if isinstance(func, PrimFunc)]
         is_on_cpu = all(device_of(each.var) == HOST.kind for each in bindings(module.main.body))
-        _found[module] = {func: _bands(func, new_rows, func in tied, is_on_cpu) for func in kernels}
+        if module.shares_weights and is_on_cpu:
+            shared |= set(filter(_lays_out_weights, kernels))
+        _found[module] = {f: _bands(f, new_rows, f in shared, is_on_cpu) for f in kernels}
     return _found[module]
 
 
-def _bands(func: PrimFunc, new_rows: set[Dim], is_tied: bool, is_on_cpu: bool) -> list[Band]:
+def _bands(func: PrimFunc, new_rows: set[Dim], is_shared: bool, is_on_cpu: bool) -> list[Band]:
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
     each = _by_samples(func) if is_on_cpu else []
     each = each or _conditions(func, new_rows, _most_rows(func) if is_on_cpu else FEW_ROWS)
     each = _by_beams(func, each)
-    if is_tied or (each and _lays_out_weights(func)):
+    if is_shared or (each and _lays_out_weights(func)):
         func = replace(func, shares_layout=True)
     if not each:
         # The rule for attention over a cache applies only to a kernel that is marked as a band.

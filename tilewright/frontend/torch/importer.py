@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tilewright.frontend.torch import recurrent, resampling
 from tilewright.frontend.torch.assumptions import assert_guards
 from tilewright.frontend.torch.decompositions import DECOMPOSITIONS
 from tilewright.frontend.torch.node import array_of, dtype_name
+from tilewright.frontend.torch.sizes import Sizes, dim_of
 from tilewright.frontend.torch.translator import as_tensors, survey, translate
 from tilewright.ir import BlockBuilder, Constant, IRModule, Symbol, TensorType, Var
 from tilewright.ir import index as ix
@@ -106,26 +107,22 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         return program.run_decompositions(table)
 
 
-def import_graph(graph: torch.fx.GraphModule, weights: Mapping[int, torch.Tensor]) -> IRModule:
-    """Import a decomposed graph of fixed shapes. `weights` makes constants of some inputs."""
-    args: list[Value] = [
-        Constant(array_of(weights[n]).copy())
-        if n in weights
-        else Var(node.name, _type_of(x, x.shape))
-        for n, node in enumerate(graph.graph.find_nodes(op="placeholder"))
-        for x in [node.meta["val"]]
-    ]
+def import_graph(
+    graph: torch.fx.GraphModule, params: Sequence[Var], args: Sequence[Value | Dim]
+) -> IRModule:
+    """Import a decomposed graph, given its arguments and the parameters among them."""
     builder = BlockBuilder()
-    with builder.function("main", [arg for arg in args if isinstance(arg, Var)]):
+    with builder.function("main", params):
         emit = Emitter(builder)
         results = as_tensors(emit, translate(emit, graph, args))
         builder.output(results, [f"output.{n}" for n in range(len(results))])
     return builder.module()
 
 
-def _type_of(example: torch.Tensor, shape: Iterable[Dim]) -> TensorType:
+def type_of(example: torch.Tensor, sizes: Sizes) -> TensorType:
     parts = (2,) if example.is_complex() else ()
-    return TensorType((*shape, *parts), dtype_name(example.dtype))
+    shape = *(dim_of(size, sizes) for size in example.shape), *parts
+    return TensorType(shape, dtype_name(example.dtype))
 
 
 def _import_program(program: ExportedProgram, dims: Dims) -> IRModule:
@@ -179,15 +176,7 @@ def _parameters(
         return size
 
     sizes = {symbol: free(symbol, name) for symbol, name in symbols.items()}
-
-    def dim(size: Any) -> Dim:
-        """Translate a size, which PyTorch keeps linear in the free dimensions."""
-        terms = (
-            size.node.expr.as_coefficients_dict() if isinstance(size, torch.SymInt) else {1: size}
-        )
-        return ix.total(sizes.get(term, 1) * int(factor) for term, factor in terms.items())
-
-    return {name: Var(name, _type_of(x, map(dim, x.shape))) for name, x in examples.items()}
+    return {name: Var(name, type_of(x, sizes)) for name, x in examples.items()}
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
