@@ -231,7 +231,9 @@ class Memory:
 
     def _read(self, buffer: Buffer, pointer: str, like: Value) -> Value:
         emit = self.code.pure if buffer in self.read_only else self.code.fresh
-        alignment = self._alignment(pointer, like.dtype)
+        # On a CPU an input may lie anywhere, as weights do in a file that is mapped into memory.
+        is_anywhere = buffer in self.read_only and self.code.module.target.device == "cpu"
+        alignment = 1 if is_anywhere else self._alignment(pointer, like.dtype)
         self.touch(pointer, like.lanes or 1)
         return like.named(emit(f"load {like.type}, ptr {pointer}, align {alignment}"))
 

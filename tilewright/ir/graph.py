@@ -30,6 +30,10 @@ class Var:
     type: Type
 
 
+class WeightInput(Var):
+    """A weight input is a layer's weight that each run is given, and reads where it lies."""
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A constant is a tensor known at build time. An array of objects holds int64 dimensions."""

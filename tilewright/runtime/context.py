@@ -161,7 +161,7 @@ class Context:
         types, ndarray = self._input_types, np.ndarray
         return [
             x
-            if type(x) is ndarray and x.dtype == types[n] and x.flags.carray
+            if type(x) is ndarray and x.dtype == types[n] and x.flags.c_contiguous
             else self._input(n, x)
             for n, x in enumerate(values)
         ]

@@ -57,8 +57,8 @@ def typed(info: TensorInfo, value: Any) -> np.ndarray:
 
 def dense(info: TensorInfo, value: Any) -> np.ndarray:
     """Return an input as an array that native code can read, copied only if it must be."""
-    flags = (array := typed(info, value)).flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    array = typed(info, value)
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def _view(name: str, value: Any) -> np.ndarray:

@@ -18,7 +18,7 @@ from tilewright.frontend.torch.node import array_of, as_real
 from tilewright.frontend.torch.sizes import Sizes, dim_of
 from tilewright.ir import Constant, IRModule, TensorType, Var
 from tilewright.ir import index as ix
-from tilewright.ir.graph import Value, tensor_type
+from tilewright.ir.graph import Value, WeightInput, tensor_type
 from tilewright.ir.index import Dim
 from tilewright.torch_backend.symbols import Values
 
@@ -31,8 +31,10 @@ class Instance:
     A build reads its free sizes off its inputs' shapes, so such a size is given as an empty array.
     """
 
-    def __init__(self, graph: GraphModule, sizes: Sizes, packed: Collection[int]) -> None:
-        self._graph, self._sizes = graph, sizes
+    def __init__(
+        self, graph: GraphModule, sizes: Sizes, weights: Collection[int], packed: Collection[int]
+    ) -> None:
+        self._graph, self._sizes, self._weights = graph, sizes, weights
         self._args: dict[int, Value | Dim] = {}
         self.tensors, self._numbers = list[int](), dict[int, str]()  # by position in the graph
         nodes = graph.graph.find_nodes(op="placeholder")
@@ -51,7 +53,8 @@ class Instance:
     def _argument(self, position: int, node: Node) -> Value | Dim:
         if isinstance(example := node.meta["val"], torch.Tensor):
             self.tensors.append(position)
-            return Var(node.name, type_of(example, self._sizes))
+            kind = WeightInput if position in self._weights else Var
+            return kind(node.name, type_of(example, self._sizes))
         if isinstance(example, int | torch.SymInt):
             with contextlib.suppress(TilewrightError):
                 return dim_of(example, self._sizes)
@@ -83,7 +86,7 @@ class Instance:
         ]
         contents = {n: digest(array_of(x)) for n, x in weights.items()}
         text = [_description(*each) for each in nodes]
-        return cache.key_of("graph", torch.__version__, text, sizes, contents)
+        return cache.key_of("graph", torch.__version__, text, sizes, self._weights, contents)
 
 
 def _read_only(x: torch.Tensor) -> np.ndarray:

@@ -58,7 +58,7 @@ class Segment:
         `updates` has the argument that each of some results replaces, and so may overwrite.
         """
         self._eager, self._symbols, self._builder = module, symbols, builder
-        self._updates = updates or {}
+        self._weights, self._updates = weights, updates or {}
         (results,) = module.graph.output_node().args
         self._finishers = [finisher(node.meta.get("val"), symbols) for node in results]
         self._graph = _decomposed(module)
@@ -67,7 +67,7 @@ class Segment:
         nodes = self._graph.graph.find_nodes(op="placeholder")
         self._is_free = bool(free_symbols([node.meta["val"] for node in nodes])) and self._imports()
         if not self._is_free:  # only to find out now what it refuses
-            Instance(self._graph, symbols.fixed(symbols.first), ()).module({})
+            Instance(self._graph, symbols.fixed(symbols.first), (), ()).module({})
         is_on_gpu = any(getattr(node.meta["val"], "is_cuda", False) for node in nodes)
         self._target = (is_on_gpu and gpu_target()) or "host"
         self._snapshot = GpuSnapshot if is_on_gpu else Snapshot
@@ -103,7 +103,7 @@ class Segment:
     def _imports(self) -> bool:
         """Return whether the graph can be imported with its sizes left free."""
         try:
-            Instance(self._graph, self._symbols.free(), ()).module({})
+            Instance(self._graph, self._symbols.free(), (), ()).module({})
         except TilewrightError as error:
             _log.info("A graph is built for each of its sizes. %s", error)
             return False
@@ -144,7 +144,7 @@ class Segment:
         weights = {n: args[n] for n in self._packed}
         record = (Versions if self._builder.freeze else self._snapshot)(list(weights.values()))
         sizes = self._symbols.free() if self._is_free else self._symbols.fixed(values)
-        instance = Instance(self._graph, sizes, weights)
+        instance = Instance(self._graph, sizes, self._weights, weights)
         inputs = {position: n for n, position in enumerate(instance.tensors)}
         updates = {n: inputs[old] for n, old in self._updates.items() if old in inputs}
         # Weights that have changed once will change again, so their builds are not kept on disk.

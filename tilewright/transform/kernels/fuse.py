@@ -5,11 +5,13 @@ its turn comes.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tilewright.ir import IRModule, axes, expr
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Checked, Expr, Load, Op
+from tilewright.ir.graph import WeightInput
 from tilewright.ir.prim import AnyStage, Stage, reads
 from tilewright.ir.structure import contraction, reduces_rows, sums_groups
 from tilewright.transform.kernels.dataflow import Dataflow, regroup
@@ -165,7 +167,9 @@ def _is_affine(stage: Stage) -> bool:
 class _Kernel:
     stages: list[AnyStage] = field(default_factory=list)  # last first
 
-    def accepts(self, stage: Stage, writers: dict[Buffer, AnyStage]) -> bool:
+    def accepts(
+        self, stage: Stage, writers: dict[Buffer, AnyStage], weights: Collection[Buffer]
+    ) -> bool:
         """Return whether a stage that only this kernel reads is best computed inside it."""
         members = [s for s in self.stages if isinstance(s, Stage)]
         if len(members) < len(self.stages) or len(members) >= _MOST_STAGES:
@@ -176,26 +180,33 @@ class _Kernel:
         sources = [s for buffer in reads(stage) if isinstance(s := writers.get(buffer), Stage)]
         if any(sums_groups(source, stage) for source in sources):
             return False
+        is_heavy = any(_sums_over(s, weights) for s in (stage, *members))
         if any(s.reduction is not None and not reduces_rows(s) for s in members):
             products = [c for s in members if (c := contraction(s))]
-            if not products or any(c.has_weights for c in products):
-                # The kernel has heavy work of its own, so it takes only maps such as padding.
-                return stage.reduction is None and not any(map(reduces_rows, sources))
+            is_heavy |= not products or any(c.has_weights for c in products)
+        if is_heavy:  # a kernel with heavy work of its own takes only maps such as padding
+            return stage.reduction is None and not any(map(reduces_rows, sources))
         if product := contraction(stage):  # the scores of attention
             first = sum(contraction(s) is not None for s in members) < 2
             return first and not product.has_weights and any(map(reduces_rows, users))
         return stage.reduction is None or reduces_rows(stage)
 
 
+def _sums_over(stage: Stage, weights: Collection[Buffer]) -> bool:
+    loads = expr.loads(stage.reduction) if weights and stage.reduction is not None else ()
+    return any(load.buffer in weights for load in loads)
+
+
 def _group(flow: Dataflow, stages: list[AnyStage]) -> list[list[AnyStage]]:
     writers = {buffer: stage for stage in stages for buffer in stage.writes}
     results = set(flow.results.values())
+    weights = {buffer for buffer, value in flow.sources.items() if isinstance(value, WeightInput)}
     readers: defaultdict[Buffer, set[_Kernel]] = defaultdict(set)
     kernels: list[_Kernel] = []
     for stage in reversed(stages):
         kernel, *others = {k for b in stage.writes for k in readers[b]} or {_Kernel()}
         private = kernel.stages and not others and stage.writes[0] not in results
-        if not (private and isinstance(stage, Stage) and kernel.accepts(stage, writers)):
+        if not (private and isinstance(stage, Stage) and kernel.accepts(stage, writers, weights)):
             kernel = _Kernel()
             kernels.append(kernel)
         kernel.stages.append(stage)
