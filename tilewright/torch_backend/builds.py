@@ -40,6 +40,7 @@ class Request(NamedTuple):
     key: str | None  # of that module, if its build may be cached
     target: str
     updates: Mapping[int, int]  # the input that each of some outputs replaces
+    shares: bool  # whether its weights must have the layout that every kernel can read
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,16 @@ class Builder:
     def build(self, request: Request) -> Build:
         threads = self.threads or torch.get_num_threads()
         settings = Settings.of(request.target, threads, self.math)
-        module = functools.cache(request.module)
+        module = functools.cache(lambda: replace(request.module(), shares_weights=request.shares))
         if self.budget:
             from tilewright.tuner.tune import tune  # slow to import
 
             tune(module(), db=self.db, **self.budget, **settings.options)
 
-        @functools.cache
-        def compilation() -> Compilation:
-            # Records choose layouts, and are the same as for `from_torch`.
-            return Compilation(replace(module(), shares_weights=not self.db), settings)
-
+        compilation = functools.cache(lambda: Compilation(module(), settings))
         if request.key is None:
             return self._compiled(compilation(), request, None)
-        key = cache.key_of(request.key, settings, request.updates, bool(self.db))
+        key = cache.key_of(request.key, settings, request.updates, request.shares, bool(self.db))
         knobs = Records(self.db).knobs(key, lambda: compilation().tasks) if self.db else {}
         keys = key, cache.key_of(key, knobs)
         return _cached(*keys) or self._compiled(compilation(), request, keys)

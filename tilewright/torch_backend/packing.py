@@ -32,7 +32,7 @@ def separate_tables(graph: Graph, weights: Collection[int]) -> list[int]:
     for n in weights:
         weight = inputs[n]
         lookups = [user for user in weight.users if _operator(user) in _LOOKUPS]
-        if lookups and not _is_small(weight):
+        if lookups and not is_small(weight.meta["val"]):
             with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
                 (table := graph.placeholder(f"table_{n}")).meta["val"] = weight.meta["val"]
             weight.replace_all_uses_with(table, lookups.__contains__)
@@ -40,13 +40,13 @@ def separate_tables(graph: Graph, weights: Collection[int]) -> list[int]:
     return tables
 
 
-def repays_comparing(weight: Node, count: Count) -> bool:
-    """Return whether a call uses a weight so often that comparing its bytes costs little."""
-    return _is_small(weight) or _uses(weight, count) >= _FEWEST_USES * weight.meta["val"].numel()
+def is_reused(weight: Node, count: Count) -> bool:
+    """Return whether a call reads a weight so often that the time does not go to fetching it."""
+    return bool(_uses(weight, count) >= _FEWEST_USES * weight.meta["val"].numel())
 
 
-def _is_small(weight: Node) -> bool:
-    return bool(weight.meta["val"].nbytes < _SMALL_WEIGHT)
+def is_small(weight: torch.Tensor) -> bool:
+    return bool(weight.nbytes < _SMALL_WEIGHT)
 
 
 def _operator(node: Node) -> Any:

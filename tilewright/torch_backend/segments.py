@@ -19,13 +19,15 @@ from tilewright.runtime.builds import Builds
 from tilewright.torch_backend.builds import Build, Builder, Request
 from tilewright.torch_backend.devices import gpu_target, run_in_stream, run_on_cpu
 from tilewright.torch_backend.instances import Instance
-from tilewright.torch_backend.packing import repays_comparing, separate_tables
+from tilewright.torch_backend.packing import is_reused, is_small, separate_tables
 from tilewright.torch_backend.results import finisher
 from tilewright.torch_backend.snapshots import GpuSnapshot, Snapshot, Versions
 from tilewright.torch_backend.symbols import Symbols, Values
 
 _STEADY_CALLS = 100  # weights that change sooner than this do not repay a build
 _MOST_BUILDS = 64  # of one graph, which every layer of one class may share
+_MOST_UNSHARED = 96 << 20  # bytes; a build with fewer packed weights keeps its faster layouts
+_segments = weakref.WeakSet["Segment"]()
 _log = logging.getLogger(__name__)
 
 
@@ -33,15 +35,25 @@ _log = logging.getLogger(__name__)
 class _Loaded:
     build: Build
     instance: Instance
-    packed: list[int]  # the arguments that are in the build
-    held: list[weakref.ref[Any]]  # the packed arguments, to tell when they are gone
+    packed: dict[int, weakref.ref[Any]]  # the arguments that are in the build, by position
     record: Snapshot | GpuSnapshot | Versions
     is_first: bool
+    could_share: bool  # it has layouts of its own, and could do without
     calls: int = 0
 
     def changed(self, args: Sequence[Any]) -> list[int]:
         found = self.record.changed([args[n] for n in self.packed], self.build.model.threads)
-        return [self.packed[n] for n in found]
+        return [list(self.packed)[n] for n in found]
+
+    @property
+    def is_orphaned(self) -> bool:
+        return any(x() is None for x in self.packed.values())
+
+    def worth_sharing(self) -> dict[int, Any]:
+        """Return the packed arguments if sharing them would save much memory, and else none."""
+        is_large = sum(weight.size for weight in self.build.weights) > _MOST_UNSHARED
+        weights = {n: x() for n, x in self.packed.items()}
+        return weights if is_large and self.could_share and not self.is_orphaned else {}
 
 
 class Segment:
@@ -71,13 +83,15 @@ class Segment:
         is_on_gpu = any(getattr(node.meta["val"], "is_cuda", False) for node in nodes)
         self._target = (is_on_gpu and gpu_target()) or "host"
         self._snapshot = GpuSnapshot if is_on_gpu else Snapshot
-        self._packed = [
-            n
-            for n in weights
-            if nodes[n].users
-            and (builder.freeze or builder.db or repays_comparing(nodes[n], self._count))
-        ]
+        used = {n: nodes[n] for n in weights if nodes[n].users}
+        small = {n for n, node in used.items() if is_small(node.meta["val"])}
+        reused = {n for n, node in used.items() if is_reused(node, self._count)}
+        packs_all = builder.freeze or builder.db
+        self._packed = [n for n in used if packs_all or n in small | reused]
+        # Only with many rows does a layout of its own make a product faster.
+        self._prefers_sharing = used.keys() > small and reused <= small
         self._builds = Builds[_Loaded](_MOST_BUILDS, compile_lock)
+        _segments.add(self)
 
     def run(self, values: Values, *given: Any) -> list[Any]:
         args = *given, *[given[n] for n in self._tables]
@@ -118,8 +132,26 @@ class Segment:
 
     def _current(self, values: Values, args: Sequence[Any]) -> _Loaded:
         is_first = not self._drop_outdated(values, args)
-        make = partial(self._loaded, values, args, is_first)
+
+        def make() -> _Loaded:
+            weights = {n: args[n] for n in self._packed}
+            large = {id(x) for x in weights.values() if not is_small(x)}
+            sharers = [segment for segment in list(_segments) if segment._share(large)]
+            return self._loaded(values, weights, is_first, self._prefers_sharing or bool(sharers))
+
         return self._builds.get(self._key(values, args), make)
+
+    def _share(self, wanted: set[int]) -> bool:
+        """Return whether a build has packed any weights with these ids, which another now wants.
+
+        A build that has much memory in layouts of its own is made again, in the shared one.
+        """
+        keys = [key for key, _ in self._builds.items() if wanted.intersection(key[1])]
+        for key in keys:
+            if weights := dict(self._builds.items())[key].worth_sharing():
+                self._builds.drop(key)
+                self._builds.get(key, partial(self._loaded, key[0], weights, True, True))
+        return bool(keys)
 
     def _drop_outdated(self, values: Values, args: Sequence[Any]) -> bool:
         """Drop any build that these weights replace, and return whether there was one.
@@ -127,7 +159,7 @@ class Segment:
         Weights that keep changing are no longer packed, and nor are any if there are too many sets.
         """
         key, builds = self._key(values, args), dict(self._builds.items())
-        gone = (k for k, loaded in builds.items() if any(x() is None for x in loaded.held))
+        gone = (k for k, loaded in builds.items() if loaded.is_orphaned)
         old_key = key if key in builds else next(gone, key)
         if (old := builds.get(old_key)) is None:
             if len({weights for _, weights in builds}) >= _MOST_BUILDS:
@@ -140,8 +172,9 @@ class Segment:
                 self._pack_only([n for n in self._packed if n not in changed])
         return bool(changed)
 
-    def _loaded(self, values: Values, args: Sequence[Any], is_first: bool) -> _Loaded:
-        weights = {n: args[n] for n in self._packed}
+    def _loaded(
+        self, values: Values, weights: Mapping[int, torch.Tensor], is_first: bool, shares: bool
+    ) -> _Loaded:
         record = (Versions if self._builder.freeze else self._snapshot)(list(weights.values()))
         sizes = self._symbols.free() if self._is_free else self._symbols.fixed(values)
         instance = Instance(self._graph, sizes, self._weights, weights)
@@ -149,9 +182,11 @@ class Segment:
         updates = {n: inputs[old] for n, old in self._updates.items() if old in inputs}
         # Weights that have changed once will change again, so their builds are not kept on disk.
         key = instance.key(weights) if is_first else None
-        request = Request(partial(instance.module, weights), key, self._target, updates)
-        held = list(map(weakref.ref, weights.values()))
-        return _Loaded(self._builder.build(request), instance, self._packed, held, record, is_first)
+        can_share = self._target == "host" and not self._builder.db  # records choose the layouts
+        module, shares = partial(instance.module, weights), shares and can_share
+        build = self._builder.build(Request(module, key, self._target, updates, shares))
+        held = {n: weakref.ref(x) for n, x in weights.items()}
+        return _Loaded(build, instance, held, record, is_first, can_share and not shares)
 
     def _pack_only(self, packed: list[int]) -> None:
         self._packed, self._builds = packed, Builds(_MOST_BUILDS, compile_lock)

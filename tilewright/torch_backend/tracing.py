@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from tilewright.base.garbage import collecting_seldom
 from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import whole_operators
 from tilewright.frontend.torch.recurrent import WholeLayers
@@ -49,6 +50,7 @@ class _Module(torch.nn.Module):  # type: ignore[misc]
         self.forward = function
 
 
+@collecting_seldom()
 def trace(
     function: Callable[..., Any],
     tensors: Sequence[tuple[torch.Tensor, torch.Tensor]],
