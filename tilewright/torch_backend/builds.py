@@ -3,6 +3,7 @@
 On a CPU, a build takes its large packed weights as inputs, so all builds share one copy of each.
 """
 
+import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -81,6 +82,7 @@ class Builder:
         if keys:
             cache.store_build(*keys, artifact)
             cache.store(keys[1], ([(each.key, each.size) for each in assembly.external], in_place))
+        ctypes.CDLL(None).malloc_trim(0)  # or the packing threads' heaps would keep their copies
         return Build(loaded(Model(artifact)), weights, in_place)
 
     def _knobs(self, compilation: Compilation) -> dict[Task, Knobs]:

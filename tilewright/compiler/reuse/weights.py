@@ -21,7 +21,9 @@ def packed_weights(wanted: Sequence[ExternalWeight], stores: bool) -> list[np.nd
     """Return some weights, and pack those that are nowhere yet. `stores` puts those on disk."""
     found, absent = _gathered({weight.key: weight.size for weight in wanted})
     makers = {weight.key: weight.make for weight in wanted}
-    write_all(absent.values(), [makers[key] for key in absent])
+    # Packing takes temporary copies, so the largest weights go while the others take no memory yet.
+    order = sorted(absent, key=lambda key: -absent[key].size)
+    write_all([absent[key] for key in order], [makers[key] for key in order])
     _held.update(absent)
     if stores:
         cache.store_weights(absent)

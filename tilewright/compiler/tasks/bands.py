@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from tilewright.ir import Constant, IRModule, PrimFunc, Symbol, axes, structural_hash
 from tilewright.ir import index as ix
 from tilewright.ir.expr import Buffer, Load
-from tilewright.ir.graph import Call, device_of
+from tilewright.ir.graph import Call, WeightInput, device_of
 from tilewright.ir.index import Axis, Dim
 from tilewright.ir.lookups import lookup
 from tilewright.ir.narrow_attention import can_gain, parts_of
@@ -30,8 +30,11 @@ from tilewright.ir.sizes import (
 from tilewright.ir.structure import column_lookups, contraction, is_constant, sums_groups
 from tilewright.ir.traverse import bindings
 from tilewright.ir.types import HOST
+from tilewright.schedule.cpu.dots import lies_along
 from tilewright.schedule.rules import Structure, structure_of
 from tilewright.transform.state.beams import BEAMS
+
+_MOST_DOTTED_ROWS = 48  # beyond so many, packing weights in each run is faster than dot products
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,21 @@ def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
         is_on_cpu = all(device_of(each.var) == HOST.kind for each in bindings(module.main.body))
         if module.shares_weights and is_on_cpu:
             shared |= set(filter(_lays_out_weights, kernels))
-        _found[module] = {f: _bands(f, new_rows, f in shared, is_on_cpu) for f in kernels}
+        unpacked = _readers_of_weight_inputs(module)
+        _found[module] = {
+            func: _bands(func, new_rows, func in shared, func in unpacked, is_on_cpu)
+            for func in kernels
+        }
     return _found[module]
 
 
-def _bands(func: PrimFunc, new_rows: set[Dim], is_shared: bool, is_on_cpu: bool) -> list[Band]:
+def _bands(
+    func: PrimFunc, new_rows: set[Dim], is_shared: bool, is_unpacked: bool, is_on_cpu: bool
+) -> list[Band]:
     """Return one kernel's bands. `new_rows` is empty if the model has no state."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
-    each = _by_samples(func) if is_on_cpu else []
+    each = (_by_unpacked_rows if is_unpacked else _by_samples)(func) if is_on_cpu else []
     each = each or _conditions(func, new_rows, _most_rows(func) if is_on_cpu else FEW_ROWS)
     each = _by_beams(func, each)
     if is_shared or (each and _lays_out_weights(func)):
@@ -147,6 +156,20 @@ def _by_samples(func: PrimFunc) -> list[_Conditions]:
             few = _Conditions("few", {size: _within(size, [fewest])}, gain)
             return [few, _Conditions("", {size: _within(size, many[:1])})]
     return []
+
+
+def _by_unpacked_rows(func: PrimFunc) -> list[_Conditions]:
+    """Return the bands of a product whose weights are an input, if its rows are free.
+
+    Many rows repay packing the weights in each run. Few are best as dot products, which need the
+    weights to lie along the sum.
+    """
+    stage = cast(Stage, func.stages[-1])
+    form = contraction(stage) if structure_of(func) is Structure.CONTRACTION else None
+    if form is None or isinstance(rows := ix.product(axis.extent for axis in form.rows), int):
+        return []
+    _, *each = _by_rows(rows, ix.leaves(rows)[-1], _MOST_DOTTED_ROWS, "many")
+    return each if lies_along(form.right, stage.reduce_axes[-1]) else each[-1:]
 
 
 def _by_beams(func: PrimFunc, each: list[_Conditions]) -> list[_Conditions]:
@@ -236,6 +259,11 @@ def _readers_of_tied_tables(module: IRModule) -> set[PrimFunc]:
                 if isinstance(value, Constant) and is_read:
                     readers.setdefault(value, {})[func] = buffer in tables
     return {func for each in readers.values() if len({*each.values()}) > 1 for func in each}
+
+
+def _readers_of_weight_inputs(module: IRModule) -> set[PrimFunc | None]:
+    calls = (each.node for each in bindings(module.main.body) if isinstance(each.node, Call))
+    return {module.kernel(c) for c in calls if any(isinstance(x, WeightInput) for x in c.args)}
 
 
 def _specialized(func: PrimFunc, sizes: Mapping[Symbol, Dim]) -> PrimFunc:

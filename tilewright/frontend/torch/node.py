@@ -92,6 +92,12 @@ class Node(Emitter):
         with np.errstate(all="ignore"):
             return Constant(np.array(x).astype(numpy_type(dtype)))
 
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        """Transpose a tensor. A weight is only viewed, since packing will copy it anyway."""
+        if isinstance(x, Constant):
+            return Constant(x.data.transpose(order))
+        return super().transpose(x, order)
+
     def dim(self, size: Scalar) -> Dim:
         assert not isinstance(size, float)
         return self.size(self.number(size) if isinstance(size, Value) else size, LARGEST_FOUND)

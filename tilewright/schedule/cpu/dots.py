@@ -52,11 +52,11 @@ def offer(stage: Stage, form: Contraction, lanes: int) -> Dots | None:
         long, short, streamed, kept = short, long, kept, streamed
     size = max(typical(depth.extent), 1)
     terms = size * max(typical_points(stage.reduce_axes[:-1]), 1)
-    if is_constant(streamed) or not _lies_along(streamed, depth):
+    if is_constant(streamed) or not lies_along(streamed, depth):
         return None
     vectors = -(-columns // lanes)
     usual = rows * vectors * terms * (_TERM if vectors > 1 else _LONE_TERM)
-    if not is_constant(form.right) and _lies_along(form.right, depth):
+    if not is_constant(form.right) and lies_along(form.right, depth):
         usual += vectors * terms * _TRANSPOSING
     own = rows * columns * (terms / size * -(-size // lanes) * _DOT_TERM + _ACROSS_LANES)
     fits = min(rows, columns) * terms <= _MOST_KEPT
@@ -70,7 +70,7 @@ def gains(dots: Dots | None, rivals: Iterable[float] = ()) -> bool:
     return dots is not None and dots.cost <= min([_MARGIN, *rivals])
 
 
-def _lies_along(operand: Expr, depth: Axis) -> bool:
+def lies_along(operand: Expr, depth: Axis) -> bool:
     strides = {stride_of(load, depth) for load in expr.loads(operand)}
     return 1 in strides and strides <= {0, 1}
 
@@ -79,7 +79,7 @@ def schedule(
     builder: ScheduleBuilder, producers: Sequence[Stage], stage: Stage, dots: Dots, space: Space
 ) -> Schedule:
     (*taps, depth), copies = stage.reduce_axes, list[Stage]()
-    if not _lies_along(dots.kept, depth):
+    if not lies_along(dots.kept, depth):
         used = expr.symbols(dots.kept)
         copy = define("packed", [*(a for a in (*stage.axes, *taps) if a in used), depth], dots.kept)
         copies = builder.pack(copy, Layout.dense(len(copy.axes)))
