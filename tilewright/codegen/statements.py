@@ -174,7 +174,15 @@ class Emitter:
                 value = self.math.apply("add", self.value(s.target), self.value(s.value))
         else:
             value = self.math.apply(s.combine, self.value(s.target), self.value(s.value))
-        self.memory.store(buffer, offset, value, self.lanes)
+        checks = [s for s in ix.leaves(offset) if isinstance(s, Checked) and not s.is_clamped]
+        if not checks or self.code.module.target.device != "cpu":
+            self.memory.store(buffer, offset, value, self.lanes)
+            return
+        # A scatter may update a caller's tensor in place, so a bad index must not write at all.
+        for index in checks:
+            self._checked(index)
+        with self.code.when(self.has_failed().name, holds=False):
+            self.memory.store(buffer, offset, value, self.lanes)
 
     def _literal(self, e: Expr) -> float | None:
         """Return the entry of a table that `e` loads, if unrolling has fixed its index."""

@@ -29,7 +29,7 @@ def backend(
     if unknown := sorted(set(options or {}) - set(_OPTIONS)):
         raise TilewrightError(f"There is no option {listed(unknown)}. Use {listed(_OPTIONS)}.")
     given = {name: value for name, value in (options or {}).items() if value}
-    budget = {name: given[name] for name in ("trials", "time") if name in given}
+    budget: dict[str, Any] = {name: given[name] for name in ("trials", "time") if name in given}
     db = given.get("db", default_database() if budget else None)
     builder = Builder(
         db, budget, given.get("threads"), given.get("math", "fast"), "freeze" in given

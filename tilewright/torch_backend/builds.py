@@ -8,6 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from tilewright.compiler.tasks.records import NoRecords
 from tilewright.errors import TilewrightWarning
 from tilewright.ir import IRModule
 from tilewright.options.settings import Settings
+from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model, loaded
 from tilewright.schedule.knobs import Knobs
 
@@ -34,14 +36,19 @@ class Build(NamedTuple):
     model: Model
     weights: list[np.ndarray]  # its last inputs
     in_place: dict[int, int]  # the input that each of some outputs may overwrite
+    could_share: bool  # its weights have layouts of their own, and need not
 
 
 class Request(NamedTuple):
     module: Callable[[], IRModule]
     key: str | None  # of that module, if its build may be cached
+    is_current: Callable[[], bool]  # false once another thread has written to its weights
     target: str
     updates: Mapping[int, int]  # the input that each of some outputs replaces
-    shares: bool  # whether its weights must have the layout that every kernel can read
+    shares: bool  # whether its weights should have the layout that every kernel can read
+
+
+_Parts = tuple[Artifact, list[np.ndarray], dict[int, int]]
 
 
 @dataclass(frozen=True)
@@ -53,37 +60,50 @@ class Builder:
     freeze: bool
 
     def build(self, request: Request) -> Build:
-        threads = self.threads or torch.get_num_threads()
-        settings = Settings.of(request.target, threads, self.math)
-        module = functools.cache(lambda: replace(request.module(), shares_weights=request.shares))
+        settings = Settings.of(request.target, self.threads or torch.get_num_threads(), self.math)
+        can_share = not (self.db or settings.accelerator)  # records choose their own layouts
+        shares = can_share and request.shares
+        module = functools.cache(lambda: replace(request.module(), shares_weights=shares))
+        compilation = functools.cache(lambda: Compilation(module(), settings))
         if self.budget:
             from tilewright.tuner.tune import tune  # slow to import
 
-            tune(module(), db=self.db, **self.budget, **settings.options)
-
-        compilation = functools.cache(lambda: Compilation(module(), settings))
-        if request.key is None:
-            return self._compiled(compilation(), request, None)
-        key = cache.key_of(request.key, settings, request.updates, request.shares, bool(self.db))
-        knobs = Records(self.db).knobs(key, lambda: compilation().tasks) if self.db else {}
-        keys = key, cache.key_of(key, knobs)
-        return _cached(*keys) or self._compiled(compilation(), request, keys)
+            options: dict[str, Any] = {**self.budget, **settings.options}
+            tune(module(), db=self.db, **options)
+        keys = None
+        if request.key:
+            key = cache.key_of(request.key, settings, request.updates, shares, bool(self.db))
+            # A copy of a task lacks what it has cached.
+            tasks = partial(cache.memoized, key, lambda: list(map(replace, compilation().tasks)))
+            knobs = Records(self.db).knobs(key, tasks) if self.db else {}
+            keys = key, cache.key_of(key, knobs)
+        parts = _cached(*keys) if keys else None
+        artifact, weights, in_place = parts or self._compiled(compilation(), request, keys)
+        return Build(loaded(Model(artifact)), weights, in_place, can_share and not shares)
 
     @collecting_seldom()
     def _compiled(
         self, compilation: Compilation, request: Request, keys: tuple[str, str] | None
-    ) -> Build:
+    ) -> _Parts:
         compilation.warn_of_limits()
-        is_on_cpu = compilation.settings.accelerator is None
-        parts = compilation.fused, compilation.tasks, self._knobs(compilation), compilation.settings
-        assembly = Assembly(*parts, portable=False, external=is_on_cpu)
-        artifact, weights = assembly.artifact(), packed_weights(assembly.external, bool(keys))
+        knobs, settings = self._knobs(compilation), compilation.settings
+        is_on_cpu = settings.accelerator is None
+        assembly = Assembly(
+            compilation.fused,
+            compilation.tasks,
+            knobs,
+            settings,
+            portable=False,
+            external=is_on_cpu,
+        )
+        artifact, (weights, fresh) = assembly.artifact(), packed_weights(assembly.external)
+        ctypes.CDLL(None).malloc_trim(0)  # or the packing threads' heaps would keep their copies
         in_place = assembly.program.in_place(request.updates) if is_on_cpu else {}
-        if keys:
+        if keys and request.is_current():
+            cache.store_weights(fresh)
             cache.store_build(*keys, artifact)
             cache.store(keys[1], ([(each.key, each.size) for each in assembly.external], in_place))
-        ctypes.CDLL(None).malloc_trim(0)  # or the packing threads' heaps would keep their copies
-        return Build(loaded(Model(artifact)), weights, in_place)
+        return artifact, weights, in_place
 
     def _knobs(self, compilation: Compilation) -> dict[Task, Knobs]:
         try:
@@ -94,9 +114,9 @@ class Builder:
             return {}
 
 
-def _cached(model_key: str, build_key: str) -> Build | None:
+def _cached(model_key: str, build_key: str) -> _Parts | None:
     if (facts := cache.load(build_key)) and (artifact := cache.load_build(model_key, build_key)):
         external, in_place = facts
         if (weights := cached_weights(external)) is not None:
-            return Build(loaded(Model(artifact)), weights, in_place)
+            return artifact, weights, in_place
     return None

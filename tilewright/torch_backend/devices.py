@@ -21,7 +21,8 @@ GPU = torch.device("cuda", 0)
 _OLDEST_GPU = 80
 _TORCH_TYPES = {numpy_type(name): getattr(torch, name) for name in DTYPES}
 _NUMPY_TYPES = {theirs: own for own, theirs in _TORCH_TYPES.items()}
-_MEMORY = (ctypes.c_char * (1 << 62)).from_address(1)  # all of it; NumPy takes 0 for no memory
+# All of memory. It starts at 1, since NumPy takes a buffer at 0 for none.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(1))
 
 
 def gpu_target() -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class Instance:
     def module(self, weights: Mapping[int, torch.Tensor]) -> IRModule:
         """Import the graph. The module views the packed weights, and must be built at once."""
         given = self._args | {n: Constant(_read_only(x)) for n, x in weights.items()}
-        return import_graph(self._graph, self._params, list(map(given.get, range(self._count))))
+        return import_graph(self._graph, self._params, [given.get(n) for n in range(self._count)])
 
     def key(self, weights: Mapping[int, torch.Tensor]) -> str | None:
         """Return a key of all that the module is made from, or None if users' code is among it."""
@@ -80,10 +81,7 @@ class Instance:
         schemas = (getattr(node.target, "_schema", None) for _, node in nodes)
         if any(schema and schema.name in custom.TORCH for schema in schemas):
             return None
-        sizes = [
-            (s, n if isinstance(n, int) else (n.low, n.high, n.likely))
-            for s, n in self._sizes.items()
-        ]
+        sizes = [(s, ix.bounds(n), getattr(n, "likely", ())) for s, n in self._sizes.items()]
         contents = {n: digest(array_of(x)) for n, x in weights.items()}
         text = [_description(*each) for each in nodes]
         return cache.key_of("graph", torch.__version__, text, sizes, self._weights, contents)
@@ -95,7 +93,7 @@ def _read_only(x: torch.Tensor) -> np.ndarray:
 
 
 def _description(module: GraphModule, node: Node) -> str:
-    held = getattr(module, node.target) if node.op == "get_attr" else None
+    held = attrgetter(node.target)(module) if node.op == "get_attr" else None
     contents = digest(array_of(held)) if isinstance(held, torch.Tensor) else None
     forms = [
         (x.dtype, x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x

@@ -2,19 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from tilewright.torch_backend.symbols import Symbols
 
 _aten = torch.ops.aten
 _LOOKUPS = {_aten.embedding, _aten.index, _aten.index_select, _aten._embedding_bag_forward_only}
 _PRODUCTS = {_aten.linear, _aten.matmul, _aten.mm, _aten.addmm, _aten.bmm}
 _SMALL_WEIGHT = 1 << 18  # bytes; comparing fewer costs about as much as passing an input
 _FEWEST_USES = 24  # of each element in a call, for packing to gain more than comparing costs
-
-Count = Callable[[Any], int]  # gives the likely value of a size
 
 
 def is_weight(x: torch.Tensor) -> bool:
@@ -40,9 +41,9 @@ def separate_tables(graph: Graph, weights: Collection[int]) -> list[int]:
     return tables
 
 
-def is_reused(weight: Node, count: Count) -> bool:
+def is_reused(weight: Node, symbols: Symbols) -> bool:
     """Return whether a call reads a weight so often that the time does not go to fetching it."""
-    return bool(_uses(weight, count) >= _FEWEST_USES * weight.meta["val"].numel())
+    return bool(_uses(weight, symbols) >= _FEWEST_USES * weight.meta["val"].numel())
 
 
 def is_small(weight: torch.Tensor) -> bool:
@@ -53,8 +54,13 @@ def _operator(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _uses(weight: Node, count: Count) -> float:
+def _uses(weight: Node, symbols: Symbols) -> float:
     """Estimate how many operations read a weight. A reader of no known kind counts as endless."""
+
+    def count(size: Any) -> float:
+        is_from_data = has_free_unbacked_symbols(size)
+        return math.inf if is_from_data else symbols.value_of(size, symbols.first)
+
     total = 0.0
     for user in weight.users:
         if (kind := _operator(user)) in _PRODUCTS:
@@ -64,7 +70,7 @@ def _uses(weight: Node, count: Count) -> float:
             image = user.args[0] if user.args[6] else user  # a transposed one works per input pixel
             total += count(image.meta["val"].numel() * math.prod(weight.meta["val"].shape[1:]))
         elif getattr(user.target, "is_view", False) or user.target is operator.getitem:
-            total += _uses(user, count)
+            total += _uses(user, symbols)
         elif kind not in _LOOKUPS:
             return math.inf
     return total

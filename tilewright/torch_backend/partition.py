@@ -205,6 +205,7 @@ def _program(
     copies = {node: graph.node_copy(node) for node in given}
     for node in early:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+    may_fail = any(map(is_assertion, eager))  # and must then leave the arguments as they were
     sizes = tuple(copies[node] for node in roles.sizes)
     for ours, theirs in _stages(module.graph, eager):
         if ours:
@@ -214,7 +215,7 @@ def _program(
             updates = {
                 n: inputs.index(old)
                 for n, old in enumerate(map(roles.updates.get, results))
-                if old in inputs and inside.issuperset(old.users)
+                if old and old in inputs and inside.issuperset(old.users) and not may_fail
             }
             run = segment(part, weights=weights, updates=updates).run
             call = graph.call_function(run, (sizes, *(copies[x] for x in inputs)))

@@ -32,7 +32,7 @@ def finisher(traced: Any, symbols: Symbols) -> Finisher:
 def _in_layout(traced: torch.Tensor, symbols: Symbols) -> Finisher:
     device, strides = traced.device, traced.stride()
     if _is_dense(traced):
-        return lambda result, _: result.to(device)
+        return lambda result, _: result if result.device == device else result.to(device)
     if has_free_unbacked_symbols(traced):  # then only the order of the axes in memory is known
         order = list(traced.dim_order())
         return lambda x, _: torch.empty_permuted(

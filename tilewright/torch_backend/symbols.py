@@ -13,8 +13,8 @@ import torch
 from torch._dynamo.source import LocalSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
+from tilewright.frontend.torch.sizes import Sizes
 from tilewright.ir import Symbol
-from tilewright.ir.index import Dim
 from tilewright.ir.sizes import nearest
 
 Values: TypeAlias = tuple[int, ...]  # one for each symbol of a trace
@@ -51,12 +51,11 @@ class Symbols:
         names = [f"t{n}" for n in range(len(self.examples))]
         return lambda values: eval(code, SYMPY_INTERP, {"L": dict(zip(names, values, strict=True))})
 
-    def fixed(self, values: Values) -> dict[sympy.Symbol, Dim]:
-        return dict(zip(self._own.values(), values, strict=True))
-
-    def free(self) -> dict[sympy.Symbol, Dim]:
-        """Return a free dimension for each symbol, which is planned for about its first value."""
-        sizes: dict[sympy.Symbol, Dim] = {}
+    def sizes(self, fixed: Values) -> Sizes:
+        """Return these values, or without any, free dimensions that are planned for the first."""
+        if fixed:
+            return dict(zip(self._own.values(), fixed, strict=True))
+        sizes = {}
         for n, (symbol, value) in enumerate(zip(self._own.values(), self.first, strict=True)):
             limits = self.env.var_to_range[symbol]
             sizes[symbol] = size = Symbol(f"size{n}", int(limits.lower), int(limits.upper))

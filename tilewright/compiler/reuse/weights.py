@@ -17,17 +17,18 @@ from tilewright.runtime.native import allocate
 _held = WeakValueDictionary[str, np.ndarray]()
 
 
-def packed_weights(wanted: Sequence[ExternalWeight], stores: bool) -> list[np.ndarray]:
-    """Return some weights, and pack those that are nowhere yet. `stores` puts those on disk."""
+def packed_weights(
+    wanted: Sequence[ExternalWeight],
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """Return some weights, and by their keys those that were nowhere yet and have been packed."""
     found, absent = _gathered({weight.key: weight.size for weight in wanted})
     makers = {weight.key: weight.make for weight in wanted}
     # Packing takes temporary copies, so the largest weights go while the others take no memory yet.
     order = sorted(absent, key=lambda key: -absent[key].size)
     write_all([absent[key] for key in order], [makers[key] for key in order])
     _held.update(absent)
-    if stores:
-        cache.store_weights(absent)
-    return [(found | absent)[weight.key] for weight in wanted]
+    found |= absent
+    return [found[weight.key] for weight in wanted], absent
 
 
 def cached_weights(wanted: Sequence[tuple[str, int]]) -> list[np.ndarray] | None:

@@ -108,7 +108,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
 
 
 def import_graph(
-    graph: torch.fx.GraphModule, params: Sequence[Var], args: Sequence[Value | Dim]
+    graph: torch.fx.GraphModule, params: Sequence[Var], args: Sequence[Value | Dim | None]
 ) -> IRModule:
     """Import a decomposed graph, given its arguments and the parameters among them."""
     builder = BlockBuilder()

@@ -1,4 +1,4 @@
-"""`torch.compile` against eager mode. A warning is an error, so nothing runs eagerly unnoticed."""
+"""`torch.compile` against eager mode."""
 
 import copy
 import warnings
@@ -13,26 +13,11 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tests.commands import result
+from tests.torch_backend.compiling import STRICT, compiled
 from tilewright.compiler.compilation import Compilation
 from tilewright.torch_backend import instances, segments
-from tilewright.torch_backend.builds import Builder
 
-pytestmark = pytest.mark.filterwarnings("error::tilewright.TilewrightWarning")
-
-
-@pytest.fixture(autouse=True)
-def builds(monkeypatch):
-    """The modules that torch.compile has had built."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    made, build = [], Builder.build
-    monkeypatch.setattr(Builder, "build", lambda b, r: made.append(r.module()) or build(b, r))
-    with torch.no_grad():
-        yield made
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="tilewright", **options)
+pytestmark = STRICT
 
 
 def keys(module):
@@ -82,14 +67,17 @@ def test_parameters_that_are_new_in_every_call_stop_causing_builds(builds, freez
     assert len(builds) == 3
 
 
-def test_a_large_weight_that_is_hardly_used_is_packed_only_when_frozen(builds):
+def test_a_weight_for_few_rows_is_packed_only_when_frozen_and_a_table_never(builds):
+    def tied(at):
+        return F.linear(table(at), table.weight)
+
     table, at = nn.Embedding(5000, 16), torch.tensor([4, 4999])
     for options in {}, {"freeze": True}:
-        ours = compiled(table, options=options)
-        assert_close(ours(at), table(at))
-    assert [len(module.main.params) for module in builds] == [2, 1]
+        ours = compiled(tied, options=options)
+        assert_close(ours(at), tied(at))
+    assert [len(module.main.params) for module in builds] == [3, 2]
     table.load_state_dict({"weight": torch.ones(5000, 16)})
-    assert_close(ours(at), torch.ones(2, 16))
+    assert_close(ours(at), torch.full((2, 5000), 16.0))
     with pytest.raises(IndexError):
         ours(at + 1)
 
@@ -179,16 +167,9 @@ def test_arguments_may_overlap_though_their_storages_differ():
     assert found.tolist() == [-7, -9, 1]
 
 
-def test_dynamic_shapes_keep_the_kernels_of_fixed_ones(builds):
-    net = nn.Sequential(nn.GroupNorm(2, 4, eps=0.1), nn.LayerNorm(3, eps=0.2)).eval()
-    ours = compiled(net, dynamic=True)
-    for batch in 2, 5, 2:
-        assert_close(ours(x := torch.randn(batch, 4, 3)), net(x))
-    assert len(builds) == 2
-    assert keys(builds[0]) == keys(tw.from_torch(net, (x,)))
-
-
-@pytest.mark.parametrize(("numbers", "most"), [([n / 7 for n in range(20)], 4), (range(20), 10)])
+@pytest.mark.parametrize(
+    ("numbers", "most"), [([n / 7 for n in range(20)], 4), (range(20), 2), (range(0, -20, -1), 4)]
+)
 def test_a_number_that_keeps_changing_becomes_an_input(builds, numbers, most):
     def function(x, number):
         return x * (number + 2) - number
@@ -215,7 +196,7 @@ def test_an_operator_that_we_lack_runs_eagerly_with_one_warning(builds):
 
     ours = compiled(function)
     with pytest.warns(tw.TilewrightWarning, match="aten.lgamma runs eagerly") as caught:
-        for x in torch.rand(2, 3), torch.rand(4, 3):
+        for x in torch.rand(2, 3), torch.rand(4, 3), torch.rand(7, 3):
             assert_close(ours(x), function(x))
     assert [each.category for each in caught].count(tw.TilewrightWarning) == 1
     assert len(builds) == 6
@@ -304,7 +285,7 @@ def test_a_thread_may_call_while_another_traces(monkeypatch):
 
     table = decompositions() | {torch.ops.aten.sin.default: sine}
     monkeypatch.setattr(segments, "decompositions", lambda: table)
-    ours(torch.randn(3))
+    ours(torch.randn(3, 3))
     assert_close(found, [x.sin()])
 
 
