@@ -77,7 +77,8 @@ def test_a_block_does_not_compute_all_of_a_producer(last):
     net, backend = Net(), backends_for(SETTINGS)["cpu"]
     model = net.model(last(net, net.input(1, 3, "h", "w")))
     for task in tasks_of(model, SETTINGS, dims={"h": (1, 16384), "w": (1, 16384)}):
-        assert plan_scratch(backend.lower(task.schedule()[0]))[1].per_thread < 1 << 26
+        _, scratch = plan_scratch(backend.lower(task.schedule()[0]))
+        assert ix.upper(scratch.per_thread) < 1 << 26
 
 
 def test_winograd_does_not_compute_a_costly_image_for_each_tile():

@@ -90,7 +90,7 @@ class Entry:
             self._arenas[device] = self._pointer(Place("slots", ARENA_SLOT, device))
             fixed = [k.scratch for k in kernels if k.device == device and not k.scratch.symbols]
             shared = max((ix.upper(each.shared) for each in fixed), default=0)
-            own = max((each.per_thread for each in fixed), default=0)
+            own = max((ix.upper(each.per_thread) for each in fixed), default=0)
             self._reserve_scratch(shared, own, device)
         self._keys = self._first_keys([s.stream for s in instructions if isinstance(s, Draw)])
         _emit_clock(code.module, len(launches) + 1)
@@ -186,16 +186,16 @@ class Entry:
             at = code.fresh(f"getelementptr i64, ptr {self._own_dims}, i64 {n}")
             code.do(f"store {self._size(symbol)}, ptr {at}")
         if call.symbols:
-            self._reserve_scratch(needs.shared_at(call.symbols), needs.per_thread, device)
+            self._reserve_scratch(*needs.at(call.symbols), device)
         args = self._buffers, self._own_dims, self._pointer(Place("slots", SCRATCH_SLOT, device))
         self._linkages[device].call(kernel, [f"ptr {arg}" for arg in args], call.error)
         self._launches += 1
         code.do(f"call void @tw_clock(ptr %clocks, i64 {self._launches})")
         code.label(f"after{self._launches}")  # LLVM is slow on one long block
 
-    def _reserve_scratch(self, shared: Dim, per_thread: int, device: str) -> None:
-        if shared != 0 or per_thread:
-            code, most = self._code, min(per_thread, _MOST_SCRATCH)
+    def _reserve_scratch(self, shared: Dim, per_thread: Dim, device: str) -> None:
+        if shared != 0 or per_thread != 0:
+            code, most = self._code, self._size(ix.minimum(per_thread, _MOST_SCRATCH)).name
             own = code.fresh(f"mul i64 {code.fresh('load i64, ptr %pool')}, {most}")
             size = Value(code.fresh(f"add {self._size(shared)}, {own}"), "int64")
             self._reserve(Place("slots", SCRATCH_SLOT, device), size)

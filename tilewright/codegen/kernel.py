@@ -34,13 +34,16 @@ _Offsets = dict[Scope, dict[Buffer, Dim]]
 class Scratch:
     symbols: tuple[Symbol, ...]  # the kernel's
     shared: Dim
-    per_thread: int
+    per_thread: Dim
 
-    def shared_at(self, dims: Sequence[Dim]) -> Dim:
-        return ix.substitute(self.shared, dict(zip(self.symbols, dims, strict=True)))
+    def at(self, dims: Sequence[Dim]) -> tuple[Dim, Dim]:
+        """Return the shared bytes and those of each thread, given the kernel's sizes."""
+        sizes = dict(zip(self.symbols, dims, strict=True))
+        return ix.substitute(self.shared, sizes), ix.substitute(self.per_thread, sizes)
 
     def size(self, threads: int, dims: Sequence[int] = ()) -> int:
-        return ix.upper(self.shared_at(dims)) + self.per_thread * threads
+        shared, own = self.at(dims)
+        return ix.upper(shared + own * threads)
 
 
 def aligned(size: int, unit: int = ALIGNMENT) -> int:
@@ -55,7 +58,7 @@ def plan_scratch(func: LoopFunc) -> tuple[_Offsets, Scratch]:
             offsets[s.scope][s.buffer] = sizes[s.scope]
             size = s.buffer.shape[0] * itemsize(s.buffer.dtype)
             sizes[s.scope] += ix.ceil_div(size, ALIGNMENT) * ALIGNMENT
-    return offsets, Scratch(func.symbols, sizes[Scope.SHARED], ix.upper(sizes[Scope.THREAD]))
+    return offsets, Scratch(func.symbols, sizes[Scope.SHARED], sizes[Scope.THREAD])
 
 
 def emit_kernel(module: Module, func: LoopFunc, name: str) -> Scratch:
@@ -162,9 +165,10 @@ def _emit_task(
     buffers, dims, shared = (
         code.pure(f"load ptr, ptr {_field(code, '%frame', n)}") for n in range(3)
     )
-    own = code.element(shared, "i8", code.pure(f"mul i64 %thread, {scratch.per_thread}"))
     pointers = {buffer: code.read(buffers, "ptr", n) for n, buffer in enumerate(func.params)}
     sizes = load_dims(Indices(code), func.symbols, dims)
+    each = sizes.emit(scratch.per_thread).name
+    own = code.element(shared, "i8", code.pure(f"mul i64 %thread, {each}"))
     for scope, base, start in ((Scope.SHARED, shared, 0), (Scope.THREAD, own, scratch.shared)):
         for buffer, at in offsets[scope].items():
             pointers[buffer] = code.element(base, "i8", sizes.emit(start + at).name)

@@ -1,6 +1,7 @@
 """Runs a part of a graph as one build. Sizes stay free, unless an operator needs them fixed."""
 
 import logging
+import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from tilewright.errors import TilewrightError
+from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.frontend.torch.importer import decompositions
 from tilewright.torch_backend.builds import Builder, Request
 from tilewright.torch_backend.devices import gpu_target, run_in_stream, run_on_cpu
@@ -72,10 +73,11 @@ class Segment:
                 results = run_in_stream(build.model, inputs)
             else:
                 results = run_on_cpu(build.model, inputs, build.in_place)
-        except TilewrightError:  # such as a bad index, for which PyTorch has an error of its own
+        except TilewrightError as error:  # such as a bad index, for which PyTorch has its own
             results = self._eager(*given)
             if build.in_place:  # PyTorch may have been given what the run had half updated
                 raise
+            warnings.warn(f"A call runs eagerly. {error}", TilewrightWarning, stacklevel=1)
             return list(results)
         return [finish(x, values) for finish, x in zip(self._finishers, results, strict=True)]
 

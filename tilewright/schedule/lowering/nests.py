@@ -231,8 +231,8 @@ class _Cursor:
         axes = tuple(sorted(self.stage.axes, key=lambda a: a is self.nest.vector))
         region = tuple(self.ranges[a] for a in axes)
         reduction, blocks = self.stage.reduction, self.ranges[axis].cap // self.loops[0].step
-        name = Buffer("partial", (), total_type(reduction.combine, reduction.dtype, blocks))
-        partial = Window.over(name, region)
+        dtype = total_type(reduction.combine, reduction.dtype, blocks)
+        partial = Window.over(Buffer("partial", tuple(a.extent for a in axes), dtype), region)
 
         def block(inner: _Cursor) -> Body:
             r = inner.ranges[axis]

@@ -14,6 +14,8 @@ from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.region import Range, Region
 from tilewright.schedule.plan import AnySchedule
 
+_MOST_SPARE_ROOM = 8192  # elements; a free dimension that may be longer gets only what a run needs
+
 
 @dataclass(frozen=True)
 class Window:
@@ -29,7 +31,9 @@ class Window:
         buffer: Buffer, region: Region | None = None, layout: Layout | None = None
     ) -> "Window":
         """Return a window on a region, or by default on the whole buffer at its run-time size."""
-        extents = buffer.shape if region is None else [r.cap for r in region]
+        extents = buffer.shape
+        if region is not None:
+            extents = tuple(_room(*each) for each in zip(region, extents, strict=True))
         layout = layout or Layout.ordered(range(len(extents)))
         flat = Buffer(buffer.name, (layout.size(extents),), buffer.dtype, buffer.constant)
         return Window(flat, region or tuple(Range.of(0, n) for n in extents), layout, extents)
@@ -38,6 +42,11 @@ class Window:
         relative = [i - r.start for i, r in zip(indices, self.region, strict=True)]
         # Flattening cancels the divisions of merged axes.
         return self.flat[ix.flatten([self.layout.offset(relative, self.extents)], self.flat.shape)]
+
+
+def _room(part: Range, extent: Dim) -> Dim:
+    """Return the room for a part of a dimension. Constant strides are faster, but waste memory."""
+    return part.cap if part.cap <= _MOST_SPARE_ROOM else ix.minimum(extent, part.cap)
 
 
 class Storage:
