@@ -94,6 +94,15 @@ def test_scalars_and_empty_tensors_broadcast_on_either_side(a, b):
     assert_agrees(model, inputs)
 
 
+@pytest.mark.parametrize("shape", [(3, 0), ("n", 0), (2, "n", 0, 2), (0, 3)])
+def test_a_reduction_over_several_axes_of_which_one_is_empty_reads_nothing(shape):
+    net = Net()
+    model = net.model(net.ReduceProd(x := net.input(*shape)), net.ReduceL2(x))
+    built = tw.build(tw.from_onnx(model, dims={"n": (1, 9)} if "n" in shape else {}))
+    empty = np.ones([4 if size == "n" else size for size in shape], "float32")
+    assert [result.item() for result in built(empty)] == [1, 0]
+
+
 def test_an_empty_tensor_passes_through_layers():
     net = Net()
     x = net.input(0, 4, 5, 5)

@@ -61,6 +61,8 @@ def reduce(combine: str, axes: Sequence[Axis], body: Expr) -> Expr:
         raise TilewrightError(f"{combine!r} cannot reduce. Use add, mul, max, min, and or or.")
     if body.dtype in HALVES:
         return cast(reduce(combine, axes, cast(body, "float32")), body.dtype)
+    if any(axis.extent == 0 for axis in axes):  # such an axis would vanish from a merged one
+        return expr.identity(combine, body.dtype)
     return expr.rewrite(Reduce(combine, tuple(axes), body), {a: 0 for a in axes if a.extent == 1})
 
 
