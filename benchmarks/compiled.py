@@ -1,6 +1,7 @@
 """Whole jobs under `torch.compile`, beside eager mode: `encode` and `generate`.
 
     python -m benchmarks.compiled [--threads N] [NAME ...]
+    python -m benchmarks.compiled --manual  # runs the recipes in docs/pytorch.md
 
 Each row comes from a new process with an empty cache, and its second start from another process on
 that cache. The timed calls have sizes that no earlier call had. A result that differs from eager
@@ -8,20 +9,25 @@ mode's is an error, and so is a build during the timing.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
+import re
 import resource
 import tempfile
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from benchmarks.samples import paragraphs
+from tilewright import TilewrightWarning
 from tilewright.bench.timing import latencies
 from tilewright.torch_backend.builds import Builder
 
@@ -68,6 +74,13 @@ JOBS = {
 }
 
 
+@contextlib.contextmanager
+def _counting_builds() -> Iterator[list[None]]:
+    builds, build = list[None](), Builder.build
+    with mock.patch.object(Builder, "build", lambda *args: builds.append(None) or build(*args)):
+        yield builds
+
+
 def _peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
@@ -82,15 +95,16 @@ def _start(name: str, freeze: bool, threads: int, times: bool) -> dict[str, floa
         module.forward = forward
         return call(given)
 
-    builds, build = [], Builder.build
-    with mock.patch.object(Builder, "build", lambda *args: builds.append(0) or build(*args)):
+    with _counting_builds() as builds:
         start = time.perf_counter()
         found = [run(ours, given) for given in first]
         figures = {"start": time.perf_counter() - start, "builds": len(builds)}
         torch.testing.assert_close([*found, run(ours)], wanted, atol=1e-5, rtol=0)
         figures["memory"] = _peak_mb() - before
         if times:
-            figures |= latencies({"eager": partial(run, eager), "ours": partial(run, ours)}, _ROUNDS)
+            figures |= latencies(
+                {"eager": partial(run, eager), "ours": partial(run, ours)}, _ROUNDS
+            )
     assert len(builds) == figures["builds"], "New sizes caused a build."
     return figures | {"weights": sum(x.nbytes for x in module.parameters()) / 1e6}
 
@@ -106,15 +120,29 @@ def row(name: str, freeze: bool, threads: int) -> str:
     return (
         f"| {name} | {'`freeze`' if freeze else 'Default'} | {cold['eager']:.2f} "
         f"| {cold['eager'] / cold['ours']:.2f} | {cold['builds']} "
-        f"| {cold['start']:.0f}, {warm['start']:.0f} | {cold['memory']:.0f} | {cold['weights']:.0f} |"
+        f"| {cold['start']:.0f}, {warm['start']:.0f} "
+        f"| {cold['memory']:.0f} | {cold['weights']:.0f} |"
     )
+
+
+def run_manual() -> None:
+    warnings.simplefilter("error", TilewrightWarning)
+    page = Path(__file__).parents[1] / "docs" / "pytorch.md"
+    for recipe in re.findall(r"(?s)```py\n(.*?)```", page.read_text()):
+        with _counting_builds() as builds:
+            exec(recipe, {})
+        assert builds, f"This recipe built nothing:\n{recipe}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--manual", action="store_true")
     options = parser.parse_args()
+    if options.manual:
+        run_manual()
+        return
     print("| Job | Mode | Eager, s | Ratio | Builds | Starts, s | More memory, MB | Weights, MB |")
     for name in options.names or JOBS:
         for freeze in False, True:

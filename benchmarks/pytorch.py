@@ -7,6 +7,7 @@ The first table has the milliseconds of eager mode, and of the back end by defau
 """
 
 import argparse
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,8 +32,11 @@ def loaded(name: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
 
 def backend_row(name: str, threads: int) -> str:
     module, inputs = loaded(name)
-    compiled = partial(torch.compile, module, backend="tilewright")
-    forms = {"eager": module, "default": compiled(), "freeze": compiled(options={"freeze": True})}
+
+    def compiled(**options: bool) -> Any:  # of a copy, or both forms would share their weights
+        return torch.compile(copy.deepcopy(module), backend="tilewright", options=options)
+
+    forms = {"eager": module, "default": compiled(), "freeze": compiled(freeze=True)}
     wanted, *found = (form(*inputs).numpy() for form in forms.values())
     error = output_error(found, [wanted] * 2)
     runners = {key: partial(form, *inputs) for key, form in forms.items()}

@@ -249,7 +249,10 @@ def test_a_check_on_a_size_from_data_is_kept():
     ours, x = compiled(function), torch.tensor([0.0, 1, 1])
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_close(ours(x), function(x))
-        with pytest.raises(RuntimeError, match="assertion failed"):
+        with (
+            pytest.raises(RuntimeError, match="assertion failed"),
+            warnings.catch_warnings(action="ignore"),
+        ):
             ours(1 - x)
 
 
@@ -320,3 +323,12 @@ def test_options_fill_a_database_that_serves_a_frozen_model():
     assert result("tilewright db stats --db a.db")["trials"] == 2
     with pytest.raises(Exception, match="no option 'frozen'"):
         compiled(net, options={"frozen": True})(x)
+
+
+def test_a_run_that_fails_where_pytorch_does_not_is_done_eagerly(monkeypatch):
+    def failing(*_):
+        raise tw.TilewrightError("There is not enough memory.")
+
+    monkeypatch.setattr(segments, "run_on_cpu", failing)
+    with pytest.warns(tw.TilewrightWarning, match="A call runs eagerly. There is not enough"):
+        assert_close(compiled(torch.cos)(x := torch.randn(3)), x.cos())

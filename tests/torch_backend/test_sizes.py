@@ -98,7 +98,8 @@ def test_weights_that_are_inputs_serve_few_rows_and_many(builds, transposed):
     def function(x):
         return F.layer_norm(x @ (first.T if transposed else first), [256]) @ second
 
-    first, second = (nn.Parameter(torch.randn(256, 256) / 16) for _ in "ab")
+    with torch.inference_mode(transposed):  # such weights are never packed
+        first, second = (nn.Parameter(torch.randn(256, 256) / 16, False) for _ in "ab")
     ours = compiled(function, dynamic=True)
     for shape in (2, 3), (4, 12), (7, 7), (3, 50):
         assert_close(ours(x := torch.randn(*shape, 256)), function(x), atol=2e-5, rtol=1e-5)

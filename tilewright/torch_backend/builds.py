@@ -68,7 +68,7 @@ class Builder:
         if self.budget:
             from tilewright.tuner.tune import tune  # slow to import
 
-            options: dict[str, Any] = {**self.budget, **settings.options}
+            options: dict[str, Any] = {**self.budget, **settings.options, "target": request.target}
             tune(module(), db=self.db, **options)
         keys = None
         if request.key:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright.torch_backend.packing import is_weight
+from tilewright.torch_backend.packing import is_weight, may_pack
 
 
 def with_gradients(
@@ -31,7 +31,7 @@ def with_gradients(
 
     with torch.enable_grad():
         # Copies, because eager mode lets the caller overwrite what no gradient depends on.
-        kept = [x if is_weight(x) else x.clone() for x in tensors.values()]
+        kept = [x if is_weight(x) and may_pack(x) else x.clone() for x in tensors.values()]
         results: Sequence[Any] = _Recomputed.apply(run, again, differentiable, *kept)
     return results
 

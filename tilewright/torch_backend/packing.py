@@ -19,9 +19,12 @@ _FEWEST_USES = 24  # of each element in a call, for packing to gain more than co
 
 
 def is_weight(x: torch.Tensor) -> bool:
-    """Return whether a tensor may be packed. One made in inference mode counts no writes."""
-    is_held = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-    return is_held and not x.is_inference() and not x.is_complex()
+    return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+
+
+def may_pack(weight: torch.Tensor) -> bool:
+    """Return whether a weight may be packed. One made in inference mode counts no writes."""
+    return not weight.is_inference() and not weight.is_complex()
 
 
 def separate_tables(graph: Graph, weights: Collection[int]) -> list[int]:

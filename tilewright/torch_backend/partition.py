@@ -33,7 +33,7 @@ class Roles(NamedTuple):
     """Says what some of a graph's nodes are."""
 
     sizes: Sequence[Node]  # the inputs that give the symbols' values
-    weights: Collection[Node]
+    weights: Mapping[Node, bool]  # whether each may be packed
     updates: Mapping[Node, Node]  # the input that each of some results is written back to
 
 
@@ -41,7 +41,7 @@ def partitioned(
     module: GraphModule, roles: Roles, symbols: Symbols, builder: Builder
 ) -> tuple[GraphModule, dict[str, str]]:
     """Return an equal module that calls our segments, and a reason for each part that is eager."""
-    segment = partial(Segment, symbols=symbols, builder=builder)
+    segment = partial(Segment, symbols, builder)
     graph = module.graph
     graph.eliminate_dead_code(lambda node: node.is_impure() and node.target not in _ASSUMPTIONS)
     eager = {node for node in _calls(graph) if is_assertion(node)}
@@ -148,7 +148,7 @@ def _lacking(
         forms = pytree.tree_map_only(torch.Tensor, lambda x: (x, x.stride()), examples)
         if (key := repr((node.target, forms, [item.args[1] for item in items]))) not in reasons:
             try:
-                segment(_extracted(module, [node, *items])[0])
+                segment(_extracted(module, [node, *items])[0], {}, {})
                 reasons[key] = None
             except TilewrightError as error:
                 reasons[key] = str(error)
@@ -210,14 +210,14 @@ def _program(
     for ours, theirs in _stages(module.graph, eager):
         if ours:
             part, inputs, results = _extracted(module, ours)
-            weights = [n for n, x in enumerate(inputs) if x in roles.weights]
+            weights = {n: roles.weights[x] for n, x in enumerate(inputs) if x in roles.weights}
             inside = {*ours, *early}
             updates = {
                 n: inputs.index(old)
                 for n, old in enumerate(map(roles.updates.get, results))
                 if old and old in inputs and inside.issuperset(old.users) and not may_fail
             }
-            run = segment(part, weights=weights, updates=updates).run
+            run = segment(part, weights, updates).run
             call = graph.call_function(run, (sizes, *(copies[x] for x in inputs)))
             for n, result in enumerate(results):
                 copies[result] = graph.call_function(operator.getitem, (call, n))

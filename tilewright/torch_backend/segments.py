@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -28,18 +28,19 @@ _log = logging.getLogger(__name__)
 class Segment:
     def __init__(
         self,
-        module: GraphModule,
         symbols: Symbols,
         builder: Builder,
-        weights: Collection[int] = (),
-        updates: Mapping[int, int] | None = None,
+        module: GraphModule,
+        weights: Mapping[int, bool],
+        updates: Mapping[int, int],
     ) -> None:
         """Prepare a module. Raise a `TilewrightError` if any of it cannot be imported.
 
-        `updates` has the argument that each of some results replaces, and so may overwrite.
+        `weights` says which arguments are weights, and whether each may be packed. `updates` has
+        the argument that each of some results replaces, and so may overwrite.
         """
         self._eager, self._symbols, self._builder = module, symbols, builder
-        self._weights, self._updates = weights, updates or {}
+        self._weights, self._updates = list(weights), updates
         (results,) = module.graph.output_node().args
         self._finishers = [finisher(node.meta.get("val"), symbols) for node in results]
         self._graph = _decomposed(module)
@@ -50,7 +51,7 @@ class Segment:
         self._is_fixed = False  # whether each value of its symbols has a build of its own
         self._check()
         self._is_on_gpu = any(getattr(node.meta["val"], "is_cuda", False) for node in nodes)
-        used = {n for n in weights if nodes[n].users}
+        used = {n for n in weights if weights[n] and nodes[n].users}
         small = {n for n in used if is_small(nodes[n].meta["val"])}
         reused = {n for n in used - small if is_reused(nodes[n], symbols)}
         # Only with many rows does a layout of its own make a product faster.

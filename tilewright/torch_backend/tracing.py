@@ -24,7 +24,7 @@ from tilewright.errors import TilewrightError
 from tilewright.frontend.torch.importer import whole_operators
 from tilewright.frontend.torch.recurrent import WholeLayers
 from tilewright.torch_backend.builds import Builder
-from tilewright.torch_backend.packing import is_weight
+from tilewright.torch_backend.packing import is_weight, may_pack
 from tilewright.torch_backend.partition import Roles, aliased_results, partitioned
 from tilewright.torch_backend.snapshots import extent
 from tilewright.torch_backend.symbols import Symbols
@@ -80,10 +80,9 @@ def trace(
             or any(map(_is_random, graph.graph.nodes))
         )
         inputs = graph.graph.find_nodes(op="placeholder")[len(facts.tokens) :]
-        steady = (n for n, (x, _) in enumerate(tensors) if is_weight(x) and n not in traced.changed)
-        roles = Roles(
-            inputs[len(tensors) :], {inputs[n] for n in steady}, _updates(graph.graph, facts)
-        )
+        steady = ((inputs[n], x) for n, (x, _) in enumerate(tensors) if n not in traced.changed)
+        weights = {node: may_pack(x) for node, x in steady if is_weight(x)}
+        roles = Roles(inputs[len(tensors) :], weights, _updates(graph.graph, facts))
         try:
             with unset_fake_temporarily():
                 program, traced.lacking = partitioned(graph, roles, symbols, builder)
