@@ -18,33 +18,49 @@ if TYPE_CHECKING:
     from tilewright.frontend.onnx import from_onnx
     from tilewright.runtime.model import Model, load
     from tilewright.runtime.state import State
+    from tilewright.session.binding import IOBinding
     from tilewright.session.options import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
+        RunOptions,
         SessionOptions,
+        disable_telemetry_events,
+        enable_telemetry_events,
         get_available_providers,
         get_device,
+        set_default_logger_severity,
     )
+    from tilewright.session.patching import patch_onnxruntime
     from tilewright.session.session import InferenceSession
+    from tilewright.session.values import OrtValue
     from tilewright.tuner.tune import tune
 
 __all__ = [
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "Model",
+    "OrtValue",
+    "RunOptions",
     "SessionOptions",
     "State",
     "TilewrightError",
     "TilewrightWarning",
     "build",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
     "from_onnx",
     "from_te",
     "from_torch",
     "get_available_providers",
     "get_device",
     "load",
+    "patch_onnxruntime",
     "register_op",
+    "set_default_logger_severity",
     "tune",
 ]
 
@@ -55,6 +71,14 @@ _HOMES = {
     "SessionOptions": "session.options",
     "get_available_providers": "session.options",
     "get_device": "session.options",
+    "ExecutionOrder": "session.options",
+    "IOBinding": "session.binding",
+    "OrtValue": "session.values",
+    "RunOptions": "session.options",
+    "disable_telemetry_events": "session.options",
+    "enable_telemetry_events": "session.options",
+    "set_default_logger_severity": "session.options",
+    "patch_onnxruntime": "session.patching",
     "Model": "runtime.model",
     "State": "runtime.state",
     "build": "compiler.building",
@@ -70,6 +94,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "ir":
         return importlib.import_module("tilewright.ir")
+    if name == "__version__":
+        return importlib.import_module("tilewright.base.version").VERSION
     if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
     require_linux()

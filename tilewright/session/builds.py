@@ -23,7 +23,7 @@ class SessionBuilds:
     def __init__(
         self, source: Source, threads: int | None, db: PathLike | None, is_quiet: bool
     ) -> None:
-        self._source, self._threads, self._is_quiet = source, threads, is_quiet
+        self.source, self._threads, self._is_quiet = source, threads, is_quiet
         self._records, self._loaded = Records(db), Builds[Build](_MOST_LOADED)
         self._tuned_sizes, self._tuned = self._last_tuned()
 
@@ -33,11 +33,11 @@ class SessionBuilds:
         return self._loaded.get(sizes, make, lambda build: build.signature.takes(shapes)).model
 
     def _build(self, shapes: Shapes, sizes: Mapping[str, Any] | None) -> Build:
-        source, settings = self._source, Settings.of(threads=self._threads)
+        source, settings = self.source, Settings.of(threads=self._threads)
         # ONNX's function bodies may use any standard operator, so all of those count.
         used = source.description.operators
         operators = [name for name in registered_operators() if name in used or "." not in name]
-        asked = sizes, source.read, source.padding
+        asked = sizes, source.reads.cuts, source.reads.padding
         key = cache.key_of("builds", source.key(), settings, operators, *asked)
         if build := cached_build(key, shapes, self._records):
             source.release()
@@ -51,7 +51,7 @@ class SessionBuilds:
 
         They come with the shapes that they take, or with None if they no longer fit the model.
         """
-        source = self._source
+        source = self.source
         stateless = (entry for entry in self._records.models() if "state" not in entry.options)
         own = (e for e in stateless if e.path == str(source.path) or e.digest == source.digest)
         if (entry := next(own, None)) is None:

@@ -41,6 +41,19 @@ class ModelMetadata:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """Holds a session's `read` and `padding`."""
+
+    cuts: Sequence[str] = ()
+    padding: str | None = None
+    is_optional: bool = False  # the padding is only for a model that has such a mask
+
+    def for_inputs(self, inputs: Sequence[NodeArg]) -> "Reads":
+        has_mask = any(x.name == self.padding and len(x.shape) == 2 for x in inputs)
+        return Reads(self.cuts, self.padding if has_mask or not self.is_optional else None)
+
+
+@dataclass(frozen=True)
 class Description:
     inputs: list[NodeArg]
     outputs: list[NodeArg]
@@ -80,13 +93,13 @@ class Description:
         outputs = [replace(y, shape=[named.get(d, d) for d in y.shape]) for y in self.outputs]
         return replace(self, inputs=inputs, outputs=outputs)
 
-    def as_read(self, read: Sequence[str], padding: str | None) -> "Description":
+    def as_read(self, reads: Reads) -> "Description":
         """Describe only the outputs that are read, as they are cut. Refuse a wrong mask."""
-        if padding is not None:
+        if (padding := reads.padding) is not None:
             require_mask(padding, shapes := {x.name: x.shape for x in self.inputs})
             if shapes[padding]:  # a model may declare no shape
                 require_mask_shape(padding, shapes[padding])
-        if not (cuts := parse_cuts(read, [y.name for y in self.outputs])):
+        if not (cuts := parse_cuts(reads.cuts, [y.name for y in self.outputs])):
             return self
         return replace(
             self, outputs=[_cut(y, cuts[y.name]) for y in self.outputs if y.name in cuts]

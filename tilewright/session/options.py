@@ -1,4 +1,4 @@
-"""Defines `SessionOptions`, and the enums and functions of ONNX Runtime that programs use."""
+"""Defines the options, enums and functions of ONNX Runtime that programs use."""
 
 import enum
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import TilewrightError
+from tilewright.session.values import array_of
 
 PROVIDER = "CPUExecutionProvider"
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # a config entry
+_default_severity = 2  # warnings
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -24,6 +26,12 @@ class GraphOptimizationLevel(enum.IntEnum):
 class ExecutionMode(enum.IntEnum):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
 
 
 @dataclass
@@ -51,6 +59,18 @@ class SessionOptions:
     inter_op_num_threads: int = 0
     graph_optimization_level: Any = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: Any = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: Any = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
     _overrides: Overrides = field(default_factory=Overrides, repr=False, compare=False)
 
@@ -68,8 +88,7 @@ class SessionOptions:
 
     def add_initializer(self, name: str, value: Any) -> None:
         """Replace the model's weight of this name, if it has one, with an array or `OrtValue`."""
-        is_wrapped = type(value).__name__ == "OrtValue"
-        self._overrides.initializers[name] = value.numpy() if is_wrapped else np.asarray(value)
+        self._overrides.initializers[name] = array_of(value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         _require_equal_lengths(names, values)
@@ -90,6 +109,24 @@ class SessionOptions:
         )
 
 
+@dataclass
+class RunOptions:
+    """Holds a run's options. Only `terminate` has an effect: it keeps a run from starting."""
+
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+
 def _require_equal_lengths(*lists: Sequence[Any]) -> None:
     if len(set(map(len, lists))) > 1:
         raise TilewrightError("The lists of initializers differ in length. Give one for each name.")
@@ -101,3 +138,24 @@ def get_available_providers() -> list[str]:
 
 def get_device() -> str:
     return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Set the `log_severity_level` of later sessions whose options leave it at -1."""
+    global _default_severity
+    if severity not in range(5):
+        raise TilewrightError(f"The severity is {severity!r}. Give 0 (verbose) to 4 (fatal).")
+    _default_severity = severity
+
+
+def is_quiet(options: Any) -> bool:
+    """Return whether a session with these options shows nothing but errors."""
+    own = getattr(options, "log_severity_level", -1)
+    return (_default_severity if own == -1 else own) in (3, 4)
+
+
+def disable_telemetry_events() -> None:
+    """Do nothing, since Tilewright has no telemetry."""
+
+
+enable_telemetry_events = disable_telemetry_events

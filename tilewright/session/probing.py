@@ -7,6 +7,7 @@ import and the light install lacks it.
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -58,7 +59,7 @@ def overrides_of(options: Any, model: Description) -> Overrides:
 def has_adapter(run_options: Any) -> bool:
     """Return whether run options hold an adapter. The probe lacks its inputs, and so fails."""
     try:
-        _empty_session().run(None, {_input(0): np.empty((0, 0), np.uint8)}, run_options)
+        empty_session().run(None, {_input(0): np.empty((0, 0), np.uint8)}, run_options)
     except Exception as error:
         return "input" in str(error).lower()
     return False
@@ -76,7 +77,7 @@ def _require_files_on_disk(options: Any) -> None:
 
 
 @functools.cache
-def _empty_session() -> Any:
+def empty_session() -> Any:
     options = sys.modules["onnxruntime.capi._pybind_state"].SessionOptions()
     options.intra_op_num_threads = 1  # so it starts no thread
     return _opened(_probe([], []), options)
@@ -86,7 +87,9 @@ def _opened(model: bytes, options: Any) -> Any:
     # A program may have replaced `onnxruntime.InferenceSession` by ours, so find it by its base.
     base = sys.modules["onnxruntime.capi.onnxruntime_inference_collection"].Session
     theirs = next(kind for kind in base.__subclasses__() if kind.__name__ == "InferenceSession")
-    return theirs(model, options, enable_fallback=False, read_config_from_model=False)
+    session, unpatched = object.__new__(theirs), inspect.unwrap(theirs.__init__)
+    unpatched(session, model, options, enable_fallback=False, read_config_from_model=False)
+    return session
 
 
 @contextlib.contextmanager

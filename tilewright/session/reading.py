@@ -1,6 +1,7 @@
 """Reads and imports a session's ONNX file. It needs `onnx`, which a warm start does not load."""
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,6 +67,15 @@ def digest_with_weights(file: ModelFile) -> str:
         if location_of(tensor) is not None:
             file.constant(tensor)
     return file.digest
+
+
+def serialized(file: ModelFile, renamed: Mapping[str, str]) -> bytes:
+    """Return a model's bytes, with new locations for its external weights."""
+    proto = copy.deepcopy(file.proto) if renamed else file.proto
+    for _, tensor in tensors_of(proto):
+        for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+            entry.value = renamed.get(entry.value, entry.value)
+    return bytes(proto.SerializeToString())
 
 
 def _node_arg(value: onnx.ValueInfoProto) -> NodeArg:

@@ -1,33 +1,22 @@
 """Defines `InferenceSession`, which stands in for ONNX Runtime's class of that name."""
 
 import copy
-import io
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tilewright.base.dtypes import numpy_type
 from tilewright.base.files import PathLike
-from tilewright.base.host import resolve_threads
-from tilewright.base.platforms import needing_the_compiler
-from tilewright.errors import TilewrightError, listed, nearest
+from tilewright.errors import TilewrightError
 from tilewright.options.cuts import read_texts
-from tilewright.runtime import feeds
-from tilewright.runtime.artifact import MAGIC, TensorInfo, is_artifact, parse_artifact
-from tilewright.runtime.model import Model, load, loaded, manifest_of, restored
-from tilewright.session.description import Description, ModelMetadata, NodeArg
+from tilewright.session.binding import IOBinding, run_bound
+from tilewright.session.description import ModelMetadata, NodeArg, Reads
 from tilewright.session.options import PROVIDER, SessionOptions
-from tilewright.session.overrides import overrides_of, refuse_unsupported, refuse_unsupported_run
-
-if TYPE_CHECKING:
-    from tilewright.session.builds import SessionBuilds
-
-_QUIET_LEVELS = 3, 4  # the values of `log_severity_level` that ask for errors only
-_MOST_SIGNATURES = 1024  # that a session remembers
+from tilewright.session.overrides import refuse_unsupported, refuse_unsupported_run
+from tilewright.session.runner import Runner
+from tilewright.session.values import OrtValue
 
 
 class InferenceSession:
@@ -38,8 +27,12 @@ class InferenceSession:
     number of threads may share a session. `read` and `padding` are as in `from_onnx`.
     """
 
-    # The build that ran last, and the signatures of the feeds that it is known to serve.
-    _latest: tuple[Model | None, set[object]] = None, set()
+    _runner: Runner
+    # ONNX Runtime's class has these too, and libraries read them.
+    _model_path: str | None
+    _sess_options: Any
+    _providers: list[str]
+    _provider_options: dict[str, dict[str, str]]
 
     def __init__(
         self,
@@ -52,21 +45,9 @@ class InferenceSession:
         padding: str | None = None,
         **others: Any,
     ) -> None:
-        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
-            raise TilewrightError(
-                f"A model is a path or bytes, not {type(path_or_bytes).__name__}."
-            )
-        model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
-        model = model.expanduser().absolute() if isinstance(model, Path) else model
         db = None if isinstance(db, list | tuple | dict) else db  # ONNX Runtime's provider_options
-        self._options = sess_options or SessionOptions()
-        refuse_unsupported(self._options, others)
-        self._description, self._builds = _opened(
-            model, self._options, db, read_texts(read), padding
-        )
-        inputs = (*self._description.inputs, *self._description.defaults)
-        self._inputs = {x.name: TensorInfo(x.name, x._dtype, _sized(x.shape)) for x in inputs}
-        self._places = {output.name: n for n, output in enumerate(self._description.outputs)}
+        options, reads = sess_options or SessionOptions(), Reads(read_texts(read), padding)
+        open_session(self, path_or_bytes, options, db, reads, others)
 
     def run(
         self,
@@ -77,50 +58,39 @@ class InferenceSession:
         """Return the outputs of these names, or with None all of them."""
         if run_options is not None:
             refuse_unsupported_run(run_options)
-        for name in output_names or ():
-            if name not in self._places:
-                raise TilewrightError(
-                    f"The model has no output {name!r}.{nearest(str(name), self._places)} "
-                    f"It gives: {listed(self._places)}."
-                )
-        model, known = self._latest
-        if model is None or _signature(input_feed) not in known:
-            model, input_feed = self._model_for(input_feed)
-        outputs = model.run(input_feed)
-        if len(outputs) > (count := len(self._description.outputs)):
-            # The ranks depend on the run, so the outputs are flat, and their shapes follow them.
-            outputs = list(map(np.reshape, outputs[:count], outputs[count:]))
-        return [outputs[self._places[name]] for name in output_names] if output_names else outputs
+        return self._runner.run(output_names, input_feed)
 
-    def _model_for(self, input_feed: Mapping[str, Any]) -> tuple[Model, dict[str, np.ndarray]]:
-        """Check feeds against the declared inputs. Return their build, and the feeds as arrays."""
-        fed = (each.name for each in self._description.defaults if each.name in input_feed)
-        names = [*(each.name for each in self._description.inputs), *fed]
-        pairs = zip(names, feeds.by_position(names, input_feed), strict=True)
-        arrays = {name: _array(self._inputs[name], value) for name, value in pairs}
-        if not isinstance(model := self._builds, Model):
-            model = model.for_shapes({name: x.shape for name, x in arrays.items()})
-        latest, known = self._latest
-        if latest is not model or len(known) >= _MOST_SIGNATURES:
-            self._latest = _, known = model, set()
-        if (signature := _signature(input_feed)) is not None:
-            known.add(signature)
-        return model, arrays
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Run on a binding's inputs, and write the outputs into the memory that is bound."""
+        if run_options is not None:
+            refuse_unsupported_run(run_options)
+        run_bound(self._runner, iobinding)
 
     def get_inputs(self) -> list[NodeArg]:
-        return copy.deepcopy(self._description.inputs)
+        return _copies(self._runner.description.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return copy.deepcopy(self._description.outputs)
+        return _copies(self._runner.description.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return copy.deepcopy(self._description.defaults)
+        return _copies(self._runner.description.defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._description.metadata)
+        return copy.deepcopy(self._runner.description.metadata)
 
     def get_session_options(self) -> Any:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]
@@ -140,75 +110,29 @@ class InferenceSession:
         """Return the attributes, a subclass's too, with options that can be pickled."""
         state: Any = super().__getstate__()
         own, slots = state if isinstance(state, tuple) else (state, None)
-        own = own | {"_options": SessionOptions(self._options.intra_op_num_threads)}
-        own.pop("_latest", None)
+        own = own | {"_sess_options": SessionOptions(self._sess_options.intra_op_num_threads)}
         return (own, slots) if slots else own
 
 
-def _opened(
-    model: Path | bytes, options: Any, db: PathLike | None, read: Sequence[str], padding: str | None
-) -> tuple[Description, "Model | SessionBuilds"]:
-    threads = resolve_threads(given) if (given := options.intra_op_num_threads) else None
-    if isinstance(model, Path) and is_artifact(model):
-        built = load(model, threads=threads)
-    elif isinstance(model, bytes) and model.startswith(MAGIC):
-        built = loaded(restored(parse_artifact(io.BytesIO(model), "The model"), threads))
-    else:
-        with needing_the_compiler("A session on an ONNX model"):
-            from tilewright.session.builds import SessionBuilds
-            from tilewright.session.source import Source
-        source = Source(model, options, read, padding)
-        is_quiet = getattr(options, "log_severity_level", 0) in _QUIET_LEVELS
-        return source.description, SessionBuilds(source, threads, db, is_quiet)
-    description = Description.of(manifest := manifest_of(built))
-    imported = manifest.imported or {}
-    if (read and list(read) != imported.get("read")) or padding not in (
-        None,
-        imported.get("padding"),
-    ):
-        raise TilewrightError(
-            "A built model's outputs are fixed, so read= and padding= cannot change them. Build it "
-            "with --read and --padding, or open the session on the ONNX model."
-        )
-    overrides = overrides_of(options, replace(description, weights=manifest.defaults))
-    if overrides.initializers or overrides.files:
-        raise TilewrightError(
-            "A built model's weights are fixed, so add_initializer and add_external_initializers "
-            "cannot replace them. Open the session on the ONNX model."
-        )
-    return description.with_sizes(overrides.size_of), built
+def open_session(
+    session: InferenceSession,
+    model: PathLike | bytes,
+    options: Any,
+    db: PathLike | None,
+    reads: Reads,
+    keywords: Mapping[str, Any],
+) -> None:
+    """Open a model in a new session. If that fails, the session is left as it was."""
+    if not isinstance(model, str | os.PathLike | bytes):
+        raise TilewrightError(f"A model is a path or bytes, not {type(model).__name__}.")
+    refuse_unsupported(options, keywords)
+    source = model if isinstance(model, bytes) else Path(model).expanduser().absolute()
+    session._runner = Runner(source, options, db, reads)
+    session._model_path = None if isinstance(model, bytes) else os.fspath(model)
+    session._sess_options = options
+    session._providers, session._provider_options = [PROVIDER], {PROVIDER: {}}
 
 
-def _signature(feed: Mapping[str, Any]) -> object:
-    """Return the names, types and shapes in a dict of arrays, or None for any other feed."""
-    if not isinstance(feed, dict):
-        return None
-    ndarray = np.ndarray
-    forms = [(name, x.dtype, x.shape) for name, x in feed.items() if type(x) is ndarray]
-    return tuple(forms) if len(forms) == len(feed) else None
-
-
-def _sized(shape: Sequence[int | str | None]) -> list[int | str]:
-    return ["?" if dim is None else dim for dim in shape]
-
-
-def _array(info: TensorInfo, value: Any) -> np.ndarray:
-    """Return a feed as an array of its declared type and shape. Lists and numbers are converted."""
-    if isinstance(value, list | tuple | int | float):
-        try:
-            value = np.array(value, numpy_type(info.dtype))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise TilewrightError(
-                f"The input {info.name!r} is no array of {info.dtype} ({error}). "
-                "Give lists of numbers, of equal lengths."
-            ) from error
-    elif type(value).__name__ == "OrtValue":
-        value = value.numpy()
-    array = feeds.typed(info, value)
-    sizes = zip(info.shape, array.shape, strict=False)
-    # A model may declare no shape, which cannot be told from that of a scalar.
-    if info.shape and (
-        len(info.shape) != array.ndim or any(type(n) is int and n != m for n, m in sizes)
-    ):
-        raise feeds.shape_error(info, array.shape)
-    return array
+def _copies(args: Sequence[NodeArg]) -> list[NodeArg]:
+    """Copy descriptions, quickly enough for the libraries that ask for them before each run."""
+    return [NodeArg(arg.name, arg.type, list(arg.shape)) for arg in args]

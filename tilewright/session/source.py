@@ -1,9 +1,11 @@
 """Holds an ONNX model and all its weights, as they were when a session was opened on them."""
 
+import contextlib
 import functools
 import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from tilewright.base.weights import WeightFolder
 from tilewright.compiler import cache
 from tilewright.compiler.reuse.signature import Shapes, Signature
 from tilewright.errors import TilewrightError
-from tilewright.session.description import Description
+from tilewright.session.description import Description, Reads
 from tilewright.session.options import WEIGHTS_FOLDER, Overrides
 from tilewright.session.overrides import overrides_of
 from tilewright.session.snapshot import Snapshot
@@ -27,10 +29,7 @@ _MODEL = "the model"
 
 
 class Source:
-    def __init__(
-        self, model: Path | bytes, options: Any, read: Sequence[str], padding: str | None
-    ) -> None:
-        self.read, self.padding = read, padding
+    def __init__(self, model: Path | bytes, options: Any, reads: Reads) -> None:
         self.path = model if isinstance(model, Path) else None
         self._model, self._weights = Snapshot({_MODEL: model}), Snapshot({})
         self._replaced: dict[str, np.ndarray] = {}
@@ -39,7 +38,8 @@ class Source:
         key = cache.key_of("description", self.file_digest, _libraries(), registered_operators())
         declared = cache.memoized(key, self._described)
         overrides = overrides_of(options, declared)
-        self.description = declared.with_sizes(overrides.size_of).as_read(read, padding)
+        self.reads = reads.for_inputs(declared.inputs)
+        self.description = declared.with_sizes(overrides.size_of).as_read(self.reads)
         self._weights = Snapshot(self._weight_files(overrides))
         self._replaced = {n: x for n, x in overrides.initializers.items() if n in declared.weights}
         if self._replaced:
@@ -76,12 +76,30 @@ class Source:
 
         file = self._parsed()
         self.release()
-        return as_read(imported(file, shapes, sizes), self.read, self.padding)
+        return as_read(imported(file, shapes, sizes), self.reads.cuts, self.reads.padding)
 
     def signature(self, sizes: Mapping[str, Any]) -> Signature | None:
         from tilewright.session.reading import signature
 
         return signature(self._parsed(), sizes)
+
+    @contextlib.contextmanager
+    def copied(self) -> Iterator[Path | bytes]:
+        """Yield the model for another runtime: as bytes, or with external weights as a file."""
+        from tilewright.session.reading import serialized
+
+        file, locations = self._parsed(), list(self._weights.digests)
+        self.release()
+        if not locations:
+            yield serialized(file, {})
+            return
+        # A location may name any path, so the copies are numbered.
+        names = {location: str(n) for n, location in enumerate(locations)}
+        with tempfile.TemporaryDirectory() as folder:
+            for location, name in names.items():
+                Path(folder, name).write_bytes(self._weights.contents(location))
+            (path := Path(folder, "model.onnx")).write_bytes(serialized(file, names))
+            yield path
 
     def release(self) -> None:
         """Free the parsed model, which is as large as its weights."""
