@@ -25,9 +25,7 @@ class BlockBuilder:
 
     def __init__(self, module: IRModule | None = None) -> None:
         self._functions = dict(module.functions) if module else {}
-        self._source = module.source if module else None
-        self._state = module.state if module else ()
-        self._padding = module.padding if module else None
+        self._base = module or IRModule({})
         self._scopes: list[list[Binding]] = []
         self._output: tuple[Value, tuple[str, ...]] | None = None
         self._bound: dict[Value, Binding] = {}
@@ -106,8 +104,15 @@ class BlockBuilder:
         return self._bound[value].origin if value in self._bound else ()
 
     def module(self, source: graph.Source | None = None) -> IRModule:
-        functions, source = dict(self._functions), source or self._source
-        return IRModule(functions, source, self.operators, state=self._state, padding=self._padding)
+        base = self._base
+        return IRModule(
+            dict(self._functions),
+            source or base.source,
+            self.operators,
+            state=base.state,
+            padding=base.padding,
+            new_tokens=base.new_tokens,
+        )
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[Binding]]:

@@ -226,6 +226,12 @@ class IRModule:
     reading: Reading = field(default_factory=Reading)  # passes need not keep it
     padding_note: str | None = None  # says why the fused kernels still compute padding
     shares_weights: bool = False  # other builds read its packed weights, so their layout is fixed
+    new_tokens: tuple[Dim, ...] = ()  # of each run of a decoder whose caller holds the cache
+
+    @property
+    def new_rows(self) -> set[Dim]:
+        """Return the sizes by which a run extends a cache. Any other state counts as 0."""
+        return {*self.new_tokens, *(tie.new_rows for tie in self.state)}
 
     @property
     def main(self) -> Function:

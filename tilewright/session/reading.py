@@ -9,6 +9,7 @@ import onnx
 
 from tilewright.compiler.reuse.signature import Shapes, Signature
 from tilewright.errors import TilewrightError
+from tilewright.frontend.decoders import as_decoder
 from tilewright.frontend.emitter import blaming
 from tilewright.frontend.onnx import inputs
 from tilewright.frontend.onnx.functions import full_name
@@ -50,7 +51,8 @@ def imported(file: ModelFile, shapes: Shapes, sizes: Mapping[str, Any] | None) -
     ranked = {value.name for value in graph.input if value.type.tensor_type.HasField("shape")}
     ranked -= {tensor.name for tensor in graph.initializer}
     fixed = {name: shape for name, shape in shapes.items() if name not in ranked}
-    return import_open(file, fixed, {}, samples=lambda _: [shapes], widens=True, free_ranks=True)
+    wide = import_open(file, fixed, {}, samples=lambda _: [shapes], widens=True, free_ranks=True)
+    return as_decoder(wide)
 
 
 def signature(file: ModelFile, sizes: Mapping[str, Any]) -> Signature | None:

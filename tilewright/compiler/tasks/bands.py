@@ -73,8 +73,8 @@ _found = WeakKeyDictionary[IRModule, dict[PrimFunc, list[Band]]]()
 def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
     """Return the bands of each kernel. Most kernels have one band, and stay as they are."""
     if module not in _found:
-        shared = _readers_of_tied_tables(module) if module.state else set()
-        new_rows = {tie.new_rows for tie in module.state}
+        new_rows = module.new_rows
+        shared = _readers_of_tied_tables(module) if new_rows else set()
         kernels = [func for func in module.functions.values() if isinstance(func, PrimFunc)]
         is_on_cpu = all(device_of(each.var) == HOST.kind for each in bindings(module.main.body))
         if module.shares_weights and is_on_cpu:
@@ -90,7 +90,7 @@ def bands_of(module: IRModule) -> Mapping[PrimFunc, list[Band]]:
 def _bands(
     func: PrimFunc, new_rows: set[Dim], is_shared: bool, is_unpacked: bool, is_on_cpu: bool
 ) -> list[Band]:
-    """Return one kernel's bands. `new_rows` is empty if the model has no state."""
+    """Return one kernel's bands. `new_rows` is empty unless the model runs in steps."""
     if not all(isinstance(stage, Stage) for stage in func.stages):
         return [Band(func, func.symbols)]
     each = (_by_unpacked_rows if is_unpacked else _by_samples)(func) if is_on_cpu else []

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from tilewright.ir import BlockBuilder, Constant, IRModule, PrimFunc, expr, structural_hash
@@ -29,7 +29,7 @@ Grouping = Callable[[Dataflow], list[list[AnyStage]]]
 
 def regroup(module: IRModule, group: Grouping) -> IRModule:
     """Replace each run of `call_tir`s by one kernel for each group of stages that `group` gives."""
-    builder = BlockBuilder(IRModule({}, module.source, state=module.state, padding=module.padding))
+    builder = BlockBuilder(replace(module, functions={}, operators={}))
     uses = module_uses(module)
     values: dict[Value, Value] = {}
     added: dict[object, GlobalVar] = {}

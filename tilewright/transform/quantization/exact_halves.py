@@ -22,7 +22,7 @@ _halves = WeakKeyDictionary[Constant, Constant | None]()  # a search for plans a
 
 
 def store_exact_halves(module: IRModule) -> IRModule:
-    if not (new_rows := [tie.new_rows for tie in module.state if tie.axis is not None]):
+    if not (new_rows := module.new_rows - {0}):
         return module
     in_a_step, read_in_steps = dict.fromkeys(ix.leaves(*new_rows), 1), set[Value]()
     for binding in bindings(module.main.body):

@@ -9,8 +9,8 @@ from tilewright.ops import linear, movement
 
 
 def share_tables(module: IRModule) -> IRModule:
-    """Only a model with a state has weights in a layout that every kernel knows."""
-    if not module.state:
+    """Only a model that runs in steps has weights in a layout that every kernel knows."""
+    if not module.new_rows:
         return module
     calls = (b.node for b in bindings(module.main.body) if isinstance(b.node, Call))
     weights = {call.args[1] for call in calls if call.op is linear.matmul}
