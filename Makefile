@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv; test-lowest has an environment of its own.
+# Each target sets up what it needs in .venv; test-lowest and clients have environments of their own.
 PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
@@ -10,7 +10,7 @@ SAMPLES ?=
 ERROR ?= 0.01
 TRIALS ?= 500
 
-.PHONY: test test-lowest demo bench gpu-check
+.PHONY: test test-lowest demo bench clients gpu-check
 
 test: .venv/has-test
 	$(BIN)/ruff check .
@@ -52,6 +52,16 @@ build/demo-sentences: | .venv/has-demo
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# The libraries of docs/libraries.md, of which Optimum needs an earlier transformers than .venv has.
+CLIENTS ?= build/clients
+clients: $(CLIENTS)/ready
+	$(CLIENTS)/bin/python -m benchmarks.clients $(ARGS)
+
+$(CLIENTS)/ready: pyproject.toml
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --editable ".[clients]"
+	touch $@
 
 # It installs nothing, so that it needs no network, and uses .venv if that is there.
 # ARGS names parts, as in ARGS="machine models".

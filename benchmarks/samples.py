@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -36,6 +37,7 @@ _PHOTOGRAPHS = (
     ("astronaut.png", "coffee.png", "motorcycle_left.png", "brick.png", "coins.png"),
     ("chelsea.png", "rocket.jpg", "camera.png", "grass.png", "ihc.png"),
 )
+_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def blocks(text: str) -> list[str]:
@@ -70,11 +72,26 @@ def _text(name: str, fresh: bool) -> Iterator[Feed]:
         yield {key: np.int64([getattr(each, own) for each in batch]) for key, own in fields.items()}
 
 
+def piper_voice() -> tuple[Any, Any]:
+    """Return an English voice, and the settings under which it always sounds the same."""
+    from piper import PiperVoice, SynthesisConfig
+
+    hf_hub_download(_VOICE[0], f"{_VOICE[1]}.json")
+    voice = PiperVoice.load(hf_hub_download(*_VOICE))
+    return voice, SynthesisConfig(noise_scale=0, noise_w_scale=0)
+
+
+def spoken(name: str, text: str) -> np.ndarray:
+    """Return the samples of `clip`, at about 16 kHz."""
+    with wave.open(str(clip(name, text))) as file:
+        audio, rate = np.frombuffer(file.readframes(-1), "int16") / 2**15, file.getframerate()
+    places = np.arange(0, len(audio), rate / 16000)
+    return np.interp(places, np.arange(len(audio)), audio).astype("float32")
+
+
 def clip(name: str, text: str) -> Path:
     """Return a WAV file in which a text is read aloud. Making one needs `piper-tts`."""
     if not (path := FOLDER / "speech" / f"{name}.wav").exists():
-        from benchmarks.clients import piper_voice
-
         (voice, plain), draft = piper_voice(), path.with_suffix(".part")
         path.parent.mkdir(parents=True, exist_ok=True)
         with wave.open(str(draft), "wb") as file:

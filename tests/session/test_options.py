@@ -142,3 +142,12 @@ def test_a_subclass_pickles_as_itself_and_in_its_own_way(kind, label):
     session = pickle.loads(pickle.dumps(kind("first", saved("a", product(OLD)))))
     assert (type(session), session.label) == (kind, label)
     assert_multiplies_by(session, OLD)
+
+
+@pytest.mark.parametrize("kind", ["SessionOptions", "RunOptions"])
+def test_new_options_read_back_onnx_runtimes_defaults(kind):
+    ours, theirs = getattr(tw, kind)(), getattr(onnxruntime, kind)()
+    names = [n for n in dir(theirs) if n[0] != "_" and not callable(getattr(theirs, n))]
+    assert names
+    for name in names:
+        assert getattr(ours, name) == getattr(value := getattr(theirs, name), "value", value), name

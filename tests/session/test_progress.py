@@ -88,7 +88,7 @@ def test_a_failure_erases_the_line_too(terminal, monkeypatch):
     assert terminal.output().endswith(f"\r{ERASE}")
 
 
-@pytest.mark.parametrize("case", ["quick", "warm", "quiet", "dumb", "file"])
+@pytest.mark.parametrize("case", ["quick", "warm", "quiet", "all quiet", "dumb", "file"])
 def test_nothing_is_shown_otherwise(case, terminal, monkeypatch, tmp_path):
     if case == "warm":
         run(stderr=None)
@@ -96,7 +96,11 @@ def test_nothing_is_shown_otherwise(case, terminal, monkeypatch, tmp_path):
         monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
     if case == "dumb":
         monkeypatch.setenv("TERM", "dumb")
+    if case == "all quiet":
+        monkeypatch.setattr("tilewright.session.options._default_severity", 2)  # to restore it
+        tw.set_default_logger_severity(3)
     monkeypatch.setenv("FORCE_COLOR", "1")  # by which Rich takes any file for a terminal
+    level = 3 if case == "quiet" else -1
     with (tmp_path / "log").open("w") as log:
-        run(log if case == "file" else terminal.file, log_severity_level=3 * (case == "quiet"))
+        run(log if case == "file" else terminal.file, log_severity_level=level)
     assert terminal.output() == (tmp_path / "log").read_text() == ""

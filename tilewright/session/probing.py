@@ -7,7 +7,6 @@ import and the light install lacks it.
 
 import contextlib
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -83,12 +82,19 @@ def empty_session() -> Any:
     return _opened(_probe([], []), options)
 
 
-def _opened(model: bytes, options: Any) -> Any:
+@functools.cache
+def their_class() -> tuple[Any, Any]:
+    """Return ONNX Runtime's session class, and its constructor from before `patch_onnxruntime`."""
     # A program may have replaced `onnxruntime.InferenceSession` by ours, so find it by its base.
     base = sys.modules["onnxruntime.capi.onnxruntime_inference_collection"].Session
     theirs = next(kind for kind in base.__subclasses__() if kind.__name__ == "InferenceSession")
-    session, unpatched = object.__new__(theirs), inspect.unwrap(theirs.__init__)
-    unpatched(session, model, options, enable_fallback=False, read_config_from_model=False)
+    return theirs, theirs.__init__
+
+
+def _opened(model: bytes, options: Any) -> Any:
+    theirs, construct = their_class()
+    session = object.__new__(theirs)
+    construct(session, model, options, enable_fallback=False, read_config_from_model=False)
     return session
 
 

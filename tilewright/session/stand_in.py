@@ -28,9 +28,10 @@ from tilewright.session.values import CODES
 
 __all__ = ["Binding", "InferenceSession", "Session", "TheirBinding", "TheirSession", "class_for"]
 
-TheirSession: Any = collection.InferenceSession
+TheirSession: Any = probing.their_class()[0]
 TheirBinding: Any = collection.IOBinding
-_open_theirs, _bind_theirs = (inspect.unwrap(c.__init__) for c in (TheirSession, TheirBinding))
+# This module is imported before the patch wraps these constructors.
+_open_theirs, _bind_theirs = probing.their_class()[1], TheirBinding.__init__
 # Azure's provider, which leads the usual package's list, leaves all but remote calls to the CPU.
 _ON_THE_CPU = PROVIDER, "AzureExecutionProvider"
 

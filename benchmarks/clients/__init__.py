@@ -1,0 +1,1 @@
+"""Runs published libraries as they are, and under `tw.patch_onnxruntime`."""
