@@ -72,7 +72,7 @@ def main() -> int:
     if args.classes:
         from benchmarks.clients import classes
 
-        checks, columns = classes.checks(), "Class | Error"
+        checks, columns = classes.checks(), "Class | Error | Bindings"
     elif args.manual:
         from benchmarks.clients import manual
 

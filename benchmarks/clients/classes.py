@@ -16,6 +16,7 @@ import tilewright as tw
 from benchmarks.clients.work import checked_error, expecting_builds
 
 Inputs = Callable[[int, int], dict[str, Any]]  # from a batch and a length
+_PATCHES = 12
 _LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _BERT = _LAYERS | {"intermediate_size": 64, "vocab_size": 99}
 _VIT = _LAYERS | {"intermediate_size": 64, "image_size": 32, "patch_size": 8}
@@ -50,9 +51,9 @@ def _captioned(batch: int, tokens: int) -> dict[str, Any]:
     return _text(batch, tokens) | _images(batch, tokens)
 
 
-def _patches(batch: int, count: int) -> dict[str, Any]:
-    patches = torch.rand(batch, count, 770) * 3
-    return {"flattened_patches": patches, "attention_mask": _text(batch, count)["attention_mask"]}
+def _patches(batch: int, _: int) -> dict[str, Any]:
+    mask = _text(batch, _PATCHES)["attention_mask"]
+    return {"flattened_patches": torch.rand(batch, _PATCHES, 770) * 3, "attention_mask": mask}
 
 
 def _audio(batch: int, length: int) -> dict[str, Any]:
@@ -113,13 +114,22 @@ def _results(kind: Any, folder: str, inputs: Inputs, binds: bool) -> tuple[list[
 def _check(kind: Any, model: Any, inputs: Inputs) -> str:
     with tempfile.TemporaryDirectory() as original, tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(original)
+        if kind is optimum.onnxruntime.ORTModelForPix2Struct:  # whose export reads its processor
+            tokenizer = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+            images = hf.Pix2StructImageProcessor(max_patches=_PATCHES)
+            hf.Pix2StructProcessor(images, tokenizer).save_pretrained(original)
         is_custom = kind is optimum.onnxruntime.ORTModelForCustomTasks  # which cannot export
         exporter = optimum.onnxruntime.ORTModelForFeatureExtraction if is_custom else kind
         exporter.from_pretrained(original, export=True).save_pretrained(folder)
         expected = _results(kind, folder, inputs, binds=False)
+        try:
+            _results(kind, folder, inputs, binds=True)
+            ways, note = (False, True), "Checked"
+        except Exception as error:  # Optimum guesses some outputs' shapes wrongly
+            ways, note = (False,), f"Fail on ONNX Runtime too: {str(error)[:60]}"
         with expecting_builds(), tw.patch_onnxruntime():
-            found = [_results(kind, folder, inputs, binds) for binds in (False, True)]
-    return f"{max(checked_error(each, expected, 1e-4) for each in found):.0e}"
+            found = [_results(kind, folder, inputs, binds) for binds in ways]
+    return f"{max(checked_error(each, expected, 1e-4) for each in found):.0e} | {note}"
 
 
 def checks() -> dict[str, Callable[[], str]]:

@@ -93,7 +93,9 @@ def _insightface() -> Work:
 
     def analyse() -> tuple[list[Any], Any]:
         faces = app.get(image, max_num=3)
-        return [[face[key] for face in faces] for key in ("bbox", "kps", "embedding")], len(faces)
+        # A face's crop is rounded to bytes, so embeddings are compared on a fixed one.
+        embedding = app.models["recognition"].get_feat(image[50:162, 170:282])
+        return [embedding, *([face[key] for face in faces] for key in ("bbox", "kps"))], len(faces)
 
     return analyse
 
@@ -119,6 +121,6 @@ CLIENTS = {
     "silero-vad": Client(_silero_vad),
     "magika": Client(_magika),
     "rembg": Client(_rembg, tolerance=2 / 255),  # it rounds to bytes before and after it resizes
-    "insightface": Client(_insightface, tolerance=1e-3),  # it crops each face in bytes
+    "insightface": Client(_insightface),
     "kokoro": Client(_kokoro, tolerance=0.05),
 }

@@ -57,6 +57,15 @@ def test_it_describes_a_model_as_onnx_runtime_does_from_a_path_bytes_or_a_build(
         agrees(ours, small(), feeds(small(), b=2, n=3))
 
 
+def test_it_finds_the_size_behind_a_name_that_an_exporter_made_up():
+    net = Net()
+    model = net.model(net.linear(net.input("b", 8), 8, 5))
+    made_up = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, ["b", "Add_dim_1"])
+    model.graph.output[0].type.CopyFrom(made_up)
+    for runtime in tw, onnxruntime:
+        assert runtime.InferenceSession(model.SerializeToString()).get_outputs()[0].shape == ["b", 5]
+
+
 def test_one_build_serves_new_sizes_within_what_the_model_can_take(compiled):
     session = tw.InferenceSession((model := networks.encoder("b", "n")).SerializeToString())
     for batch, tokens in ((1, 9), (17, 1), (3, 64)):

@@ -25,9 +25,9 @@ def describe(file: ModelFile) -> Description:
     surveyed(file)
     graph = file.proto.graph
     weights, outputs = {tensor.name for tensor in graph.initializer}, graph.output
-    if not all(value.type.tensor_type.HasField("shape") for value in outputs):
+    if not _declares_outputs(graph):
         with contextlib.suppress(ValueError, onnx.shape_inference.InferenceError):
-            outputs = onnx.shape_inference.infer_shapes(file.proto).graph.output
+            outputs = onnx.shape_inference.infer_shapes(_without_weights(file.proto)).graph.output
     tensors = list(tensors_of(file.proto))
     dims = {value.name: value.type.tensor_type.shape.dim for value in graph.input}
     with blaming(file.title):
@@ -78,6 +78,30 @@ def serialized(file: ModelFile, renamed: Mapping[str, str]) -> bytes:
         for entry in (entry for entry in tensor.external_data if entry.key == "location"):
             entry.value = renamed.get(entry.value, entry.value)
     return bytes(proto.SerializeToString())
+
+
+def _declares_outputs(graph: onnx.GraphProto) -> bool:
+    """Return whether each size of each output is a number, or a name that an input has."""
+    named = {dim.dim_param for x in graph.input for dim in x.type.tensor_type.shape.dim} - {""}
+    return all(
+        kind.HasField("shape")
+        and all(dim.HasField("dim_value") or dim.dim_param in named for dim in kind.shape.dim)
+        for kind in (output.type.tensor_type for output in graph.output)
+    )
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a model whose matrices have no data, which no shape depends on and is slow to copy."""
+    tensors = (
+        onnx.TensorProto(name=x.name, dims=x.dims, data_type=x.data_type) if x.dims[1:] else x
+        for x in model.graph.initializer
+    )
+    graph = onnx.GraphProto(initializer=tensors, **_fields(model.graph, "initializer"))
+    return onnx.ModelProto(graph=graph, **_fields(model, "graph"))
+
+
+def _fields(message: Any, except_for: str) -> dict[str, Any]:
+    return {each.name: value for each, value in message.ListFields() if each.name != except_for}
 
 
 def _node_arg(value: onnx.ValueInfoProto) -> NodeArg:
