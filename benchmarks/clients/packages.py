@@ -101,17 +101,10 @@ def _insightface() -> Work:
 
 
 def _kokoro() -> Work:
-    """The model adds noise and a random phase, so the work gives the loudness of each 50 ms."""
     from kokoro_onnx import Kokoro
 
     model = Kokoro(*(str(stand_ins() / name) for name in ("kokoro-v1.0.onnx", "voices-v1.0.bin")))
-
-    def speak() -> tuple[list[Any], Any]:
-        audio, rate = model.create(_SPEECH, voice="af_heart", trim=False)
-        frames = audio[: len(audio) // (size := rate // 20) * size].reshape(-1, size)
-        return [np.sqrt(np.mean(frames**2, axis=1))], len(audio)
-
-    return speak
+    return lambda: (model.create(_SPEECH, voice="af_heart", trim=False)[:1], None)
 
 
 CLIENTS = {
@@ -122,5 +115,5 @@ CLIENTS = {
     "magika": Client(_magika),
     "rembg": Client(_rembg, tolerance=2 / 255),  # it rounds to bytes before and after it resizes
     "insightface": Client(_insightface),
-    "kokoro": Client(_kokoro, tolerance=0.05),
+    "kokoro": Client(_kokoro, tolerance=0.02),  # it takes sines of float32 angles above 10,000
 }

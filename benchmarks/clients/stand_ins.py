@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from huggingface_hub import hf_hub_download
 from torch import nn
@@ -35,12 +36,25 @@ def stand_ins() -> Path:
     names = "config.json tokenizer.json tokenizer_config.json special_tokens_map.json"
     for name in ("onnx/model.onnx", *names.split()):
         shutil.copy(hf_hub_download(_MINILM, name), draft / "minilm" / Path(name).name)
-    kokoro = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    shutil.copy(kokoro, draft / "kokoro-v1.0.onnx")
+    onnx.save(_kokoro(), draft / "kokoro-v1.0.onnx")
     style = np.random.default_rng(0).normal(0, 0.1, 256).astype("float32")
     with (draft / "voices-v1.0.bin").open("wb") as file:
         np.savez(file, af_heart=np.tile(style, (510, 1, 1)))
     return draft.rename(folder)
+
+
+def _kokoro() -> onnx.ModelProto:
+    """Return the published model, but with zeros for the phases of its excitation's spectrum.
+
+    Many of those are angles of rounding errors. With a random voice they decide the waveform, so
+    that ONNX Runtime's own changes wholly if the voice changes in its last digit.
+    """
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), "no phase"))
+    last = "/decoder/decoder/generator/Where_1"
+    (phases,) = (node for node in model.graph.node if node.name == last)
+    phases.input[1:] = ["no phase"] * 2
+    return model
 
 
 def _export(model: nn.Module, path: Path, side: int, free: dict[int, str] | None = None) -> None:

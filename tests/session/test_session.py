@@ -63,7 +63,10 @@ def test_it_finds_the_size_behind_a_name_that_an_exporter_made_up():
     made_up = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, ["b", "Add_dim_1"])
     model.graph.output[0].type.CopyFrom(made_up)
     for runtime in tw, onnxruntime:
-        assert runtime.InferenceSession(model.SerializeToString()).get_outputs()[0].shape == ["b", 5]
+        assert runtime.InferenceSession(model.SerializeToString()).get_outputs()[0].shape == [
+            "b",
+            5,
+        ]
 
 
 def test_one_build_serves_new_sizes_within_what_the_model_can_take(compiled):
