@@ -25,6 +25,11 @@ def prefetch_level(space: Space) -> int:
     return space.choose("level", (1, 2), 1 if space.target.cpu.startswith("znver") else 2)
 
 
+def stream_count(space: Space) -> int:
+    """Choose how many streams fetch the weights. One gives Zen 3 too little bandwidth."""
+    return space.choose("streams", (1, 4), 4 if space.target.cpu == "znver3" else 1)
+
+
 @dataclass(frozen=True)
 class Passes:
     """The passes of a product's tiles over their panels."""
@@ -51,23 +56,29 @@ class Passes:
         starts = (self._start + (self.panels + n) * self._panel for n in range(self.panels))
         return [start + done + at for start in starts for at in lines]
 
-    def paced(self, unrolled: int, lead: int) -> list[Dim]:
+    def paced(self, unrolled: int, lead: int, streams: int = 1) -> list[Dim]:
         """Return offsets that keep weights arriving evenly, at least `lead` bytes early.
 
-        Each pass fetches a share in proportion to its rows, however many rows a run has.
+        Each pass fetches a share in proportion to its rows, however many rows a run has. Several
+        streams each fetch one part of the next panels, and so need no lead.
         """
         rows: Sequence[Dim] = self.rows or [0]
         extents, whole = [axis.extent for axis in self.rows] or [1], self.width * self.panels
+        part = -(-whole // streams)
 
         def share(count: Dim) -> Dim:
-            """Return the elements that so many rows fetch for each term of the sum."""
-            return (count * whole - 1) // ix.product(extents) + 1
+            """Return the elements of a stream that so many rows fetch for each term of the sum."""
+            return (count * part - 1) // ix.product(extents) + 1
 
+        before = share(ix.flatten(rows, extents))
+        own = share(ix.minimum(self.height, extents[-1] - rows[-1])) * self._term
+        if streams > 1:
+            starts = ((whole + n * part + before) * self._terms + own for n in range(streams))
+            lines = range(0, unrolled * part, LINE_BYTES // itemsize(self.load.dtype))
+            return [self._start + start + at for start in starts for at in lines]
         # The first pass reads a single panel in order, and so can use what it fetches itself.
         late = share(ix.minimum(self.height, extents[-1])) if self.panels == 1 else 0
-        earlier = whole - late + share(ix.flatten(rows, extents))
-        own = share(ix.minimum(self.height, extents[-1] - rows[-1]))
-        return self._lines(earlier * self._terms + own * self._term, unrolled, lead)
+        return self._lines((whole - late + before) * self._terms + own, unrolled, lead)
 
     def in_last_pass(self, unrolled: int, is_decoded: bool) -> list[Dim]:
         """Return offsets by which the last pass fetches everything, as suits a run of few rows."""

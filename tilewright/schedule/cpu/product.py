@@ -21,7 +21,7 @@ from tilewright.ir.types import is_float
 from tilewright.schedule.builder import ScheduleBuilder
 from tilewright.schedule.cpu.instructions import terms
 from tilewright.schedule.cpu.operands import Operands, Packer, has_narrow_weights
-from tilewright.schedule.cpu.prefetch import Passes, prefetch_level
+from tilewright.schedule.cpu.prefetch import Passes, prefetch_level, stream_count
 from tilewright.schedule.knobs import Space, typical_points
 from tilewright.schedule.layout import Layout
 from tilewright.schedule.lowering.summation import TILE_CHUNK
@@ -248,7 +248,8 @@ class Product:
             return tuple((copy.buffer, offset) for offset in offsets)
 
         if self.lead:
-            ahead = nest.prefetch + added(passes.paced(unrolled, self.lead))
+            streams = stream_count(space) if self.form.rows else 1
+            ahead = nest.prefetch + added(passes.paced(unrolled, self.lead, streams))
             return replace(nest, prefetch=ahead, prefetch_level=prefetch_level(space))
         # A panel that is used only once is a plain stream, which the hardware prefetches best.
         if not space.flag("prefetch", self._is_reused):
