@@ -1,6 +1,6 @@
 """Checks each `ORTModelFor…` class of Optimum, on a small model with seeded random weights.
 
-Each runs at two sizes, with and without bindings, and must give ONNX Runtime's result.
+Each runs at two sizes, with and without bindings and `padding`, and must give ONNX Runtime's result.
 """
 
 import tempfile
@@ -107,7 +107,9 @@ def _results(kind: Any, folder: str, inputs: Inputs, binds: bool) -> tuple[list[
             result = model.generate(**feed, max_new_tokens=4, num_beams=2, **keep)
             arrays, tokens = [*arrays, *result.logits], [*tokens, result.sequences.tolist()]
         else:
-            arrays += model(**feed).values()
+            mask = feed.get("attention_mask", torch.ones(())).bool()  # of the positions to read
+            outputs = model(**feed).values()
+            arrays += (x[mask] if x.shape[:2] == mask.shape else x for x in outputs)
     return arrays, tokens
 
 
@@ -129,6 +131,8 @@ def _check(kind: Any, model: Any, inputs: Inputs) -> str:
             ways, note = (False,), f"Fail on ONNX Runtime too: {str(error)[:60]}"
         with expecting_builds(), tw.patch_onnxruntime():
             found = [_results(kind, folder, inputs, binds) for binds in ways]
+            with tw.patch_onnxruntime(padding="attention_mask"):
+                found.append(_results(kind, folder, inputs, binds=False))
     return f"{max(checked_error(each, expected, 1e-4) for each in found):.0e} | {note}"
 
 

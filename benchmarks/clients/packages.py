@@ -101,10 +101,16 @@ def _insightface() -> Work:
 
 
 def _kokoro() -> Work:
+    """The waveform's phase drifts with rounding, so the work gives the loudness of each frame."""
     from kokoro_onnx import Kokoro
 
     model = Kokoro(*(str(stand_ins() / name) for name in ("kokoro-v1.0.onnx", "voices-v1.0.bin")))
-    return lambda: (model.create(_SPEECH, voice="af_heart", trim=False)[:1], None)
+
+    def speak() -> tuple[list[Any], Any]:
+        audio, rate = model.create(_SPEECH, voice="af_heart", trim=False)
+        return [np.sqrt(np.mean(audio.reshape(-1, rate // 40) ** 2, axis=1))], len(audio)
+
+    return speak
 
 
 CLIENTS = {

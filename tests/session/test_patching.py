@@ -21,6 +21,7 @@ from tests.networks import Net, assert_close
 from tests.runtimes import plain_outputs
 from tests.session.products import assert_multiplies_by, product, saved, weights
 from tilewright.compiler.compilation import Compilation
+from tilewright.runtime.model import manifest_of
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.TilewrightWarning")
 W = weights(0)
@@ -144,23 +145,23 @@ def test_padding_is_only_for_models_that_have_such_a_mask():
     assert other.run(None, {"mask": np.ones((1, 2, 2), "float32")})[0].sum() == -4
 
 
-@pytest.mark.parametrize("form", ["plain", "merged"])
-def test_a_decoder_that_is_fed_its_cache_generates_from_padded_prompts(form, compiled):
-    model = decoders.decoder(form, has_mask=True, trained_in="bfloat16")
+def test_a_decoder_that_is_fed_its_cache_is_built_for_steps_and_takes_padded_prompts(compiled):
+    model = decoders.decoder(has_mask=True, trained_in="bfloat16")
     with tw.patch_onnxruntime(padding="attention_mask"):
         ours = InferenceSession(model.SerializeToString())
     names, steps = [x.name for x in ours.get_inputs() if "past" in x.name], []
     for session in ours, InferenceSession(model.SerializeToString()):
         ids, mask = np.array([[0, 0, 3], [4, 5, 6]]), np.array([[0, 0, 1], [1, 1, 1]])
         past = [np.zeros((2, 2, 0, decoders.DEPTH), "float32")] * len(names)
-        for step in range(3):
-            flag = {"use_cache_branch": np.array([step > 0])} if form == "merged" else {}
+        for _ in range(3):
             feed = {"input_ids": ids, "attention_mask": mask} | dict(zip(names, past, strict=True))
-            logits, *past = session.run(None, feed | flag)
+            logits, *past = session.run(None, feed)
             steps.append(logits[:, -1])
             ids, mask = logits[:, -1:].argmax(-1), np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     assert_close(steps[:3], steps[3:])
-    assert len(compiled) == 1
+    (manifest,) = map(manifest_of, compiled)
+    assert any(".few" in kernel.name for kernel in manifest.kernels)
+    assert manifest.weight_bytes < 0.6 * sum(len(x.raw_data) for x in model.graph.initializer)
 
 
 def test_what_we_cannot_open_stays_on_onnx_runtime_with_one_warning(patched):

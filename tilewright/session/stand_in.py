@@ -98,9 +98,8 @@ class Session(InferenceSession, TheirSession):  # type: ignore[misc]
         return list(map(_their_value, outputs))
 
     def io_binding(self) -> Any:
-        return (
-            class_for(TheirBinding, None)(self) if isinstance(self, Session) else TheirBinding(self)
-        )
+        kind = class_for(TheirBinding, None) if isinstance(self, Session) else TheirBinding
+        return kind(self)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         try:
