@@ -1,6 +1,6 @@
 """Checks each `ORTModelFor…` class of Optimum, on a small model with seeded random weights.
 
-Each runs at two sizes, with and without bindings and `padding`, and must give ONNX Runtime's result.
+Each runs at two sizes, with and without bindings and `padding`, against ONNX Runtime.
 """
 
 import tempfile
