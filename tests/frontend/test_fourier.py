@@ -97,6 +97,22 @@ def test_the_real_bins_of_a_real_signal_have_a_phase_of_zero_or_plus_pi(length):
     assert not np.signbit(imaginary).any()
 
 
+@pytest.mark.parametrize(("length", "left"), [(20, np.pi), (16, -np.pi)])
+def test_an_exported_atan2_of_a_spectrum_is_never_nan(length, left):
+    net = Net(20)
+    spectra = net.DFT(net.input(3, length, 1), "", 1, onesided=1)
+    x, y = (net.Gather(net.Transpose(spectra), part) for part in (0, 1))
+    angle = net.Atan(net.Div(y, x))
+    turned = net.Where(net.Greater(y, 0.0), net.Add(angle, np.pi), net.Sub(angle, np.pi))
+    model = net.model(net.Where(net.Less(x, 0.0), turned, angle))
+    signals = np.stack([np.zeros((length, 1)), -abs(signal(length, 1)), signal(length, 1)])
+    (phases,) = tw.build(tw.from_onnx(model))(signals.astype("float32"))
+    expected = np.angle(np.fft.rfft(signals[..., 0])).T
+    assert not phases[:, 0].any()
+    assert phases[0, 1] == np.float32(left)
+    np.testing.assert_allclose(phases[1:-1], expected[1:-1], atol=1e-4)
+
+
 @pytest.mark.parametrize("parts", [1, 2])
 def test_frames_of_a_free_signal_are_windowed_and_transformed(parts):
     net, window, form = Net(17), np.hanning(400).astype("float32"), {"onesided": 2 - parts}

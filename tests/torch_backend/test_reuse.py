@@ -96,6 +96,20 @@ def test_a_later_process_finds_the_build_unless_a_weight_or_a_number_differs(com
     assert [start(50), start(50)] == [4, 4]
 
 
+def test_the_default_type_and_the_sign_of_a_nan_are_part_of_the_key():
+    def function(x):
+        return x > 2**24 + 0.5, torch.full((1,), nan, dtype=torch.float32).view(torch.int32) < x
+
+    x = torch.tensor([2**24 + 1])
+    for dtype, nan in (torch.float64, np.nan), (torch.float32, np.nan), (torch.float32, -np.nan):  # noqa: B007
+        new_process()
+        torch.set_default_dtype(dtype)
+        try:
+            assert_close(compiled(function)(x), function(x))
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
 def test_a_damaged_or_missing_weight_in_the_cache_is_packed_again(monkeypatch, compilations):
     monkeypatch.setenv("TILEWRIGHT_CACHE", "cache")
     net, x = layer(6), torch.randn(1, 256)
@@ -200,3 +214,4 @@ def test_a_bad_index_leaves_a_cache_as_it_was(loaded, width):
 def test_views_of_tensors_are_their_memory():
     for x in torch.arange(6).view(2, 3)[1], torch.ones(()), torch.ones(0, 3), torch.ones(2) > 0:
         np.testing.assert_array_equal(devices._view(x), x.numpy(), strict=True)
+    assert devices._view(torch._efficientzerotensor(3)).tolist() == [0, 0, 0]

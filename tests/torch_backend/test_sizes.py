@@ -75,9 +75,44 @@ def test_a_size_beyond_the_first_range_gets_a_wider_one(builds):
 def test_an_operator_that_needs_fixed_sizes_is_built_for_each(monkeypatch, builds):
     monkeypatch.setitem(TRANSLATIONS, "tan", lambda emit, x: emit.tensor(int(x.type.shape[0])))
     ours = compiled(lambda x, k: x * k + x.tan(), dynamic=True)
-    for n, k in (3, 4), (5, 4), (3, 6), (3, 4):
+    for n, k in (3, 4), (5, 4), (3, 6), (3, 7):
         assert ours(torch.ones(n), k).tolist() == [n + k] * n
-    assert len(builds) == 3
+    assert len(builds) == 2
+
+
+def test_chunks_of_a_free_size_stay_free(builds):
+    ours = compiled(lambda x: torch.mul(*x.chunk(2)), dynamic=True)
+    for n in 4, 6, 10:
+        assert_close(ours(x := torch.randn(n, 3)), x[: n // 2] * x[n // 2 :])
+    assert len(builds) == 1
+
+
+def test_pythons_integers_do_not_wrap():
+    def function(x, seed):
+        return x + (seed * 25214903917**2 + 11) % 1000003, x + seed**4 % 7
+
+    ours, x = compiled(function, dynamic=True), torch.zeros(2, dtype=torch.int64)
+    for seed in 5, 100_003, 1_700_000_001:
+        assert_close(ours(x, seed), function(x, seed))
+
+
+def test_a_view_of_a_changed_argument_keeps_its_offset():
+    def step(cache, row, at):
+        cache[at] = row
+        return cache[: at + 1]
+
+    ours, layers = compiled(step, dynamic=True), torch.zeros(2, 6)
+    for at in 2, 3, 4:
+        found = ours(layers[1], torch.tensor(at), at)
+        assert (found.data_ptr(), found.shape, found[-1]) == (layers[1].data_ptr(), (at + 1,), at)
+
+
+def test_a_tiny_first_call_does_not_decide_the_plan(builds):
+    for shape in (3, 5), (3, 20_000):
+        torch.compiler.reset()
+        compiled(torch.exp, dynamic=True)(torch.ones(shape))
+    likely = [[size.likely for size in module.main.params[0].type.shape] for module in builds]
+    assert likely == [[(64,), (64,)], [(4,), (16384,)]]
 
 
 def test_sizes_are_fixed_if_only_then_a_graph_compiles(monkeypatch, builds):

@@ -12,7 +12,7 @@ from tilewright.frontend import flow, radices
 from tilewright.frontend.emitter import Emitter, dtype_of, rank_of, shape_of
 from tilewright.ir import index as ix
 from tilewright.ir import te
-from tilewright.ir.expr import Expr, apply
+from tilewright.ir.expr import apply
 from tilewright.ir.graph import Value
 from tilewright.ir.index import Dim, Shape
 from tilewright.ir.sizes import typical
@@ -43,12 +43,8 @@ def transform(
         result = _of_free_length(emit, x, n, gives, sign)
     if (given_parts, parts) != (1, 2):
         return result
-
-    # Rounding must not give these bins a phase on either side of pi.
-    def exact(value: Expr, part: Expr, is_real: Expr) -> Expr:
-        return te.select((part > 0) & is_real, 0, value)
-
-    return emit.map(exact, result, emit.arange(2, 0, 2), _is_own_mirror(emit, count, n))
+    args = result, emit.arange(2, 0, 2), _is_own_mirror(emit, count, n)
+    return emit(fourier.real_bins(*args, is_power_of_two=isinstance(n, int) and n.bit_count() == 1))
 
 
 def to_real(emit: Emitter, x: Value, n: Dim) -> Value:

@@ -14,9 +14,18 @@ from tilewright.ir.expr import Buffer, Expr, Table, apply, guard
 from tilewright.ir.graph import Operator
 from tilewright.ir.index import Dim, Shape
 from tilewright.ir.te import Tensor
+from tilewright.ops.elementwise import elementwise
 from tilewright.ops.shapes import broadcast_load, operator, replaced
 
 _EXACT_IN_FLOAT32 = 1 << 24
+
+
+def _exact(value: Expr, part: Expr, is_real: Expr, is_power_of_two: bool) -> Expr:
+    """Zero an imaginary part, or rounding would give its bin a phase on either side of pi."""
+    return te.select((part > 0) & is_real, 0, value)
+
+
+real_bins = elementwise("real_bins", _exact)  # the pass on phases reads its attribute
 
 
 def _whole(index: Dim) -> Expr:

@@ -54,7 +54,9 @@ def _view(x: torch.Tensor) -> np.ndarray:
 
     DLPack would take a millisecond for the weights of a small language model, in every call.
     """
-    return np.ndarray(x.shape, _NUMPY_TYPES[x.dtype], _MEMORY, max(x.data_ptr() - 1, 0))
+    shape, dtype, address = x.shape, _NUMPY_TYPES[x.dtype], x.data_ptr()
+    # An empty tensor has no memory, and nor has one that autograd knows to be zeros.
+    return np.ndarray(shape, dtype, _MEMORY, address - 1) if address else np.zeros(shape, dtype)
 
 
 def run_in_stream(model: Model, inputs: Sequence[Any]) -> list[torch.Tensor]:

@@ -51,9 +51,8 @@ class CompiledGraph:
         self._seen = {n: set[str]() for n in (*self._wrapped, *numbers)}
         # Each symbol is an argument too. These are the positions of those that stay free.
         places = {examples[n].node.expr: n for n in self._integers}
-        self._symbols = {n: symbol for symbol, n in places.items() if symbol.is_Symbol}
-        if self._reads_storage:
-            self._varying, self._symbols = {n: {None} for n in self._tensors}, {}
+        free = () if self._reads_storage else places.items()
+        self._symbols = {n: symbol for symbol, n in free if symbol.is_Symbol}
         (results,) = graph.graph.output_node().args
         self._differentiable = [getattr(_example(r), "requires_grad", False) for r in results]
         self._records_history = any(self._differentiable) or any(
@@ -90,7 +89,9 @@ class CompiledGraph:
         free = {n: symbol for n, symbol in self._symbols.items() if 0 <= args[n] <= LARGEST}
         values, symbols = tuple([args[n] for n in free]), set(free.values())
         key: list[object] = [*free]
-        key += [self._form(args[n]) for n, own in self._varying.items() if not own <= symbols]
+        forms = (args[n] for n, own in self._varying.items() if not own <= symbols)
+        key += [(x.shape, x.stride()) for x in forms]
+        key += [args[n].storage_offset() for n in self._tensors] if self._reads_storage else ()
         fixed = {n: args[n] for n, own in self._integers.items() if not own <= symbols}
         fixed |= {n: args[n].item() for n in self._wrapped}
         inputs = {n: args[n] for n in self._tensors}
@@ -110,9 +111,6 @@ class CompiledGraph:
             return self._specialised(args)
         return traced, [*inputs.values(), *values]
 
-    def _form(self, x: torch.Tensor) -> object:
-        return x.shape, x.stride(), self._reads_storage and x.storage_offset()
-
     def _trace(
         self,
         args: Sequence[Any],
@@ -120,7 +118,8 @@ class CompiledGraph:
         fixed: Mapping[int, float],
         inputs: Mapping[int, torch.Tensor],
     ) -> _Guarded:
-        symbols = Symbols([self._examples[n] for n in free], tuple(args[n] for n in free))
+        values, nbytes = tuple(args[n] for n in free), sum(x.nbytes for x in inputs.values())
+        symbols = Symbols([self._examples[n] for n in free], values, nbytes)
 
         def argument(n: int, tensor: torch.Tensor | None) -> Any:
             if tensor is not None:

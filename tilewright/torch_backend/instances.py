@@ -16,14 +16,14 @@ from tilewright.errors import TilewrightError
 from tilewright.frontend import custom
 from tilewright.frontend.torch.importer import import_graph, type_of
 from tilewright.frontend.torch.node import array_of, as_real
-from tilewright.frontend.torch.sizes import Sizes, dim_of
+from tilewright.frontend.torch.sizes import Sizes, dim_of, fits_int64
 from tilewright.ir import Constant, IRModule, TensorType, Var
 from tilewright.ir import index as ix
 from tilewright.ir.graph import Value, WeightInput, tensor_type
 from tilewright.ir.index import Dim
 from tilewright.torch_backend.symbols import Values
 
-_NUMBER_TYPES = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
+_NUMBER_TYPES = {torch.SymFloat: "float64", torch.SymBool: "bool"}
 
 
 class Instance:
@@ -56,10 +56,12 @@ class Instance:
             self.tensors.append(position)
             kind = WeightInput if position in self._weights else Var
             return kind(node.name, type_of(example, self._sizes))
-        if isinstance(example, int | torch.SymInt):
+        if isinstance(example, int):
+            return example
+        if isinstance(example, torch.SymInt) and fits_int64(example):
             with contextlib.suppress(TilewrightError):
                 return dim_of(example, self._sizes)
-        self._numbers[position] = dtype = _NUMBER_TYPES[type(example)]
+        self._numbers[position] = dtype = _NUMBER_TYPES.get(type(example), "int64")
         return Var(node.name, TensorType((), dtype))
 
     def inputs(self, values: Values, args: Sequence[Any]) -> list[Any]:
@@ -84,7 +86,8 @@ class Instance:
         sizes = [(s, ix.bounds(n), getattr(n, "likely", ())) for s, n in self._sizes.items()]
         contents = {n: digest(array_of(x)) for n, x in weights.items()}
         text = [_description(*each) for each in nodes]
-        return cache.key_of("graph", torch.__version__, text, sizes, self._weights, contents)
+        pytorch = torch.__version__, torch.get_default_dtype()
+        return cache.key_of("graph", pytorch, text, sizes, self._weights, self._numbers, contents)
 
 
 def _read_only(x: torch.Tensor) -> np.ndarray:
@@ -99,4 +102,5 @@ def _description(module: GraphModule, node: Node) -> str:
         (x.dtype, x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
         for x in pytree.tree_leaves(node.meta.get("val"))
     ]
-    return repr((node.format_node(), contents, forms))
+    numbers = (x for x in pytree.tree_leaves([node.args, node.kwargs]) if isinstance(x, float))
+    return repr((node.format_node(), contents, forms, np.signbit([*numbers]).tolist()))  # of NaNs

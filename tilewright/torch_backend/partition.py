@@ -46,7 +46,7 @@ def partitioned(
     graph.eliminate_dead_code(lambda node: node.is_impure() and node.target not in _ASSUMPTIONS)
     eager = {node for node in _calls(graph) if is_assertion(node)}
     for result in aliased_results(graph):
-        graph.output_node().replace_input_with(result, _eager_view(result, eager))
+        graph.output_node().replace_input_with(result, _eager_view(result, eager, roles.updates))
     try:
         return _program(module, eager, roles, segment), {}
     except TilewrightError as error:
@@ -57,7 +57,7 @@ def partitioned(
         eager.update(user for user in node.users if user.target is operator.getitem)
     for node in lacking:
         for source in node.all_input_nodes:
-            node.replace_input_with(source, _eager_view(source, eager))
+            node.replace_input_with(source, _eager_view(source, eager, {}))
     graph.eliminate_dead_code()
     names = {f"The operator {_name(node)}": why for node, why in lacking.items() if why}
     return _program(module, eager, roles, segment), names or obstacle
@@ -111,14 +111,18 @@ def _storage(node: Any) -> int | None:
     return first.untyped_storage()._cdata if is_dense and first is not None else None
 
 
-def _eager_view(node: Node, eager: set[Node]) -> Node:
-    """If the node is a view, return a copy of it that PyTorch runs, so that it stays a view."""
+def _eager_view(node: Node, eager: set[Node], updates: Mapping[Node, Node]) -> Node:
+    """If the node is a view, return a copy of it that PyTorch runs, so that it stays a view.
+
+    A view of an argument's new contents becomes one of that argument, whose offset it needs.
+    """
     chain = []
     while node.op == "call_function" and node not in eager and node.args and _storage(node):
         if _storage(node) != _storage(node.args[0]):
             break
         chain.append(node)
         node = node.args[0]
+    node = updates.get(node, node) if chain else node
     for view in reversed(chain):
         with view.graph.inserting_after(view):
             copy = view.graph.node_copy(view)
@@ -205,7 +209,10 @@ def _program(
     copies = {node: graph.node_copy(node) for node in given}
     for node in early:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    may_fail = any(map(is_assertion, eager))  # and must then leave the arguments as they were
+    # A result may overwrite its argument if it is returned for nothing else, and no assertion that
+    # should have stopped the write can fail afterwards.
+    (returned,), may_fail = module.graph.output_node().args, any(map(is_assertion, eager))
+    replaced = {y: x for y, x in roles.updates.items() if returned.count(y) == 1 and not may_fail}
     sizes = tuple(copies[node] for node in roles.sizes)
     for ours, theirs in _stages(module.graph, eager):
         if ours:
@@ -214,8 +221,8 @@ def _program(
             inside = {*ours, *early}
             updates = {
                 n: inputs.index(old)
-                for n, old in enumerate(map(roles.updates.get, results))
-                if old and old in inputs and inside.issuperset(old.users) and not may_fail
+                for n, old in enumerate(map(replaced.get, results))
+                if old and old in inputs and inside.issuperset(old.users)
             }
             run = segment(part, weights, updates).run
             call = graph.call_function(run, (sizes, *(copies[x] for x in inputs)))

@@ -18,7 +18,7 @@ from tilewright.torch_backend.builds import Build
 from tilewright.torch_backend.instances import Instance
 from tilewright.torch_backend.packing import is_small
 from tilewright.torch_backend.snapshots import GpuSnapshot, Snapshot, Versions
-from tilewright.torch_backend.symbols import Values
+from tilewright.torch_backend.symbols import Fixed
 
 Record = Snapshot | GpuSnapshot | Versions
 _STEADY_CALLS = 100  # weights that change sooner than this do not repay a build
@@ -29,7 +29,7 @@ _MOST_UNSHARED = 96 << 20  # bytes; a build with fewer packed weights keeps its 
 class Packing(NamedTuple):
     """Says how a segment is to be built."""
 
-    values: Values  # of the sizes, unless they are free
+    fixed: Fixed
     weights: Mapping[int, torch.Tensor]  # by their positions among the arguments
     is_first: bool  # it replaces no build whose weights have changed
     shares: bool  # whether its layouts should be those that other builds can read
@@ -72,25 +72,25 @@ class Repacker:
         self._builds = Builds[Packed](_MOST_BUILDS, compile_lock)
         _repackers.add(self)
 
-    def current(self, values: Values, args: Sequence[Any]) -> Packed:
-        """Return a build with these weights as they are now. `values` is empty at free sizes."""
-        packed = self._builds.find(self._key(values, args))
+    def current(self, fixed: Fixed, args: Sequence[Any]) -> Packed:
+        """Return a build with these weights as they are now."""
+        packed = self._builds.find(self._key(fixed, args))
         if packed is None or packed.changed(args):
             del packed  # so that its memory is free for the next
             with compile_lock:
-                make = partial(self._made, values, args, not self._drop_outdated(values, args))
-                packed = self._builds.get(self._key(values, args), make)
+                make = partial(self._made, fixed, args, not self._drop_outdated(fixed, args))
+                packed = self._builds.get(self._key(fixed, args), make)
         packed.calls += 1
         return packed
 
-    def _key(self, values: Values, args: Sequence[Any]) -> tuple[Values, tuple[int, ...]]:
-        return values, tuple([id(args[n]) for n in self._packed])
+    def _key(self, fixed: Fixed, args: Sequence[Any]) -> tuple[Fixed, tuple[int, ...]]:
+        return fixed, tuple([id(args[n]) for n in self._packed])
 
-    def _made(self, values: Values, args: Sequence[Any], is_first: bool) -> Packed:
+    def _made(self, fixed: Fixed, args: Sequence[Any], is_first: bool) -> Packed:
         weights = {n: args[n] for n in self._packed}
         large = {id(x) for x in weights.values() if not is_small(x)}
         sharers = [other for other in list(_repackers) if other._share(large)]
-        return self._make(Packing(values, weights, is_first, bool(sharers)))
+        return self._make(Packing(fixed, weights, is_first, bool(sharers)))
 
     def _share(self, wanted: set[int]) -> bool:
         """Make the builds that pack weights with these ids share them. Return whether any does."""
@@ -106,12 +106,12 @@ class Repacker:
                 self._builds.get(key, partial(self._make, packing))
         return any(self._builds.find(key) for key in keys)
 
-    def _drop_outdated(self, values: Values, args: Sequence[Any]) -> bool:
+    def _drop_outdated(self, fixed: Fixed, args: Sequence[Any]) -> bool:
         """Drop any build that these weights replace, and return whether there was one.
 
         Weights that keep changing are no longer packed, and nor are any if there are too many sets.
         """
-        key, builds = self._key(values, args), dict(self._builds.items())
+        key, builds = self._key(fixed, args), dict(self._builds.items())
         gone = (k for k, packed in builds.items() if packed.tensors() is None)
         old_key = key if key in builds else next(gone, key)
         if (old := builds.get(old_key)) is None:

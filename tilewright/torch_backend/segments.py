@@ -2,14 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilewright.errors import TilewrightError, TilewrightWarning
 from tilewright.frontend.torch.importer import decompositions
@@ -20,8 +19,9 @@ from tilewright.torch_backend.packing import is_reused, is_small, separate_table
 from tilewright.torch_backend.repacking import Packed, Packing, Repacker
 from tilewright.torch_backend.results import finisher
 from tilewright.torch_backend.snapshots import GpuSnapshot, Snapshot, Versions
-from tilewright.torch_backend.symbols import Symbols, Values
+from tilewright.torch_backend.symbols import Fixed, Symbols, Values
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
@@ -47,10 +47,12 @@ class Segment:
         # With records, all weights are packed, so that they serve `freeze` and `from_torch` too.
         self._tables = [] if builder.db else separate_tables(self._graph.graph, weights)
         nodes = self._graph.graph.find_nodes(op="placeholder")
-        self._has_symbols = bool(free_symbols([node.meta["val"] for node in nodes]))
-        self._is_fixed = False  # whether each value of its symbols has a build of its own
-        self._check()
-        self._is_on_gpu = any(getattr(node.meta["val"], "is_cuda", False) for node in nodes)
+        examples = [node.meta["val"] for node in nodes]
+        shaped = symbols.positions_in([x for x in examples if isinstance(x, torch.Tensor)])
+        # The symbols to fix, from none to all. The first choice that compiles is used.
+        self._choices = list(dict.fromkeys([(), shaped, symbols.positions_in(examples)]))
+        self._with_fewest_fixed(symbols.first, self._check)
+        self._is_on_gpu = any(getattr(x, "is_cuda", False) for x in examples)
         used = {n for n in weights if weights[n] and nodes[n].users}
         small = {n for n in used if is_small(nodes[n].meta["val"])}
         reused = {n for n in used - small if is_reused(nodes[n], symbols)}
@@ -61,12 +63,7 @@ class Segment:
 
     def run(self, values: Values, *given: Any) -> list[Any]:
         args = *given, *[given[n] for n in self._tables]
-        fixed = values if self._is_fixed else ()
-        try:
-            packed = self._repacker.current(fixed, args)
-        except TilewrightError as error:
-            self._fix_sizes(fixed, error)
-            return self.run(values, *given)
+        packed = self._with_fewest_fixed(values, partial(self._repacker.current, args=args))
         build = packed.build
         inputs = packed.instance.inputs(values, args) + build.weights
         try:
@@ -82,26 +79,27 @@ class Segment:
             return list(results)
         return [finish(x, values) for finish, x in zip(self._finishers, results, strict=True)]
 
-    def _check(self) -> None:
-        """Import the graph, only to find out now what is refused."""
-        fixed = self._symbols.first if self._is_fixed else ()
+    def _with_fewest_fixed(self, values: Values, attempt: Callable[[Fixed], T]) -> T:
+        """Make an attempt, and fix more symbols for good if it fails."""
+        first, *rest = self._choices
         try:
-            Instance(self._graph, self._symbols.sizes(fixed), (), ()).module({})
+            return attempt(tuple([(n, values[n]) for n in first]))
         except TilewrightError as error:
-            self._fix_sizes(fixed, error)
-            self._check()
+            if not rest:
+                raise
+            self._choices = rest
+            result = self._with_fewest_fixed(values, attempt)
+            _log.info("A graph is built for each of its sizes. %s", error)
+            return result
 
-    def _fix_sizes(self, fixed: Values, error: TilewrightError) -> None:
-        """Give up the free sizes, which may be an error's cause. If none are free, raise it."""
-        if fixed or not self._has_symbols:
-            raise error
-        _log.info("A graph is built for each of its sizes. %s", error)
-        self._is_fixed = True
+    def _check(self, fixed: Fixed) -> None:
+        """Import the graph, only to find out now what is refused."""
+        Instance(self._graph, self._symbols.sizes(fixed), (), ()).module({})
 
     def _packed(self, packing: Packing) -> Packed:
         weights, snapshot = packing.weights, GpuSnapshot if self._is_on_gpu else Snapshot
         record = (Versions if self._builder.freeze else snapshot)(tensors := [*weights.values()])
-        sizes = self._symbols.sizes(packing.values)
+        sizes = self._symbols.sizes(packing.fixed)
         instance = Instance(self._graph, sizes, self._weights, weights)
         inputs = {position: n for n, position in enumerate(instance.tensors)}
         request = Request(

@@ -11,22 +11,26 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch._dynamo.source import LocalSource
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, free_symbols
 
 from tilewright.frontend.torch.sizes import Sizes
 from tilewright.ir import Symbol
 from tilewright.ir.sizes import nearest
 
 Values: TypeAlias = tuple[int, ...]  # one for each symbol of a trace
+Fixed: TypeAlias = tuple[tuple[int, int], ...]  # some symbols' positions, each with its value
 LARGEST = 1 << 40  # no symbol stands for a larger number
 _USUAL_LARGEST = 1 << 20  # larger values get another trace, so that most ranges stay small
+_TINY_CALL, _USUAL_SIZE = 1 << 16, 64
 _LIKELY_BASE = 4  # builds are planned for powers of this, so that similar sizes share them
 
 
 class Symbols:
-    def __init__(self, given: Sequence[torch.SymInt], values: Values) -> None:
-        """Stand in for some of Dynamo's symbols, which have these values in the first call."""
+    def __init__(self, given: Sequence[torch.SymInt], values: Values, nbytes: int) -> None:
+        """Stand in for some of Dynamo's symbols, given their values and the first call's bytes."""
         self.env, self.first = ShapeEnv(), values
+        # A tiny call is quick with any plan, while a plan for tiny sizes is slow at larger ones.
+        self._least_likely = _USUAL_SIZE if nbytes < _TINY_CALL else 1
         self._own: dict[sympy.Symbol, sympy.Symbol] = {}
         for n, (size, value) in enumerate(zip(given, values, strict=True)):
             limits = size.node.shape_env.var_to_range[size.node.expr]
@@ -51,17 +55,20 @@ class Symbols:
         names = [f"t{n}" for n in range(len(self.examples))]
         return lambda values: eval(code, SYMPY_INTERP, {"L": dict(zip(names, values, strict=True))})
 
-    def sizes(self, fixed: Values) -> Sizes:
-        """Return these values, or without any, free dimensions that are planned for the first."""
-        if fixed:
-            return dict(zip(self._own.values(), fixed, strict=True))
+    def positions_in(self, examples: Sequence[Any]) -> tuple[int, ...]:
+        """Return the positions of our symbols that these tensors or numbers depend on."""
+        used = free_symbols(examples)
+        return tuple(n for n, symbol in enumerate(self._own.values()) if symbol in used)
+
+    def sizes(self, fixed: Fixed) -> Sizes:
+        """Return the fixed values, and free dimensions that are planned for the first call."""
         sizes = {}
         for n, (symbol, value) in enumerate(zip(self._own.values(), self.first, strict=True)):
             limits = self.env.var_to_range[symbol]
             sizes[symbol] = size = Symbol(f"size{n}", int(limits.lower), int(limits.upper))
-            power = round(math.log(max(value, 1), _LIKELY_BASE))
+            power = round(math.log(max(value, self._least_likely), _LIKELY_BASE))
             size.likely = nearest([_LIKELY_BASE**power], size)
-        return sizes
+        return sizes | {list(sizes)[n]: value for n, value in fixed}
 
     def value_of(self, size: Any, values: Values) -> int:
         """Return the value of a size that depends on our symbols alone."""

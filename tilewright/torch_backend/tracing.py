@@ -113,13 +113,13 @@ def trace(
 
 
 def _updates(graph: torch.fx.Graph, facts: Any) -> dict[torch.fx.Node, torch.fx.Node]:
-    """Return the results that are only new contents for an argument, each with that argument."""
+    """Return the results that are the new contents for an argument, each with that argument."""
     first = len(facts.tokens)
     inputs, results = graph.find_nodes(op="placeholder")[first:], graph.output_node().args[0]
     return {
         result: inputs[n]
         for result, n in zip(results[first:], facts.mutated_inp_runtime_indices, strict=False)
-        if results.count(result) == 1 and not facts.input_info[n].mutates_metadata
+        if not facts.input_info[n].mutates_metadata
     }
 
 

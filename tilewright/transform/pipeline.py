@@ -17,6 +17,7 @@ from tilewright.transform.graph.fold_constants import fold_constants
 from tilewright.transform.graph.inline_functions import inline_functions
 from tilewright.transform.graph.merge_matmuls import merge_matmuls
 from tilewright.transform.graph.parallel_scans import scan_in_parallel
+from tilewright.transform.graph.phases import settle_phases
 from tilewright.transform.graph.reciprocals import use_reciprocals
 from tilewright.transform.graph.repeated_code import remove_repeated_code
 from tilewright.transform.graph.simplify import simplify
@@ -47,6 +48,7 @@ ON_OPERATORS: tuple[Pass, ...] = (
     remove_dead_code,
     fold_constants,
     canonicalize,
+    settle_phases,
     simplify,
     remove_repeated_code,
     remove_dead_code,

@@ -121,7 +121,7 @@ def import_graph(
 
 def type_of(example: torch.Tensor, sizes: Sizes) -> TensorType:
     parts = (2,) if example.is_complex() else ()
-    shape = *(dim_of(size, sizes) for size in example.shape), *parts
+    shape = *(ix.maximum(dim_of(size, sizes), 0) for size in example.shape), *parts
     return TensorType(shape, dtype_name(example.dtype))
 
 

@@ -15,6 +15,7 @@ from tilewright.ir.index import Dim
 
 Sizes: TypeAlias = Mapping[Any, Dim]  # by PyTorch's symbols
 
+_LARGEST = 1 << 62
 _OPERATORS: dict[type, Callable[[Any, Any], Dim]] = {
     functions.FloorDiv: operator.floordiv,
     functions.CleanDiv: operator.floordiv,
@@ -31,6 +32,13 @@ def dim_of(size: int | torch.SymInt, sizes: Sizes) -> Dim:
         return size
     fixed = {symbol: sympy.Integer(n) for symbol, n in sizes.items() if isinstance(n, int)}
     return _translated(size.node.expr.xreplace(fixed), sizes)
+
+
+def fits_int64(size: torch.SymInt) -> bool:
+    """Return whether every part of a formula fits in 64 bits. PyTorch guards the answer."""
+    parts = (part for part in sympy.preorder_traversal(size.node.expr) if part.is_integer)
+    numbers = (size.node.shape_env.create_symintnode(part, hint=None) for part in parts)
+    return all(-_LARGEST < number < _LARGEST for number in numbers)
 
 
 def _translated(size: Any, sizes: Sizes) -> Dim:

@@ -109,7 +109,8 @@ def _select(emit: Node, x: Value, dim: int, index: Scalar) -> Value:
 
 @translates("split_with_sizes")
 def _split(emit: Node, x: Value, split_sizes: Sequence[Scalar], dim: int = 0) -> list[Value]:
-    return selecting.parts(emit, x, dim, emit.shape(split_sizes))
+    # Bounds alone cannot tell that the last of `chunk`'s sizes is not negative.
+    return selecting.parts(emit, x, dim, [ix.maximum(n, 0) for n in emit.shape(split_sizes)])
 
 
 @translates("flip")
