@@ -18,6 +18,7 @@ from torch.nn.functional import interpolate, max_pool2d
 
 from benchmarks.models import FOLDER
 
+_KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
@@ -36,25 +37,24 @@ def stand_ins() -> Path:
     names = "config.json tokenizer.json tokenizer_config.json special_tokens_map.json"
     for name in ("onnx/model.onnx", *names.split()):
         shutil.copy(hf_hub_download(_MINILM, name), draft / "minilm" / Path(name).name)
-    onnx.save(_kokoro(), draft / "kokoro-v1.0.onnx")
+    kokoro = shutil.copy(hf_hub_download(_KOKORO, "onnx/model.onnx"), draft / "kokoro-v1.0.onnx")
+    onnx.save(_with_plain_excitation(onnx.load(kokoro)), draft / "kokoro-plain.onnx")
     style = np.random.default_rng(0).normal(0, 0.1, 256).astype("float32")
     with (draft / "voices-v1.0.bin").open("wb") as file:
         np.savez(file, af_heart=np.tile(style, (510, 1, 1)))
     return draft.rename(folder)
 
 
-def _kokoro() -> onnx.ModelProto:
-    """Return the published model, but with zeros for the phases of its excitation's spectrum.
+def _with_plain_excitation(kokoro: onnx.ModelProto) -> onnx.ModelProto:
+    """Excite Kokoro by its pitch alone, and without phases, so that waveforms can be compared.
 
-    Many of those are angles of rounding errors. With a random voice they decide the waveform, so
-    that ONNX Runtime's own changes wholly if the voice changes in its last digit.
+    It takes sines of angles above 10,000, and then the phases of rounding errors. So even ONNX
+    Runtime's own waveform changes wholly if the voice changes in its last digit.
     """
-    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), "no phase"))
-    last = "/decoder/decoder/generator/Where_1"
-    (phases,) = (node for node in model.graph.node if node.name == last)
-    phases.input[1:] = ["no phase"] * 2
-    return model
+    nodes = {x.name.removeprefix("/decoder/decoder/generator/"): x for x in kokoro.graph.node}
+    nodes["m_source/l_linear/MatMul"].input[0] = nodes["m_source/l_sin_gen/Div"].output[0]
+    nodes["Concat_3"].input[1] = nodes["Concat_3"].input[0]  # the magnitudes
+    return kokoro
 
 
 def _export(model: nn.Module, path: Path, side: int, free: dict[int, str] | None = None) -> None:

@@ -35,8 +35,8 @@ def checked_error(found: tuple, expected: tuple, tolerance: float) -> float:
         raise Mismatch(f"{found[1]!r:.300} is not {expected[1]!r:.300}")
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         raise Mismatch("the shapes differ")
-    if not (theirs and all(x.any() for x in theirs)):
-        raise Mismatch("ONNX Runtime's result is empty, so it proves nothing")
+    if not (theirs and all(x.any() and not np.isnan(x).any() for x in theirs)):
+        raise Mismatch("ONNX Runtime's result is empty or NaN, so it proves nothing")
     if not (error := output_error(ours, theirs)) <= tolerance:
         raise Mismatch(f"the error is {error:.1e}, above {tolerance:.0e}")
     return error
