@@ -13,7 +13,6 @@ import contextlib
 import multiprocessing
 import os
 import re
-import resource
 import tempfile
 import time
 import warnings
@@ -82,12 +81,14 @@ def _counting_builds() -> Iterator[list[None]]:
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
 
 
 def _start(name: str, freeze: bool, threads: int, times: bool) -> dict[str, float]:
     torch.set_num_threads(threads)
     module, call, first, timed = JOBS[name]()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak, which loading may have set
     wanted, eager, before = [*map(call, [*first, timed])], module.forward, _peak_mb()
     ours = torch.compile(eager, backend="tilewright", dynamic=True, options={"freeze": freeze})
 

@@ -80,17 +80,19 @@ class Segment:
         return [finish(x, values) for finish, x in zip(self._finishers, results, strict=True)]
 
     def _with_fewest_fixed(self, values: Values, attempt: Callable[[Fixed], T]) -> T:
-        """Make an attempt, and fix more symbols for good if it fails."""
-        first, *rest = self._choices
-        try:
-            return attempt(tuple([(n, values[n]) for n in first]))
-        except TilewrightError as error:
-            if not rest:
-                raise
-            self._choices = rest
-            result = self._with_fewest_fixed(values, attempt)
-            _log.info("A graph is built for each of its sizes. %s", error)
+        """Make an attempt. If it succeeds only with more symbols fixed, they stay fixed."""
+        choices, errors = self._choices, list[TilewrightError]()
+        for tried, choice in enumerate(choices):
+            try:
+                result = attempt(tuple([(n, values[n]) for n in choice]))
+            except TilewrightError as error:
+                errors.append(error)
+                continue
+            if errors:
+                self._choices = choices[tried:]
+                _log.info("A graph is built for each of its sizes. %s", errors[-1])
             return result
+        raise errors[-1]
 
     def _check(self, fixed: Fixed) -> None:
         """Import the graph, only to find out now what is refused."""
