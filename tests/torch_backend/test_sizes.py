@@ -22,12 +22,16 @@ pytestmark = STRICT
 
 
 def test_one_build_serves_any_batch_and_length(builds):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    ours = compiled(layer, dynamic=True)
+    def attend(x, is_token):
+        q, k, v = layer(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_token[:, None, None])
+        return F.layer_norm(x + mixed.transpose(1, 2).flatten(2), [8])
+
+    layer, ours = nn.Linear(8, 24), compiled(attend, dynamic=True)
     for batch, tokens in (3, 5), (2, 40), (9, 2), (4, 4):
-        x, hidden = torch.randn(batch, tokens, 8), torch.rand(batch, tokens) < 0.3
-        hidden[:, 0] = False
-        assert_close(ours(x, src_key_padding_mask=hidden), layer(x, src_key_padding_mask=hidden))
+        x, is_token = torch.randn(batch, tokens, 8), torch.rand(batch, tokens) < 0.7
+        is_token[:, 0] = True
+        assert_close(ours(x, is_token), attend(x, is_token))
     assert len(builds) == 1
 
 
