@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -78,6 +78,17 @@ def addresses(arrays: Sequence[np.ndarray | None]) -> list[int]:
     `PyArray_DATA` reads, whose place NumPy's ABI fixes: right after the object's header.
     """
     return [0 if array is None else _DATA_FIELDS[id(array) // 8] for array in arrays]
+
+
+def overlapping(spans: Iterable[tuple[int, int]]) -> set[int]:
+    """Return the positions of the spans, each an address and a size, that share a byte."""
+    found, reach, farthest = set[int](), 0, 0
+    for start, end, n in sorted((at, at + size, n) for n, (at, size) in enumerate(spans)):
+        if start < min(reach, end):
+            found |= {n, farthest}
+        if end > reach:
+            reach, farthest = end, n
+    return found
 
 
 def _mapped(size: int, flags: int = 0) -> mmap.mmap:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import TilewrightError
-from tilewright.runtime.native import addresses
+from tilewright.runtime.native import addresses, overlapping
 from tilewright.session.runner import CallerError, Runner
 from tilewright.session.values import OrtValue, array_at, array_of, is_value, require_cpu
 
@@ -122,12 +122,6 @@ def _apart(
     """Return the outputs that kernels may write directly: the aligned ones that overlap nothing."""
     # A run reads an input that is not dense from a copy.
     arrays = [*outputs.values(), *(x for x in inputs if x.flags.c_contiguous)]
-    spans = [(at, at + arrays[n].nbytes, n) for n, at in enumerate(addresses(arrays))]
-    overlapping, reach, farthest = set[int](), 0, 0
-    for start, end, n in sorted(spans):
-        if start < min(reach, end):
-            overlapping |= {n, farthest}
-        if end > reach:
-            reach, farthest = end, n
-    apart = (pair for n, pair in enumerate(outputs.items()) if n not in overlapping)
+    shared = overlapping(zip(addresses(arrays), (x.nbytes for x in arrays), strict=True))
+    apart = (pair for n, pair in enumerate(outputs.items()) if n not in shared)
     return {name: array for name, array in apart if array.flags.carray}

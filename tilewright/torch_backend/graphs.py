@@ -10,6 +10,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tilewright.runtime.builds import Builds
+from tilewright.runtime.native import overlapping
 from tilewright.torch_backend.builds import Builder
 from tilewright.torch_backend.devices import GPU, gpu_target
 from tilewright.torch_backend.gradients import with_gradients
@@ -158,12 +159,5 @@ def _is_plain(x: Any) -> bool:
 
 def _overlap(args: Sequence[Any], traced: Trace) -> bool:
     """Return whether a tensor that the trace writes to may share bytes with another argument."""
-    sizes = ((n, extent(x)) for n, x in enumerate(args) if isinstance(x, torch.Tensor))
-    spans = ((args[n].data_ptr(), size, n in traced.changed) for n, size in sizes if size)
-    end_of_any = end_of_changed = 0
-    for start, size, is_changed in sorted(spans):
-        if start < (end_of_any if is_changed else end_of_changed):
-            return True
-        end_of_any = max(end_of_any, start + size)
-        end_of_changed = start + size if is_changed else end_of_changed
-    return False
+    spans = ((x.data_ptr(), extent(x)) for x in args if isinstance(x, torch.Tensor))
+    return not traced.changed.isdisjoint(overlapping(spans))  # the tensors come first
